@@ -1,0 +1,88 @@
+use tonic::{Request, Response, Status};
+
+use super::{Service, deadline, status};
+use crate::{
+    consume::{Leased, Settled},
+    gateway::{PullRequest, Pulled, Settle},
+    message::ShortText,
+    proto::{self, v1},
+};
+
+/// gRPC clients refuse an answer above 4 MiB by default, and its leases would then run out unseen.
+const MAX_PULL_BYTES: usize = 3 << 20;
+
+#[tonic::async_trait]
+impl v1::consume_service_server::ConsumeService for Service {
+    async fn pull(&self, request: Request<v1::PullRequest>) -> Result<Response<v1::PullResponse>, Status> {
+        let (deadline, request) = (deadline(request.metadata()), request.into_inner());
+        let pull = PullRequest {
+            max: Some(request.max).filter(|max| *max > 0),
+            max_bytes: MAX_PULL_BYTES,
+            wait: proto::duration("wait", request.wait)?,
+            deadline,
+            visibility: proto::duration("visibility", request.visibility)?,
+        };
+        let leases = match self.0.pull(&request.broker, &request.queue, pull, &request.ack).await? {
+            Pulled::Messages(leases) => leases,
+            Pulled::AckFailed(results) => {
+                settled("ack", request.ack, &results, "AckResponse", |results| v1::AckResponse { results })?;
+                Vec::new()
+            }
+        };
+        Ok(v1::PullResponse { messages: leases.into_iter().map(leased).collect() }.into())
+    }
+
+    async fn ack(&self, request: Request<v1::AckRequest>) -> Result<Response<v1::AckResponse>, Status> {
+        let v1::AckRequest { queue, broker, receipts } = request.into_inner();
+        let results = self.0.settle(&broker, &queue, &receipts, Settle::Ack).await?;
+        settled("receipts", receipts, &results, "AckResponse", |results| v1::AckResponse { results })
+    }
+
+    async fn extend(&self, request: Request<v1::ExtendRequest>) -> Result<Response<v1::ExtendResponse>, Status> {
+        let v1::ExtendRequest { queue, broker, receipts, visibility } = request.into_inner();
+        let how = Settle::Extend { visibility: proto::duration("visibility", visibility)? };
+        let results = self.0.settle(&broker, &queue, &receipts, how).await?;
+        settled("receipts", receipts, &results, "ExtendResponse", |results| v1::ExtendResponse { results })
+    }
+}
+
+fn settled<T: prost::Message>(
+    field: &str,
+    receipts: Vec<String>,
+    results: &[Settled],
+    type_name: &str,
+    response: fn(Vec<v1::ReceiptResult>) -> T,
+) -> Result<Response<T>, Status> {
+    let items = receipts.into_iter().zip(results).map(|(receipt, result)| v1::ReceiptResult {
+        receipt,
+        error: result.as_ref().err().map(Into::into),
+        lease_expires_at: result.as_ref().ok().copied().flatten().map(proto::timestamp),
+    });
+    let errors = results.iter().map(|result| result.as_ref().err());
+    status::all_or_first_failure(field, errors, (type_name, response(items.collect())))
+}
+
+fn leased(Leased { receipt, expires_at, extendable_until, message }: Leased) -> v1::LeasedMessage {
+    let text = |text: Option<ShortText>| text.as_deref().unwrap_or_default().to_owned();
+    let properties = message.properties;
+    v1::LeasedMessage {
+        id: message.id.unwrap_or_default(),
+        receipt: receipt.to_string(),
+        attempt: message.attempt,
+        redelivered: message.redelivered,
+        lease_expires_at: Some(proto::timestamp(expires_at)),
+        lease_extendable_until: Some(proto::timestamp(extendable_until)),
+        body: message.body,
+        content_type: text(properties.content_type),
+        content_encoding: text(properties.content_encoding),
+        headers: proto::fields(&properties.headers),
+        message_id: text(properties.message_id),
+        correlation_id: text(properties.correlation_id),
+        reply_to: text(properties.reply_to),
+        r#type: text(properties.kind),
+        priority: properties.priority.map(u32::from),
+        exchange: message.exchange,
+        routing_key: message.routing_key,
+        published_at: message.published_at.map(proto::timestamp),
+    }
+}

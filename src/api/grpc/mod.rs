@@ -1,0 +1,104 @@
+//! The gRPC services, with health and reflection.
+
+mod consume;
+mod publish;
+mod status;
+
+use std::{sync::Arc, time::Duration};
+
+use axum::Router;
+use tokio::time::Instant;
+use tonic::{metadata::MetadataMap, server::NamedService};
+use tonic_health::ServingStatus;
+
+use crate::{
+    gateway::Gateway,
+    proto::{
+        DESCRIPTORS,
+        v1::{
+            consume_service_server::{self, ConsumeServiceServer},
+            publish_service_server::{self, PublishServiceServer},
+        },
+    },
+};
+
+#[derive(Clone)]
+struct Service(Arc<Gateway>);
+
+pub async fn router(gateway: Arc<Gateway>) -> Router {
+    let (reporter, health) = tonic_health::server::health_reporter();
+    let report = async move |status| {
+        for name in ["", publish_service_server::SERVICE_NAME, consume_service_server::SERVICE_NAME] {
+            reporter.set_service_status(name, status).await;
+        }
+    };
+    report(ServingStatus::Serving).await;
+    let (limit, service) = (gateway.limits().request.as_u64() as usize, Service(gateway.clone()));
+    tokio::spawn(async move {
+        gateway.draining().await;
+        report(ServingStatus::NotServing).await;
+    });
+
+    let reflection = || {
+        tonic_reflection::server::Builder::configure()
+            .register_encoded_file_descriptor_set(DESCRIPTORS)
+            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+    };
+    route(PublishServiceServer::new(service.clone()).max_decoding_message_size(limit))
+        .merge(route(ConsumeServiceServer::new(service).max_decoding_message_size(limit)))
+        .layer(axum::middleware::map_response(
+            move |response| async move { status::explain_oversized(response, limit) },
+        ))
+        .merge(route(health))
+        .merge(route(reflection().build_v1().expect("the descriptors were built with the binary")))
+        .merge(route(reflection().build_v1alpha().expect("the descriptors were built with the binary")))
+}
+
+fn route<S>(service: S) -> Router
+where
+    S: tonic::codegen::Service<axum::extract::Request, Error = std::convert::Infallible> + NamedService,
+    S: Clone + Send + Sync + 'static,
+    S::Response: axum::response::IntoResponse,
+    S::Future: Send,
+{
+    Router::new().route_service(&format!("/{}/{{*method}}", S::NAME), service)
+}
+
+/// A little before the call's deadline, so that the answer arrives while the caller still listens.
+fn deadline(metadata: &MetadataMap) -> Option<Instant> {
+    let timeout = parse_timeout(metadata.get("grpc-timeout")?.to_str().ok()?)?;
+    Instant::now().checked_add(timeout - (timeout / 5).min(Duration::from_millis(250)))
+}
+
+fn parse_timeout(text: &str) -> Option<Duration> {
+    let (count, unit) = text.split_at_checked(text.len().checked_sub(1)?)?;
+    let unit = match unit {
+        "H" => Duration::from_secs(3600),
+        "M" => Duration::from_secs(60),
+        "S" => Duration::from_secs(1),
+        "m" => Duration::from_millis(1),
+        "u" => Duration::from_micros(1),
+        "n" => Duration::from_nanos(1),
+        _ => return None,
+    };
+    unit.checked_mul(count.parse().ok()?)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn a_timeout_reads_as_tonic_wrote_it(millis in prop_oneof![0..200u64, 0..99_999_999u64]) {
+            let mut request = tonic::Request::new(());
+            request.set_timeout(Duration::from_millis(millis));
+            let text = request.metadata().get("grpc-timeout").unwrap().to_str().unwrap();
+            prop_assert_eq!(parse_timeout(text), Some(Duration::from_millis(millis)));
+        }
+    }
+}

@@ -1,0 +1,164 @@
+use std::sync::Arc;
+
+use futures_util::{
+    FutureExt, StreamExt,
+    future::{BoxFuture, ready},
+    stream::{self, BoxStream, FuturesUnordered},
+};
+use prost::Message as _;
+use tokio::{sync::mpsc, time::Instant};
+use tonic::{Request, Response, Status, Streaming, metadata::MetadataMap};
+
+use super::{Service, deadline, status};
+use crate::{
+    api::refuse_idempotency_key,
+    error::{Error, Result},
+    gateway::{Gateway, PublishOptions, Publishing},
+    message::{Draft, Headers, Value},
+    proto::{self, v1},
+    publish::Verdict,
+};
+
+/// A stream is not read further while this many of its messages, or bytes, have no verdict or an unread one.
+const STREAM_MESSAGES: usize = 1024;
+const STREAM_BYTES: usize = 8 << 20;
+
+/// What a call's metadata says about each of its messages.
+struct Call {
+    deadline: Option<Instant>,
+    trace: Headers,
+}
+
+impl Call {
+    fn new(metadata: &MetadataMap) -> Result<Self> {
+        refuse_idempotency_key(metadata.contains_key("idempotency-key"))?;
+        let header = |name: &str| Some((name.into(), Value::Text(metadata.get(name)?.to_str().ok()?.into())));
+        Ok(Self {
+            deadline: deadline(metadata),
+            trace: ["traceparent", "tracestate"].into_iter().filter_map(header).collect(),
+        })
+    }
+
+    fn draft(&self, message: Option<v1::Message>) -> Result<Draft> {
+        let mut draft = Draft::try_from(message.ok_or_else(|| Error::invalid("message: it is missing"))?)?;
+        for (name, value) in &self.trace {
+            draft.headers.entry(name.clone()).or_insert_with(|| value.clone());
+        }
+        Ok(draft)
+    }
+
+    fn options(
+        &self,
+        broker: String,
+        timeout: Option<prost_types::Duration>,
+        respond_async: bool,
+    ) -> Result<PublishOptions> {
+        Ok(PublishOptions {
+            broker,
+            timeout: proto::duration("timeout", timeout)?,
+            deadline: self.deadline,
+            respond_async,
+        })
+    }
+}
+
+fn result(verdict: &Verdict) -> v1::PublishResult {
+    let id = verdict.id().map(|id| id.to_string()).unwrap_or_default();
+    v1::PublishResult { id, state: verdict.state().into(), error: verdict.error().map(Into::into) }
+}
+
+#[tonic::async_trait]
+impl v1::publish_service_server::PublishService for Service {
+    async fn publish(&self, request: Request<v1::PublishRequest>) -> Result<Response<v1::PublishResponse>, Status> {
+        let (call, request) = (Call::new(request.metadata())?, request.into_inner());
+        let options = call.options(request.broker, request.timeout, request.respond_async)?;
+        let verdict = self.0.publish(call.draft(request.message)?, &options)?.verdict().await;
+        let v1::PublishResult { id, state, .. } = result(&verdict);
+        match verdict {
+            Verdict::Refused(error) => Err(error.into()),
+            Verdict::Unconfirmed(_, error) => {
+                Err(status::with_facts(&error, [("id".into(), id), ("state".into(), state)]))
+            }
+            _ => Ok(v1::PublishResponse { id, state }.into()),
+        }
+    }
+
+    async fn publish_batch(
+        &self,
+        request: Request<v1::PublishBatchRequest>,
+    ) -> Result<Response<v1::PublishBatchResponse>, Status> {
+        let (call, request) = (Call::new(request.metadata())?, request.into_inner());
+        let options = call.options(request.broker, request.timeout, request.respond_async)?;
+        let drafts = request.messages.into_iter().map(|message| call.draft(Some(message)));
+        let verdicts = self.0.publish_batch(drafts, &options)?.verdicts().await?;
+        let response = v1::PublishBatchResponse { results: verdicts.iter().map(result).collect() };
+        status::all_or_first_failure(
+            "messages",
+            verdicts.iter().map(Verdict::error),
+            ("PublishBatchResponse", response),
+        )
+    }
+
+    type PublishStreamStream = BoxStream<'static, Result<v1::PublishStreamResponse, Status>>;
+
+    async fn publish_stream(
+        &self,
+        request: Request<Streaming<v1::PublishStreamRequest>>,
+    ) -> Result<Response<Self::PublishStreamStream>, Status> {
+        let call = Call::new(request.metadata())?;
+        let (answers, mut outbox) = mpsc::channel(STREAM_MESSAGES);
+        tokio::spawn(pipeline(self.0.clone(), call, request.into_inner(), answers));
+        Ok(stream::poll_fn(move |context| outbox.poll_recv(context)).boxed().into())
+    }
+}
+
+/// Ends when the caller has finished and every verdict is out. Dropping a verdict leaves its message with the gateway.
+async fn pipeline(
+    gateway: Arc<Gateway>,
+    call: Call,
+    mut requests: Streaming<v1::PublishStreamRequest>,
+    answers: mpsc::Sender<Result<v1::PublishStreamResponse, Status>>,
+) {
+    let mut pending: FuturesUnordered<BoxFuture<(u64, usize, Verdict)>> = FuturesUnordered::new();
+    let mut pending_bytes = 0;
+    let mut draining = std::pin::pin!(gateway.draining());
+    let mut end: Option<Result<(), Status>> = None;
+    while end.is_none() || !pending.is_empty() {
+        let room = pending.len() < STREAM_MESSAGES && pending_bytes < STREAM_BYTES;
+        tokio::select! {
+            Some((sequence, bytes, verdict)) = pending.next() => {
+                pending_bytes -= bytes;
+                let v1::PublishResult { id, state, error } = result(&verdict);
+                if answers.send(Ok(v1::PublishStreamResponse { sequence, id, state, error })).await.is_err() {
+                    return;
+                }
+            }
+            request = requests.message(), if room && end.is_none() => match request {
+                Ok(Some(request)) => {
+                    let (sequence, bytes) = (request.sequence, request.encoded_len());
+                    let verdict = match submit(&gateway, &call, request) {
+                        Ok(publishing) => publishing.verdict().left_future(),
+                        Err(error) => ready(Verdict::Refused(error)).right_future(),
+                    };
+                    pending_bytes += bytes;
+                    pending.push(verdict.map(move |verdict| (sequence, bytes, verdict)).boxed());
+                }
+                Ok(None) => end = Some(Ok(())),
+                Err(error) if error.code() == tonic::Code::OutOfRange => {
+                    end = Some(Err(status::oversized(gateway.limits().request.as_u64() as usize)));
+                }
+                Err(error) => end = Some(Err(error)),
+            },
+            () = &mut draining, if end.is_none() => end = Some(Err(Error::shutting_down().into())),
+        }
+    }
+    if let Some(Err(status)) = end {
+        let _ = answers.send(Err(status)).await;
+    }
+}
+
+fn submit(gateway: &Gateway, call: &Call, request: v1::PublishStreamRequest) -> Result<Publishing> {
+    let mut options = call.options(request.broker, request.timeout, request.respond_async)?;
+    options.timeout.get_or_insert(gateway.default_timeout());
+    gateway.publish(call.draft(request.message)?, &options)
+}

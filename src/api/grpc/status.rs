@@ -1,0 +1,77 @@
+//! Errors as gRPC statuses with a `google.rpc.ErrorInfo`.
+
+use std::collections::HashMap;
+
+use axum::response::Response;
+use bytesize::ByteSize;
+use prost::Message;
+use prost_types::Any;
+use tonic::Status;
+use tonic_types::pb::ErrorInfo;
+
+use crate::{
+    api::Failure,
+    error::{Code, Error},
+};
+
+/// Many clients refuse more than 8 KiB of trailers, and would then lose the whole status.
+const MAX_ATTACHED_BYTES: usize = 3000;
+
+impl From<Error> for Status {
+    fn from(error: Error) -> Self {
+        with_facts(&error, [])
+    }
+}
+
+pub fn with_facts(error: &Error, facts: impl IntoIterator<Item = (String, String)>) -> Status {
+    build(error, error.code.retryable(), facts.into_iter().collect(), None)
+}
+
+/// `response` if no item failed. Otherwise the first failure, with the positions of all, and `response` if it is small.
+pub fn all_or_first_failure<'a, T: Message>(
+    field: &str,
+    errors: impl Iterator<Item = Option<&'a Error>> + Clone,
+    (type_name, response): (&str, T),
+) -> Result<tonic::Response<T>, Status> {
+    let Some(Failure { error, retryable }) = Failure::of(field, errors.clone()) else { return Ok(response.into()) };
+    let mut runs: HashMap<&str, Vec<(usize, usize)>> = HashMap::new();
+    for (index, error) in errors.enumerate().filter_map(|(index, error)| Some((index, error?))) {
+        let runs = runs.entry(error.code.name()).or_default();
+        match runs.last_mut() {
+            Some((_, last)) if *last + 1 == index => *last = index,
+            _ => runs.push((index, index)),
+        }
+    }
+    let run =
+        |&(first, last): &(usize, usize)| if first == last { first.to_string() } else { format!("{first}-{last}") };
+    let facts =
+        runs.iter().map(|(code, runs)| (format!("items.{code}"), runs.iter().map(run).collect::<Vec<_>>().join(",")));
+    let attached =
+        (response.encoded_len() <= MAX_ATTACHED_BYTES).then(|| any(&format!("consign.v1.{type_name}"), &response));
+    Err(build(&error, retryable, facts.collect(), attached))
+}
+
+/// tonic refuses an oversized request before any handler runs, with a code that is not the contract's.
+pub fn explain_oversized(response: Response, limit: usize) -> Response {
+    match Status::from_header_map(response.headers()) {
+        Some(status) if status.code() == tonic::Code::OutOfRange => oversized(limit).into_http(),
+        _ => response,
+    }
+}
+
+pub fn oversized(limit: usize) -> Status {
+    let limit = ByteSize(limit as u64);
+    Code::TooLarge.with(format!("request: it is larger than the limit of {limit} (limits.request)")).into()
+}
+
+fn build(error: &Error, retryable: bool, mut metadata: HashMap<String, String>, attached: Option<Any>) -> Status {
+    metadata.insert("retryable".into(), retryable.to_string());
+    let info = ErrorInfo { reason: error.code.name().into(), domain: "consign".into(), metadata };
+    let details = [any("google.rpc.ErrorInfo", &info)].into_iter().chain(attached).collect();
+    let status = tonic_types::Status { code: error.code.grpc().into(), message: error.to_string(), details };
+    Status::with_details(error.code.grpc(), &status.message, status.encode_to_vec().into())
+}
+
+fn any(type_name: &str, message: &impl Message) -> Any {
+    Any { type_url: format!("type.googleapis.com/{type_name}"), value: message.encode_to_vec() }
+}

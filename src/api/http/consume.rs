@@ -1,0 +1,173 @@
+use std::{borrow::Cow, time::Duration};
+
+use axum::{extract::State, http::StatusCode, response::Response};
+use base64::{Engine, prelude::BASE64_STANDARD};
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+use serde_with::skip_serializing_none;
+
+use super::{
+    BrokerQuery, Shared,
+    input::{BodyEncoding, Input},
+    output::{self, ItemError},
+};
+use crate::{
+    api::Failure,
+    broker::Received,
+    consume::{Leased, Settled},
+    error::Result,
+    gateway::{Gateway, PullRequest, Pulled, Settle},
+    message::{duration::Written, headers_to_json},
+};
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct PullBody {
+    max: Option<u32>,
+    wait: Option<Written>,
+    visibility: Option<Written>,
+    body_encoding: Option<BodyEncoding>,
+    ack: Option<Vec<String>>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct AckBody {
+    receipts: Vec<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct ExtendBody {
+    receipts: Vec<String>,
+    visibility: Option<Written>,
+}
+
+#[derive(Serialize)]
+struct Messages<'a> {
+    messages: Vec<LeaseView<'a>>,
+}
+
+#[derive(Serialize)]
+struct LeaseView<'a> {
+    receipt: String,
+    lease_expires_at: Timestamp,
+    lease_extendable_until: Timestamp,
+    attempt: u32,
+    redelivered: bool,
+    #[serde(flatten)]
+    message: MessageView<'a>,
+}
+
+#[skip_serializing_none]
+#[derive(Serialize)]
+pub struct MessageView<'a> {
+    id: Option<&'a str>,
+    body: Cow<'a, str>,
+    body_encoding: BodyEncoding,
+    content_type: Option<&'a str>,
+    content_encoding: Option<&'a str>,
+    headers: Map<String, Value>,
+    message_id: Option<&'a str>,
+    correlation_id: Option<&'a str>,
+    reply_to: Option<&'a str>,
+    #[serde(rename = "type")]
+    kind: Option<&'a str>,
+    priority: Option<u8>,
+    exchange: &'a str,
+    routing_key: &'a str,
+    published_at: Option<Timestamp>,
+}
+
+#[skip_serializing_none]
+#[derive(Serialize)]
+struct ReceiptView<'a> {
+    receipt: &'a str,
+    lease_expires_at: Option<Timestamp>,
+    error: Option<ItemError<'a>>,
+}
+
+impl<'a> MessageView<'a> {
+    pub fn new(message: &'a Received, encoding: Option<BodyEncoding>) -> Self {
+        let (body, body_encoding) = match str::from_utf8(&message.body) {
+            Ok(text) if encoding != Some(BodyEncoding::Base64) => (text.into(), BodyEncoding::Utf8),
+            _ => (BASE64_STANDARD.encode(&message.body).into(), BodyEncoding::Base64),
+        };
+        let properties = &message.properties;
+        Self {
+            id: message.id.as_deref(),
+            body,
+            body_encoding,
+            content_type: properties.content_type.as_deref(),
+            content_encoding: properties.content_encoding.as_deref(),
+            headers: headers_to_json(&properties.headers),
+            message_id: properties.message_id.as_deref(),
+            correlation_id: properties.correlation_id.as_deref(),
+            reply_to: properties.reply_to.as_deref(),
+            kind: properties.kind.as_deref(),
+            priority: properties.priority,
+            exchange: &message.exchange,
+            routing_key: &message.routing_key,
+            published_at: message.published_at,
+        }
+    }
+}
+
+impl<'a> LeaseView<'a> {
+    fn new(lease: &'a Leased, encoding: Option<BodyEncoding>) -> Self {
+        Self {
+            receipt: lease.receipt.to_string(),
+            lease_expires_at: lease.expires_at,
+            lease_extendable_until: lease.extendable_until,
+            attempt: lease.message.attempt,
+            redelivered: lease.message.redelivered,
+            message: MessageView::new(&lease.message, encoding),
+        }
+    }
+}
+
+pub async fn pull(State(gateway): Shared, mut input: Input) -> Result<Response> {
+    let (BrokerQuery { broker }, body): (_, PullBody) = (input.query()?, input.json()?);
+    let request = PullRequest {
+        max: body.max,
+        max_bytes: gateway.limits().request.as_u64() as usize,
+        wait: body.wait.map(Duration::from),
+        deadline: None,
+        visibility: body.visibility.map(Duration::from),
+    };
+    let ack = body.ack.unwrap_or_default();
+    Ok(match gateway.pull(&broker, &input.name().await?, request, &ack).await? {
+        Pulled::Messages(leases) => {
+            let messages = leases.iter().map(|lease| LeaseView::new(lease, body.body_encoding)).collect();
+            output::json(StatusCode::OK, &Messages { messages })
+        }
+        Pulled::AckFailed(results) => settled("ack", &ack, &results),
+    })
+}
+
+pub async fn ack(State(gateway): Shared, input: Input) -> Result<Response> {
+    let AckBody { receipts } = input.json()?;
+    settle(&gateway, input, receipts, Settle::Ack).await
+}
+
+pub async fn extend(State(gateway): Shared, input: Input) -> Result<Response> {
+    let ExtendBody { receipts, visibility } = input.json()?;
+    settle(&gateway, input, receipts, Settle::Extend { visibility: visibility.map(Duration::from) }).await
+}
+
+async fn settle(gateway: &Gateway, mut input: Input, receipts: Vec<String>, how: Settle) -> Result<Response> {
+    let BrokerQuery { broker } = input.query()?;
+    let results = gateway.settle(&broker, &input.name().await?, &receipts, how).await?;
+    Ok(settled("receipts", &receipts, &results))
+}
+
+fn settled(field: &str, receipts: &[String], results: &[Settled]) -> Response {
+    let views = receipts.iter().zip(results).map(|(receipt, result)| ReceiptView {
+        receipt,
+        lease_expires_at: result.as_ref().ok().copied().flatten(),
+        error: result.as_ref().err().map(Into::into),
+    });
+    let failure = Failure::of(field, results.iter().map(|result| result.as_ref().err()));
+    output::results(StatusCode::OK, failure, views.collect())
+}

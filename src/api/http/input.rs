@@ -1,0 +1,144 @@
+//! Reading a request. Every failure becomes a problem document that names its cause.
+
+use std::{sync::Arc, time::Duration};
+
+use axum::{
+    body::Body,
+    extract::{FromRequest, FromRequestParts, Path, Request},
+    http::{HeaderMap, header::EXPECT, request::Parts},
+};
+use bytes::{Bytes, BytesMut};
+use bytesize::ByteSize;
+use http_body_util::{BodyExt, Limited};
+use hyper::body::Body as _;
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+use crate::{
+    error::{Code, Error, Result, quoted},
+    gateway::Gateway,
+};
+
+/// How much of a refused upload is read and thrown away, and for how long.
+const DISCARD_BYTES: usize = 64 << 20;
+const DISCARD_FOR: Duration = Duration::from_secs(5);
+
+/// A request with its whole body. With `RAW`, the body is one message and has that limit.
+pub struct Input<const RAW: bool = false> {
+    parts: Parts,
+    pub body: Bytes,
+}
+
+impl<const RAW: bool> FromRequest<Arc<Gateway>> for Input<RAW> {
+    type Rejection = Error;
+
+    async fn from_request(request: Request, gateway: &Arc<Gateway>) -> Result<Self> {
+        let (name, limit) = if RAW { ("body", gateway.limits().body) } else { ("request", gateway.limits().request) };
+        let (parts, mut body) = request.into_parts();
+        match read(&mut body, limit).await? {
+            Some(body) => Ok(Self { parts, body }),
+            None => {
+                discard(Request::from_parts(parts, body));
+                Err(Code::TooLarge.with(format!("{name}: it is larger than the limit of {limit} (limits.{name})")))
+            }
+        }
+    }
+}
+
+/// `None` as soon as the body is known to be too large.
+async fn read(body: &mut Body, limit: ByteSize) -> Result<Option<Bytes>> {
+    let mut bytes = BytesMut::new();
+    while bytes.len() as u64 + body.size_hint().lower().min(u64::MAX / 2) <= limit.as_u64() {
+        let Some(frame) = body.frame().await else { return Ok(Some(bytes.freeze())) };
+        let frame = frame.map_err(|error| Error::invalid(format!("the upload was cut short or malformed: {error}")))?;
+        bytes.extend_from_slice(&frame.into_data().unwrap_or_default());
+    }
+    Ok(None)
+}
+
+/// Closing on unread bytes resets the connection, and a client that is still writing would never see the answer.
+pub fn discard(request: Request) {
+    if !request.headers().contains_key(EXPECT) {
+        let mut body = Limited::new(request.into_body(), DISCARD_BYTES);
+        tokio::spawn(tokio::time::timeout(DISCARD_FOR, async move { while let Some(Ok(_)) = body.frame().await {} }));
+    }
+}
+
+impl<const RAW: bool> Input<RAW> {
+    pub fn headers(&self) -> &HeaderMap {
+        &self.parts.headers
+    }
+
+    /// The one name in the route's path.
+    pub async fn name(&mut self) -> Result<String> {
+        let path = Path::<String>::from_request_parts(&mut self.parts, &()).await;
+        path.map(|Path(name)| name).map_err(|rejection| Error::invalid(rejection.body_text()))
+    }
+
+    pub fn query<T: DeserializeOwned>(&self) -> Result<T> {
+        let query = self.parts.uri.query().unwrap_or_default();
+        // The parser below would put U+FFFD in place of such bytes, and so change an id or a routing key.
+        if percent_encoding::percent_decode_str(query).decode_utf8().is_err() {
+            return Err(Error::invalid("query: a parameter is not UTF-8 once its % escapes are decoded"));
+        }
+        let pairs = serde_urlencoded::Deserializer::new(form_urlencoded::parse(query.as_bytes()));
+        serde_path_to_error::deserialize(pairs).map_err(|error| explain("query", &error))
+    }
+
+    /// The body as a JSON object, whatever its `Content-Type`. An empty one means the defaults.
+    pub fn json<T: DeserializeOwned>(&self) -> Result<T> {
+        let text = self.body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&self.body).trim_ascii_end();
+        json_object("the JSON body", if text.is_empty() { b"{}" } else { text })
+    }
+
+    /// A request header's text; empty when it is absent.
+    pub fn header(&self, name: &str) -> Result<&str> {
+        let mut values = self.parts.headers.get_all(name).iter();
+        let Some(value) = values.next() else { return Ok("") };
+        if values.any(|other| other != value) {
+            return Err(Error::invalid(format!("{name}: the header is given twice, with different values")));
+        }
+        str::from_utf8(value.as_bytes()).map_err(|_| Error::invalid(format!("{name}: the header is not UTF-8")))
+    }
+}
+
+pub fn json_object<T: DeserializeOwned>(what: &str, text: &[u8]) -> Result<T> {
+    // serde would also fill a struct from an array, by position.
+    if !text.trim_ascii_start().starts_with(b"{") {
+        return Err(Error::invalid(format!("{what}: expected a JSON object, which starts with {{")));
+    }
+    let mut json = serde_json::Deserializer::from_slice(text);
+    let value = serde_path_to_error::deserialize(&mut json).map_err(|error| explain(what, &error))?;
+    json.end().map_err(|error| Error::invalid(format!("{what}: {error}")))?;
+    Ok(value)
+}
+
+fn explain<E: std::fmt::Display>(what: &str, error: &serde_path_to_error::Error<E>) -> Error {
+    let mut detail = match error.path().iter().next() {
+        Some(serde_path_to_error::Segment::Unknown) | None => format!("{what}: {}", error.inner()),
+        Some(_) => format!("{what}: {}: {}", error.path(), error.inner()),
+    };
+    // serde quotes the offending value, which may be megabytes long.
+    if detail.len() > 600 {
+        detail.replace_range(detail.floor_char_boundary(300)..detail.floor_char_boundary(detail.len() - 200), "…");
+    }
+    Error::invalid(detail)
+}
+
+#[derive(Clone, Copy, Deserialize, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase", try_from = "String")]
+pub enum BodyEncoding {
+    Utf8,
+    Base64,
+}
+
+impl TryFrom<String> for BodyEncoding {
+    type Error = String;
+
+    fn try_from(name: String) -> Result<Self, String> {
+        match name.trim().to_lowercase().as_str() {
+            "utf8" | "utf-8" => Ok(Self::Utf8),
+            "base64" => Ok(Self::Base64),
+            _ => Err(format!("expected \"utf8\" or \"base64\", not {}", quoted(&name))),
+        }
+    }
+}

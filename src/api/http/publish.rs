@@ -1,0 +1,231 @@
+use std::time::Duration;
+
+use axum::{
+    extract::State,
+    http::{HeaderValue, StatusCode},
+    response::Response,
+};
+use base64::{
+    Engine, alphabet,
+    engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig},
+};
+use bytes::Bytes;
+use serde::{Deserialize, Deserializer, Serialize};
+use serde_json::{Map, value::RawValue};
+
+use super::{
+    Shared,
+    input::{BodyEncoding, Input, json_object},
+    output::{self, ItemError},
+};
+use crate::{
+    api::{Failure, refuse_idempotency_key},
+    error::{Error, Result},
+    gateway::{Gateway, PublishOptions},
+    message::{Draft, Headers, Value, duration::Written, headers_from_json},
+    publish::Verdict,
+};
+
+const BASE64: GeneralPurpose = GeneralPurpose::new(
+    &alphabet::STANDARD,
+    GeneralPurposeConfig::new().with_decode_padding_mode(DecodePaddingMode::Indifferent),
+);
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct MessageQuery {
+    broker: String,
+    timeout: Option<Written>,
+    routing_key: String,
+    message_id: String,
+    correlation_id: String,
+    reply_to: String,
+    #[serde(rename = "type")]
+    kind: String,
+    priority: Option<u32>,
+    ttl: Option<Written>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct BatchQuery {
+    broker: String,
+    timeout: Option<Written>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Batch {
+    messages: Vec<BatchMessage>,
+    timeout: Option<Written>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a message object")]
+struct BatchMessage {
+    queue: Option<String>,
+    exchange: Option<String>,
+    routing_key: Option<String>,
+    body: Option<String>,
+    body_encoding: Option<BodyEncoding>,
+    #[serde(default, deserialize_with = "even_null")]
+    json: Option<Box<RawValue>>,
+    content_type: Option<String>,
+    content_encoding: Option<String>,
+    headers: Option<Map<String, serde_json::Value>>,
+    message_id: Option<String>,
+    correlation_id: Option<String>,
+    reply_to: Option<String>,
+    #[serde(rename = "type")]
+    kind: Option<String>,
+    priority: Option<u32>,
+    ttl: Option<Written>,
+}
+
+#[derive(Serialize)]
+struct Answer<'a> {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    id: Option<String>,
+    state: &'static str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    error: Option<ItemError<'a>>,
+}
+
+fn even_null<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Box<RawValue>>, D::Error> {
+    Deserialize::deserialize(deserializer).map(Some)
+}
+
+impl<'a> From<&'a Verdict> for Answer<'a> {
+    fn from(verdict: &'a Verdict) -> Self {
+        Self {
+            id: verdict.id().map(|id| id.to_string()),
+            state: verdict.state(),
+            error: verdict.error().map(Into::into),
+        }
+    }
+}
+
+pub async fn to_queue(State(gateway): Shared, mut input: Input<true>) -> Result<Response> {
+    let draft = Draft { queue: input.name().await?, ..Draft::default() };
+    single(&gateway, input, draft).await
+}
+
+pub async fn to_exchange(State(gateway): Shared, mut input: Input<true>) -> Result<Response> {
+    let draft = Draft { exchange: input.name().await?, ..Draft::default() };
+    single(&gateway, input, draft).await
+}
+
+async fn single(gateway: &Gateway, input: Input<true>, destination: Draft) -> Result<Response> {
+    let query: MessageQuery = input.query()?;
+    let options = options(&input, query.broker, query.timeout)?;
+    let draft = Draft {
+        routing_key: query.routing_key,
+        content_type: input.header("Content-Type")?.into(),
+        content_encoding: input.header("Content-Encoding")?.into(),
+        message_id: query.message_id,
+        correlation_id: query.correlation_id,
+        reply_to: query.reply_to,
+        kind: query.kind,
+        priority: query.priority,
+        ttl: query.ttl.map(Duration::from),
+        headers: message_headers(&input)?,
+        body: input.body,
+        ..destination
+    };
+    let verdict = gateway.publish(draft, &options)?.verdict().await;
+    let answer = Answer { error: None, ..Answer::from(&verdict) };
+    match &verdict {
+        Verdict::Refused(error) => Err(error.clone()),
+        Verdict::Unconfirmed(_, error) => Ok(output::problem(error, false, answer)),
+        _ => Ok(with_preference(output::json(success(&options), &answer))),
+    }
+}
+
+pub async fn batch(State(gateway): Shared, input: Input) -> Result<Response> {
+    let (query, batch): (BatchQuery, Batch) = (input.query()?, input.json()?);
+    if query.timeout.zip(batch.timeout).is_some_and(|(one, other)| one != other) {
+        return Err(Error::invalid("timeout: the query and the body disagree; give it once"));
+    }
+    let options = options(&input, query.broker, query.timeout.or(batch.timeout))?;
+    let shared = message_headers(&input)?;
+    drop(input);
+    let drafts = batch.messages.into_iter().map(|message| message.into_draft(&shared));
+    let verdicts = gateway.publish_batch(drafts, &options)?.verdicts().await?;
+    let failure = Failure::of("messages", verdicts.iter().map(Verdict::error));
+    Ok(with_preference(output::results(success(&options), failure, verdicts.iter().map(Answer::from).collect())))
+}
+
+fn options<const RAW: bool>(input: &Input<RAW>, broker: String, timeout: Option<Written>) -> Result<PublishOptions> {
+    refuse_idempotency_key(input.headers().contains_key("idempotency-key"))?;
+    let lists = input.headers().get_all("prefer").iter().filter_map(|value| value.to_str().ok());
+    let respond_async =
+        lists.flat_map(|list| list.split([',', ';'])).any(|it| it.trim().eq_ignore_ascii_case("respond-async"));
+    Ok(PublishOptions { broker, timeout: timeout.map(Duration::from), deadline: None, respond_async })
+}
+
+fn success(options: &PublishOptions) -> StatusCode {
+    if options.respond_async { StatusCode::ACCEPTED } else { StatusCode::CREATED }
+}
+
+fn with_preference(mut response: Response) -> Response {
+    if response.status() == StatusCode::ACCEPTED {
+        response.headers_mut().insert("preference-applied", HeaderValue::from_static("respond-async"));
+    }
+    response
+}
+
+/// The message headers that the request's headers give: trace context, CloudEvents attributes and `Consign-Headers`.
+fn message_headers<const RAW: bool>(input: &Input<RAW>) -> Result<Headers> {
+    let mut headers = Headers::new();
+    for name in input.headers().keys().map(|name| name.as_str()) {
+        if name == "traceparent" || name.starts_with("ce-") {
+            headers.insert(name.into(), Value::Text(input.header(name)?.into()));
+        }
+    }
+    let states: Vec<&str> = input.headers().get_all("tracestate").iter().filter_map(|it| it.to_str().ok()).collect();
+    if !states.is_empty() {
+        headers.insert("tracestate".into(), Value::Text(states.join(",")));
+    }
+    let own = input.header("Consign-Headers")?;
+    if !own.is_empty() {
+        let fields = json_object("Consign-Headers", own.as_bytes())?;
+        headers.extend(headers_from_json(fields).map_err(|error| error.at("Consign-Headers"))?);
+    }
+    Ok(headers)
+}
+
+impl BatchMessage {
+    /// `shared` are the request's headers; the message's own take their place.
+    fn into_draft(self, shared: &Headers) -> Result<Draft> {
+        let default_type = if self.json.is_some() { "application/json" } else { "" };
+        let body: Bytes = match (self.body, self.json, self.body_encoding) {
+            (Some(text), None, None | Some(BodyEncoding::Utf8)) => text.into(),
+            (Some(mut text), None, Some(BodyEncoding::Base64)) => {
+                // Many encoders break lines.
+                text.retain(|it| !it.is_ascii_whitespace());
+                BASE64.decode(text).map_err(|error| Error::invalid(format!("body: it is not base64: {error}")))?.into()
+            }
+            (None, Some(json), None) => String::from(Box::<str>::from(json)).into(),
+            (None, Some(_), Some(_)) => return Err(Error::invalid("body_encoding: it applies to body, not to json")),
+            (Some(_), Some(_), _) => return Err(Error::invalid("give body or json, not both")),
+            (None, None, _) => return Err(Error::invalid("give body or json; an empty message has \"body\": \"\"")),
+        };
+        let mut headers = shared.clone();
+        headers.extend(headers_from_json(self.headers.unwrap_or_default()).map_err(|error| error.at("headers"))?);
+        Ok(Draft {
+            queue: self.queue.unwrap_or_default(),
+            exchange: self.exchange.unwrap_or_default(),
+            routing_key: self.routing_key.unwrap_or_default(),
+            content_type: self.content_type.unwrap_or_else(|| default_type.into()),
+            content_encoding: self.content_encoding.unwrap_or_default(),
+            message_id: self.message_id.unwrap_or_default(),
+            correlation_id: self.correlation_id.unwrap_or_default(),
+            reply_to: self.reply_to.unwrap_or_default(),
+            kind: self.kind.unwrap_or_default(),
+            priority: self.priority,
+            ttl: self.ttl.map(Duration::from),
+            headers,
+            body,
+        })
+    }
+}

@@ -1,0 +1,132 @@
+//! Opening one connection to one node, and reading lapin's errors.
+
+use std::{sync::Arc, time::Duration};
+
+use amq_protocol::{
+    frame::{AMQPFrame, parse_frame},
+    protocol::{AMQPClass, connection::AMQPMethod},
+};
+use lapin::{
+    Connection, ConnectionProperties, ErrorKind,
+    uri::{AMQPScheme, AMQPUri},
+};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::TcpStream,
+    time::timeout,
+};
+
+use crate::config::{ConfigError, Url};
+
+/// A dead peer is noticed after two of these. lapin's default would take two minutes.
+const HEARTBEAT_SECONDS: u16 = 5;
+/// lapin's own timeout does not cover the handshake.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
+/// How long the broker may take over any one request.
+pub const CALL_TIMEOUT: Duration = Duration::from_secs(10);
+
+pub const CONNECTION_FORCED: u16 = 320;
+pub const ACCESS_REFUSED: u16 = 403;
+pub const NOT_FOUND: u16 = 404;
+
+/// The nodes of one cluster; never empty.
+#[derive(Clone)]
+pub struct Nodes(pub(super) Arc<[Node]>);
+
+pub(super) struct Node(AMQPUri);
+
+/// Why a request to the broker failed.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{text}")]
+pub struct Fault {
+    /// The AMQP reply code, when the broker closed the channel or the connection.
+    pub code: Option<u16>,
+    pub text: String,
+}
+
+impl Nodes {
+    pub fn parse(broker: &str, urls: &[Url]) -> Result<Self, ConfigError> {
+        let parse = |(index, url): (usize, &Url)| {
+            Node::parse(url).map_err(|cause| ConfigError(format!("brokers.{broker}.urls[{index}]: {cause}")))
+        };
+        urls.iter().enumerate().map(parse).collect::<Result<_, _>>().map(Self)
+    }
+}
+
+impl Node {
+    fn parse(url: &Url) -> Result<Self, String> {
+        let mut uri: AMQPUri = url.0.parse()?;
+        if uri.scheme == AMQPScheme::AMQPS {
+            return Err("this release cannot use amqps://".into());
+        }
+        // The URI spec reads a trailing slash as the vhost "", which RabbitMQ cannot have.
+        if uri.vhost.is_empty() {
+            uri.vhost = "/".into();
+        }
+        uri.query.heartbeat.get_or_insert(HEARTBEAT_SECONDS);
+        Ok(Self(uri))
+    }
+
+    /// Host and port, with no credentials.
+    pub fn address(&self) -> String {
+        format!("{}:{}", self.0.authority.host, self.0.authority.port)
+    }
+
+    pub async fn connect(&self, purpose: &str) -> Result<Connection, Fault> {
+        let properties = ConnectionProperties::default().with_connection_name(format!("consign {purpose}").into());
+        within(CONNECT_TIMEOUT, Connection::connect_uri(self.0.clone(), properties)).await
+    }
+
+    /// RabbitMQ's major and minor version. lapin discards the greeting that holds it, so this reads one of its own.
+    pub async fn version(&self) -> Option<(u32, u32)> {
+        let greeting = async {
+            let mut socket = TcpStream::connect(self.address()).await.ok()?;
+            socket.write_all(b"AMQP\0\0\x09\x01").await.ok()?;
+            let (mut socket, mut bytes) = (socket.take(1 << 16), Vec::new());
+            while socket.read_buf(&mut bytes).await.ok()? > 0 {
+                if let Ok((_, frame)) = parse_frame(bytes.as_slice()) {
+                    return Some(frame);
+                }
+            }
+            None
+        };
+        let frame = timeout(CONNECT_TIMEOUT, greeting).await.ok()??;
+        let AMQPFrame::Method(_, AMQPClass::Connection(AMQPMethod::Start(start))) = frame else { return None };
+        let version = start.server_properties.inner().get("version")?.as_long_string()?.to_string();
+        let mut numbers = version.split('.').map(str::parse);
+        Some((numbers.next()?.ok()?, numbers.next()?.ok()?))
+    }
+}
+
+impl Fault {
+    pub fn new(text: impl Into<String>) -> Self {
+        Self { code: None, text: text.into() }
+    }
+
+    /// Whether the broker closed only the channel, over something that was sent on it.
+    pub fn closed_channel(&self) -> bool {
+        self.code.is_some_and(|code| matches!(code, 311..=313 | 403..=406))
+    }
+}
+
+impl From<lapin::Error> for Fault {
+    fn from(error: lapin::Error) -> Self {
+        match error.kind() {
+            ErrorKind::ProtocolError(reply) => {
+                Self { code: Some(reply.get_id()), text: reply.get_message().to_string() }
+            }
+            _ => Self::new(error.to_string()),
+        }
+    }
+}
+
+pub async fn call<T>(request: impl Future<Output = lapin::Result<T>>) -> Result<T, Fault> {
+    within(CALL_TIMEOUT, request).await
+}
+
+async fn within<T>(limit: Duration, request: impl Future<Output = lapin::Result<T>>) -> Result<T, Fault> {
+    match timeout(limit, request).await {
+        Ok(result) => Ok(result?),
+        Err(_) => Err(Fault::new(format!("no answer in {} s", limit.as_secs()))),
+    }
+}

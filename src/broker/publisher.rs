@@ -1,0 +1,402 @@
+//! Confirmed, mandatory, persistent sends. Each gets exactly one [`Outcome`].
+//!
+//! Sends to one destination form a line and keep their order. Normally they are pipelined on the channel of their
+//! exchange. A closing channel takes every send on it down without naming the culprit, so a send that might close
+//! one goes *alone*, on a channel that carries nothing else:
+//!
+//! - the first to an exchange, which may be missing or forbidden; if it passes, its channel becomes the exchange's;
+//! - one with a larger body than the broker has accepted so far;
+//! - one that was on a channel when it closed or stalled.
+
+use std::{
+    collections::{BTreeMap, HashMap, VecDeque},
+    mem,
+    sync::Arc,
+    time::Duration,
+};
+
+use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
+use lapin::options::ConfirmSelectOptions;
+use tokio::{
+    sync::{mpsc, watch},
+    time::{Instant, interval, sleep},
+};
+
+use super::{
+    confirms::{Confirms, Reply},
+    connect::{ACCESS_REFUSED, CONNECTION_FORCED, Fault, NOT_FOUND, call},
+    link::{Link, LinkState, Pipe},
+    outgoing::Outgoing,
+};
+use crate::{
+    config,
+    error::{Code, Error},
+    message::{Destination, ShortText},
+    telemetry::spawn_vital,
+};
+
+const MAX_EXCHANGE_CHANNELS: usize = 256;
+const MAX_ALONE: usize = 32;
+/// No broker is taken to refuse a body of this size.
+const SAFE_BODY_BYTES: usize = 4096;
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Outcome {
+    Confirmed,
+    /// This send reached no queue.
+    Refused(Error),
+    /// A nack from an exchange, or a send that broke its connection: some queues may hold the message.
+    Faulted(Error),
+    /// It was sent and no verdict came. A suspect should be sent again alone.
+    Unknown {
+        suspect: bool,
+    },
+    /// The link is down or blocked, or the destination is stuck.
+    NotSent,
+}
+
+#[derive(Clone)]
+pub struct Publisher {
+    /// Bounded by the callers: each holds its messages in bounded memory until their outcomes.
+    inbox: mpsc::UnboundedSender<Request>,
+}
+
+type Done = Box<dyn FnOnce(Outcome) + Send + Sync>;
+
+struct Request {
+    message: Outgoing,
+    alone: bool,
+    done: Done,
+    /// Rises with each request.
+    token: u64,
+}
+
+#[derive(Default)]
+struct Line {
+    waiting: VecDeque<Request>,
+    in_flight: usize,
+    /// Its one send in flight is alone, or its first waiting send is queued for a turn to be.
+    held: bool,
+}
+
+struct InFlight {
+    destination: Destination,
+    done: Done,
+    pipe: Arc<Pipe>,
+    sent_at: Instant,
+}
+
+/// How a send that went alone ended.
+struct Solo {
+    destination: Destination,
+    routing_key: ShortText,
+    body_bytes: usize,
+    /// Requests up to this token had been made when it was sent.
+    covers: u64,
+    done: Done,
+    outcome: Outcome,
+    pipe: Option<Arc<Pipe>>,
+}
+
+struct Sender {
+    link: Link,
+    state: watch::Receiver<LinkState>,
+    window: usize,
+    resend_after: Duration,
+    last_token: u64,
+    lines: HashMap<Destination, Line>,
+    /// By exchange name.
+    channels: HashMap<String, Arc<Pipe>>,
+    confirms: Confirms,
+    in_flight: BTreeMap<u64, InFlight>,
+    solos: FuturesUnordered<BoxFuture<'static, Solo>>,
+    solo_turns: VecDeque<Destination>,
+    spare_channels: Vec<Arc<Pipe>>,
+    proven_body_bytes: usize,
+    /// When the link last came up or was unblocked.
+    up_since: Instant,
+}
+
+impl Publisher {
+    pub(super) fn spawn(link: Link, settings: &config::Publish) -> Self {
+        let (inbox, requests) = mpsc::unbounded_channel();
+        let sender = Sender {
+            state: link.watch(),
+            link,
+            window: settings.window,
+            resend_after: settings.resend_after,
+            last_token: 0,
+            lines: HashMap::new(),
+            channels: HashMap::new(),
+            confirms: Confirms::default(),
+            in_flight: BTreeMap::new(),
+            solos: FuturesUnordered::new(),
+            solo_turns: VecDeque::new(),
+            spare_channels: Vec::new(),
+            proven_body_bytes: SAFE_BODY_BYTES,
+            up_since: Instant::now(),
+        };
+        spawn_vital(sender.run(requests));
+        Self { inbox }
+    }
+
+    /// `done` runs on the publisher's task and must not block.
+    pub fn send(&self, message: Outgoing, alone: bool, done: impl FnOnce(Outcome) + Send + Sync + 'static) {
+        let _ = self.inbox.send(Request { message, alone, done: Box::new(done), token: 0 });
+    }
+}
+
+impl Sender {
+    async fn run(mut self, mut requests: mpsc::UnboundedReceiver<Request>) {
+        let mut batch = Vec::new();
+        let mut checks = interval(Duration::from_millis(500));
+        loop {
+            tokio::select! {
+                count = requests.recv_many(&mut batch, 1024) => {
+                    if count == 0 {
+                        return;
+                    }
+                    batch.drain(..).for_each(|request| self.enqueue(request));
+                }
+                replies = self.confirms.next() => replies.into_iter().for_each(|(token, reply)| self.finish(token, reply)),
+                Some(solo) = self.solos.next() => self.finish_solo(solo),
+                Ok(()) = self.state.changed() => {
+                    self.up_since = Instant::now();
+                    self.proven_body_bytes = SAFE_BODY_BYTES;
+                    self.lines.keys().cloned().collect::<Vec<_>>().iter().for_each(|line| self.advance(line));
+                }
+                _ = checks.tick() => self.give_up_if_stalled(),
+            }
+        }
+    }
+
+    fn enqueue(&mut self, mut request: Request) {
+        self.last_token += 1;
+        request.token = self.last_token;
+        let destination = request.message.destination.clone();
+        self.lines.entry(destination.clone()).or_default().waiting.push_back(request);
+        self.advance(&destination);
+    }
+
+    /// Sends what the line for `destination` may send now.
+    fn advance(&mut self, destination: &Destination) {
+        let Some(line) = self.lines.get_mut(destination) else { return };
+        if *self.state.borrow() != LinkState::Up {
+            line.waiting.drain(..).for_each(|request| (request.done)(Outcome::NotSent));
+        }
+        while !line.held && line.in_flight < self.window {
+            let Some(request) = line.waiting.pop_front() else { break };
+            let safe = !request.alone && request.message.body.len() <= self.proven_body_bytes;
+            match self.channels.get(request.message.exchange()).filter(|pipe| safe && pipe.is_open()) {
+                Some(pipe) => {
+                    let Request { message, done, token, .. } = request;
+                    if let Err(error) = check_frame(&message, pipe) {
+                        done(Outcome::Refused(error));
+                        continue;
+                    }
+                    let sent = InFlight {
+                        destination: destination.clone(),
+                        done,
+                        pipe: pipe.clone(),
+                        sent_at: Instant::now(),
+                    };
+                    self.in_flight.insert(token, sent);
+                    self.confirms.send(pipe.clone(), message, token);
+                    line.in_flight += 1;
+                }
+                None if line.in_flight > 0 => return line.waiting.push_front(request),
+                None if self.solos.len() >= MAX_ALONE => {
+                    line.waiting.push_front(request);
+                    line.held = true;
+                    self.solo_turns.push_back(destination.clone());
+                }
+                None => {
+                    (line.held, line.in_flight) = (true, 1);
+                    self.spare_channels.retain(|pipe| pipe.is_open());
+                    let (link, spare) = (self.link.clone(), self.spare_channels.pop());
+                    self.solos.push(send_alone(link, spare, request, self.last_token, self.resend_after).boxed());
+                }
+            }
+        }
+        if !line.held && line.in_flight == 0 {
+            self.lines.remove(destination);
+        }
+    }
+
+    fn finish(&mut self, token: u64, reply: Reply) {
+        if let Some(sent) = self.in_flight.remove(&token) {
+            let outcome = outcome(reply, &sent.destination, false);
+            self.answer(sent, outcome);
+        }
+    }
+
+    fn answer(&mut self, sent: InFlight, outcome: Outcome) {
+        (sent.done)(outcome);
+        if let Some(line) = self.lines.get_mut(&sent.destination) {
+            line.in_flight -= 1;
+        }
+        self.advance(&sent.destination);
+    }
+
+    fn finish_solo(&mut self, solo: Solo) {
+        let line = self.lines.entry(solo.destination.clone()).or_default();
+        (line.held, line.in_flight) = (false, 0);
+        (solo.done)(solo.outcome.clone());
+        // What the broker said of the exchange, or of this routing key, also holds for those that were waiting.
+        if let Outcome::Refused(Error { code: code @ (Code::ExchangeNotFound | Code::Forbidden), .. }) = solo.outcome {
+            for request in mem::take(&mut line.waiting) {
+                let alike = code == Code::ExchangeNotFound || request.message.routing_key == solo.routing_key;
+                if alike && request.token <= solo.covers {
+                    (request.done)(solo.outcome.clone());
+                } else {
+                    line.waiting.push_back(request);
+                }
+            }
+        }
+        if matches!(solo.outcome, Outcome::Unknown { .. }) {
+            // The destination may be stuck. Its callers can keep the rest on disk instead of here.
+            line.waiting.drain(..).for_each(|request| (request.done)(Outcome::NotSent));
+        }
+        if solo.outcome == Outcome::Confirmed {
+            self.proven_body_bytes = self.proven_body_bytes.max(solo.body_bytes);
+        }
+        if let Some(pipe) = solo.pipe {
+            self.keep_channel(&solo.destination, pipe);
+        }
+
+        while self.solos.len() < MAX_ALONE {
+            let Some(next) = self.solo_turns.pop_front() else { break };
+            self.lines.entry(next.clone()).or_default().held = false;
+            self.advance(&next);
+        }
+        self.advance(&solo.destination);
+    }
+
+    /// Makes a channel that has just reached its exchange that exchange's own, if it needs one, or else a spare.
+    fn keep_channel(&mut self, destination: &Destination, pipe: Arc<Pipe>) {
+        let exchange = match destination {
+            Destination::Queue(_) => "",
+            Destination::Exchange(exchange) => exchange,
+        };
+        self.channels.retain(|_, pipe| pipe.is_open());
+        if !self.channels.contains_key(exchange) && self.channels.len() >= MAX_EXCHANGE_CHANNELS {
+            let idle = self.channels.extract_if(|name, pipe| !name.is_empty() && Arc::strong_count(pipe) == 1).next();
+            self.spare_channels.extend(idle.map(|(_, pipe)| pipe));
+        }
+        if !self.channels.contains_key(exchange) && self.channels.len() < MAX_EXCHANGE_CHANNELS {
+            self.channels.insert(exchange.into(), pipe);
+        } else {
+            self.spare_channels.push(pipe);
+        }
+        self.spare_channels.truncate(MAX_ALONE);
+    }
+
+    /// A queue that stops confirming soon makes RabbitMQ stop reading the whole connection. So this leaves the
+    /// connection behind; its sends come back as suspects, and the stuck queue then holds up only its own line.
+    fn give_up_if_stalled(&mut self) {
+        let Some(oldest) = self.in_flight.values().map(|sent| sent.sent_at).min() else { return };
+        if *self.state.borrow() == LinkState::Blocked || oldest.max(self.up_since).elapsed() < self.resend_after {
+            return;
+        }
+        tracing::warn!(messages = self.in_flight.len(), "the broker has not confirmed in time; sending again");
+        self.confirms = Confirms::default();
+        self.channels.clear();
+        self.spare_channels.clear();
+        let stalled = mem::take(&mut self.in_flight);
+        stalled.values().for_each(|sent| self.link.retire(&sent.pipe));
+        stalled.into_values().for_each(|sent| self.answer(sent, Outcome::Unknown { suspect: true }));
+    }
+}
+
+async fn send_alone(link: Link, spare: Option<Arc<Pipe>>, request: Request, covers: u64, patience: Duration) -> Solo {
+    let Request { message, done, token, .. } = request;
+    let (destination, routing_key, body_bytes) =
+        (message.destination.clone(), message.routing_key.clone(), message.body.len());
+    let attempt = async {
+        let pipe = match spare {
+            Some(pipe) => pipe,
+            None => match open_confirming(&link).await {
+                Ok(pipe) => Arc::new(pipe),
+                Err(fault) => {
+                    tracing::debug!(%fault, "cannot open a channel");
+                    // The link may not know yet that it is down; without a pause the caller would spin.
+                    sleep(Duration::from_millis(50)).await;
+                    return (Outcome::NotSent, None);
+                }
+            },
+        };
+        if let Err(error) = check_frame(&message, &pipe) {
+            return (Outcome::Refused(error), None);
+        }
+        let mut confirms = Confirms::default();
+        confirms.send(pipe.clone(), message, token);
+        tokio::select! {
+            mut replies = confirms.next() => {
+                let (_, reply) = replies.swap_remove(0);
+                let usable = !matches!(reply, Reply::Failed(_));
+                (outcome(reply, &destination, true), usable.then_some(pipe))
+            }
+            () = unblocked_for(link.watch(), patience) => (Outcome::Unknown { suspect: true }, None),
+        }
+    };
+    let (outcome, pipe) = attempt.await;
+    Solo { destination, routing_key, body_bytes, covers, done, outcome, pipe }
+}
+
+async fn open_confirming(link: &Link) -> Result<Pipe, Fault> {
+    let pipe = link.open().await?;
+    call(pipe.channel.confirm_select(ConfirmSelectOptions::default())).await?;
+    Ok(pipe)
+}
+
+/// Returns once the link has gone `time` without an alarm.
+async fn unblocked_for(mut state: watch::Receiver<LinkState>, time: Duration) {
+    loop {
+        let _ = state.wait_for(|state| *state != LinkState::Blocked).await;
+        if tokio::time::timeout(time, state.wait_for(|state| *state == LinkState::Blocked)).await.is_err() {
+            return;
+        }
+    }
+}
+
+/// A header frame above `frame_max` would close the connection.
+fn check_frame(message: &Outgoing, pipe: &Pipe) -> Result<(), Error> {
+    if message.header_frame_size() > pipe.frame_max() {
+        return Err(Code::TooLarge
+            .with(format!("headers: they do not fit the broker's frame_max of {} bytes", pipe.frame_max())));
+    }
+    Ok(())
+}
+
+fn outcome(reply: Reply, destination: &Destination, alone: bool) -> Outcome {
+    match (reply, destination) {
+        (Reply::Routed, _) => Outcome::Confirmed,
+        (Reply::Returned, Destination::Queue(queue)) => {
+            Outcome::Refused(Code::QueueNotFound.with(format!("{queue} does not exist; declare it first")))
+        }
+        (Reply::Returned, Destination::Exchange(exchange)) => Outcome::Refused(
+            Code::Unroutable.with(format!("no binding of {exchange} matches; check the routing key, or add a binding")),
+        ),
+        (Reply::Nacked, Destination::Queue(queue)) => Outcome::Refused(
+            Code::BrokerRefused
+                .with(format!("{queue} refused the message, most likely because it is full; try again later")),
+        ),
+        (Reply::Nacked, Destination::Exchange(exchange)) => Outcome::Faulted(
+            Code::BrokerRefused
+                .with(format!("a queue bound to {exchange} refused the message, most likely because it is full")),
+        ),
+        (Reply::Failed(Fault { code: None | Some(CONNECTION_FORCED), .. }), _) => Outcome::Unknown { suspect: false },
+        (Reply::Failed(_), _) if !alone => Outcome::Unknown { suspect: true },
+        (Reply::Failed(fault), _) if !fault.closed_channel() => {
+            Outcome::Faulted(Code::BrokerRefused.with(format!("the broker closed the connection: {fault}")))
+        }
+        (Reply::Failed(fault), _) => Outcome::Refused(match fault.code {
+            Some(NOT_FOUND) => Code::ExchangeNotFound.with(format!("{destination} does not exist; declare it first")),
+            Some(ACCESS_REFUSED) => Code::Forbidden.with(format!("the broker refused the gateway: {fault}")),
+            _ if fault.text.contains("message size") => {
+                Code::TooLarge.with(format!("body: it is above the broker's max_message_size: {fault}"))
+            }
+            _ => Error::invalid(format!("the broker cannot accept this message: {fault}")),
+        }),
+    }
+}

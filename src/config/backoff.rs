@@ -1,0 +1,67 @@
+use std::time::Duration;
+
+use serde::Deserialize;
+
+use super::{ConfigError, require};
+use crate::message::duration;
+
+/// Growing pauses between attempts.
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
+#[serde(default, deny_unknown_fields)]
+pub struct Backoff {
+    #[serde(deserialize_with = "duration::deserialize")]
+    initial: Duration,
+    multiplier: f64,
+    #[serde(deserialize_with = "duration::deserialize")]
+    max: Duration,
+}
+
+impl Default for Backoff {
+    fn default() -> Self {
+        Self { initial: Duration::from_secs(1), multiplier: 2.0, max: Duration::from_secs(60) }
+    }
+}
+
+impl Backoff {
+    /// The pause after the `failures`-th failed attempt, counting from 1.
+    pub fn after(&self, failures: u32) -> Duration {
+        let growth = self.multiplier.powf(failures.saturating_sub(1).into()).min(f64::MAX);
+        Duration::try_from_secs_f64(self.initial.as_secs_f64() * growth).map_or(self.max, |pause| pause.min(self.max))
+    }
+
+    pub(super) fn check(&self, key: &str) -> Result<(), ConfigError> {
+        require(self.multiplier >= 1.0, format_args!("{key}.multiplier must be at least 1"))?;
+        require(self.max <= duration::YEAR, format_args!("{key}.max must be at most 1 year"))?;
+        let max = duration::show(self.max);
+        require(self.initial <= self.max, format_args!("{key}.initial must not be above {key}.max, which is {max}"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn the_default_doubles_up_to_its_cap() {
+        let seconds = (1..=8).map(|failures| Backoff::default().after(failures).as_secs());
+        assert_eq!(seconds.collect::<Vec<_>>(), [1, 2, 4, 8, 16, 32, 60, 60]);
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn pauses_never_shrink_or_pass_the_cap(
+            initial in 0..60u64,
+            multiplier in 1.0..100.0f64,
+            failures in prop_oneof![1..50u32, 1..u32::MAX],
+        ) {
+            let backoff = Backoff { initial: Duration::from_secs(initial), multiplier, ..Backoff::default() };
+            prop_assert!(backoff.initial <= backoff.after(failures));
+            prop_assert!(backoff.after(failures) <= backoff.after(failures + 1));
+            prop_assert!(backoff.after(failures + 1) <= backoff.max);
+        }
+    }
+}

@@ -1,0 +1,198 @@
+//! Reads the TOML file and lays the environment over it. No error quotes a line or a URL: they may hold passwords.
+
+use std::{
+    env, fs,
+    net::{SocketAddr, ToSocketAddrs},
+    path::Path,
+};
+
+use serde::{
+    Deserialize, Deserializer,
+    de::{DeserializeOwned, Error as _, IntoDeserializer},
+};
+use toml::{Table, Value};
+
+use super::{Config, ConfigError, Url};
+
+const ENV_PREFIX: &str = "CONSIGN__";
+
+impl Config {
+    pub fn load(file: Option<&Path>) -> Result<Self, ConfigError> {
+        let read = |path: &Path| {
+            fs::read_to_string(path).map_err(|error| ConfigError(format!("cannot read {}: {error}", path.display())))
+        };
+        let variables = env::vars_os().map(|(name, value)| (name.display().to_string(), value.display().to_string()));
+        Self::parse(&file.map(read).transpose()?.unwrap_or_default(), variables.collect())
+    }
+
+    fn parse(text: &str, mut variables: Vec<(String, String)>) -> Result<Self, ConfigError> {
+        let mut root = Value::Table(text.parse::<Table>().map_err(|error| {
+            let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
+            ConfigError(format!("line {} of the config file: {}", before.matches('\n').count() + 1, error.message()))
+        })?);
+
+        variables.retain(|(name, _)| name.starts_with(ENV_PREFIX));
+        variables.sort();
+        let mut sources = Vec::new();
+        for (name, value) in &variables {
+            let path = name[ENV_PREFIX.len()..].to_lowercase();
+            let slot = path.split("__").try_fold(&mut root, child);
+            let slot = slot.ok_or_else(|| ConfigError(format!("{name} names no setting")))?;
+            *slot = value.trim().parse().unwrap_or_else(|_| Value::String(value.trim().into()));
+            sources.push((path.replace("__", "."), name));
+        }
+
+        let config: Self = serde_path_to_error::deserialize(root).map_err(|error| {
+            let key = error.path().to_string();
+            let dotted = key.replace('[', ".").replace(']', "");
+            let source = sources.iter().find(|(path, _)| path.starts_with(&dotted) || dotted.starts_with(path));
+            let source = source.map(|(_, name)| format!(" (from {name})")).unwrap_or_default();
+            ConfigError(format!("{key}{source}: {}", without_urls(error.inner().message())))
+        })?;
+        config.check()?;
+        Ok(config)
+    }
+}
+
+/// The entry `key` of a table or array, made if it is missing. An array grows only by its next index.
+fn child<'a>(parent: &'a mut Value, key: &str) -> Option<&'a mut Value> {
+    let empty = Value::Table(Table::new());
+    if *parent == empty && key == "0" {
+        *parent = Value::Array(Vec::new());
+    }
+    match parent {
+        Value::Table(table) => {
+            // Variable names have no case, but a broker's name in the file may.
+            let known = table.keys().find(|known| known.eq_ignore_ascii_case(key)).cloned();
+            Some(table.entry(known.unwrap_or_else(|| key.into())).or_insert(empty))
+        }
+        Value::Array(items) => {
+            let index: usize = key.parse().ok()?;
+            if index == items.len() {
+                items.push(empty);
+            }
+            items.get_mut(index)
+        }
+        _ => None,
+    }
+}
+
+fn without_urls(message: &str) -> String {
+    let parts: Vec<&str> = message.split('"').map(|part| if part.contains("://") { "…" } else { part }).collect();
+    parts.join("\"")
+}
+
+/// A list of URLs, or one string of them with commas between, as an environment variable would give.
+pub fn urls<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Url>, D::Error> {
+    let url = |text: &str| Url(text.trim().into());
+    let urls = match Value::deserialize(deserializer)? {
+        Value::String(text) => Some(text.split(',').map(url).collect()),
+        Value::Array(items) => items.iter().map(|item| item.as_str().map(url)).collect(),
+        _ => None,
+    };
+    urls.ok_or_else(|| D::Error::custom("expected a list of AMQP URLs"))
+}
+
+pub fn address<'de, D: Deserializer<'de>>(deserializer: D) -> Result<SocketAddr, D::Error> {
+    let value = Value::deserialize(deserializer)?;
+    let resolved = value.as_str().and_then(|text| text.trim().to_socket_addrs().ok()?.min());
+    resolved.ok_or_else(|| D::Error::custom("expected an address and a port, such as \"127.0.0.1:8470\""))
+}
+
+/// An enum whose variants are lower case, written in any case.
+pub fn any_case<'de, D: Deserializer<'de>, T: DeserializeOwned>(deserializer: D) -> Result<T, D::Error> {
+    T::deserialize(String::deserialize(deserializer)?.trim().to_lowercase().into_deserializer())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use proptest::prelude::*;
+
+    use super::*;
+
+    const EXAMPLE: &str = include_str!("../../config/consign.toml");
+
+    fn parse(text: &str, variables: &[(&str, &str)]) -> Result<Config, ConfigError> {
+        Config::parse(text, variables.iter().map(|&(name, value)| (name.into(), value.into())).collect())
+    }
+
+    #[test]
+    fn the_example_states_the_real_defaults() {
+        let example = parse(EXAMPLE, &[]).unwrap();
+        assert_eq!(Config { queues: vec![], exchanges: vec![], bindings: vec![], ..example }, Config::default());
+    }
+
+    #[test]
+    fn a_file_saved_on_windows_reads_the_same() {
+        assert_eq!(parse(&format!("\u{feff}{}", EXAMPLE.replace('\n', "\r\n")), &[]), parse(EXAMPLE, &[]));
+    }
+
+    #[test]
+    fn the_environment_reaches_any_key() {
+        let from_file = parse(
+            r#"
+            listen = "127.0.0.1:1"
+            log.format = "json"
+            publish = { max_attempts = 3, backoff.initial = "5s" }
+            brokers.EU.urls = ["amqp://a", "amqp://b"]
+            queues = [{ name = "q", broker = "EU", visibility = "1m" }, { name = "r", broker = "EU" }]
+            "#,
+            &[],
+        );
+        let from_environment = parse(
+            "listen = '127.0.0.1:2'\n[brokers.EU]",
+            &[
+                ("CONSIGN_PORT", "tcp://injected"),
+                ("CONSIGN__LISTEN", "127.0.0.1:1"),
+                ("CONSIGN__LOG__FORMAT", "JSON"),
+                ("CONSIGN__PUBLISH__MAX_ATTEMPTS", "3"),
+                ("CONSIGN__PUBLISH__BACKOFF__INITIAL", "5s"),
+                ("CONSIGN__BROKERS__EU__URLS", "amqp://a, amqp://b"),
+                ("CONSIGN__QUEUES", "[{ name = 'q', broker = 'EU' }]"),
+                ("CONSIGN__QUEUES__0__VISIBILITY", "1m"),
+                ("CONSIGN__QUEUES__1__NAME", "r"),
+                ("CONSIGN__QUEUES__1__BROKER", "EU"),
+            ],
+        );
+        assert_eq!(from_file.as_ref().unwrap().publish.backoff.after(1), Duration::from_secs(5));
+        assert_eq!(from_environment, from_file);
+    }
+
+    #[test]
+    fn a_mistake_is_named_and_no_password_is_shown() {
+        for (text, expected) in [
+            ("[journal]\nmax_sise = '1GiB'", "max_sise"),
+            ("[[queues]]\nname = 'q'\nvisibility = 30", "queues[0].visibility: \"30\" has no unit"),
+            ("[[queues]]\nname = 'q'\nbroker = 'eu'", "no [brokers.eu]"),
+            ("[[queues]]\nname = 'q'\n[[queues]]\nname = 'q'", "listed twice"),
+            ("[[queues]]\nname = 'consign.due'", "gateway's own"),
+            ("[[queues]]\nname = 'q'\narguments = { x-queue-type = 'classic' }", "use type"),
+            ("[[queues]]\nname = 'q'\ndeclare = false\nmax_length = 1", "declare = false"),
+            ("listen = '0.0.0.0:8470'", "allow_anonymous"),
+            ("listen = 8470", "an address and a port"),
+            ("publish.backoff.multiplier = nan", "multiplier"),
+            ("\n[brokers.default]\nurls = [\"amqp://u:hunter2@h]", "line 3"),
+            ("brokers.default = 'amqp://u:hunter2@h'", "brokers.default"),
+        ] {
+            let error = parse(text, &[]).unwrap_err().0;
+            assert!(error.contains(expected) && !error.contains("hunter2"), "{text}: {error}");
+        }
+        let error = parse("", &[("CONSIGN__JOURNAL__FOLDER", "x")]).unwrap_err().0;
+        assert!(error.contains("CONSIGN__JOURNAL__FOLDER"), "{error}");
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn an_unknown_variable_is_always_an_error(
+            path in "((JOURNAL|QUEUES|LISTEN|LIMITS|0|7|)__){0,3}NOPE",
+            value in ".{0,10}",
+        ) {
+            let name = format!("{ENV_PREFIX}{path}");
+            prop_assert!(parse(EXAMPLE, &[(&name, &value)]).is_err());
+        }
+    }
+}

@@ -1,0 +1,251 @@
+//! Settings: their shape, their defaults, and the checks that run before any port is bound.
+
+mod backoff;
+mod load;
+mod topology;
+
+use std::{collections::BTreeMap, fmt, net::SocketAddr, path::PathBuf, time::Duration};
+
+use bytesize::ByteSize;
+use serde::Deserialize;
+
+pub use backoff::Backoff;
+pub use topology::{Binding, Exchange, Queue, QueueType, Topology};
+
+use crate::message::{MessageLimits, duration};
+
+pub const DEFAULT_BROKER: &str = "default";
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+#[error("{0}")]
+pub struct ConfigError(pub String);
+
+#[derive(Debug, Deserialize, PartialEq)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    #[serde(deserialize_with = "load::address")]
+    pub listen: SocketAddr,
+    pub allow_anonymous: bool,
+    #[serde(deserialize_with = "duration::deserialize")]
+    pub shutdown_grace: Duration,
+    pub log: Log,
+    pub journal: Journal,
+    pub publish: Publish,
+    pub limits: Limits,
+    pub brokers: BTreeMap<String, Broker>,
+    queue_defaults: topology::QueueDefaults,
+    queues: Vec<Queue>,
+    exchanges: Vec<Exchange>,
+    bindings: Vec<Binding>,
+}
+
+#[derive(Debug, Deserialize, PartialEq)]
+#[serde(default, deny_unknown_fields)]
+pub struct Log {
+    #[serde(deserialize_with = "load::any_case")]
+    pub format: LogFormat,
+    #[serde(deserialize_with = "load::any_case")]
+    pub level: LogLevel,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
+#[serde(rename_all = "lowercase")]
+pub enum LogFormat {
+    Plain,
+    Json,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
+#[serde(rename_all = "lowercase")]
+pub enum LogLevel {
+    Error,
+    Warn,
+    Info,
+    Debug,
+}
+
+#[derive(Clone, Debug, Deserialize, PartialEq)]
+#[serde(default, deny_unknown_fields)]
+pub struct Journal {
+    pub dir: PathBuf,
+    pub max_size: ByteSize,
+    /// When not set, it follows the size of the volume.
+    pub min_free: Option<ByteSize>,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
+#[serde(default, deny_unknown_fields)]
+pub struct Publish {
+    pub max_attempts: u32,
+    pub backoff: Backoff,
+    /// Unconfirmed messages for each destination.
+    pub window: usize,
+    #[serde(deserialize_with = "duration::deserialize")]
+    pub resend_after: Duration,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
+#[serde(default, deny_unknown_fields)]
+pub struct Limits {
+    pub body: ByteSize,
+    pub request: ByteSize,
+    pub batch: usize,
+    pub headers: ByteSize,
+    pub header_depth: usize,
+    #[serde(deserialize_with = "duration::deserialize")]
+    pub wait: Duration,
+    #[serde(deserialize_with = "duration::deserialize")]
+    pub timeout: Duration,
+    #[serde(deserialize_with = "duration::deserialize")]
+    pub lease: Duration,
+    pub leases: usize,
+    pub leased_size: ByteSize,
+    pub in_flight_size: ByteSize,
+    pub active_queues: usize,
+}
+
+#[derive(Clone, Debug, Deserialize, PartialEq)]
+#[serde(default, deny_unknown_fields)]
+pub struct Broker {
+    #[serde(deserialize_with = "load::urls")]
+    pub urls: Vec<Url>,
+    /// The broker's own `consumer_timeout`, which AMQP does not reveal.
+    #[serde(deserialize_with = "duration::deserialize")]
+    pub consumer_timeout: Duration,
+}
+
+/// An AMQP URL. It holds a password, so it never prints.
+#[derive(Clone, PartialEq)]
+pub struct Url(pub String);
+
+impl fmt::Debug for Url {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Url(..)")
+    }
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            listen: ([127, 0, 0, 1], 8470).into(),
+            allow_anonymous: false,
+            shutdown_grace: Duration::from_secs(20),
+            log: Log::default(),
+            journal: Journal::default(),
+            publish: Publish::default(),
+            limits: Limits::default(),
+            brokers: [(DEFAULT_BROKER.into(), Broker::default())].into(),
+            queue_defaults: topology::QueueDefaults::default(),
+            queues: Vec::new(),
+            exchanges: Vec::new(),
+            bindings: Vec::new(),
+        }
+    }
+}
+
+impl Default for Log {
+    fn default() -> Self {
+        Self { format: LogFormat::Plain, level: LogLevel::Info }
+    }
+}
+
+impl Default for Journal {
+    fn default() -> Self {
+        Self { dir: "consign-data".into(), max_size: ByteSize::gib(8), min_free: None }
+    }
+}
+
+impl Default for Publish {
+    fn default() -> Self {
+        Self { max_attempts: 10, backoff: Backoff::default(), window: 1024, resend_after: Duration::from_secs(30) }
+    }
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            body: ByteSize::mib(4),
+            request: ByteSize::mib(16),
+            batch: 1000,
+            headers: ByteSize::kib(64),
+            header_depth: 16,
+            wait: Duration::from_secs(60),
+            timeout: Duration::from_secs(60),
+            lease: Duration::from_secs(12 * 3600),
+            leases: 100_000,
+            leased_size: ByteSize::mib(256),
+            in_flight_size: ByteSize::mib(256),
+            active_queues: 10_000,
+        }
+    }
+}
+
+impl Default for Broker {
+    fn default() -> Self {
+        Self {
+            urls: vec![Url("amqp://guest:guest@127.0.0.1:5672/%2f".into())],
+            consumer_timeout: Duration::from_secs(30 * 60),
+        }
+    }
+}
+
+impl Limits {
+    pub fn message(&self) -> MessageLimits {
+        MessageLimits { body: self.body, headers: self.headers, header_depth: self.header_depth }
+    }
+
+    fn check(&self) -> Result<(), ConfigError> {
+        for (key, count) in [("batch", self.batch), ("leases", self.leases), ("active_queues", self.active_queues)] {
+            require(count > 0, format_args!("limits.{key} must be at least 1"))?;
+        }
+        for (key, time) in [("wait", self.wait), ("timeout", self.timeout), ("lease", self.lease)] {
+            check_duration(format_args!("limits.{key}"), time)?;
+        }
+        require(self.body <= self.request, "limits.body must not be above limits.request")?;
+        require(self.request <= ByteSize::gib(1), "limits.request must be at most 1GiB")?;
+        require(self.request <= self.in_flight_size, "limits.request must not be above limits.in_flight_size")?;
+        require(self.leased_size.as_u64() > 0, "limits.leased_size must be above 0")?;
+        require(self.headers <= ByteSize::kib(112), "limits.headers must be at most 112KiB, to fit one AMQP frame")?;
+        require((1..=30).contains(&self.header_depth), "limits.header_depth must be between 1 and 30")
+    }
+}
+
+impl Config {
+    fn check(&self) -> Result<(), ConfigError> {
+        require(
+            self.allow_anonymous || self.listen.ip().to_canonical().is_loopback(),
+            format_args!(
+                "listen = \"{}\" lets anyone on the network publish and consume; listen on loopback, or set \
+                 allow_anonymous = true",
+                self.listen
+            ),
+        )?;
+        require(self.shutdown_grace <= duration::YEAR, "shutdown_grace must be at most 1 year")?;
+        require(!self.journal.dir.as_os_str().is_empty(), "journal.dir is empty")?;
+        require(
+            self.journal.max_size >= ByteSize::kib(1),
+            "journal.max_size is under 1KiB; give a unit, as in \"8GiB\"",
+        )?;
+        require(self.publish.max_attempts > 0, "publish.max_attempts must be at least 1")?;
+        require(self.publish.window > 0, "publish.window must be at least 1")?;
+        check_duration("publish.resend_after", self.publish.resend_after)?;
+        self.publish.backoff.check("publish.backoff")?;
+        self.limits.check()?;
+        require(!self.brokers.is_empty(), "brokers is empty; add [brokers.default]")?;
+        for (name, broker) in &self.brokers {
+            require(!name.is_empty(), "brokers: a broker's name is empty")?;
+            require(!broker.urls.is_empty(), format_args!("brokers.{name}.urls is empty"))?;
+            check_duration(format_args!("brokers.{name}.consumer_timeout"), broker.consumer_timeout)?;
+        }
+        self.check_topology()
+    }
+}
+
+fn require(holds: bool, otherwise: impl fmt::Display) -> Result<(), ConfigError> {
+    if holds { Ok(()) } else { Err(ConfigError(otherwise.to_string())) }
+}
+
+fn check_duration(key: impl fmt::Display, value: Duration) -> Result<(), ConfigError> {
+    let range = Duration::from_millis(1)..=duration::YEAR;
+    require(range.contains(&value), format_args!("{key} must be between 1ms and 1 year"))
+}

@@ -1,0 +1,232 @@
+//! One queue's leases: a map and a deadline index. It touches no clock and no socket.
+//!
+//! Each item leaves exactly once: settled, expired, revoked or cleared.
+
+use std::{
+    collections::{BTreeSet, HashMap, VecDeque},
+    time::Duration,
+};
+
+use tokio::time::Instant;
+
+use super::Receipt;
+use crate::error::{Code, Error};
+
+/// For how long, and for how many, a settled receipt may be settled the same way again.
+pub const REMEMBER_FOR: Duration = Duration::from_secs(60);
+const REMEMBER_AT_MOST: usize = 50_000;
+
+/// How a lease was settled.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Verb {
+    Ack,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Denied {
+    Stale,
+    /// The lease can last only this much longer.
+    TooLong(Duration),
+}
+
+struct Lease<T> {
+    item: T,
+    ends: Instant,
+    /// It cannot be extended past this.
+    ceiling: Instant,
+}
+
+pub struct Leases<T> {
+    live: HashMap<Receipt, Lease<T>>,
+    deadlines: BTreeSet<(Instant, Receipt)>,
+    settled: HashMap<Receipt, Verb>,
+    settled_order: VecDeque<(Instant, Receipt)>,
+}
+
+pub fn stale() -> Error {
+    Code::LeaseExpired
+        .with("this lease has ended, or is not from this queue; the message will be, or was, delivered again")
+}
+
+impl<T> Default for Leases<T> {
+    fn default() -> Self {
+        Self {
+            live: HashMap::new(),
+            deadlines: BTreeSet::new(),
+            settled: HashMap::new(),
+            settled_order: VecDeque::new(),
+        }
+    }
+}
+
+impl<T> Leases<T> {
+    /// Whether it holds no lease and remembers none.
+    pub fn is_empty(&self) -> bool {
+        self.live.is_empty() && self.settled.is_empty()
+    }
+
+    pub fn next_deadline(&self) -> Option<Instant> {
+        self.deadlines.first().map(|(ends, _)| *ends)
+    }
+
+    pub fn grant(&mut self, item: T, ends: Instant, ceiling: Instant) -> Receipt {
+        let receipt = Receipt::random();
+        self.deadlines.insert((ends, receipt));
+        self.live.insert(receipt, Lease { item, ends, ceiling });
+        receipt
+    }
+
+    /// Takes back a lease that its caller never heard of.
+    pub fn revoke(&mut self, receipt: Receipt) -> Option<T> {
+        let lease = self.live.remove(&receipt)?;
+        self.deadlines.remove(&(lease.ends, receipt));
+        Some(lease.item)
+    }
+
+    /// Ends a lease and gives up its item. `None` means that it was already settled this way.
+    pub fn settle(&mut self, receipt: Receipt, verb: Verb, now: Instant) -> Result<Option<T>, Denied> {
+        if self.live.get(&receipt).is_none_or(|lease| lease.ends <= now) {
+            return if self.settled.get(&receipt) == Some(&verb) { Ok(None) } else { Err(Denied::Stale) };
+        }
+        if self.settled_order.len() >= REMEMBER_AT_MOST {
+            self.forget_oldest();
+        }
+        self.settled.insert(receipt, verb);
+        self.settled_order.push_back((now, receipt));
+        Ok(self.revoke(receipt))
+    }
+
+    /// The settling did not reach the broker, so repeating it must not succeed.
+    pub fn unsettle(&mut self, receipt: Receipt) {
+        self.settled.remove(&receipt);
+    }
+
+    pub fn extend(&mut self, receipt: Receipt, by: Duration, now: Instant) -> Result<Instant, Denied> {
+        let lease = self.live.get_mut(&receipt).filter(|lease| lease.ends > now).ok_or(Denied::Stale)?;
+        let left = lease.ceiling.saturating_duration_since(now);
+        if by > left {
+            return Err(Denied::TooLong(left));
+        }
+        self.deadlines.remove(&(lease.ends, receipt));
+        lease.ends = now + by;
+        self.deadlines.insert((lease.ends, receipt));
+        Ok(lease.ends)
+    }
+
+    pub fn expire(&mut self, now: Instant) -> Vec<T> {
+        while self.settled_order.front().is_some_and(|(at, _)| *at + REMEMBER_FOR <= now) {
+            self.forget_oldest();
+        }
+        let mut expired = Vec::new();
+        while let Some(&(_, receipt)) = self.deadlines.first().filter(|(ends, _)| *ends <= now) {
+            expired.extend(self.revoke(receipt));
+        }
+        expired
+    }
+
+    /// The channel is gone, and the broker has taken every leased message back.
+    pub fn clear(&mut self) {
+        self.live.clear();
+        self.deadlines.clear();
+    }
+
+    fn forget_oldest(&mut self) {
+        if let Some((_, receipt)) = self.settled_order.pop_front() {
+            self.settled.remove(&receipt);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::{prelude::*, sample::Index};
+
+    use super::*;
+
+    const MESSAGES: usize = 4;
+    const CEILING: u64 = 12;
+
+    /// What a consumer knows of a lease that it was given.
+    struct Known {
+        receipt: Receipt,
+        message: usize,
+        ends: u64,
+        ceiling: u64,
+        settled: Option<Verb>,
+        lost: bool,
+    }
+
+    impl Known {
+        fn live(&self, now: u64) -> bool {
+            self.settled.is_none() && !self.lost && now < self.ends
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        /// Time moves in whole ticks, so that an ack often falls exactly on the deadline, and expiry runs late.
+        #[test]
+        fn a_message_has_one_lease_at_a_time_and_is_settled_or_returned(
+            steps in prop::collection::vec((0..16u8, any::<Index>(), 1..6u64), 0..150),
+        ) {
+            let start = Instant::now();
+            let at = |tick: u64| start + Duration::from_millis(tick);
+            let (mut leases, mut now) = (Leases::default(), 0);
+            let mut ready: VecDeque<usize> = (0..MESSAGES).collect();
+            let (mut known, mut acked): (Vec<Known>, Vec<usize>) = Default::default();
+
+            for (step, pick, ticks) in steps {
+                let picked = (!known.is_empty()).then(|| pick.index(known.len()));
+                match (step, picked.map(|index| &mut known[index])) {
+                    (0..=3, _) => if let Some(message) = ready.pop_front() {
+                        let receipt = leases.grant(message, at(now + ticks), at(now + CEILING));
+                        known.push(Known { receipt, message, ends: now + ticks, ceiling: now + CEILING, settled: None, lost: false });
+                    },
+                    (4..=5, Some(lease)) => {
+                        let verb = Verb::Ack;
+                        let expected = match lease.settled {
+                            _ if lease.live(now) => Ok(Some(lease.message)),
+                            Some(earlier) if earlier == verb => Ok(None),
+                            _ => Err(Denied::Stale),
+                        };
+                        prop_assert_eq!(&leases.settle(lease.receipt, verb, at(now)), &expected);
+                        if let Ok(Some(message)) = expected {
+                            lease.settled = Some(verb);
+                            acked.push(message);
+                        }
+                    }
+                    (6..=8, Some(lease)) => {
+                        let result = leases.extend(lease.receipt, Duration::from_millis(ticks), at(now));
+                        if !lease.live(now) {
+                            prop_assert_eq!(result, Err(Denied::Stale));
+                        } else if now + ticks > lease.ceiling {
+                            prop_assert_eq!(result, Err(Denied::TooLong(Duration::from_millis(lease.ceiling - now))));
+                        } else {
+                            lease.ends = now + ticks;
+                            prop_assert_eq!(result, Ok(at(lease.ends)));
+                        }
+                    }
+                    (9..=12, _) => now += 1,
+                    (13..=14, _) => ready.extend(leases.expire(at(now))),
+                    (15, _) => {
+                        leases.clear();
+                        known.iter_mut().for_each(|lease| lease.lost = true);
+                        ready = (0..MESSAGES).filter(|message| !acked.contains(message)).collect();
+                    }
+                    _ => {}
+                }
+                for message in 0..MESSAGES {
+                    let holders = known.iter().filter(|lease| lease.message == message && lease.live(now)).count();
+                    prop_assert!(holders + ready.iter().chain(&acked).filter(|it| **it == message).count() <= 1);
+                }
+            }
+
+            ready.extend(leases.expire(at(now + CEILING) + REMEMBER_FOR));
+            let mut all: Vec<usize> = ready.into_iter().chain(acked).collect();
+            all.sort_unstable();
+            prop_assert_eq!(all, (0..MESSAGES).collect::<Vec<_>>());
+            prop_assert!(leases.is_empty());
+        }
+    }
+}

@@ -1,0 +1,80 @@
+//! Moving a delivered message elsewhere: publish a copy, wait for its confirm, and only then ack the original.
+
+use std::{collections::VecDeque, time::Duration};
+
+use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
+use tokio::{
+    sync::oneshot,
+    time::{Instant, sleep, timeout},
+};
+
+use crate::broker::{Outcome, Outgoing, Publisher};
+
+const AT_ONCE: usize = 256;
+/// For how long a copy that cannot be sent, or is refused, is tried again.
+const KEEP_TRYING: Duration = Duration::from_secs(3);
+const TRY_EVERY: Duration = Duration::from_millis(250);
+/// Giving up on a copy that may yet be confirmed makes a repeat, so this is far longer.
+const AWAIT_VERDICT: Duration = Duration::from_secs(20);
+
+/// `T` is the original, which is held until its copy is confirmed or given up.
+pub struct Relocations<T> {
+    publisher: Publisher,
+    waiting: VecDeque<(T, Outgoing, Instant)>,
+    running: FuturesUnordered<BoxFuture<'static, (T, bool)>>,
+}
+
+impl<T: Send + 'static> Relocations<T> {
+    pub fn new(publisher: Publisher) -> Self {
+        Self { publisher, waiting: VecDeque::new(), running: FuturesUnordered::new() }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.running.is_empty()
+    }
+
+    pub fn start(&mut self, original: T, copy: Outgoing) {
+        self.waiting.push_back((original, copy, Instant::now() + KEEP_TRYING));
+        self.top_up();
+    }
+
+    /// Waits for some to end. Returns the originals to ack, and those to requeue. Safe to cancel.
+    pub async fn next(&mut self) -> (Vec<T>, Vec<T>) {
+        let Some(first) = self.running.next().await else { return std::future::pending().await };
+        let rest = std::iter::from_fn(|| self.running.next().now_or_never().flatten());
+        let (mut copied, mut failed) = (Vec::new(), Vec::new());
+        for (original, confirmed) in std::iter::once(first).chain(rest) {
+            if confirmed { copied.push(original) } else { failed.push(original) }
+        }
+        self.top_up();
+        (copied, failed)
+    }
+
+    pub fn clear(&mut self) {
+        self.waiting.clear();
+        self.running.clear();
+    }
+
+    fn top_up(&mut self) {
+        while self.running.len() < AT_ONCE
+            && let Some((original, copy, give_up)) = self.waiting.pop_front()
+        {
+            self.running
+                .push(send(self.publisher.clone(), copy, give_up).map(|confirmed| (original, confirmed)).boxed());
+        }
+    }
+}
+
+async fn send(publisher: Publisher, copy: Outgoing, give_up: Instant) -> bool {
+    let mut alone = false;
+    loop {
+        let (done, outcome) = oneshot::channel();
+        publisher.send(copy.clone(), alone, |outcome| _ = done.send(outcome));
+        match timeout(AWAIT_VERDICT, outcome).await {
+            Ok(Ok(Outcome::Confirmed)) => return true,
+            Ok(Ok(outcome)) if Instant::now() < give_up => alone = outcome == Outcome::Unknown { suspect: true },
+            _ => return false,
+        }
+        sleep(TRY_EVERY).await;
+    }
+}

@@ -1,0 +1,39 @@
+//! Consign, a reliable-messaging gateway in front of RabbitMQ.
+//!
+//! The product is the `consign` binary and its HTTP and gRPC interfaces; [`run`] is all that this library exports.
+//! A module uses only the groups above its own.
+
+mod config;
+mod error;
+mod message;
+
+mod proto;
+mod telemetry;
+
+mod journal;
+
+mod broker;
+
+mod consume;
+mod publish;
+
+mod gateway;
+
+mod api;
+
+mod cli;
+mod server;
+
+pub use cli::run;
+
+/// Property tests draw from a fixed seed; `PROPTEST_RNG_SEED` tries another.
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    let mut config = Config { failure_persistence: None, ..Config::default() };
+    if config.rng_seed == RngSeed::Random {
+        config.rng_seed = RngSeed::Fixed(8470);
+    }
+    println!("seed: {:?}", config.rng_seed);
+    config
+}

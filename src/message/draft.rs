@@ -1,0 +1,170 @@
+//! The checks between a caller's input and a [`Message`]. Whatever would close a channel is refused here.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use bytesize::ByteSize;
+use jiff::Timestamp;
+
+use super::{
+    Destination, ExchangeName, HEADER_PREFIX, Headers, Message, Properties, QueueName, ShortText, Value, duration,
+    is_gateway_header, name::DIRECT_REPLY_TO, value::table_size,
+};
+use crate::error::{Code, Error, Result, quoted};
+
+/// A message as either protocol received it. Empty text means "not set".
+#[derive(Clone, Debug, Default)]
+pub struct Draft {
+    pub queue: String,
+    pub exchange: String,
+    pub routing_key: String,
+    pub content_type: String,
+    pub content_encoding: String,
+    pub message_id: String,
+    pub correlation_id: String,
+    pub reply_to: String,
+    pub kind: String,
+    pub priority: Option<u32>,
+    pub ttl: Option<Duration>,
+    pub headers: Headers,
+    pub body: Bytes,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct MessageLimits {
+    pub body: ByteSize,
+    pub headers: ByteSize,
+    pub header_depth: usize,
+}
+
+impl Draft {
+    pub fn validate(self, limits: MessageLimits, now: Timestamp) -> Result<Message> {
+        within("body", self.body.len(), limits.body)?;
+        within("headers", table_size(&self.headers), limits.headers)?;
+        for (name, value) in &self.headers {
+            let checked = check_name(name).and_then(|()| check_field(name, value, 1, limits.header_depth));
+            checked.map_err(|error| error.at(format_args!("header {}", quoted(name))))?;
+        }
+        if self.reply_to == DIRECT_REPLY_TO {
+            return Err(Error::invalid("reply_to: direct reply-to needs an AMQP channel; name an ordinary queue"));
+        }
+        if self.ttl.is_some_and(|ttl| !(Duration::from_millis(1)..=duration::YEAR).contains(&ttl)) {
+            return Err(Error::invalid("ttl: it must be between 1ms and 1 year"));
+        }
+        let priority = self.priority.map(u8::try_from).transpose();
+        Ok(Message {
+            destination: self.destination()?,
+            routing_key: optional("routing_key", &self.routing_key)?.unwrap_or_default(),
+            properties: Properties {
+                content_type: optional("content_type", &self.content_type)?,
+                content_encoding: optional("content_encoding", &self.content_encoding)?,
+                message_id: optional("message_id", &self.message_id)?,
+                correlation_id: optional("correlation_id", &self.correlation_id)?,
+                reply_to: optional("reply_to", &self.reply_to)?,
+                kind: optional("type", &self.kind)?,
+                priority: priority.map_err(|_| Error::invalid("priority: it must be between 0 and 255"))?,
+                headers: self.headers,
+            },
+            ttl: self.ttl,
+            accepted_at: now,
+            body: self.body,
+        })
+    }
+
+    fn destination(&self) -> Result<Destination> {
+        match (self.queue.as_str(), self.exchange.as_str()) {
+            ("", "") => Err(Error::invalid("give a queue or an exchange")),
+            ("", name) => ExchangeName::new(name).map(Destination::Exchange).map_err(|error| error.at("exchange")),
+            (_, "") if !self.routing_key.is_empty() => {
+                Err(Error::invalid("routing_key: it applies to an exchange, not to a queue"))
+            }
+            (name, "") => QueueName::new(name).map(Destination::Queue).map_err(|error| error.at("queue")),
+            _ => Err(Error::invalid("give a queue or an exchange, not both")),
+        }
+    }
+}
+
+fn optional(field: &str, text: &str) -> Result<Option<ShortText>> {
+    (!text.is_empty()).then(|| ShortText::new(text).map_err(|error| error.at(field))).transpose()
+}
+
+fn within(field: &str, size: usize, limit: ByteSize) -> Result<()> {
+    if size as u64 > limit.as_u64() {
+        return Err(Code::TooLarge.with(format!("{field}: {size} bytes; the limit is {limit} (limits.{field})")));
+    }
+    Ok(())
+}
+
+fn check_name(name: &str) -> Result<()> {
+    match name {
+        "CC" | "BCC" => Err(Error::invalid("RabbitMQ would route by it; publish once for each destination")),
+        "x-death" | "x-delivery-count" => Err(Error::invalid("RabbitMQ writes and acts on this header; leave it out")),
+        _ if is_gateway_header(name) => {
+            Err(Error::invalid(format!("names that start with {HEADER_PREFIX:?} are the gateway's own")))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Checks that a queue's, exchange's or binding's arguments can be sent.
+pub fn check_table(table: &Headers) -> Result<()> {
+    table.iter().try_for_each(|(name, value)| check_field(name, value, 1, 16))
+}
+
+fn check_field(name: &str, value: &Value, depth: usize, max_depth: usize) -> Result<()> {
+    if name.len() > ShortText::MAX_BYTES {
+        return Err(Error::invalid(format!("a name is {} bytes long; the limit is 255 bytes", name.len())));
+    }
+    if depth > max_depth {
+        return Err(Code::TooLarge.with(format!("nested deeper than {max_depth} levels (limits.header_depth)")));
+    }
+    match value {
+        // Erlang has no such numbers, so RabbitMQ cannot parse the frame.
+        Value::Float(float) if !float.is_finite() => Err(Error::invalid("a number must be finite")),
+        Value::Time(time) if time.as_second() < 0 || time.subsec_nanosecond() != 0 => {
+            Err(Error::invalid("AMQP keeps a timestamp in whole seconds, from 1970 on"))
+        }
+        Value::List(items) => items.iter().try_for_each(|item| check_field("", item, depth + 1, max_depth)),
+        Value::Table(table) => table.iter().try_for_each(|(name, item)| check_field(name, item, depth + 1, max_depth)),
+        _ => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    const LIMITS: MessageLimits = MessageLimits { body: ByteSize(64), headers: ByteSize(4096), header_depth: 4 };
+
+    fn check(draft: Draft) -> Result<Message> {
+        Draft { exchange: "events".into(), ..draft }.validate(LIMITS, Timestamp::UNIX_EPOCH)
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn the_routing_key_limit_counts_bytes(routing_key in "[aé€]{100,150}") {
+            let fits = routing_key.len() <= 255;
+            prop_assert_eq!(check(Draft { routing_key, ..Draft::default() }).is_ok(), fits);
+        }
+
+        #[test]
+        fn the_depth_limit_counts_lists_and_tables(wrappers in prop::collection::vec(any::<bool>(), 0..8)) {
+            let nested = wrappers.iter().fold(Value::Null, |inner, list| match list {
+                true => Value::List(vec![inner]),
+                false => Value::Table([("k".into(), inner)].into()),
+            });
+            let result = check(Draft { headers: [("h".into(), nested)].into(), ..Draft::default() });
+            prop_assert_eq!(result.is_ok(), wrappers.len() < LIMITS.header_depth);
+        }
+
+        #[test]
+        fn gateway_headers_cannot_be_forged_in_any_case(name in "[cC][oO][nN]sign-.{0,8}") {
+            let result = check(Draft { headers: [(name, Value::Null)].into(), ..Draft::default() });
+            prop_assert_eq!(result.unwrap_err().code, Code::InvalidRequest);
+        }
+    }
+}

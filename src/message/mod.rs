@@ -1,0 +1,88 @@
+//! Validated domain types. Input is parsed into them once, at the edge.
+
+mod draft;
+pub mod duration;
+mod id;
+mod name;
+mod value;
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use jiff::Timestamp;
+
+pub use draft::{Draft, MessageLimits, check_table};
+pub use id::MessageId;
+pub use name::{Destination, ExchangeName, QueueName, ShortText};
+pub use value::{Headers, Value, headers_from_json, headers_to_json, table_size};
+
+/// Header names with this prefix belong to the gateway.
+pub const HEADER_PREFIX: &str = "consign-";
+
+/// A message that RabbitMQ can be given without closing a channel over its form.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Message {
+    pub destination: Destination,
+    /// Empty when the destination is a queue.
+    pub routing_key: ShortText,
+    pub properties: Properties,
+    pub ttl: Option<Duration>,
+    pub accepted_at: Timestamp,
+    pub body: Bytes,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Properties {
+    pub content_type: Option<ShortText>,
+    pub content_encoding: Option<ShortText>,
+    pub message_id: Option<ShortText>,
+    pub correlation_id: Option<ShortText>,
+    pub reply_to: Option<ShortText>,
+    pub kind: Option<ShortText>,
+    pub priority: Option<u8>,
+    pub headers: Headers,
+}
+
+impl Message {
+    pub fn expires_at(&self) -> Option<Timestamp> {
+        self.ttl.map(|ttl| later(self.accepted_at, ttl))
+    }
+
+    /// What the message counts for against memory bounds, in bytes.
+    pub fn weight(&self) -> usize {
+        const BOOKKEEPING: usize = 512;
+        BOOKKEEPING + self.body.len() + value::table_size(&self.properties.headers)
+    }
+}
+
+pub fn later(time: Timestamp, by: Duration) -> Timestamp {
+    time.checked_add(by).unwrap_or(Timestamp::MAX)
+}
+
+/// Zero once `time` has passed.
+pub fn until(time: Timestamp, now: Timestamp) -> Duration {
+    time.duration_since(now).try_into().unwrap_or_default()
+}
+
+pub fn is_gateway_header(name: &str) -> bool {
+    name.get(..HEADER_PREFIX.len()).is_some_and(|start| start.eq_ignore_ascii_case(HEADER_PREFIX))
+}
+
+#[cfg(test)]
+pub use value::tests::any_headers;
+
+#[cfg(test)]
+pub mod tests {
+    use super::*;
+
+    pub fn sample(queue: &str, body: Vec<u8>) -> Message {
+        Message {
+            destination: Destination::Queue(QueueName::new(queue).unwrap()),
+            routing_key: ShortText::default(),
+            properties: Properties::default(),
+            ttl: None,
+            accepted_at: Timestamp::from_millisecond(1_700_000_000_123).unwrap(),
+            body: body.into(),
+        }
+    }
+}

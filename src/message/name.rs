@@ -1,0 +1,113 @@
+use std::{fmt, ops::Deref, sync::Arc};
+
+use serde::{Deserialize, Deserializer, de};
+
+use crate::error::{Code, Error, Result, quoted};
+
+/// RabbitMQ's direct reply-to. It is tied to one AMQP channel, and reports delivered replies as unroutable.
+pub const DIRECT_REPLY_TO: &str = "amq.rabbitmq.reply-to";
+
+/// Queues and exchanges with this prefix belong to the gateway.
+const RESERVED_PREFIX: &str = "consign.";
+
+/// Text that fits an AMQP short string.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ShortText(Arc<str>);
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct QueueName(ShortText);
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ExchangeName(ShortText);
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Destination {
+    Queue(QueueName),
+    Exchange(ExchangeName),
+}
+
+impl ShortText {
+    pub const MAX_BYTES: usize = 255;
+
+    pub fn new(text: &str) -> Result<Self> {
+        if text.len() > Self::MAX_BYTES {
+            return Err(Error::invalid(format!("{} bytes long; the limit is 255 bytes", text.len())));
+        }
+        Ok(Self(text.into()))
+    }
+}
+
+fn name(text: &str) -> Result<ShortText> {
+    if text.is_empty() {
+        return Err(Error::invalid("the name is empty"));
+    }
+    // RabbitMQ strips line breaks from a name when declaring but not when routing.
+    if text.contains(char::is_control) {
+        return Err(Error::invalid(format!("{} contains a control character", quoted(text))));
+    }
+    if text.starts_with(RESERVED_PREFIX) {
+        return Err(Code::Forbidden.with(format!("names that start with {RESERVED_PREFIX:?} are the gateway's own")));
+    }
+    ShortText::new(text)
+}
+
+impl QueueName {
+    pub fn new(text: &str) -> Result<Self> {
+        if text.starts_with(DIRECT_REPLY_TO) {
+            return Err(Error::invalid("direct reply-to cannot be confirmed; reply to an ordinary queue"));
+        }
+        name(text).map(Self)
+    }
+
+    /// Where this queue's dead letters go. It fails when the name leaves no room for the suffix.
+    pub fn dead_letters(&self) -> Result<Self> {
+        ShortText::new(&format!("{}.dlq", &**self)).map(Self)
+    }
+}
+
+impl ExchangeName {
+    pub fn new(text: &str) -> Result<Self> {
+        name(text).map(Self)
+    }
+}
+
+macro_rules! text_type {
+    ($($name:ident),*) => {$(
+        impl Deref for $name {
+            type Target = str;
+
+            fn deref(&self) -> &str {
+                &self.0
+            }
+        }
+
+        impl<'de> Deserialize<'de> for $name {
+            fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                Self::new(&String::deserialize(deserializer)?).map_err(|error| de::Error::custom(error.detail))
+            }
+        }
+    )*};
+}
+
+text_type!(ShortText, QueueName, ExchangeName);
+
+impl fmt::Display for QueueName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "queue {:?}", &**self)
+    }
+}
+
+impl fmt::Display for ExchangeName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "exchange {:?}", &**self)
+    }
+}
+
+impl fmt::Display for Destination {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Queue(queue) => queue.fmt(f),
+            Self::Exchange(exchange) => exchange.fmt(f),
+        }
+    }
+}

@@ -1,0 +1,62 @@
+//! The publishing table: what becomes of a message after each outcome of a send.
+
+use crate::{broker::Outcome, error::Error};
+
+#[derive(Debug, PartialEq)]
+pub enum Step {
+    Confirm,
+    /// Refuse it if its caller is still waiting; otherwise as `Fail`.
+    Refuse(Error),
+    /// Spend an attempt: retry after a pause, or park.
+    Fail(Error),
+    /// Send it when the link allows. No attempt is spent.
+    Resend {
+        alone: bool,
+    },
+}
+
+/// `maybe_delivered` turns true, for good, once a send may have reached a queue. Such a message is never refused.
+pub fn step(outcome: Outcome, maybe_delivered: &mut bool) -> Step {
+    *maybe_delivered |= matches!(outcome, Outcome::Faulted(_) | Outcome::Unknown { .. });
+    match outcome {
+        Outcome::Confirmed => Step::Confirm,
+        Outcome::Refused(error) if !*maybe_delivered => Step::Refuse(error),
+        Outcome::Refused(error) | Outcome::Faulted(error) => Step::Fail(error),
+        Outcome::Unknown { suspect } => Step::Resend { alone: suspect },
+        Outcome::NotSent => Step::Resend { alone: false },
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn a_message_is_refused_exactly_when_no_send_can_have_reached_a_queue(
+            recovered in any::<bool>(),
+            history in prop::collection::vec(0..5usize, 0..5),
+        ) {
+            let error = || Error::invalid("no");
+            // Each outcome, and whether a queue may hold the message after it.
+            let outcomes = [
+                (Outcome::NotSent, false),
+                (Outcome::Refused(error()), false),
+                (Outcome::Faulted(error()), true),
+                (Outcome::Unknown { suspect: true }, true),
+                (Outcome::Unknown { suspect: false }, true),
+            ];
+            let mut maybe_delivered = recovered;
+            for &index in &history {
+                prop_assert_ne!(step(outcomes[index].0.clone(), &mut maybe_delivered), Step::Confirm);
+            }
+            let reached = recovered || history.iter().any(|&index| outcomes[index].1);
+            let expected = if reached { Step::Fail(error()) } else { Step::Refuse(error()) };
+            prop_assert_eq!(step(Outcome::Refused(error()), &mut maybe_delivered), expected);
+        }
+    }
+}

@@ -1,0 +1,198 @@
+//! The real binary, as a child process.
+
+use std::{
+    fs,
+    io::{BufRead, BufReader},
+    ops::Deref,
+    path::{Path, PathBuf},
+    process::{Child, Command, ExitStatus, Stdio},
+    sync::Arc,
+    thread,
+};
+
+use parking_lot::Mutex;
+use rustix::process::{Pid, Signal, kill_process};
+use tempfile::TempDir;
+use tonic::transport::Channel;
+
+use super::{Http, Node, Value, eventually, text};
+
+#[allow(clippy::enum_variant_names, dead_code)]
+pub mod pb {
+    tonic::include_proto!("consign.v1");
+}
+
+#[derive(Clone)]
+pub struct Setup {
+    dir: Arc<TempDir>,
+    toml: String,
+    variables: Vec<(String, String)>,
+}
+
+pub struct Gateway {
+    pub setup: Setup,
+    http: Http,
+    child: Child,
+    log: Arc<Mutex<String>>,
+}
+
+impl Setup {
+    /// On the shared broker.
+    pub fn new() -> Self {
+        Self::on(&Node::shared().url())
+    }
+
+    pub fn on(urls: &str) -> Self {
+        let setup = Self { dir: Arc::new(TempDir::new().unwrap()), toml: String::new(), variables: Vec::new() };
+        let journal = setup.journal();
+        let setup = setup.set("listen", "127.0.0.1:0").set("log.format", "json").set("log.level", "debug");
+        setup.set("brokers.default.urls", urls).journal_in(&journal)
+    }
+
+    pub fn journal(&self) -> PathBuf {
+        self.dir.path().join("journal")
+    }
+
+    pub fn journal_in(self, dir: &Path) -> Self {
+        self.set("journal.dir", dir.to_str().unwrap())
+    }
+
+    pub fn toml(mut self, more: &str) -> Self {
+        self.toml += &format!("{more}\n");
+        self
+    }
+
+    /// Through the environment.
+    pub fn set(mut self, key: &str, value: &str) -> Self {
+        self.variables.push((format!("CONSIGN__{}", key.replace('.', "__").to_uppercase()), value.into()));
+        self
+    }
+
+    pub fn command(&self) -> Command {
+        let file = self.dir.path().join("consign.toml");
+        fs::write(&file, &self.toml).unwrap();
+        let mut command = Command::new(env!("CARGO_BIN_EXE_consign"));
+        command.arg("serve").arg("--config").arg(file).envs(self.variables.clone()).current_dir(self.dir.path());
+        command
+    }
+
+    /// For a gateway that must not start. Returns what it said.
+    pub async fn refusal(&self) -> String {
+        let output = tokio::process::Command::from(self.command()).kill_on_drop(true).output();
+        let output = tokio::time::timeout(super::PATIENCE, output).await.expect("it started").unwrap();
+        assert!(matches!(output.status.code(), Some(1 | 2)), "{output:?}");
+        String::from_utf8(output.stderr).unwrap()
+    }
+
+    /// How many messages a start finds in the journal.
+    pub async fn leftovers(&self) -> u64 {
+        let log = self.clone().set("brokers.default.urls", &super::Proxy::dead_url().await).launch().await.log();
+        let line = log.lines().find(|line| line.contains("the journal holds messages"));
+        line.map_or(0, |line| serde_json::from_str::<Value>(line).unwrap()["messages"].as_u64().unwrap())
+    }
+
+    /// Waits until the default broker is ready too.
+    pub async fn start(&self) -> Gateway {
+        let gateway = self.launch().await;
+        gateway.connected().await;
+        gateway
+    }
+
+    /// Waits only until it listens.
+    pub async fn launch(&self) -> Gateway {
+        let mut child = self.command().stderr(Stdio::piped()).spawn().unwrap();
+        let log = Arc::new(Mutex::new(String::new()));
+        let (lines, sink) = (BufReader::new(child.stderr.take().unwrap()).lines(), log.clone());
+        thread::spawn(move || lines.map_while(Result::ok).for_each(|line| *sink.lock() += &format!("{line}\n")));
+        let mut gateway = Gateway { setup: self.clone(), http: Http::new(""), child, log };
+        let line = gateway.logged("listening").await;
+        let address = match serde_json::from_str::<Value>(&line) {
+            Ok(json) => text(&json["address"]).to_owned(),
+            Err(_) => line.split("address=").nth(1).unwrap().split(' ').next().unwrap().to_owned(),
+        };
+        gateway.http = Http::new(&address);
+        gateway
+    }
+}
+
+impl Gateway {
+    pub async fn connected(&self) {
+        eventually("the broker is ready", async || self.get("/readyz?broker=default").await.status == 200).await;
+    }
+
+    pub async fn disconnected(&self) {
+        eventually("the broker is not ready", async || self.get("/readyz?broker=default").await.status == 503).await;
+    }
+
+    pub fn log(&self) -> String {
+        self.log.lock().clone()
+    }
+
+    /// Waits for a log line with `needle` in it.
+    pub async fn logged(&self, needle: &str) -> String {
+        let find = || self.log.lock().lines().find(|line| line.contains(needle)).map(String::from);
+        eventually(&format!("the log has {needle:?}"), async || find().is_some()).await;
+        find().unwrap()
+    }
+
+    pub fn pid(&self) -> Pid {
+        Pid::from_child(&self.child)
+    }
+
+    pub fn kill(&mut self) {
+        self.child.kill().unwrap();
+        self.child.wait().unwrap();
+    }
+
+    pub fn terminate(&self) {
+        kill_process(self.pid(), Signal::TERM).unwrap();
+    }
+
+    pub async fn exited(&mut self) -> ExitStatus {
+        eventually("the gateway exits", async || self.child.try_wait().unwrap().is_some()).await;
+        self.child.wait().unwrap()
+    }
+
+    pub async fn stop(&mut self) {
+        self.terminate();
+        assert_eq!(self.exited().await.code(), Some(0));
+    }
+
+    /// Stops it cleanly, and returns how many messages a restart finds in its journal.
+    pub async fn leftovers(mut self) -> u64 {
+        self.stop().await;
+        self.setup.leftovers().await
+    }
+
+    pub async fn channel(&self) -> Channel {
+        Channel::from_shared(format!("http://{}", self.address)).unwrap().connect().await.unwrap()
+    }
+
+    pub async fn publisher(&self) -> pb::publish_service_client::PublishServiceClient<Channel> {
+        pb::publish_service_client::PublishServiceClient::new(self.channel().await)
+    }
+
+    pub async fn consumer(&self) -> pb::consume_service_client::ConsumeServiceClient<Channel> {
+        pb::consume_service_client::ConsumeServiceClient::new(self.channel().await)
+    }
+}
+
+impl Deref for Gateway {
+    type Target = Http;
+
+    fn deref(&self) -> &Http {
+        &self.http
+    }
+}
+
+impl Drop for Gateway {
+    fn drop(&mut self) {
+        if thread::panicking() {
+            let log = self.log();
+            let lines: Vec<&str> = log.lines().collect();
+            eprintln!("the gateway's log ends:\n{}", lines[lines.len().saturating_sub(20)..].join("\n"));
+        }
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}

@@ -1,0 +1,171 @@
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, AtomicUsize, Ordering},
+};
+
+use bytes::Bytes;
+use http_body_util::{BodyExt, Full};
+use hyper::{HeaderMap, Request};
+use hyper_util::{
+    client::legacy::{Client, connect::HttpConnector},
+    rt::TokioExecutor,
+};
+use tokio::task::JoinSet;
+
+use super::{PATIENCE, Value, eventually, json, text};
+
+#[derive(Clone)]
+pub struct Http {
+    pub address: String,
+    client: Client<HttpConnector, Full<Bytes>>,
+}
+
+#[derive(Debug)]
+pub struct Answer {
+    pub status: u16,
+    pub headers: HeaderMap,
+    pub json: Value,
+}
+
+impl Answer {
+    #[track_caller]
+    pub fn expect(self, status: u16) -> Value {
+        assert_eq!(self.status, status, "{}", self.json);
+        self.json
+    }
+
+    /// Checks that it is a problem document whose detail has `names` in it.
+    #[track_caller]
+    pub fn problem(self, status: u16, code: &str, names: &str) -> Value {
+        assert_eq!((self.status, self.json["code"].as_str()), (status, Some(code)), "{}", self.json);
+        assert_eq!(self.headers["content-type"], "application/problem+json");
+        assert_eq!(self.headers.contains_key("retry-after"), matches!(status, 429 | 503));
+        assert!(text(&self.json["detail"]).contains(names), "{} does not name {names:?}", self.json);
+        assert!(self.json["retryable"].is_boolean());
+        self.json
+    }
+}
+
+impl Http {
+    pub fn new(address: &str) -> Self {
+        let mut connector = HttpConnector::new();
+        connector.set_nodelay(true);
+        Self { address: address.into(), client: Client::builder(TokioExecutor::new()).build(connector) }
+    }
+
+    /// `None` when no answer came.
+    pub async fn attempt(&self, method: &str, path: &str, headers: &[(&str, &str)], body: Bytes) -> Option<Answer> {
+        let request = Request::builder().method(method).uri(format!("http://{}{path}", self.address));
+        let request = headers.iter().fold(request, |request, (name, value)| request.header(*name, value.as_bytes()));
+        let response = self.client.request(request.body(Full::new(body)).unwrap());
+        let (parts, body) =
+            tokio::time::timeout(PATIENCE, response).await.expect("the gateway hangs").ok()?.into_parts();
+        let json = serde_json::from_slice(&body.collect().await.ok()?.to_bytes()).unwrap();
+        Some(Answer { status: parts.status.as_u16(), headers: parts.headers, json })
+    }
+
+    pub async fn get(&self, path: &str) -> Answer {
+        self.attempt("GET", path, &[], Bytes::new()).await.expect("no answer")
+    }
+
+    pub async fn post(&self, path: &str, headers: &[(&str, &str)], body: impl Into<Bytes>) -> Answer {
+        self.attempt("POST", path, headers, body.into()).await.expect("no answer")
+    }
+
+    pub async fn json(&self, path: &str, body: Value) -> Answer {
+        self.post(path, &[], body.to_string()).await
+    }
+
+    /// Returns the id of the confirmed message.
+    pub async fn publish(&self, queue: &str, body: impl Into<Bytes>) -> String {
+        let answer = self.post(&format!("/v1/queues/{queue}/messages?timeout=60s"), &[], body).await.expect(201);
+        assert_eq!(answer["state"], "confirmed");
+        text(&answer["id"]).into()
+    }
+
+    /// Returns the id of the pending message.
+    pub async fn publish_async(&self, path: &str, body: impl Into<Bytes>) -> String {
+        let answer = self.post(path, &[("Prefer", "respond-async")], body).await.expect(202);
+        assert_eq!(answer["state"], "pending");
+        text(&answer["id"]).into()
+    }
+
+    /// Publishes the bodies "0", "1" and so on.
+    pub async fn fill(&self, queue: &str, count: usize) {
+        for numbers in (0..count).collect::<Vec<_>>().chunks(1000) {
+            let messages: Vec<Value> = numbers.iter().map(|n| json!({"queue": queue, "body": n.to_string()})).collect();
+            self.json("/v1/publish?timeout=60s", json!({"messages": messages})).await.expect(201);
+        }
+    }
+
+    pub async fn on(&self, queue: &str, verb: &str, body: Value) -> Answer {
+        self.json(&format!("/v1/queues/{queue}/{verb}"), body).await
+    }
+
+    pub async fn pull(&self, queue: &str, options: Value) -> Vec<Value> {
+        self.on(queue, "pull", options).await.expect(200)["messages"].as_array().unwrap().clone()
+    }
+
+    pub async fn pull_one(&self, queue: &str, visibility: &str) -> Value {
+        self.pull(queue, json!({"wait": "60s", "visibility": visibility})).await.pop().expect("no message came")
+    }
+
+    pub async fn settle(&self, queue: &str, verb: &str, messages: &[Value]) -> Answer {
+        self.on(queue, verb, json!({"receipts": messages.iter().map(|it| &it["receipt"]).collect::<Vec<_>>()})).await
+    }
+}
+
+/// Clients that each publish one numbered message at a time, until they are stopped or get no answer.
+pub struct Load {
+    clients: JoinSet<Vec<(usize, Option<Answer>)>>,
+    started: Arc<AtomicUsize>,
+    stop: Arc<AtomicBool>,
+}
+
+impl Load {
+    pub fn start(
+        http: &Http,
+        clients: usize,
+        limit: usize,
+        request: impl Fn(usize) -> String + Send + Sync + 'static,
+    ) -> Self {
+        let mut load = Self { clients: JoinSet::new(), started: Arc::default(), stop: Arc::default() };
+        let request = Arc::new(request);
+        for _ in 0..clients {
+            let (http, request, started, stop) =
+                (http.clone(), request.clone(), load.started.clone(), load.stop.clone());
+            load.clients.spawn(async move {
+                let mut answers: Vec<(usize, Option<Answer>)> = Vec::new();
+                while !stop.load(Ordering::Relaxed) && answers.last().is_none_or(|(_, answer)| answer.is_some()) {
+                    let number = started.fetch_add(1, Ordering::Relaxed);
+                    if number >= limit {
+                        break;
+                    }
+                    let path = request(number);
+                    let (path, headers) = match path.strip_prefix("async ") {
+                        Some(path) => (path, vec![("Prefer", "respond-async")]),
+                        None => (path.as_str(), vec![]),
+                    };
+                    answers.push((number, http.attempt("POST", path, &headers, number.to_string().into()).await));
+                }
+                answers
+            });
+        }
+        load
+    }
+
+    /// Waits until `count` more publishes have begun.
+    pub async fn advance(&self, count: usize) {
+        let goal = self.started.load(Ordering::Relaxed) + count;
+        eventually("the load advances", async || self.started.load(Ordering::Relaxed) >= goal).await;
+    }
+
+    pub async fn finish(self) -> Vec<(usize, Option<Answer>)> {
+        self.clients.join_all().await.into_iter().flatten().collect()
+    }
+
+    pub async fn stop(self) -> Vec<(usize, Option<Answer>)> {
+        self.stop.store(true, Ordering::Relaxed);
+        self.finish().await
+    }
+}

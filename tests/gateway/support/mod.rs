@@ -1,0 +1,86 @@
+mod amqp;
+mod gateway;
+mod http;
+mod proxy;
+mod rabbit;
+
+use std::{
+    collections::{HashMap, HashSet},
+    sync::atomic::{AtomicUsize, Ordering},
+    time::{Duration, Instant},
+};
+
+pub use amqp::{Amqp, body, gateway_id, table};
+pub use gateway::{Gateway, Setup, pb};
+pub use http::{Answer, Http, Load};
+pub use proxy::Proxy;
+pub use rabbit::Node;
+use rand::{RngCore, SeedableRng, rngs::StdRng};
+pub use serde_json::{Value, json};
+
+/// Only a failing test waits this long.
+pub const PATIENCE: Duration = Duration::from_secs(90);
+
+/// A name that no other test uses on the shared broker.
+pub fn unique(stem: &str) -> String {
+    static NEXT: AtomicUsize = AtomicUsize::new(0);
+    format!("{stem}-{}", NEXT.fetch_add(1, Ordering::Relaxed))
+}
+
+/// Incompressible bytes, the same for the same seed.
+pub fn noise(seed: u64, size: usize) -> Vec<u8> {
+    let mut block = vec![0; size.min(65_521)];
+    StdRng::seed_from_u64(seed).fill_bytes(&mut block);
+    // Longer bodies repeat a block whose prime length keeps any two chunks apart.
+    let mut bytes = block.repeat(size.div_ceil(65_521));
+    bytes.truncate(size);
+    bytes
+}
+
+pub async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
+    let start = Instant::now();
+    while !holds().await {
+        assert!(start.elapsed() < PATIENCE, "gave up waiting until {what}");
+        tokio::time::sleep(Duration::from_millis(20)).await;
+    }
+}
+
+pub fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_else(|| panic!("{value} is not a string"))
+}
+
+pub fn seconds(seconds: f64) -> Option<prost_types::Duration> {
+    Some(Duration::from_secs_f64(seconds).try_into().unwrap())
+}
+
+/// A gateway on the shared broker with one declared queue. `settings` continue that queue's table.
+pub async fn with_queue(settings: &str) -> (Gateway, String) {
+    let queue = unique("queue");
+    (Setup::new().toml(&format!("[[queues]]\nname = '{queue}'\n{settings}")).start().await, queue)
+}
+
+/// The config for a queue and a direct exchange of the same name, bound by the key `routed`.
+pub fn routed(name: &str) -> String {
+    format!(
+        "[[queues]]\nname = '{name}'\n[[exchanges]]\nname = '{name}'\ntype = 'direct'\n\
+         [[bindings]]\nexchange = '{name}'\nqueue = '{name}'\nrouting_key = 'routed'\n"
+    )
+}
+
+/// The keeper rule, for the answers of a [`Load`]: what was confirmed or pending arrives, under the id that was
+/// given, and what was refused does not. Returns how many arrived more than once.
+pub async fn assert_kept_or_refused(amqp: &Amqp, queue: &str, answers: Vec<(usize, Option<Answer>)>) -> usize {
+    let answers: HashMap<String, Value> =
+        answers.into_iter().filter_map(|(n, it)| Some((n.to_string(), it?.json))).collect();
+    let mut awaited: HashSet<&String> = answers.iter().filter(|(_, it)| it["id"].is_string()).map(|(n, _)| n).collect();
+    assert!(!awaited.is_empty() && awaited.len() < answers.len(), "the load should have both kinds of answer");
+    let mut arrived = amqp.take_until(queue, |delivery| awaited.remove(&body(delivery)) && awaited.is_empty()).await;
+    let repeats = arrived.len() - arrived.iter().map(body).collect::<HashSet<_>>().len();
+    arrived.extend(amqp.take_all(queue).await);
+    for delivery in &arrived {
+        if let Some(answer) = answers.get(&body(delivery)) {
+            assert_eq!(answer["id"], gateway_id(delivery), "the answer was {answer}");
+        }
+    }
+    repeats
+}

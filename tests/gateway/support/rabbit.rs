@@ -1,0 +1,85 @@
+//! Private RabbitMQ nodes. Each stops when its standard input closes, so none outlives the test process.
+
+use std::{
+    fs,
+    io::{BufRead, BufReader},
+    net::TcpListener,
+    path::PathBuf,
+    process::{self, Child, Command, Stdio},
+    sync::{
+        LazyLock,
+        atomic::{AtomicU16, Ordering},
+    },
+};
+
+use rustix::process::{Pid, Signal, kill_process};
+
+const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/rabbitmq");
+
+pub struct Node {
+    dir: PathBuf,
+    pub port: u16,
+    script: Child,
+}
+
+/// Three free ports in a row, below the range that the kernel hands out.
+fn free_ports() -> u16 {
+    static TAKEN: AtomicU16 = AtomicU16::new(0);
+    let candidates =
+        (0..1000).map(|_| 20_000 + (process::id() % 300) as u16 * 30 + TAKEN.fetch_add(3, Ordering::Relaxed));
+    let free = |first: &u16| (*first..first + 3).all(|port| TcpListener::bind(("127.0.0.1", port)).is_ok());
+    candidates.into_iter().find(free).expect("no free ports")
+}
+
+fn launch(dir: &PathBuf, port: u16) -> Child {
+    fs::write(dir.join("discard"), "").unwrap();
+    let mut command = Command::new(SCRIPT);
+    command.arg("run").arg(dir).arg(port.to_string()).stdin(Stdio::piped()).stdout(Stdio::piped());
+    let mut script = command.spawn().unwrap();
+    let mut line = String::new();
+    BufReader::new(script.stdout.take().unwrap()).read_line(&mut line).unwrap();
+    assert_eq!(line, "ready\n", "RabbitMQ did not start");
+    script
+}
+
+impl Node {
+    /// For tests that leave the node itself alone.
+    pub fn shared() -> &'static Self {
+        static SHARED: LazyLock<Node> = LazyLock::new(|| Node::start("max_message_size = 5242880"));
+        &SHARED
+    }
+
+    pub fn start(config: &str) -> Self {
+        let (dir, port) = (tempfile::Builder::new().prefix("consign-rabbitmq").tempdir().unwrap().keep(), free_ports());
+        fs::write(dir.join("rabbitmq.conf"), config).unwrap();
+        Self { script: launch(&dir, port), dir, port }
+    }
+
+    pub fn url(&self) -> String {
+        format!("amqp://guest:guest@127.0.0.1:{}/%2f", self.port)
+    }
+
+    pub async fn ctl(&self, arguments: &[&str]) -> String {
+        let output =
+            tokio::process::Command::new(SCRIPT).arg("ctl").arg(&self.dir).args(arguments).output().await.unwrap();
+        assert!(output.status.success(), "rabbitmqctl {arguments:?}: {output:?}");
+        String::from_utf8(output.stdout).unwrap()
+    }
+
+    pub fn kill(&mut self) {
+        let pid = fs::read_to_string(self.dir.join("pid")).unwrap().trim().parse().unwrap();
+        kill_process(Pid::from_raw(pid).unwrap(), Signal::KILL).unwrap();
+    }
+
+    pub fn restart(&mut self) {
+        fs::remove_file(self.dir.join("discard")).unwrap();
+        self.script.wait().unwrap();
+        self.script = launch(&self.dir, self.port);
+    }
+}
+
+impl Drop for Node {
+    fn drop(&mut self) {
+        let _ = self.script.wait();
+    }
+}
