@@ -28,11 +28,13 @@ pub const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 pub const CONNECTION_FORCED: u16 = 320;
 pub const ACCESS_REFUSED: u16 = 403;
 pub const NOT_FOUND: u16 = 404;
+pub const INTERNAL_ERROR: u16 = 541;
 
 /// The nodes of one cluster; never empty.
 #[derive(Clone)]
 pub struct Nodes(pub(super) Arc<[Node]>);
 
+#[derive(Clone)]
 pub(super) struct Node(AMQPUri);
 
 /// Why a request to the broker failed.

@@ -13,12 +13,12 @@ use lapin::{
     },
     types::FieldTable,
 };
-use tokio::time::{Instant, sleep_until, timeout};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::{
     Delivery,
-    connect::{ACCESS_REFUSED, CALL_TIMEOUT, Fault, NOT_FOUND, call},
-    link::Pipe,
+    connect::{ACCESS_REFUSED, CALL_TIMEOUT, Fault, INTERNAL_ERROR, NOT_FOUND, call},
+    link::{Link, Pipe},
 };
 use crate::{
     error::{Code, Error, Result},
@@ -30,28 +30,47 @@ const SILENCE: Duration = Duration::from_millis(100);
 /// How long counted messages may fail to come, as they do when another is the queue's single active consumer.
 const FILL_LIMIT: Duration = Duration::from_secs(2);
 const ACK_SETTLING: Duration = Duration::from_millis(250);
+const DELETION_CHECKS: usize = 20;
 const RESOURCE_LOCKED: u16 = 405;
+
+/// How long a delivery may stay unacked.
+pub(super) struct Terms {
+    /// The queue's own limit, if the gateway declared the queue. A requeue then costs its messages nothing.
+    pub own_timeout: Option<Duration>,
+    pub broker_timeout: Duration,
+}
 
 /// Any error from a method means that the channel is gone, and every delivery with it.
 pub struct Inlet {
+    link: Link,
     pipe: Pipe,
     broker: Arc<str>,
     queue: QueueName,
-    /// The gateway declared the queue, so a requeue costs its messages nothing.
-    ours: bool,
-    hold_limit: Duration,
+    terms: Terms,
     prefetch: u16,
     consumer: Option<Consumer>,
     last_ack: Option<Instant>,
 }
 
-pub(super) fn unavailable(broker: &str, fault: Fault) -> Error {
+fn unavailable(broker: &str, fault: Fault) -> Error {
     Code::BrokerUnavailable.with(format!("broker {broker:?} is unavailable ({fault}); try again shortly"))
 }
 
+async fn count(pipe: &Pipe, queue: &QueueName) -> Result<usize, Fault> {
+    let options = QueueDeclareOptions { passive: true, ..Default::default() };
+    Ok(call(pipe.channel.queue_declare((**queue).into(), options, FieldTable::default())).await?.message_count()
+        as usize)
+}
+
 impl Inlet {
-    pub(super) fn new(pipe: Pipe, broker: Arc<str>, queue: QueueName, ours: bool, hold_limit: Duration) -> Self {
-        Self { pipe, broker, queue, ours, hold_limit, prefetch: 0, consumer: None, last_ack: None }
+    /// One queue can close a whole connection, for instance by being deleted during a consume. So a queue that
+    /// exists gets a connection of its own, as far as they go round.
+    pub(super) async fn open(link: Link, broker: Arc<str>, queue: QueueName, terms: Terms) -> Result<Self> {
+        let pipe = link.open().await.map_err(|fault| unavailable(&broker, fault))?;
+        let inlet = Self { link, pipe, broker, queue, terms, prefetch: 0, consumer: None, last_ack: None };
+        inlet.count().await?;
+        let pipe = inlet.link.set_apart(inlet.pipe, &format!("consume {}", &*inlet.queue)).await;
+        Ok(Self { pipe: pipe.map_err(|fault| unavailable(&inlet.broker, fault))?, ..inlet })
     }
 
     pub fn is_open(&self) -> bool {
@@ -60,15 +79,15 @@ impl Inlet {
 
     /// How long the broker lets a delivery stay unacked before it closes the channel.
     pub fn hold_limit(&self) -> Duration {
-        self.hold_limit
+        self.terms
+            .own_timeout
+            .filter(|_| self.pipe.honours_queue_consumer_timeout())
+            .unwrap_or(self.terms.broker_timeout)
     }
 
     /// How many messages are ready.
     pub async fn count(&self) -> Result<usize> {
-        let options = QueueDeclareOptions { passive: true, ..Default::default() };
-        let queue =
-            self.call(self.pipe.channel.queue_declare((*self.queue).into(), options, FieldTable::default())).await?;
-        Ok(queue.message_count() as usize)
+        count(&self.pipe, &self.queue).await.map_err(|fault| self.explain(fault))
     }
 
     /// Takes up to `count` messages that were just counted. Asking for more than are ready would leave unused
@@ -147,12 +166,12 @@ impl Inlet {
             if let Some(last_ack) = self.last_ack.filter(|at| at.elapsed() < CALL_TIMEOUT) {
                 self.count().await?;
                 sleep_until(last_ack + ACK_SETTLING).await;
-                if self.ours {
+                if self.terms.own_timeout.is_some() {
                     self.watch().await?;
                     self.unwatch().await?;
                 }
             }
-            self.call(self.pipe.channel.close(200, "done".into())).await
+            self.pipe.close().await.map_err(|fault| self.explain(fault))
         };
         if let Err(error) = closing.await {
             tracing::debug!(%error, "a consuming channel did not close cleanly");
@@ -171,8 +190,24 @@ impl Inlet {
             BasicConsumeOptions::default(),
             FieldTable::default(),
         );
-        self.consumer = Some(self.call(consume).await?);
+        match call(consume).await {
+            Ok(consumer) => self.consumer = Some(consumer),
+            Err(fault) => return Err(self.diagnose(fault).await),
+        }
         Ok(())
+    }
+
+    /// A quorum queue that is being deleted can still be counted, and then fails with an internal error.
+    async fn diagnose(&self, fault: Fault) -> Error {
+        for _ in 0..if fault.code == Some(INTERNAL_ERROR) { DELETION_CHECKS } else { 0 } {
+            sleep(SILENCE).await;
+            if let Ok(pipe) = self.link.open().await
+                && let Err(missing @ Fault { code: Some(NOT_FOUND), .. }) = count(&pipe, &self.queue).await
+            {
+                return self.explain(missing);
+            }
+        }
+        self.explain(fault)
     }
 
     async fn call<T>(&self, request: impl Future<Output = lapin::Result<T>>) -> Result<T> {

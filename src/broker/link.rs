@@ -17,7 +17,7 @@ use futures_util::StreamExt;
 use lapin::{Channel, Connection, Event};
 use parking_lot::Mutex;
 use tokio::{
-    sync::{Notify, watch},
+    sync::{Notify, OwnedSemaphorePermit, Semaphore, watch},
     task::JoinHandle,
     time::{sleep, timeout},
 };
@@ -29,6 +29,8 @@ use super::{
 };
 use crate::{config::Topology, telemetry::spawn_vital};
 
+/// lapin runs a thread for each connection.
+const MAX_APART: usize = 64;
 const CHECK_EVERY: Duration = Duration::from_millis(250);
 const REDECLARE_EVERY: Duration = Duration::from_secs(5);
 /// How long a request waits for a link's very first attempt.
@@ -57,6 +59,7 @@ struct Shared {
     /// Where new channels open. `None` while the link is down or between connections.
     current: watch::Sender<Option<Arc<Session>>>,
     retired: Notify,
+    apart: Arc<Semaphore>,
     conflicts: Mutex<Vec<String>>,
     supervisor: Mutex<Option<JoinHandle<()>>>,
 }
@@ -64,7 +67,10 @@ struct Shared {
 struct Session {
     connection: Connection,
     ids_used: AtomicU32,
+    node: Node,
     version: Option<(u32, u32)>,
+    /// Held by a connection that has a single channel.
+    apart: Option<OwnedSemaphorePermit>,
 }
 
 /// A channel, which keeps its connection open.
@@ -97,6 +103,14 @@ impl Pipe {
         self.channel.status().connected() && self.session.connection.status().connected()
     }
 
+    pub async fn close(&self) -> Result<(), Fault> {
+        call(self.channel.close(200, "done".into())).await?;
+        if self.session.apart.is_some() {
+            call(self.session.connection.close(200, "done".into())).await?;
+        }
+        Ok(())
+    }
+
     pub fn frame_max(&self) -> usize {
         self.session.connection.configuration().frame_max() as usize
     }
@@ -113,6 +127,7 @@ impl Link {
             state: watch::Sender::new(LinkState::Starting),
             current: watch::Sender::new(None),
             retired: Notify::new(),
+            apart: Arc::new(Semaphore::new(MAX_APART)),
             conflicts: Mutex::default(),
             supervisor: Mutex::default(),
         });
@@ -160,6 +175,22 @@ impl Link {
             }
             self.retire_session(&session);
         }
+    }
+
+    /// Trades `shared` for a channel on a connection of its own, if there may be another connection.
+    pub async fn set_apart(&self, shared: Pipe, purpose: &str) -> Result<Pipe, Fault> {
+        let Ok(permit) = self.0.apart.clone().try_acquire_owned() else { return Ok(shared) };
+        let Session { node, version, .. } = &*shared.session;
+        let connection = node.connect(purpose).await?;
+        let channel = call(connection.create_channel()).await?;
+        let session = Session {
+            connection,
+            ids_used: AtomicU32::new(1),
+            node: node.clone(),
+            version: *version,
+            apart: Some(permit),
+        };
+        Ok(Pipe { channel, session: Arc::new(session) })
     }
 
     /// Opens no more channels on the connection of `pipe`.
@@ -238,7 +269,8 @@ impl Supervisor {
                 tracing::info!(node = node.address(), "connected");
             }
             *failures = 0;
-            let session = Arc::new(Session { connection, ids_used: AtomicU32::new(0), version });
+            let session =
+                Arc::new(Session { connection, ids_used: AtomicU32::new(0), node: node.clone(), version, apart: None });
             self.sessions.push(Arc::downgrade(&session));
             self.shared.current.send_replace(Some(session.clone()));
 

@@ -21,7 +21,10 @@ pub use link::LinkState;
 pub use outgoing::Outgoing;
 pub use publisher::{Outcome, Publisher};
 
-use self::link::{Link, Role};
+use self::{
+    inlet::Terms,
+    link::{Link, Role},
+};
 use crate::{
     config::{self, Topology},
     error::{Code, Result},
@@ -73,11 +76,11 @@ impl Broker {
 
     /// Opens a channel for consuming `queue`.
     pub async fn inlet(&self, queue: &QueueName) -> Result<Inlet> {
-        let pipe = self.consuming.open().await.map_err(|cause| inlet::unavailable(&self.name, cause))?;
-        let ours = self.topology.policy(queue).declared && self.publishing.conflicts().is_empty();
-        let lifted = ours && pipe.honours_queue_consumer_timeout();
-        let hold_limit = if lifted { topology::CONSUMER_TIMEOUT } else { self.consumer_timeout };
-        Ok(Inlet::new(pipe, self.name.clone(), queue.clone(), ours, hold_limit))
+        let in_conflict = self.publishing.conflicts().iter().any(|conflict| conflict.starts_with(&queue.to_string()));
+        let declared = self.topology.queues.get(queue).filter(|queue| queue.declare && !in_conflict);
+        let terms =
+            Terms { own_timeout: declared.map(topology::consumer_timeout), broker_timeout: self.consumer_timeout };
+        Inlet::open(self.consuming.clone(), self.name.clone(), queue.clone(), terms).await
     }
 
     /// Whether both links are up, with the configured topology in place.

@@ -17,7 +17,7 @@ use crate::{
 };
 
 /// How long a declared queue lets a delivery stay unacked: the longest default lease, with room to spare.
-pub const CONSUMER_TIMEOUT: Duration = Duration::from_secs(13 * 3600);
+const CONSUMER_TIMEOUT: Duration = Duration::from_secs(13 * 3600);
 
 enum Step<'a> {
     Exchange(&'a Exchange),
@@ -25,7 +25,7 @@ enum Step<'a> {
     Binding(&'a Binding),
 }
 
-/// Returns what the broker would not accept. One conflict does not stop the rest from being declared.
+/// Returns what the broker would not accept, each text starting with its subject. One conflict does not stop the rest from being declared.
 pub(super) async fn declare(node: &Node, topology: &Topology) -> Result<Vec<String>, Fault> {
     let mut conflicts = Vec::new();
     let mut open: Option<(Connection, Channel)> = None;
@@ -58,6 +58,13 @@ fn steps(topology: &Topology) -> Vec<Step<'_>> {
     }
     steps.extend(topology.bindings.iter().map(Step::Binding));
     steps
+}
+
+pub fn consumer_timeout(queue: &Queue) -> Duration {
+    match queue.arguments.get("x-consumer-timeout") {
+        Some(Value::Int(millis)) => Duration::from_millis(millis.unsigned_abs()),
+        _ => CONSUMER_TIMEOUT,
+    }
 }
 
 fn text(text: &str) -> Value {

@@ -59,8 +59,6 @@ pub struct QueueDefaults {
 #[derive(Clone, Copy, Debug)]
 pub struct QueuePolicy {
     pub visibility: Duration,
-    /// Whether the gateway declared it, and so knows its arguments.
-    pub declared: bool,
 }
 
 #[derive(Clone, Debug, Deserialize, PartialEq)]
@@ -119,7 +117,6 @@ impl Topology {
         let queue = self.queues.get(name);
         QueuePolicy {
             visibility: queue.and_then(|queue| queue.visibility).map_or(self.defaults.visibility, Duration::from),
-            declared: queue.is_some_and(|queue| queue.declare),
         }
     }
 }

@@ -1,6 +1,6 @@
 //! The trees, and the upkeep that keeps sled's memory and files small.
 
-use std::{io, mem, ops::RangeInclusive, path::Path};
+use std::{io, mem, ops::RangeInclusive, path::Path, thread};
 
 use bytesize::MIB;
 use jiff::Timestamp;
@@ -48,7 +48,9 @@ pub struct Store {
 impl Trees {
     fn open(path: &Path) -> io::Result<Self> {
         let config = sled::Config::new().path(path).flush_every_ms(None).cache_capacity_bytes(CACHE_BYTES);
-        let db: sled::Db<FANOUT> = config.zstd_compression_level(-7).open()?;
+        // Opening waits for jobs on the current rayon pool, which on the writer's pool of one would never run.
+        let opened = thread::scope(|scope| scope.spawn(|| config.zstd_compression_level(-7).open()).join());
+        let db: sled::Db<FANOUT> = opened.map_err(|_| damaged("sled cannot read it"))??;
         Ok(Self {
             messages: db.open_tree("messages")?,
             chunks: db.open_tree("chunks")?,

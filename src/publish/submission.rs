@@ -93,7 +93,7 @@ impl Submission {
         }
 
         let flushed = async {
-            let ids = self.journalled.await.map_err(|_| Error::shutting_down())??;
+            let ids = self.journalled.await.map_err(|_| outcome_unknown())??;
             if decided.is_empty() {
                 return Ok(ids.into_iter().map(Verdict::Pending).collect());
             }
@@ -121,5 +121,5 @@ fn confirm_timeout() -> Error {
 }
 
 fn outcome_unknown() -> Error {
-    Code::OutcomeUnknown.with("the journal's disk did not answer in time; what was sent may or may not be delivered")
+    Code::OutcomeUnknown.with("the journal failed or did not answer in time; what was sent may or may not be delivered")
 }

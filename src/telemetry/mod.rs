@@ -23,7 +23,7 @@ pub fn init(settings: &Log) {
     let layer = fmt::layer().with_target(false).with_writer(io::stderr);
     let layer = match settings.format {
         LogFormat::Plain => layer.with_ansi(io::stderr().is_terminal()).boxed(),
-        LogFormat::Json => layer.json().flatten_event(true).boxed(),
+        LogFormat::Json => layer.json().flatten_event(true).with_span_list(false).boxed(),
     };
     tracing_subscriber::registry().with(layer).with(targets).init();
 }

@@ -178,7 +178,11 @@ async fn a_long_poll_whose_client_has_gone_takes_nothing() {
 #[tokio::test]
 async fn a_missing_queue_is_a_404_also_when_it_goes_during_a_poll() {
     let (gateway, amqp, queue) = (Setup::new().start().await, Amqp::shared().await, unique("missing"));
-    for kind in ["quorum", "classic", "quorum"] {
+    let other = unique("other");
+    amqp.declare(&other, "quorum", &[]).await;
+    gateway.publish(&other, "x").await;
+    let bystander = gateway.pull(&other, json!({"visibility": "10m"})).await;
+    for kind in ["quorum", "classic", "quorum", "quorum", "quorum"] {
         gateway.on(&queue, "pull", json!({"wait": "60s"})).await.problem(404, "queue-not-found", &queue);
         amqp.declare(&queue, kind, &[]).await;
         gateway.publish(&queue, kind).await;
@@ -190,6 +194,7 @@ async fn a_missing_queue_is_a_404_also_when_it_goes_during_a_poll() {
         let (answer, ()) = tokio::join!(gateway.on(&queue, "pull", json!({"wait": "60s"})), delete);
         answer.problem(404, "queue-not-found", &queue);
     }
+    gateway.settle(&other, "ack", &bystander).await.expect(200);
 }
 
 #[tokio::test]

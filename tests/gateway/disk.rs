@@ -170,7 +170,8 @@ async fn a_disk_that_the_journal_filled_recovers_by_itself() {
 #[ignore = "mounting needs root"]
 async fn on_a_disk_that_something_else_filled_replay_goes_on() {
     let volume = Volume::new(128);
-    let (proxy, gateway, queue) = offline_gateway(|setup| setup.journal_in(&volume.path().join("journal"))).await;
+    let (proxy, gateway, queue) =
+        offline_gateway(|setup| setup.journal_in(&volume.path()).set("journal.min_free", "40MiB")).await;
     let mut ids = Vec::new();
     for seed in 0..30 {
         ids.push(gateway.publish_async(&format!("/v1/queues/{queue}/messages"), noise(seed, 60_000)).await);
@@ -191,13 +192,13 @@ async fn on_a_disk_that_something_else_filled_replay_goes_on() {
 
 #[tokio::test]
 #[ignore = "mounting needs root"]
-async fn an_io_error_ends_the_process_with_no_answer() {
+async fn an_io_error_ends_the_process_and_names_no_keeper() {
     let volume = Volume::new(64);
     let (_proxy, mut gateway, queue) = offline_gateway(|setup| setup.journal_in(&volume.path())).await;
     drop(volume.after_power_cut());
     let path = format!("/v1/queues/{queue}/messages");
     let answer = gateway.attempt("POST", &path, &[("Prefer", "respond-async")], "x".into()).await;
-    assert!(answer.is_none(), "{answer:?}");
+    assert!(answer.as_ref().is_none_or(|it| it.json["code"] == "outcome-unknown"), "{answer:?}");
     assert_eq!(gateway.exited().await.code(), Some(74));
 }
 
