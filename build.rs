@@ -6,7 +6,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=proto");
     let mut compiler = protox::Compiler::new(["proto"])?;
     compiler.include_imports(true).include_source_info(true);
-    compiler.open_files(["consign/v1/publish.proto", "consign/v1/consume.proto"])?;
+    compiler.open_files(["consign/v1/publish.proto", "consign/v1/consume.proto", "consign/v1/admin.proto"])?;
 
     let descriptors = PathBuf::from(env::var("OUT_DIR")?).join("consign.descriptors");
     fs::write(descriptors, compiler.encode_file_descriptor_set())?;

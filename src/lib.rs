@@ -14,6 +14,8 @@ mod journal;
 
 mod broker;
 
+mod delay;
+
 mod consume;
 mod publish;
 

@@ -16,7 +16,10 @@ use tokio::{
     time::timeout,
 };
 
-use crate::config::{ConfigError, Url};
+use crate::{
+    config::{ConfigError, Url},
+    error::{Code, Error},
+};
 
 /// A dead peer is noticed after two of these. lapin's default would take two minutes.
 const HEARTBEAT_SECONDS: u16 = 5;
@@ -25,9 +28,13 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
 /// How long the broker may take over any one request.
 pub const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 
+/// Not a code of AMQP: lapin could not encode the request.
+pub const UNSENDABLE: u16 = 0;
 pub const CONNECTION_FORCED: u16 = 320;
 pub const ACCESS_REFUSED: u16 = 403;
 pub const NOT_FOUND: u16 = 404;
+pub const RESOURCE_LOCKED: u16 = 405;
+pub const PRECONDITION_FAILED: u16 = 406;
 pub const INTERNAL_ERROR: u16 = 541;
 
 /// The nodes of one cluster; never empty.
@@ -44,6 +51,8 @@ pub struct Fault {
     /// The AMQP reply code, when the broker closed the channel or the connection.
     pub code: Option<u16>,
     pub text: String,
+    /// lapin could not parse what the broker sent, and dropped the connection.
+    pub undecodable: bool,
 }
 
 impl Nodes {
@@ -102,7 +111,28 @@ impl Node {
 
 impl Fault {
     pub fn new(text: impl Into<String>) -> Self {
-        Self { code: None, text: text.into() }
+        Self { code: None, text: text.into(), undecodable: false }
+    }
+
+    /// What a caller is told.
+    pub fn explain(&self, broker: &str) -> Error {
+        let missing = |code: Code, kind: &str| {
+            let name = self.text.split_once(&format!("no {kind} '"))?.1.rsplit_once("' in vhost")?.0;
+            Some(code.with(format!("{kind} {name:?} does not exist; declare it first")))
+        };
+        let error = match self.code {
+            // A queue whose node is down is "not found" too, in other words.
+            Some(NOT_FOUND) => {
+                missing(Code::QueueNotFound, "queue").or_else(|| missing(Code::ExchangeNotFound, "exchange"))
+            }
+            Some(ACCESS_REFUSED | RESOURCE_LOCKED) => {
+                Some(Code::Forbidden.with(format!("the broker refused the gateway: {self}")))
+            }
+            _ => None,
+        };
+        error.unwrap_or_else(|| {
+            Code::BrokerUnavailable.with(format!("broker {broker:?} is unavailable ({self}); try again shortly"))
+        })
     }
 
     /// Whether the broker closed only the channel, over something that was sent on it.
@@ -115,8 +145,12 @@ impl From<lapin::Error> for Fault {
     fn from(error: lapin::Error) -> Self {
         match error.kind() {
             ErrorKind::ProtocolError(reply) => {
-                Self { code: Some(reply.get_id()), text: reply.get_message().to_string() }
+                Self { code: Some(reply.get_id()), ..Self::new(reply.get_message().as_str()) }
             }
+            // Its text would quote the frame, body and all.
+            ErrorKind::ParsingError(_) => Self { undecodable: true, ..Self::new("a frame could not be decoded") },
+            // Nothing was sent, and the same would happen again.
+            ErrorKind::SerialisationError(_) => Self { code: Some(UNSENDABLE), ..Self::new(error.to_string()) },
             _ => Self::new(error.to_string()),
         }
     }

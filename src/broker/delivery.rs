@@ -1,12 +1,15 @@
 //! A message that the broker has delivered and still keeps.
 
-use std::time::Duration;
+use std::{
+    hash::{DefaultHasher, Hash, Hasher},
+    time::Duration,
+};
 
 use bytes::Bytes;
 use jiff::Timestamp;
 use lapin::{
     BasicProperties,
-    types::{AMQPValue, FieldTable, ShortString},
+    types::{AMQPValue, ShortString},
 };
 
 use super::{
@@ -14,15 +17,18 @@ use super::{
     outgoing::{Outgoing, header, with_texts},
 };
 use crate::message::{
-    Destination, MessageId, Properties, QueueName, ShortText, Value, duration, is_gateway_header, later, table_size,
+    Death, Destination, ExchangeName, Headers, MessageId, Properties, QueueName, ShortText, Value, duration,
+    is_gateway_header, later,
 };
 
 /// The properties stay in AMQP's own types, so that a copy keeps a foreign publisher's exactly.
 #[derive(Debug)]
 pub struct Delivery {
-    pub(super) tag: u64,
-    exchange: ShortString,
-    routing_key: ShortString,
+    tag: u64,
+    /// Stands in for a missing `consign-id`.
+    given_id: Option<String>,
+    exchange: String,
+    routing_key: String,
     redelivered: bool,
     properties: BasicProperties,
     body: Bytes,
@@ -43,6 +49,15 @@ pub struct Received {
     pub body: Bytes,
 }
 
+/// A message whose wait has ended.
+pub struct Waited {
+    /// Addressed to its destination.
+    pub onward: Outgoing,
+    pub destination: Destination,
+    pub due: Timestamp,
+    pub expires_at: Option<Timestamp>,
+}
+
 /// The broker's count of its own deliveries, which would mislead on a copy and in a consumer.
 fn is_broker_counter(name: &str) -> bool {
     matches!(name, "x-delivery-count" | "x-acquired-count")
@@ -50,7 +65,8 @@ fn is_broker_counter(name: &str) -> bool {
 
 /// On a copy, `CC` and `BCC` would route it to other queues too, and a death record can make it look like a cycle.
 fn is_harmful_on_copy(name: &str) -> bool {
-    matches!(name, "CC" | "BCC" | "x-death") || is_broker_counter(name)
+    let death = name == "x-death" || name.starts_with("x-first-death-") || name.starts_with("x-last-death-");
+    death || matches!(name, "CC" | "BCC") || is_broker_counter(name)
 }
 
 fn text(property: &Option<ShortString>) -> Option<&str> {
@@ -60,12 +76,13 @@ fn text(property: &Option<ShortString>) -> Option<&str> {
 impl From<lapin::message::Delivery> for Delivery {
     fn from(delivery: lapin::message::Delivery) -> Self {
         const BOOKKEEPING: usize = 512;
-        let headers = delivery.properties.headers().as_ref().map_or(0, |table| table_size(&fields::headers(table)));
+        let headers = delivery.properties.headers().as_ref().map_or(0, |table| fields::table_size(table.inner()));
         Self {
             weight: BOOKKEEPING + headers + delivery.data.len(),
             tag: delivery.delivery_tag,
-            exchange: delivery.exchange,
-            routing_key: delivery.routing_key,
+            given_id: None,
+            exchange: delivery.exchange.into(),
+            routing_key: delivery.routing_key.into(),
             redelivered: delivery.redelivered,
             properties: delivery.properties,
             body: delivery.data.into(),
@@ -78,6 +95,10 @@ impl Delivery {
     /// What it counts for against memory bounds, in bytes.
     pub fn weight(&self) -> usize {
         self.weight
+    }
+
+    pub fn tag(&self) -> Tag {
+        Tag(self.tag)
     }
 
     fn headers(&self) -> impl Iterator<Item = (&ShortString, &AMQPValue)> {
@@ -97,26 +118,49 @@ impl Delivery {
         if let Value::Int(int) = self.header(name)? { Some(int) } else { None }
     }
 
-    fn failed_attempts(&self) -> u32 {
-        self.int_header(header::ATTEMPTS).and_then(|count| count.try_into().ok()).unwrap_or(0)
+    fn count_header(&self, name: &str) -> u32 {
+        self.int_header(name).and_then(|count| count.try_into().ok()).unwrap_or(0)
+    }
+
+    fn time_header(&self, name: &str) -> Option<Timestamp> {
+        Timestamp::from_millisecond(self.int_header(name)?).ok()
+    }
+
+    fn id(&self) -> Option<String> {
+        self.text_header(header::ID).or_else(|| self.given_id.clone())
+    }
+
+    pub fn failed_attempts(&self) -> u32 {
+        self.count_header(header::ATTEMPTS)
     }
 
     pub fn attempt(&self) -> u32 {
         self.failed_attempts().saturating_add(1)
     }
 
+    /// Whether a quorum queue has counted an earlier delivery of it against a delivery limit.
+    pub fn was_requeued_and_counted(&self) -> bool {
+        self.count_header("x-delivery-count") > 0
+    }
+
     /// The exchange and routing key of the first publish.
     fn route(&self) -> (String, String) {
         let original = self.text_header(header::EXCHANGE).zip(self.text_header(header::ROUTING_KEY));
-        original.unwrap_or_else(|| (self.exchange.to_string(), self.routing_key.to_string()))
+        original.unwrap_or_else(|| (self.exchange.clone(), self.routing_key.clone()))
     }
 
-    /// A foreign message does not say when it was queued, so its `expiration` counts from this delivery.
-    fn expires_at(&self) -> Option<Timestamp> {
-        let left = Duration::from_millis(text(self.properties.expiration())?.parse().ok()?);
-        let latest = later(self.arrived_at, left.min(duration::YEAR * 9));
-        let stated = self.int_header(header::EXPIRES_AT).and_then(|millis| Timestamp::from_millisecond(millis).ok());
-        Some(stated.map_or(latest, |stated| stated.min(latest)))
+    /// When its own `ttl`, or its queue's, ends. A foreign message does not say when it was queued, so for it both
+    /// count from this delivery.
+    pub fn expires_at(&self, queue_ttl: Option<Duration>) -> Option<Timestamp> {
+        let own = text(self.properties.expiration()).and_then(|millis| millis.parse().ok()).map(|millis| {
+            let latest = later(self.arrived_at, Duration::from_millis(millis).min(duration::YEAR * 9));
+            self.time_header(header::EXPIRES_AT).map_or(latest, |stated| stated.min(latest))
+        });
+        // The AMQP timestamp is rounded down to a second.
+        let accepted = self.id().and(self.properties.timestamp().and_then(fields::time));
+        let queued = self.time_header(header::DUE_AT).or(accepted.map(|time| later(time, Duration::from_secs(1))));
+        let queued = queued.map_or(self.arrived_at, |time| time.min(self.arrived_at));
+        own.into_iter().chain(queue_ttl.map(|ttl| later(queued, ttl))).min()
     }
 
     pub fn received(&self) -> Received {
@@ -126,7 +170,7 @@ impl Delivery {
             self.headers().filter(|(name, _)| !is_gateway_header(name.as_str()) && !is_broker_counter(name.as_str()));
         let (exchange, routing_key) = self.route();
         Received {
-            id: self.text_header(header::ID),
+            id: self.id(),
             attempt: self.attempt(),
             redelivered: self.redelivered || self.failed_attempts() > 0,
             exchange,
@@ -146,14 +190,60 @@ impl Delivery {
         }
     }
 
-    /// A copy for the back of `queue`, with this attempt counted as failed.
-    pub fn retry(&self, queue: &QueueName) -> Outgoing {
-        let mut copy = self.copy(queue);
-        copy.headers.insert(header::ATTEMPTS.into(), AMQPValue::LongLongInt(self.attempt().into()));
-        copy
+    /// Reads a delivery from a dead-letter queue. If the broker made the dead letter, its record gives the death and
+    /// the route, and a message with no id gets one that is the same at every look.
+    pub fn examine_death(&mut self) -> Death {
+        let record = match self.header("x-death") {
+            Some(Value::List(records)) => records.into_iter().next(),
+            _ => None,
+        };
+        let record = if let Some(Value::Table(record)) = record { record } else { Headers::new() };
+        let recorded = |name: &str| match record.get(name) {
+            Some(Value::List(items)) => items.first(),
+            other => other,
+        };
+        if let (Some(Value::Text(exchange)), Some(Value::Text(key))) = (recorded("exchange"), recorded("routing-keys"))
+        {
+            (self.exchange, self.routing_key) = (exchange.clone(), key.clone());
+        }
+
+        let death = match (recorded("reason"), recorded("time")) {
+            (Some(Value::Text(cause)), Some(Value::Time(at))) => {
+                Death { cause: cause.clone(), reason: cause.clone(), attempts: self.failed_attempts(), at: *at }
+            }
+            _ => Death {
+                cause: self.text_header(header::DEATH_CAUSE).unwrap_or_else(|| "unknown".into()),
+                reason: self.text_header(header::DEATH_REASON).unwrap_or_else(|| "unknown".into()),
+                attempts: self.count_header(header::DEATH_ATTEMPTS),
+                at: self.time_header(header::DEATH_AT).unwrap_or_default(),
+            },
+        };
+        if self.id().is_none() {
+            let mut hasher = DefaultHasher::new();
+            (&self.body, format!("{:?}", self.received().properties), self.route()).hash(&mut hasher);
+            let mut bits = [0; 10];
+            bits[2..].copy_from_slice(&hasher.finish().to_be_bytes());
+            self.given_id = Some(MessageId::MIN.next(death.at, bits).to_string());
+        }
+        death
     }
 
-    fn copy(&self, queue: &QueueName) -> Outgoing {
+    /// Reads a delivery from `consign.due`. `None` if it does not say where it is going.
+    pub fn waited(&self) -> Option<Waited> {
+        let destination = match self.text_header(header::TO_QUEUE) {
+            Some(queue) => Destination::Queue(QueueName::new(&queue).ok()?),
+            None => Destination::Exchange(ExchangeName::new(&self.text_header(header::TO_EXCHANGE)?).ok()?),
+        };
+        let routing_key = ShortText::new(&self.text_header(header::TO_ROUTING_KEY).unwrap_or_default()).ok()?;
+        let expires_at = self.time_header(header::EXPIRES_AT);
+        let mut onward =
+            Outgoing { destination: destination.clone(), routing_key, expires_at, ..self.copy(&QueueName::due()) };
+        onward.remove(&[header::TO_QUEUE, header::TO_EXCHANGE, header::TO_ROUTING_KEY]);
+        Some(Waited { onward, destination, due: self.time_header(header::DUE_AT)?, expires_at })
+    }
+
+    /// A copy for the back of `queue`.
+    pub fn copy(&self, queue: &QueueName) -> Outgoing {
         let own = &self.properties;
         let mut properties = with_texts([
             (text(own.content_type()), BasicProperties::with_content_type),
@@ -172,23 +262,28 @@ impl Delivery {
             properties = properties.with_timestamp(timestamp);
         }
 
-        let mut headers = FieldTable::default();
-        for (name, field) in self.headers().filter(|(name, _)| !is_harmful_on_copy(name.as_str())) {
-            headers.insert(name.clone(), field.clone());
-        }
-        let id = self.text_header(header::ID).unwrap_or_else(|| MessageId::new(Timestamp::now()).to_string());
-        let (exchange, routing_key) = self.route();
-        let texts = [(header::ID, id.as_str()), (header::EXCHANGE, &exchange), (header::ROUTING_KEY, &routing_key)];
-        for (name, value) in texts.into_iter().chain(text(own.user_id()).map(|user| (header::USER_ID, user))) {
-            headers.insert(name.into(), fields::text(value));
-        }
-        Outgoing {
+        let kept = self.headers().filter(|(name, _)| !is_harmful_on_copy(name.as_str()));
+        let mut copy = Outgoing {
             destination: Destination::Queue(queue.clone()),
             routing_key: ShortText::default(),
             properties,
-            headers,
-            expires_at: self.expires_at(),
+            headers: kept
+                .map(|(name, field)| (fields::sendable(name.as_str()), fields::sendable_field(field)))
+                .collect(),
+            expires_at: self.expires_at(None),
             body: self.body.clone(),
+            makes: None,
+        };
+        copy.set_text(header::ID, &self.id().unwrap_or_else(|| MessageId::new(Timestamp::now()).to_string()));
+        let (exchange, routing_key) = self.route();
+        copy.set_route(&exchange, &routing_key);
+        if let Some(user) = text(own.user_id()) {
+            copy.set_text(header::USER_ID, user);
         }
+        copy
     }
 }
+
+/// All that is needed to settle a delivery, on the channel that it came from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Tag(pub(super) u64);

@@ -1,18 +1,56 @@
 //! Header values to and from AMQP field types.
 
+use std::collections::BTreeMap;
+
 use bytes::Bytes;
 use jiff::Timestamp;
-use lapin::types::{AMQPValue, FieldTable};
+use lapin::types::{AMQPValue, FieldTable, ShortString};
 
 use crate::message::{Headers, Value};
 
-/// Names must have been checked to fit a short string.
 pub fn table(headers: &Headers) -> FieldTable {
-    let mut table = FieldTable::default();
-    for (name, value) in headers {
-        table.insert(name.as_str().into(), field(value));
+    map(headers).into()
+}
+
+/// Names must have been checked to fit a short string.
+pub fn map(headers: &Headers) -> BTreeMap<ShortString, AMQPValue> {
+    headers.iter().map(|(name, value)| (name.as_str().into(), field(value))).collect()
+}
+
+/// An upper bound on its size on the wire.
+pub fn table_size(table: &BTreeMap<ShortString, AMQPValue>) -> usize {
+    4 + table.iter().map(|(name, field)| 1 + name.len() + size(field)).sum::<usize>()
+}
+
+/// lapin reads a NUL in a short string but will not write one, so a copy has a space in its place.
+pub fn sendable(text: &str) -> ShortString {
+    text.replace('\0', " ").into()
+}
+
+pub fn sendable_field(field: &AMQPValue) -> AMQPValue {
+    match field {
+        AMQPValue::FieldArray(items) => {
+            AMQPValue::FieldArray(items.into_iter().map(sendable_field).collect::<Vec<_>>().into())
+        }
+        AMQPValue::FieldTable(table) => {
+            let fields = table.into_iter().map(|(name, field)| (sendable(name.as_str()), sendable_field(field)));
+            AMQPValue::FieldTable(fields.collect::<BTreeMap<_, _>>().into())
+        }
+        other => other.clone(),
     }
-    table
+}
+
+fn size(field: &AMQPValue) -> usize {
+    1 + match field {
+        AMQPValue::Void => 0,
+        AMQPValue::Boolean(_) => 1,
+        AMQPValue::ShortString(string) => 4 + string.len(),
+        AMQPValue::LongString(string) => 4 + string.len(),
+        AMQPValue::ByteArray(bytes) => 4 + bytes.len(),
+        AMQPValue::FieldArray(items) => 4 + items.into_iter().map(size).sum::<usize>(),
+        AMQPValue::FieldTable(table) => table_size(table.inner()),
+        _ => 8,
+    }
 }
 
 pub fn text(text: &str) -> AMQPValue {
@@ -33,7 +71,7 @@ fn field(value: &Value) -> AMQPValue {
     }
 }
 
-pub fn headers(table: &FieldTable) -> Headers {
+fn headers(table: &FieldTable) -> Headers {
     table.into_iter().map(|(name, field)| (name.to_string(), value(field))).collect()
 }
 
@@ -96,7 +134,10 @@ mod tests {
         #![proptest_config(crate::seeded())]
 
         #[test]
-        fn every_type_survives_amqp(original in any_headers()) {
+        fn what_passes_the_check_can_be_encoded_and_survives(original in any_headers()) {
+            let encoded = amq_protocol::types::generation::gen_field_table(&table(&original))(Vec::new().into());
+            let checked = crate::message::check_table(&original).ok();
+            prop_assert_eq!(encoded.ok().map(|it| it.write.len()), checked.map(|()| table_size(&map(&original))));
             prop_assert_eq!(headers(&table(&original)), original);
         }
     }

@@ -7,18 +7,16 @@ use std::{sync::Arc, time::Duration};
 use futures_util::{StreamExt, future::try_join_all};
 use lapin::{
     Consumer,
-    options::{
-        BasicAckOptions, BasicCancelOptions, BasicConsumeOptions, BasicNackOptions, BasicQosOptions,
-        QueueDeclareOptions,
-    },
+    options::{BasicAckOptions, BasicCancelOptions, BasicConsumeOptions, BasicQosOptions, BasicRejectOptions},
     types::FieldTable,
 };
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::{
-    Delivery,
-    connect::{ACCESS_REFUSED, CALL_TIMEOUT, Fault, INTERNAL_ERROR, NOT_FOUND, call},
+    Delivery, Tag,
+    connect::{CALL_TIMEOUT, Fault, INTERNAL_ERROR, NOT_FOUND, call},
     link::{Link, Pipe},
+    manage::inspect,
 };
 use crate::{
     error::{Code, Error, Result},
@@ -30,14 +28,16 @@ const SILENCE: Duration = Duration::from_millis(100);
 /// How long counted messages may fail to come, as they do when another is the queue's single active consumer.
 const FILL_LIMIT: Duration = Duration::from_secs(2);
 const ACK_SETTLING: Duration = Duration::from_millis(250);
+/// How long a requeued message may take to be counted again.
+const REQUEUE_SETTLING: Duration = Duration::from_millis(500);
 const DELETION_CHECKS: usize = 20;
-const RESOURCE_LOCKED: u16 = 405;
 
-/// How long a delivery may stay unacked.
 pub(super) struct Terms {
-    /// The queue's own limit, if the gateway declared the queue. A requeue then costs its messages nothing.
+    /// How long the queue lets a delivery stay unacked, if the gateway declared it.
     pub own_timeout: Option<Duration>,
     pub broker_timeout: Duration,
+    /// It must have a connection of its own.
+    pub isolate: bool,
 }
 
 /// Any error from a method means that the channel is gone, and every delivery with it.
@@ -50,31 +50,44 @@ pub struct Inlet {
     prefetch: u16,
     consumer: Option<Consumer>,
     last_ack: Option<Instant>,
-}
-
-fn unavailable(broker: &str, fault: Fault) -> Error {
-    Code::BrokerUnavailable.with(format!("broker {broker:?} is unavailable ({fault}); try again shortly"))
-}
-
-async fn count(pipe: &Pipe, queue: &QueueName) -> Result<usize, Fault> {
-    let options = QueueDeclareOptions { passive: true, ..Default::default() };
-    Ok(call(pipe.channel.queue_declare((**queue).into(), options, FieldTable::default())).await?.message_count()
-        as usize)
+    /// When messages were requeued that no count has shown yet, and how many.
+    last_requeue: Option<(Instant, usize)>,
+    suspect: bool,
 }
 
 impl Inlet {
-    /// One queue can close a whole connection, for instance by being deleted during a consume. So a queue that
-    /// exists gets a connection of its own, as far as they go round.
+    /// One queue can close a whole connection, by being deleted during a consume or by holding a message that lapin
+    /// cannot decode. So each gets a connection of its own, as far as they go round.
     pub(super) async fn open(link: Link, broker: Arc<str>, queue: QueueName, terms: Terms) -> Result<Self> {
-        let pipe = link.open().await.map_err(|fault| unavailable(&broker, fault))?;
-        let inlet = Self { link, pipe, broker, queue, terms, prefetch: 0, consumer: None, last_ack: None };
-        inlet.count().await?;
-        let pipe = inlet.link.set_apart(inlet.pipe, &format!("consume {}", &*inlet.queue)).await;
-        Ok(Self { pipe: pipe.map_err(|fault| unavailable(&inlet.broker, fault))?, ..inlet })
+        let purpose = format!("consume {}", &*queue);
+        let pipe = async { link.set_apart(link.open().await?, &purpose, terms.isolate).await }.await;
+        let pipe = pipe.map_err(|fault| fault.explain(&broker))?;
+        Ok(Self {
+            link,
+            pipe,
+            broker,
+            queue,
+            terms,
+            prefetch: 0,
+            consumer: None,
+            last_ack: None,
+            last_requeue: None,
+            suspect: false,
+        })
     }
 
     pub fn is_open(&self) -> bool {
         self.pipe.is_open()
+    }
+
+    /// Whether the gateway declared the queue. A requeue then costs its messages nothing.
+    pub fn is_ours(&self) -> bool {
+        self.terms.own_timeout.is_some()
+    }
+
+    /// Whether it was consuming on a shared connection when some queue's message could not be decoded.
+    pub fn is_suspect(&self) -> bool {
+        self.suspect
     }
 
     /// How long the broker lets a delivery stay unacked before it closes the channel.
@@ -86,8 +99,16 @@ impl Inlet {
     }
 
     /// How many messages are ready.
-    pub async fn count(&self) -> Result<usize> {
-        count(&self.pipe, &self.queue).await.map_err(|fault| self.explain(fault))
+    pub async fn count(&mut self) -> Result<usize> {
+        loop {
+            let counted = inspect(&self.pipe, &self.queue).await;
+            let ready = counted.map_err(|fault| self.explain(&fault))?.ready;
+            if self.last_requeue.is_none_or(|(at, count)| ready >= count || at.elapsed() >= REQUEUE_SETTLING) {
+                self.last_requeue = None;
+                return Ok(ready);
+            }
+            sleep(Duration::from_millis(2)).await;
+        }
     }
 
     /// Takes up to `count` messages that were just counted. Asking for more than are ready would leave unused
@@ -95,7 +116,7 @@ impl Inlet {
     pub async fn take(&mut self, count: u16) -> Result<Vec<Delivery>> {
         let mut taken = self.unwatch().await?;
         let goal = taken.len() + usize::from(count);
-        self.consume(count).await?;
+        self.watch(count).await?;
         let mut progress = Instant::now();
         while taken.len() < goal && self.consumer.is_some() {
             match timeout(SILENCE, self.next()).await {
@@ -111,16 +132,33 @@ impl Inlet {
         Ok(taken)
     }
 
-    /// Asks for the next message that arrives; [`Self::next`] yields it. Then call [`Self::unwatch`] before acking
-    /// it, or the broker sends another.
-    pub async fn watch(&mut self) -> Result<()> {
-        if self.consumer.is_none() { self.consume(1).await } else { Ok(()) }
+    /// Starts a consumer, unless there is one; [`Self::next`] yields its deliveries. Each that is settled before
+    /// [`Self::unwatch`] makes the broker send another.
+    pub async fn watch(&mut self, prefetch: u16) -> Result<()> {
+        if self.consumer.is_some() {
+            return Ok(());
+        }
+        let channel = &self.pipe.channel;
+        let consume = async {
+            if prefetch != self.prefetch {
+                channel.basic_qos(prefetch, BasicQosOptions::default()).await?;
+            }
+            channel
+                .basic_consume((*self.queue).into(), "".into(), BasicConsumeOptions::default(), FieldTable::default())
+                .await
+        };
+        match call(consume).await {
+            Ok(consumer) => (self.consumer, self.prefetch) = (Some(consumer), prefetch),
+            Err(fault) => return Err(self.diagnose(fault).await),
+        }
+        Ok(())
     }
 
     /// `None` when the broker cancelled the consumer, as it does when the queue is deleted. Safe to cancel.
     pub async fn next(&mut self) -> Result<Option<Delivery>> {
         let Some(consumer) = &mut self.consumer else { return std::future::pending().await };
-        let next = consumer.next().await.transpose().map_err(|error| self.explain(error.into()))?;
+        let next = consumer.next().await.transpose().map_err(Fault::from);
+        let next = self.checked(next)?;
         if next.is_none() {
             self.consumer = None;
         }
@@ -130,30 +168,40 @@ impl Inlet {
     /// Cancels the consumer, and returns what it had been sent. Dropping it would strand those unacked.
     pub async fn unwatch(&mut self) -> Result<Vec<Delivery>> {
         let Some(mut consumer) = self.consumer.take() else { return Ok(Vec::new()) };
-        self.call(self.pipe.channel.basic_cancel(consumer.tag(), BasicCancelOptions::default())).await?;
-        self.call(async {
+        let rest = call(async {
+            self.pipe.channel.basic_cancel(consumer.tag(), BasicCancelOptions::default()).await?;
             let mut rest = Vec::new();
             while let Some(delivery) = consumer.next().await {
                 rest.push(delivery?.into());
             }
             Ok(rest)
-        })
-        .await
+        });
+        let rest = rest.await;
+        self.checked(rest)
     }
 
-    pub async fn ack(&mut self, deliveries: &[Delivery]) -> Result<()> {
-        if !deliveries.is_empty() {
-            let ack = |delivery: &Delivery| self.pipe.channel.basic_ack(delivery.tag, BasicAckOptions::default());
-            self.call(try_join_all(deliveries.iter().map(ack))).await?;
-            self.last_ack = Some(Instant::now());
+    pub async fn ack(&mut self, tags: &[Tag]) -> Result<()> {
+        if tags.is_empty() {
+            return Ok(());
+        }
+        let acks = tags.iter().map(|tag| self.pipe.channel.basic_ack(tag.0, BasicAckOptions::default()));
+        let sent = call(try_join_all(acks)).await;
+        self.last_ack = Some(Instant::now());
+        self.checked(sent).map(drop)
+    }
+
+    pub async fn requeue(&mut self, tags: &[Tag]) -> Result<()> {
+        if let Some(at) = self.send_rejects(tags, true).await? {
+            let earlier =
+                self.last_requeue.filter(|(at, _)| at.elapsed() < REQUEUE_SETTLING).map_or(0, |(_, count)| count);
+            self.last_requeue = Some((at, earlier + tags.len()));
         }
         Ok(())
     }
 
-    pub async fn requeue(&self, deliveries: &[Delivery]) -> Result<()> {
-        let options = BasicNackOptions { multiple: false, requeue: true };
-        let nack = |delivery: &Delivery| self.pipe.channel.basic_nack(delivery.tag, options);
-        self.call(try_join_all(deliveries.iter().map(nack))).await.map(drop)
+    /// Leaves them to the queue's own dead-letter exchange.
+    pub async fn reject(&mut self, tags: &[Tag]) -> Result<()> {
+        self.send_rejects(tags, false).await.map(|sent| self.last_ack = sent.or(self.last_ack))
     }
 
     /// Hands every unacked delivery back to the queue.
@@ -166,64 +214,56 @@ impl Inlet {
             if let Some(last_ack) = self.last_ack.filter(|at| at.elapsed() < CALL_TIMEOUT) {
                 self.count().await?;
                 sleep_until(last_ack + ACK_SETTLING).await;
-                if self.terms.own_timeout.is_some() {
-                    self.watch().await?;
+                if self.is_ours() {
+                    self.watch(1).await?;
                     self.unwatch().await?;
                 }
             }
-            self.pipe.close().await.map_err(|fault| self.explain(fault))
+            self.pipe.close().await.map_err(|fault| self.explain(&fault))
         };
         if let Err(error) = closing.await {
             tracing::debug!(%error, "a consuming channel did not close cleanly");
         }
     }
 
-    async fn consume(&mut self, prefetch: u16) -> Result<()> {
-        let channel = &self.pipe.channel;
-        if prefetch != self.prefetch {
-            self.call(channel.basic_qos(prefetch, BasicQosOptions::default())).await?;
-            self.prefetch = prefetch;
+    /// Returns when they were sent, if there were any.
+    async fn send_rejects(&mut self, tags: &[Tag], requeue: bool) -> Result<Option<Instant>> {
+        if tags.is_empty() {
+            return Ok(None);
         }
-        let consume = channel.basic_consume(
-            (*self.queue).into(),
-            "".into(),
-            BasicConsumeOptions::default(),
-            FieldTable::default(),
-        );
-        match call(consume).await {
-            Ok(consumer) => self.consumer = Some(consumer),
-            Err(fault) => return Err(self.diagnose(fault).await),
-        }
-        Ok(())
+        let rejects = tags.iter().map(|tag| self.pipe.channel.basic_reject(tag.0, BasicRejectOptions { requeue }));
+        let sent = call(try_join_all(rejects)).await;
+        self.checked(sent).map(|_| Some(Instant::now()))
     }
 
     /// A quorum queue that is being deleted can still be counted, and then fails with an internal error.
-    async fn diagnose(&self, fault: Fault) -> Error {
+    async fn diagnose(&mut self, fault: Fault) -> Error {
         for _ in 0..if fault.code == Some(INTERNAL_ERROR) { DELETION_CHECKS } else { 0 } {
             sleep(SILENCE).await;
             if let Ok(pipe) = self.link.open().await
-                && let Err(missing @ Fault { code: Some(NOT_FOUND), .. }) = count(&pipe, &self.queue).await
+                && let Err(missing @ Fault { code: Some(NOT_FOUND), .. }) = inspect(&pipe, &self.queue).await
             {
-                return self.explain(missing);
+                return self.explain(&missing);
             }
         }
-        self.explain(fault)
+        self.explain(&fault)
     }
 
-    async fn call<T>(&self, request: impl Future<Output = lapin::Result<T>>) -> Result<T> {
-        call(request).await.map_err(|fault| self.explain(fault))
+    fn checked<T>(&mut self, result: Result<T, Fault>) -> Result<T> {
+        result.map_err(|fault| self.explain(&fault))
     }
 
-    fn explain(&self, fault: Fault) -> Error {
-        match fault.code {
-            // A queue whose node is down is "not found" too, in other words.
-            Some(NOT_FOUND) if fault.text.contains("no queue") => {
-                Code::QueueNotFound.with(format!("{} does not exist; declare it first", self.queue))
-            }
-            Some(ACCESS_REFUSED | RESOURCE_LOCKED) => {
-                Code::Forbidden.with(format!("the broker refused the gateway: {fault}"))
-            }
-            _ => unavailable(&self.broker, fault),
+    fn explain(&mut self, fault: &Fault) -> Error {
+        // Once the connection is gone, requests fail without saying why.
+        let undecodable = fault.undecodable || self.pipe.lost_to_undecodable();
+        if undecodable && self.pipe.is_apart() {
+            return Code::UndecodableMessage.with(format!(
+                "{} holds a message whose routing key, a property or a header name is not UTF-8; remove it with an AMQP \
+                 client, or purge the queue",
+                self.queue
+            ));
         }
+        self.suspect |= undecodable;
+        fault.explain(&self.broker)
     }
 }

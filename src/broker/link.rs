@@ -7,13 +7,13 @@ use std::{
     pin::pin,
     sync::{
         Arc, Weak,
-        atomic::{AtomicU32, Ordering},
+        atomic::{AtomicU32, AtomicU64, Ordering},
     },
     time::Duration,
 };
 
 use backon::{BackoffBuilder, ExponentialBuilder};
-use futures_util::StreamExt;
+use futures_util::{FutureExt, StreamExt, stream::BoxStream};
 use lapin::{Channel, Connection, Event};
 use parking_lot::Mutex;
 use tokio::{
@@ -49,6 +49,7 @@ pub enum LinkState {
 pub enum Role {
     Publish,
     Consume,
+    Manage,
 }
 
 #[derive(Clone)]
@@ -67,15 +68,19 @@ struct Shared {
 struct Session {
     connection: Connection,
     ids_used: AtomicU32,
+    /// Kept for a connection that no supervisor watches.
+    events: Mutex<Option<BoxStream<'static, Event>>>,
     node: Node,
     version: Option<(u32, u32)>,
-    /// Held by a connection that has a single channel.
-    apart: Option<OwnedSemaphorePermit>,
+    /// Set for a connection that has a single channel, with its place among them if it got one.
+    apart: Option<Option<OwnedSemaphorePermit>>,
 }
 
 /// A channel, which keeps its connection open.
 pub struct Pipe {
     pub channel: Channel,
+    /// The token of the latest send on it.
+    pub last_send: AtomicU64,
     session: Arc<Session>,
 }
 
@@ -105,10 +110,21 @@ impl Pipe {
 
     pub async fn close(&self) -> Result<(), Fault> {
         call(self.channel.close(200, "done".into())).await?;
-        if self.session.apart.is_some() {
+        if self.is_apart() {
             call(self.session.connection.close(200, "done".into())).await?;
         }
         Ok(())
+    }
+
+    /// Whether its connection ended over a frame that lapin could not decode.
+    pub fn lost_to_undecodable(&self) -> bool {
+        let mut events = self.session.events.lock();
+        let mut waiting = std::iter::from_fn(|| events.as_mut()?.next().now_or_never().flatten());
+        waiting.any(|event| matches!(event, Event::Error(error) if Fault::from(error.clone()).undecodable))
+    }
+
+    pub fn is_apart(&self) -> bool {
+        self.session.apart.is_some()
     }
 
     pub fn frame_max(&self) -> usize {
@@ -171,26 +187,30 @@ impl Link {
                 if opened.is_err() && self.state() != LinkState::Blocked {
                     self.retire_session(&session);
                 }
-                return opened.map(|channel| Pipe { channel, session });
+                return opened.map(|channel| Pipe { channel, session, last_send: AtomicU64::new(0) });
             }
             self.retire_session(&session);
         }
     }
 
-    /// Trades `shared` for a channel on a connection of its own, if there may be another connection.
-    pub async fn set_apart(&self, shared: Pipe, purpose: &str) -> Result<Pipe, Fault> {
-        let Ok(permit) = self.0.apart.clone().try_acquire_owned() else { return Ok(shared) };
+    /// Trades `shared` for a channel on a connection of its own, if there may be another connection or one is `needed`.
+    pub async fn set_apart(&self, shared: Pipe, purpose: &str, needed: bool) -> Result<Pipe, Fault> {
+        let permit = self.0.apart.clone().try_acquire_owned().ok();
+        if permit.is_none() && !needed {
+            return Ok(shared);
+        }
         let Session { node, version, .. } = &*shared.session;
         let connection = node.connect(purpose).await?;
         let channel = call(connection.create_channel()).await?;
         let session = Session {
+            events: Mutex::new(Some(connection.events_listener().boxed())),
             connection,
             ids_used: AtomicU32::new(1),
             node: node.clone(),
             version: *version,
             apart: Some(permit),
         };
-        Ok(Pipe { channel, session: Arc::new(session) })
+        Ok(Pipe { channel, session: Arc::new(session), last_send: AtomicU64::new(0) })
     }
 
     /// Opens no more channels on the connection of `pipe`.
@@ -221,6 +241,7 @@ impl Role {
         match self {
             Self::Publish => "publish",
             Self::Consume => "consume",
+            Self::Manage => "manage",
         }
     }
 }
@@ -269,8 +290,14 @@ impl Supervisor {
                 tracing::info!(node = node.address(), "connected");
             }
             *failures = 0;
-            let session =
-                Arc::new(Session { connection, ids_used: AtomicU32::new(0), node: node.clone(), version, apart: None });
+            let session = Arc::new(Session {
+                events: Mutex::default(),
+                connection,
+                ids_used: AtomicU32::new(0),
+                node: node.clone(),
+                version,
+                apart: None,
+            });
             self.sessions.push(Arc::downgrade(&session));
             self.shared.current.send_replace(Some(session.clone()));
 
@@ -335,6 +362,9 @@ impl Supervisor {
 }
 
 async fn declare(shared: &Shared, role: Role, node: &Node, topology: &Topology) -> Result<(), Fault> {
+    if role == Role::Manage {
+        return Ok(());
+    }
     let conflicts = topology::declare(node, topology).await?;
     let mut known = shared.conflicts.lock();
     if role == Role::Publish {

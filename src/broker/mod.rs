@@ -6,32 +6,37 @@ mod delivery;
 mod fields;
 mod inlet;
 mod link;
+mod manage;
 mod outgoing;
+mod proof;
 mod publisher;
 mod topology;
+mod waits;
 
 use std::{sync::Arc, time::Duration};
 
-use tokio::sync::watch;
+use tokio::sync::{oneshot, watch};
 
 pub use connect::Nodes;
-pub use delivery::{Delivery, Received};
+pub use delivery::{Delivery, Received, Tag, Waited};
 pub use inlet::Inlet;
 pub use link::LinkState;
+pub use manage::{Manager, if_present};
 pub use outgoing::Outgoing;
 pub use publisher::{Outcome, Publisher};
 
 use self::{
     inlet::Terms,
     link::{Link, Role},
+    outgoing::Made,
 };
 use crate::{
     config::{self, Topology},
-    error::{Code, Result},
-    message::QueueName,
+    error::{Code, Error, Result},
+    message::{Destination, Headers, QueueName},
 };
 
-/// One cluster or vhost. Publishing and consuming have a connection each, because an alarm stops every write on a
+/// One cluster or vhost. Publishing, consuming and managing have a link each, because an alarm stops every write on a
 /// connection that publishes, acks included.
 pub struct Broker {
     name: Arc<str>,
@@ -39,6 +44,7 @@ pub struct Broker {
     publishing: Link,
     consuming: Link,
     publisher: Publisher,
+    manager: Manager,
     consumer_timeout: Duration,
 }
 
@@ -51,6 +57,7 @@ impl Broker {
         Self {
             name: name.into(),
             consuming: link(Role::Consume),
+            manager: Manager::new(link(Role::Manage), name.into()),
             publisher: Publisher::spawn(publishing.clone(), &config.publish),
             consumer_timeout: config.brokers[name].consumer_timeout,
             publishing,
@@ -74,18 +81,104 @@ impl Broker {
         self.publishing.watch()
     }
 
-    /// Opens a channel for consuming `queue`.
-    pub async fn inlet(&self, queue: &QueueName) -> Result<Inlet> {
+    pub fn manager(&self) -> &Manager {
+        &self.manager
+    }
+
+    /// Sends a copy once. If it is for a wait or dead-letter queue that is missing, that is declared first.
+    pub async fn place(&self, copy: &Outgoing, alone: bool) -> Outcome {
+        let send = async || {
+            let (done, outcome) = oneshot::channel();
+            self.publisher.send(copy.clone(), alone, |outcome| _ = done.send(outcome));
+            outcome.await.unwrap_or(Outcome::Unknown { suspect: false })
+        };
+        let outcome = send().await;
+        let missing = matches!(outcome, Outcome::Refused(Error { code: Code::QueueNotFound, .. }));
+        let declared = match (copy.makes.filter(|_| missing), &copy.destination) {
+            (Some(Made::Wait), _) => self.manager.declare_waits().await,
+            (Some(Made::DeadLetters), Destination::Queue(queue)) => {
+                self.manager.ensure_dead_letters(queue).await.map(drop)
+            }
+            _ => return outcome,
+        };
+        match declared {
+            Ok(()) => send().await,
+            Err(error) => Outcome::Refused(error),
+        }
+    }
+
+    /// Opens a channel for consuming `queue`. With `isolate` it gets a connection of its own whatever their number.
+    pub async fn inlet(&self, queue: &QueueName, isolate: bool) -> Result<Inlet> {
+        self.find_queue(queue).await?;
+        let arguments = match self.declared_arguments(queue) {
+            None if !self.topology.queues.contains_key(queue) => {
+                self.manager.has_default_arguments(queue).await?.then(Headers::new)
+            }
+            known => known,
+        };
+        self.open_inlet(queue, arguments.as_ref(), isolate).await
+    }
+
+    /// Opens a channel for looking through a dead-letter queue. Each look requeues its messages, so it refuses one
+    /// that may have a delivery limit.
+    pub async fn dead_letter_inlet(&self, queue: &QueueName) -> Result<Inlet> {
+        self.find_queue(queue).await?;
+        if self.declared_arguments(queue).is_none() && !self.manager.ensure_dead_letters(queue).await? {
+            return Err(Code::TopologyConflict.with(format!(
+                "{queue} was not declared by the gateway, so looking through it could make the broker drop messages; pull from it instead"
+            )));
+        }
+        self.open_inlet(queue, Some(&Headers::new()), true).await
+    }
+
+    /// Opens a channel for consuming `consign.due`.
+    pub async fn due_inlet(&self) -> Result<Inlet> {
+        if if_present(self.find_queue(&QueueName::due()).await)?.is_none() {
+            self.manager.declare_waits().await?;
+        }
+        self.open_inlet(&QueueName::due(), Some(&Headers::new()), true).await
+    }
+
+    /// Checks that a destination exists. Before the topology is declared, the broker counts as unavailable.
+    pub async fn find(&self, destination: &Destination) -> Result<()> {
+        let mut state = self.publishing.watch();
+        let up = state
+            .wait_for(|state| *state != LinkState::Starting)
+            .await
+            .is_ok_and(|it| !matches!(*it, LinkState::Down(_)));
+        if up { self.manager.find(destination).await } else { Err(Code::BrokerUnavailable.with("the link is down")) }
+    }
+
+    /// On the consuming link, which is not up before the topology is declared.
+    async fn find_queue(&self, queue: &QueueName) -> Result<()> {
+        let found = async { manage::inspect(&self.consuming.open().await?, queue).await }.await;
+        found.map(drop).map_err(|fault| fault.explain(&self.name))
+    }
+
+    /// The config's own `arguments` for a queue that was declared from it with no conflict.
+    fn declared_arguments(&self, queue: &QueueName) -> Option<Headers> {
         let in_conflict = self.publishing.conflicts().iter().any(|conflict| conflict.starts_with(&queue.to_string()));
-        let declared = self.topology.queues.get(queue).filter(|queue| queue.declare && !in_conflict);
-        let terms =
-            Terms { own_timeout: declared.map(topology::consumer_timeout), broker_timeout: self.consumer_timeout };
+        self.topology
+            .queues
+            .get(queue)
+            .filter(|queue| queue.declare && !in_conflict)
+            .map(|queue| queue.arguments.clone())
+    }
+
+    async fn open_inlet(&self, queue: &QueueName, arguments: Option<&Headers>, isolate: bool) -> Result<Inlet> {
+        let terms = Terms {
+            own_timeout: arguments.map(topology::consumer_timeout),
+            broker_timeout: self.consumer_timeout,
+            isolate,
+        };
         Inlet::open(self.consuming.clone(), self.name.clone(), queue.clone(), terms).await
     }
 
-    /// Whether both links are up, with the configured topology in place.
+    /// Whether every link is up, with the configured topology in place.
     pub fn check(&self) -> Result<()> {
-        let down = [&self.publishing, &self.consuming].into_iter().find_map(|link| link.state().trouble());
+        let down = [&self.publishing, &self.consuming, self.manager.link()]
+            .into_iter()
+            .find_map(|link| link.state().trouble());
         let conflicts = self.publishing.conflicts();
         match down.or_else(|| (!conflicts.is_empty()).then(|| conflicts.join("; "))) {
             Some(cause) => Err(Code::BrokerUnavailable.with(format!("broker {:?}: {cause}", self.name))),
@@ -94,6 +187,6 @@ impl Broker {
     }
 
     pub async fn close(&self) {
-        tokio::join!(self.publishing.close(), self.consuming.close());
+        tokio::join!(self.publishing.close(), self.consuming.close(), self.manager.link().close());
     }
 }

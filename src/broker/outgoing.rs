@@ -1,14 +1,16 @@
 //! A message in the form in which it is sent, and the headers that the gateway leaves on it.
 
+use std::{collections::BTreeMap, time::Duration};
+
 use bytes::Bytes;
 use jiff::Timestamp;
 use lapin::{
     BasicProperties,
-    types::{AMQPValue, FieldTable, ShortString},
+    types::{AMQPValue, ShortString},
 };
 
-use super::fields;
-use crate::message::{Destination, Message, MessageId, ShortText, until};
+use super::{fields, waits};
+use crate::message::{Death, Destination, Message, MessageId, QueueName, ShortText, until};
 
 /// The names are a stored format: messages in the broker carry them from one release to the next.
 pub mod header {
@@ -23,6 +25,15 @@ pub mod header {
     pub const ROUTING_KEY: &str = "consign-routing-key";
     /// The broker accepts `user_id` only from that user.
     pub const USER_ID: &str = "consign-user-id";
+    /// Milliseconds since 1970, before which the message must not enter its destination.
+    pub const DUE_AT: &str = "consign-due-at";
+    pub const TO_QUEUE: &str = "consign-to-queue";
+    pub const TO_EXCHANGE: &str = "consign-to-exchange";
+    pub const TO_ROUTING_KEY: &str = "consign-to-routing-key";
+    pub const DEATH_CAUSE: &str = "consign-death-cause";
+    pub const DEATH_REASON: &str = "consign-death-reason";
+    pub const DEATH_ATTEMPTS: &str = "consign-death-attempts";
+    pub const DEATH_AT: &str = "consign-death-at";
 }
 
 const PERSISTENT: u8 = 2;
@@ -34,9 +45,17 @@ pub struct Outgoing {
     pub(super) routing_key: ShortText,
     /// Without headers or expiration.
     pub(super) properties: BasicProperties,
-    pub(super) headers: FieldTable,
+    pub(super) headers: BTreeMap<ShortString, AMQPValue>,
     pub(super) expires_at: Option<Timestamp>,
     pub(super) body: Bytes,
+    /// The destination is a queue that the gateway makes when it is missing.
+    pub(super) makes: Option<Made>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Made {
+    Wait,
+    DeadLetters,
 }
 
 type Setter = fn(BasicProperties, ShortString) -> BasicProperties;
@@ -44,7 +63,9 @@ type Setter = fn(BasicProperties, ShortString) -> BasicProperties;
 /// Sets each property that has a value.
 pub(super) fn with_texts<const N: usize>(texts: [(Option<&str>, Setter); N]) -> BasicProperties {
     let present = texts.into_iter().filter_map(|(text, set)| Some((text?, set)));
-    present.fold(BasicProperties::default().with_delivery_mode(PERSISTENT), |all, (text, set)| set(all, text.into()))
+    present.fold(BasicProperties::default().with_delivery_mode(PERSISTENT), |all, (text, set)| {
+        set(all, fields::sendable(text))
+    })
 }
 
 impl Outgoing {
@@ -62,16 +83,99 @@ impl Outgoing {
         if let Some(priority) = own.priority {
             properties = properties.with_priority(priority);
         }
-        let mut headers = fields::table(&own.headers);
-        headers.insert(header::ID.into(), fields::text(&id));
-        Self {
+        let mut first = Self {
             destination: message.destination.clone(),
             routing_key: message.routing_key.clone(),
             properties,
-            headers,
+            headers: fields::map(&own.headers),
             expires_at: message.expires_at(),
             body: message.body.clone(),
+            makes: None,
+        };
+        first.set_text(header::ID, &id);
+        let Some(due) = message.deliver_at else { return first };
+        let (exchange, key) = (first.exchange().to_owned(), first.key().to_owned());
+        first.set_route(&exchange, &key);
+        first.not_before(due, Timestamp::now())
+    }
+
+    #[must_use]
+    pub fn with_failed_attempts(mut self, attempts: u32) -> Self {
+        self.set_int(header::ATTEMPTS, attempts.into());
+        self
+    }
+
+    #[must_use]
+    pub fn expiring(self, expires_at: Option<Timestamp>) -> Self {
+        Self { expires_at, ..self }
+    }
+
+    /// Sends it to its destination, or into a wait if it is not due yet.
+    #[must_use]
+    pub fn not_before(mut self, due: Timestamp, now: Timestamp) -> Self {
+        self.set_int(header::DUE_AT, due.as_millisecond());
+        if due > now { self.waiting(until(due, now)) } else { self }
+    }
+
+    /// Sends it into the longest wait that fits `time`.
+    #[must_use]
+    pub fn waiting(self, time: Duration) -> Self {
+        Self { makes: Some(Made::Wait), ..self.by_way_of(QueueName::wait(waits::level(time))) }
+    }
+
+    /// Sends it to one of the gateway's own queues, with its destination and its expiry in headers.
+    #[must_use]
+    pub fn by_way_of(mut self, queue: QueueName) -> Self {
+        match self.destination.clone() {
+            Destination::Queue(name) => self.set_text(header::TO_QUEUE, &name),
+            Destination::Exchange(name) => {
+                // A message that came from a queue may still name that queue.
+                self.remove(&[header::TO_QUEUE]);
+                self.set_text(header::TO_EXCHANGE, &name);
+                self.set_text(header::TO_ROUTING_KEY, &self.routing_key.clone());
+            }
         }
+        match self.expires_at.take() {
+            Some(expires_at) => self.set_int(header::EXPIRES_AT, expires_at.as_millisecond()),
+            None => self.remove(&[header::EXPIRES_AT]),
+        }
+        Self { destination: Destination::Queue(queue), ..self }
+    }
+
+    /// Sends it to `dead_letters`, where it never expires.
+    #[must_use]
+    pub fn dead(mut self, dead_letters: QueueName, death: &Death) -> Self {
+        self.remove(&[header::ATTEMPTS, header::EXPIRES_AT]);
+        self.set_text(header::DEATH_CAUSE, &death.cause);
+        self.set_text(header::DEATH_REASON, &death.reason);
+        self.set_int(header::DEATH_ATTEMPTS, death.attempts.into());
+        self.set_int(header::DEATH_AT, death.at.as_millisecond());
+        Self { destination: Destination::Queue(dead_letters), expires_at: None, makes: Some(Made::DeadLetters), ..self }
+    }
+
+    /// Gives a dead letter a new start: no attempts, no expiry and no record of its death.
+    #[must_use]
+    pub fn revived(mut self, now: Timestamp) -> Self {
+        use header::{ATTEMPTS, DEATH_AT, DEATH_ATTEMPTS, DEATH_CAUSE, DEATH_REASON, EXPIRES_AT};
+        self.remove(&[ATTEMPTS, EXPIRES_AT, DEATH_CAUSE, DEATH_REASON, DEATH_ATTEMPTS, DEATH_AT]);
+        self.expiring(None).not_before(now, now)
+    }
+
+    pub(super) fn set_route(&mut self, exchange: &str, routing_key: &str) {
+        self.set_text(header::EXCHANGE, exchange);
+        self.set_text(header::ROUTING_KEY, routing_key);
+    }
+
+    pub(super) fn set_text(&mut self, name: &str, text: &str) {
+        self.headers.insert(name.into(), fields::text(text));
+    }
+
+    fn set_int(&mut self, name: &str, int: i64) {
+        self.headers.insert(name.into(), AMQPValue::LongLongInt(int));
+    }
+
+    pub(super) fn remove(&mut self, names: &[&str]) {
+        self.headers.retain(|name, _| !names.contains(&name.as_str()));
     }
 
     pub(super) fn exchange(&self) -> &str {
@@ -90,19 +194,18 @@ impl Outgoing {
 
     /// The properties and body for one send, made now.
     pub(super) fn stamp(mut self, token: u64) -> (BasicProperties, Bytes) {
-        self.headers.insert(header::SEND.into(), AMQPValue::LongLongInt(token.cast_signed()));
+        self.set_int(header::SEND, token.cast_signed());
         if let Some(expires_at) = self.expires_at {
-            self.headers.insert(header::EXPIRES_AT.into(), AMQPValue::LongLongInt(expires_at.as_millisecond()));
+            self.set_int(header::EXPIRES_AT, expires_at.as_millisecond());
             let left = until(expires_at, Timestamp::now()).as_millis();
             self.properties = self.properties.with_expiration(left.to_string().into());
         }
-        (self.properties.with_headers(self.headers), self.body)
+        (self.properties.with_headers(self.headers.into()), self.body)
     }
 
     /// An upper bound on the frame that carries the properties.
     pub(super) fn header_frame_size(&self) -> usize {
         const SHORT_PROPERTIES_AND_STAMP: usize = 2560;
-        let headers = amq_protocol::types::generation::gen_field_table(&self.headers)(Vec::new().into());
-        headers.map_or(usize::MAX, |written| written.write.len() + SHORT_PROPERTIES_AND_STAMP)
+        SHORT_PROPERTIES_AND_STAMP + fields::table_size(&self.headers)
     }
 }

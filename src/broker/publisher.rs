@@ -5,13 +5,13 @@
 //! one goes *alone*, on a channel that carries nothing else:
 //!
 //! - the first to an exchange, which may be missing or forbidden; if it passes, its channel becomes the exchange's;
-//! - one with a larger body than the broker has accepted so far;
+//! - one with a body size or a routing key for which there is no [`Proof`] yet;
 //! - one that was on a channel when it closed or stalled.
 
 use std::{
     collections::{BTreeMap, HashMap, VecDeque},
     mem,
-    sync::Arc,
+    sync::{Arc, atomic::Ordering},
     time::Duration,
 };
 
@@ -24,9 +24,10 @@ use tokio::{
 
 use super::{
     confirms::{Confirms, Reply},
-    connect::{ACCESS_REFUSED, CONNECTION_FORCED, Fault, NOT_FOUND, call},
+    connect::{ACCESS_REFUSED, CONNECTION_FORCED, Fault, NOT_FOUND, UNSENDABLE, call},
     link::{Link, LinkState, Pipe},
     outgoing::Outgoing,
+    proof::Proof,
 };
 use crate::{
     config,
@@ -37,8 +38,6 @@ use crate::{
 
 const MAX_EXCHANGE_CHANNELS: usize = 256;
 const MAX_ALONE: usize = 32;
-/// No broker is taken to refuse a body of this size.
-const SAFE_BODY_BYTES: usize = 4096;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Outcome {
@@ -84,6 +83,8 @@ struct InFlight {
     done: Done,
     pipe: Arc<Pipe>,
     sent_at: Instant,
+    /// Nothing else was unconfirmed on its channel when it was sent.
+    first: bool,
 }
 
 /// How a send that went alone ended.
@@ -112,7 +113,7 @@ struct Sender {
     solos: FuturesUnordered<BoxFuture<'static, Solo>>,
     solo_turns: VecDeque<Destination>,
     spare_channels: Vec<Arc<Pipe>>,
-    proven_body_bytes: usize,
+    proof: Proof,
     /// When the link last came up or was unblocked.
     up_since: Instant,
 }
@@ -133,7 +134,7 @@ impl Publisher {
             solos: FuturesUnordered::new(),
             solo_turns: VecDeque::new(),
             spare_channels: Vec::new(),
-            proven_body_bytes: SAFE_BODY_BYTES,
+            proof: Proof::default(),
             up_since: Instant::now(),
         };
         spawn_vital(sender.run(requests));
@@ -162,7 +163,7 @@ impl Sender {
                 Some(solo) = self.solos.next() => self.finish_solo(solo),
                 Ok(()) = self.state.changed() => {
                     self.up_since = Instant::now();
-                    self.proven_body_bytes = SAFE_BODY_BYTES;
+                    self.proof.forget_sizes();
                     self.lines.keys().cloned().collect::<Vec<_>>().iter().for_each(|line| self.advance(line));
                 }
                 _ = checks.tick() => self.give_up_if_stalled(),
@@ -186,7 +187,7 @@ impl Sender {
         }
         while !line.held && line.in_flight < self.window {
             let Some(request) = line.waiting.pop_front() else { break };
-            let safe = !request.alone && request.message.body.len() <= self.proven_body_bytes;
+            let safe = !request.alone && self.proof.covers(&request.message);
             match self.channels.get(request.message.exchange()).filter(|pipe| safe && pipe.is_open()) {
                 Some(pipe) => {
                     let Request { message, done, token, .. } = request;
@@ -194,11 +195,14 @@ impl Sender {
                         done(Outcome::Refused(error));
                         continue;
                     }
+                    let first = Arc::strong_count(pipe) == 1;
+                    pipe.last_send.store(token, Ordering::Relaxed);
                     let sent = InFlight {
                         destination: destination.clone(),
                         done,
                         pipe: pipe.clone(),
                         sent_at: Instant::now(),
+                        first,
                     };
                     self.in_flight.insert(token, sent);
                     self.confirms.send(pipe.clone(), message, token);
@@ -225,7 +229,13 @@ impl Sender {
 
     fn finish(&mut self, token: u64, reply: Reply) {
         if let Some(sent) = self.in_flight.remove(&token) {
-            let outcome = outcome(reply, &sent.destination, false);
+            let alone = sent.first && sent.pipe.last_send.load(Ordering::Relaxed) == token;
+            if let (Reply::Failed(Fault { code: Some(ACCESS_REFUSED), .. }), Destination::Exchange(_)) =
+                (&reply, &sent.destination)
+            {
+                self.proof.distrust(&sent.destination, None);
+            }
+            let outcome = outcome(reply, &sent.destination, alone);
             self.answer(sent, outcome);
         }
     }
@@ -257,10 +267,13 @@ impl Sender {
             // The destination may be stuck. Its callers can keep the rest on disk instead of here.
             line.waiting.drain(..).for_each(|request| (request.done)(Outcome::NotSent));
         }
-        if solo.outcome == Outcome::Confirmed {
-            self.proven_body_bytes = self.proven_body_bytes.max(solo.body_bytes);
+        if let (Outcome::Refused(Error { code: Code::Forbidden, .. }), Destination::Exchange(_)) =
+            (&solo.outcome, &solo.destination)
+        {
+            self.proof.distrust(&solo.destination, Some(&solo.routing_key));
         }
         if let Some(pipe) = solo.pipe {
+            self.proof.passed(&solo.destination, solo.routing_key, solo.body_bytes);
             self.keep_channel(&solo.destination, pipe);
         }
 
@@ -386,6 +399,9 @@ fn outcome(reply: Reply, destination: &Destination, alone: bool) -> Outcome {
                 .with(format!("a queue bound to {exchange} refused the message, most likely because it is full")),
         ),
         (Reply::Failed(Fault { code: None | Some(CONNECTION_FORCED), .. }), _) => Outcome::Unknown { suspect: false },
+        (Reply::Failed(fault @ Fault { code: Some(UNSENDABLE), .. }), _) => {
+            Outcome::Refused(Error::invalid(format!("the message cannot be written as AMQP: {fault}")))
+        }
         (Reply::Failed(_), _) if !alone => Outcome::Unknown { suspect: true },
         (Reply::Failed(fault), _) if !fault.closed_channel() => {
             Outcome::Faulted(Code::BrokerRefused.with(format!("the broker closed the connection: {fault}")))

@@ -9,7 +9,7 @@ use lapin::{
 
 use super::{
     connect::{Fault, Node, call},
-    fields,
+    fields, waits,
 };
 use crate::{
     config::{Binding, Exchange, Queue, QueueType, Topology},
@@ -19,7 +19,8 @@ use crate::{
 /// How long a declared queue lets a delivery stay unacked: the longest default lease, with room to spare.
 const CONSUMER_TIMEOUT: Duration = Duration::from_secs(13 * 3600);
 
-enum Step<'a> {
+/// One declaration.
+pub enum Step<'a> {
     Exchange(&'a Exchange),
     Queue(QueueName, Headers),
     Binding(&'a Binding),
@@ -50,18 +51,16 @@ pub(super) async fn declare(node: &Node, topology: &Topology) -> Result<Vec<Stri
 fn steps(topology: &Topology) -> Vec<Step<'_>> {
     let mut steps: Vec<Step> = topology.exchanges.iter().map(Step::Exchange).collect();
     for queue in topology.queues.values().filter(|queue| queue.declare) {
-        let dead_letters = queue.name.dead_letters().expect("the config check leaves room for the suffix");
-        if !topology.queues.contains_key(&dead_letters) {
-            steps.push(Step::Queue(dead_letters.clone(), base_arguments(queue.kind)));
-        }
-        steps.push(Step::Queue(queue.name.clone(), queue_arguments(queue, &dead_letters)));
+        let dead_letters = dead_letter_step(queue).filter(|_| !lists_dead_letters(topology, queue));
+        steps.extend(dead_letters.into_iter().chain([queue_step(queue)]));
     }
+    steps.append(&mut waiting_steps());
     steps.extend(topology.bindings.iter().map(Step::Binding));
     steps
 }
 
-pub fn consumer_timeout(queue: &Queue) -> Duration {
-    match queue.arguments.get("x-consumer-timeout") {
+pub fn consumer_timeout(arguments: &Headers) -> Duration {
+    match arguments.get("x-consumer-timeout") {
         Some(Value::Int(millis)) => Duration::from_millis(millis.unsigned_abs()),
         _ => CONSUMER_TIMEOUT,
     }
@@ -89,23 +88,53 @@ fn base_arguments(kind: QueueType) -> Headers {
     arguments
 }
 
-fn queue_arguments(queue: &Queue, dead_letters: &QueueName) -> Headers {
-    let mut arguments = base_arguments(queue.kind);
-    if !queue.arguments.contains_key("x-dead-letter-exchange") {
+fn lists_dead_letters(topology: &Topology, queue: &Queue) -> bool {
+    queue.name.dead_letters().is_ok_and(|name| topology.queues.contains_key(&name))
+}
+
+/// A queue with no dead-lettering of its own, as dead-letter queues are.
+pub fn plain_step(name: QueueName, kind: QueueType) -> Step<'static> {
+    Step::Queue(name, base_arguments(kind))
+}
+
+/// The queue that takes what expires in `queue`, unless that has a dead-letter exchange of its own.
+pub fn dead_letter_step(queue: &Queue) -> Option<Step<'static>> {
+    let name = queue.name.dead_letters().ok().filter(|_| !queue.arguments.contains_key("x-dead-letter-exchange"))?;
+    Some(plain_step(name, queue.kind))
+}
+
+pub fn queue_step(queue: &Queue) -> Step<'static> {
+    let target = queue.name.dead_letters().ok().filter(|_| !queue.arguments.contains_key("x-dead-letter-exchange"));
+    let mut arguments = expiring_arguments(queue.kind, target.as_ref(), queue.message_ttl.map(Duration::from));
+    arguments.extend(queue.max_length.map(|length| ("x-max-length".into(), Value::Int(length.into()))));
+    arguments.extend(queue.arguments.clone());
+    Step::Queue(queue.name.clone(), arguments)
+}
+
+/// `consign.due`, and the wait queues that end in it.
+pub fn waiting_steps() -> Vec<Step<'static>> {
+    let wait = |level| {
+        let arguments = expiring_arguments(QueueType::Quorum, Some(&QueueName::due()), Some(waits::length(level)));
+        Step::Queue(QueueName::wait(level), arguments)
+    };
+    [plain_step(QueueName::due(), QueueType::Quorum)].into_iter().chain((0..waits::LEVELS).map(wait)).collect()
+}
+
+fn expiring_arguments(kind: QueueType, target: Option<&QueueName>, ttl: Option<Duration>) -> Headers {
+    let mut arguments = base_arguments(kind);
+    if let Some(target) = target {
         arguments.insert("x-dead-letter-exchange".into(), text(""));
-        arguments.insert("x-dead-letter-routing-key".into(), text(dead_letters));
+        arguments.insert("x-dead-letter-routing-key".into(), text(target));
     }
-    if queue.kind == QueueType::Quorum {
+    if kind == QueueType::Quorum {
         arguments.insert("x-dead-letter-strategy".into(), text("at-least-once"));
     }
-    arguments.extend(queue.max_length.map(|length| ("x-max-length".into(), Value::Int(length.into()))));
-    arguments.extend(queue.message_ttl.map(|ttl| ("x-message-ttl".into(), Value::Int(ttl.0.as_millis() as i64))));
-    arguments.extend(queue.arguments.clone());
+    arguments.extend(ttl.map(|ttl| ("x-message-ttl".into(), Value::Int(ttl.as_millis() as i64))));
     arguments
 }
 
 impl Step<'_> {
-    async fn run(&self, channel: &Channel) -> Result<(), Fault> {
+    pub async fn run(&self, channel: &Channel) -> Result<(), Fault> {
         match self {
             Self::Exchange(exchange) => {
                 let mut arguments = exchange.arguments.clone();
@@ -126,16 +155,30 @@ impl Step<'_> {
         }
     }
 
-    fn explain(&self, fault: &Fault) -> String {
-        let (what, remedy) = match self {
-            Self::Exchange(exchange) => (exchange.name.to_string(), "or leave it out to use it as it is"),
-            Self::Queue(name, _) => (name.to_string(), "or list it with declare = false to use it as it is"),
-            Self::Binding(binding) => (format!("the binding of {} to {}", binding.queue, binding.exchange), ""),
-        };
-        let differing = fault.text.split_once("inequivalent arg '").and_then(|(_, rest)| rest.split_once('\''));
-        let Some((argument, _)) = differing else { return format!("{what} cannot be declared: {fault}") };
+    /// The setting in which what exists differs, if that is why the broker refused.
+    pub fn difference(&self, fault: &Fault) -> Option<String> {
+        let (argument, _) = fault.text.split_once("inequivalent arg '")?.1.split_once('\'')?;
         let mut settings = Queue::SETTINGS.into_iter().chain([("alternate-exchange", "alternate")]);
         let setting = settings.find(|(name, _)| *name == argument).map_or(argument, |(_, setting)| setting);
-        format!("{what} exists with a different `{setting}`; make the config match, {remedy} ({fault})")
+        Some(format!("{} exists with a different `{setting}` ({fault})", self.subject()))
+    }
+
+    fn explain(&self, fault: &Fault) -> String {
+        let remedy = match self {
+            Self::Queue(..) => "list it with declare = false",
+            _ => "leave it out",
+        };
+        match self.difference(fault) {
+            Some(difference) => format!("{difference}; make the config match, or {remedy} to use it as it is"),
+            None => format!("{} cannot be declared: {fault}", self.subject()),
+        }
+    }
+
+    fn subject(&self) -> String {
+        match self {
+            Self::Exchange(exchange) => exchange.name.to_string(),
+            Self::Queue(name, _) => name.to_string(),
+            Self::Binding(binding) => format!("the binding of {} to {}", binding.queue, binding.exchange),
+        }
     }
 }

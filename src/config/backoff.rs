@@ -1,28 +1,50 @@
 use std::time::Duration;
 
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
 
 use super::{ConfigError, require};
-use crate::message::duration;
+use crate::message::duration::{self, Written};
 
 /// Growing pauses between attempts.
-#[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
-#[serde(default, deny_unknown_fields)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Backoff {
-    #[serde(deserialize_with = "duration::deserialize")]
-    initial: Duration,
-    multiplier: f64,
-    #[serde(deserialize_with = "duration::deserialize")]
-    max: Duration,
+    pub initial: Duration,
+    pub multiplier: f64,
+    pub max: Duration,
 }
 
-impl Default for Backoff {
-    fn default() -> Self {
-        Self { initial: Duration::from_secs(1), multiplier: 2.0, max: Duration::from_secs(60) }
+/// A backoff as it is written, where any key may be left out.
+#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq)]
+#[serde(deny_unknown_fields)]
+pub struct Partial {
+    initial: Option<Written>,
+    multiplier: Option<f64>,
+    max: Option<Written>,
+}
+
+impl Partial {
+    pub fn over(self, base: Backoff) -> Backoff {
+        Backoff {
+            initial: self.initial.map_or(base.initial, Duration::from),
+            multiplier: self.multiplier.unwrap_or(base.multiplier),
+            max: self.max.map_or(base.max, Duration::from),
+        }
     }
 }
 
+pub fn for_publishing<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Backoff, D::Error> {
+    Ok(Partial::deserialize(deserializer)?.over(Backoff::PUBLISHING))
+}
+
+pub fn for_consuming<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Backoff, D::Error> {
+    Ok(Partial::deserialize(deserializer)?.over(Backoff::CONSUMING))
+}
+
 impl Backoff {
+    pub const PUBLISHING: Self =
+        Self { initial: Duration::from_secs(1), multiplier: 2.0, max: Duration::from_secs(60) };
+    pub const CONSUMING: Self = Self { max: Duration::from_secs(300), ..Self::PUBLISHING };
+
     /// The pause after the `failures`-th failed attempt, counting from 1.
     pub fn after(&self, failures: u32) -> Duration {
         let growth = self.multiplier.powf(failures.saturating_sub(1).into()).min(f64::MAX);
@@ -45,7 +67,7 @@ mod tests {
 
     #[test]
     fn the_default_doubles_up_to_its_cap() {
-        let seconds = (1..=8).map(|failures| Backoff::default().after(failures).as_secs());
+        let seconds = (1..=8).map(|failures| Backoff::PUBLISHING.after(failures).as_secs());
         assert_eq!(seconds.collect::<Vec<_>>(), [1, 2, 4, 8, 16, 32, 60, 60]);
     }
 
@@ -58,7 +80,7 @@ mod tests {
             multiplier in 1.0..100.0f64,
             failures in prop_oneof![1..50u32, 1..u32::MAX],
         ) {
-            let backoff = Backoff { initial: Duration::from_secs(initial), multiplier, ..Backoff::default() };
+            let backoff = Backoff { initial: Duration::from_secs(initial), multiplier, ..Backoff::PUBLISHING };
             prop_assert!(backoff.initial <= backoff.after(failures));
             prop_assert!(backoff.after(failures) <= backoff.after(failures + 1));
             prop_assert!(backoff.after(failures + 1) <= backoff.max);

@@ -2,6 +2,7 @@
 
 mod backoff;
 mod load;
+mod policy;
 mod topology;
 
 use std::{collections::BTreeMap, fmt, net::SocketAddr, path::PathBuf, time::Duration};
@@ -10,6 +11,7 @@ use bytesize::ByteSize;
 use serde::Deserialize;
 
 pub use backoff::Backoff;
+pub use policy::{DeadLetter, QueuePolicy};
 pub use topology::{Binding, Exchange, Queue, QueueType, Topology};
 
 use crate::message::{MessageLimits, duration};
@@ -33,7 +35,7 @@ pub struct Config {
     pub publish: Publish,
     pub limits: Limits,
     pub brokers: BTreeMap<String, Broker>,
-    queue_defaults: topology::QueueDefaults,
+    queue_defaults: QueuePolicy,
     queues: Vec<Queue>,
     exchanges: Vec<Exchange>,
     bindings: Vec<Binding>,
@@ -77,6 +79,7 @@ pub struct Journal {
 #[serde(default, deny_unknown_fields)]
 pub struct Publish {
     pub max_attempts: u32,
+    #[serde(deserialize_with = "backoff::for_publishing")]
     pub backoff: Backoff,
     /// Unconfirmed messages for each destination.
     pub window: usize,
@@ -98,6 +101,8 @@ pub struct Limits {
     pub timeout: Duration,
     #[serde(deserialize_with = "duration::deserialize")]
     pub lease: Duration,
+    #[serde(deserialize_with = "duration::deserialize")]
+    pub delay: Duration,
     pub leases: usize,
     pub leased_size: ByteSize,
     pub in_flight_size: ByteSize,
@@ -135,7 +140,7 @@ impl Default for Config {
             publish: Publish::default(),
             limits: Limits::default(),
             brokers: [(DEFAULT_BROKER.into(), Broker::default())].into(),
-            queue_defaults: topology::QueueDefaults::default(),
+            queue_defaults: QueuePolicy::default(),
             queues: Vec::new(),
             exchanges: Vec::new(),
             bindings: Vec::new(),
@@ -157,7 +162,7 @@ impl Default for Journal {
 
 impl Default for Publish {
     fn default() -> Self {
-        Self { max_attempts: 10, backoff: Backoff::default(), window: 1024, resend_after: Duration::from_secs(30) }
+        Self { max_attempts: 10, backoff: Backoff::PUBLISHING, window: 1024, resend_after: Duration::from_secs(30) }
     }
 }
 
@@ -172,6 +177,7 @@ impl Default for Limits {
             wait: Duration::from_secs(60),
             timeout: Duration::from_secs(60),
             lease: Duration::from_secs(12 * 3600),
+            delay: duration::YEAR,
             leases: 100_000,
             leased_size: ByteSize::mib(256),
             in_flight_size: ByteSize::mib(256),
@@ -191,7 +197,7 @@ impl Default for Broker {
 
 impl Limits {
     pub fn message(&self) -> MessageLimits {
-        MessageLimits { body: self.body, headers: self.headers, header_depth: self.header_depth }
+        MessageLimits { body: self.body, headers: self.headers, header_depth: self.header_depth, delay: self.delay }
     }
 
     fn check(&self) -> Result<(), ConfigError> {
@@ -201,6 +207,7 @@ impl Limits {
         for (key, time) in [("wait", self.wait), ("timeout", self.timeout), ("lease", self.lease)] {
             check_duration(format_args!("limits.{key}"), time)?;
         }
+        require(self.delay <= duration::YEAR * 100, "limits.delay must be at most 100 years")?;
         require(self.body <= self.request, "limits.body must not be above limits.request")?;
         require(self.request <= ByteSize::gib(1), "limits.request must be at most 1GiB")?;
         require(self.request <= self.in_flight_size, "limits.request must not be above limits.in_flight_size")?;

@@ -1,18 +1,21 @@
-//! The queues, exchanges and bindings of the config file, and each queue's policy.
+//! Queues, exchanges and bindings, as the config file or the API describes them.
 
 use std::{
     collections::{BTreeMap, HashSet},
     time::Duration,
 };
 
-use serde::{Deserialize, Deserializer, de::Error as _};
-
-use super::{Config, ConfigError, DEFAULT_BROKER, check_duration, load::any_case, require};
-use crate::message::{
-    ExchangeName, Headers, QueueName, ShortText,
-    duration::{self, Written},
-    headers_from_json,
+use serde::{
+    Deserialize, Deserializer,
+    de::{self, Error as _, IntoDeserializer},
 };
+
+use super::{
+    Config, ConfigError, DEFAULT_BROKER, DeadLetter, QueuePolicy, backoff::Partial, check_duration, load::any_case,
+    require,
+};
+use crate::error::Error;
+use crate::message::{ExchangeName, Headers, QueueName, ShortText, duration::Written, headers_from_json};
 
 /// What one broker is told to have, and how its queues are consumed.
 #[derive(Clone, Debug)]
@@ -20,7 +23,7 @@ pub struct Topology {
     pub queues: BTreeMap<QueueName, Queue>,
     pub exchanges: Vec<Exchange>,
     pub bindings: Vec<Binding>,
-    defaults: QueueDefaults,
+    defaults: QueuePolicy,
 }
 
 #[derive(Clone, Debug, Deserialize, PartialEq)]
@@ -38,6 +41,10 @@ pub struct Queue {
     #[serde(default, deserialize_with = "arguments")]
     pub arguments: Headers,
     visibility: Option<Written>,
+    max_deliveries: Option<u32>,
+    #[serde(default)]
+    backoff: Partial,
+    dead_letter: Option<DeadLetter>,
 }
 
 #[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq)]
@@ -46,19 +53,6 @@ pub enum QueueType {
     #[default]
     Quorum,
     Classic,
-}
-
-#[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
-#[serde(default, deny_unknown_fields)]
-pub struct QueueDefaults {
-    #[serde(deserialize_with = "duration::deserialize")]
-    visibility: Duration,
-}
-
-/// How the gateway consumes one queue.
-#[derive(Clone, Copy, Debug)]
-pub struct QueuePolicy {
-    pub visibility: Duration,
 }
 
 #[derive(Clone, Debug, Deserialize, PartialEq)]
@@ -106,18 +100,20 @@ fn arguments<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Headers, D::E
     arguments.map_err(|error| D::Error::custom(error.detail))
 }
 
-impl Default for QueueDefaults {
-    fn default() -> Self {
-        Self { visibility: Duration::from_secs(30) }
+impl Topology {
+    pub fn policy(&self, name: &QueueName) -> QueuePolicy {
+        self.queues.get(name).map_or(self.defaults, |queue| queue.policy(self.defaults))
     }
 }
 
-impl Topology {
-    pub fn policy(&self, name: &QueueName) -> QueuePolicy {
-        let queue = self.queues.get(name);
-        QueuePolicy {
-            visibility: queue.and_then(|queue| queue.visibility).map_or(self.defaults.visibility, Duration::from),
+impl QueueType {
+    /// Empty means the default.
+    pub fn parse(name: &str) -> Result<Self, Error> {
+        if name.is_empty() {
+            return Ok(Self::default());
         }
+        any_case(name.into_deserializer())
+            .map_err(|_: de::value::Error| Error::invalid("type: expected \"quorum\" or \"classic\""))
     }
 }
 
@@ -126,7 +122,34 @@ impl Queue {
     pub const SETTINGS: [(&str, &str); 3] =
         [("x-queue-type", "type"), ("x-max-length", "max_length"), ("x-message-ttl", "message_ttl")];
 
-    fn check(&self, lease_limit: Duration) -> Result<(), ConfigError> {
+    /// With every setting at its default.
+    pub fn named(name: QueueName) -> Self {
+        Self {
+            name,
+            broker: default_broker(),
+            declare: true,
+            kind: QueueType::default(),
+            max_length: None,
+            message_ttl: None,
+            arguments: Headers::new(),
+            visibility: None,
+            max_deliveries: None,
+            backoff: Partial::default(),
+            dead_letter: None,
+        }
+    }
+
+    fn policy(&self, defaults: QueuePolicy) -> QueuePolicy {
+        QueuePolicy {
+            visibility: self.visibility.map_or(defaults.visibility, Duration::from),
+            max_deliveries: self.max_deliveries.unwrap_or(defaults.max_deliveries),
+            backoff: self.backoff.over(defaults.backoff),
+            dead_letter: self.dead_letter.unwrap_or(defaults.dead_letter),
+            message_ttl: self.message_ttl.map(Duration::from),
+        }
+    }
+
+    pub fn check(&self) -> Result<(), ConfigError> {
         for (argument, setting) in Self::SETTINGS {
             require(
                 !self.arguments.contains_key(argument),
@@ -141,21 +164,30 @@ impl Queue {
                 "max_length, message_ttl and arguments have no effect with declare = false",
             )?;
         }
-        self.message_ttl.map_or(Ok(()), |ttl| check_duration("message_ttl", ttl.0))?;
-        self.visibility.map_or(Ok(()), |visibility| check_visibility("visibility", visibility.0, lease_limit))
+        self.message_ttl.map_or(Ok(()), |ttl| check_duration("message_ttl", ttl.0))
     }
 }
 
-fn check_visibility(key: &str, visibility: Duration, lease_limit: Duration) -> Result<(), ConfigError> {
-    check_duration(key, visibility)?;
-    require(visibility <= lease_limit, format_args!("{key} must not be above limits.lease"))
-}
-
 impl Exchange {
-    fn check(&self) -> Result<(), ConfigError> {
-        let plugin = self.kind.starts_with("x-") && self.kind.len() <= ShortText::MAX_BYTES;
+    pub fn new(name: ExchangeName, kind: Option<&str>, alternate: Option<ExchangeName>, arguments: Headers) -> Self {
+        let kind = kind.map_or_else(topic, |kind| kind.trim().to_lowercase());
+        Self { name, broker: default_broker(), kind, alternate, arguments }
+    }
+
+    pub fn check(&self) -> Result<(), ConfigError> {
+        let plugin = self.kind.starts_with("x-") && crate::message::check_text(&self.kind).is_ok();
         let known = ["direct", "topic", "fanout", "headers"].contains(&self.kind.as_str());
         require(known || plugin, "type must be direct, topic, fanout, headers, or a plugin's x-… type")
+    }
+}
+
+impl Binding {
+    pub fn new(exchange: ExchangeName, queue: QueueName, routing_key: ShortText, arguments: Headers) -> Self {
+        Self { exchange, queue, routing_key, broker: default_broker(), arguments }
+    }
+
+    pub fn same_as(&self, other: &Self) -> bool {
+        *self == Self { broker: self.broker.clone(), ..other.clone() }
     }
 }
 
@@ -171,10 +203,18 @@ impl Config {
     }
 
     pub(super) fn check_topology(&self) -> Result<(), ConfigError> {
-        check_visibility("queue_defaults.visibility", self.queue_defaults.visibility, self.limits.lease)?;
-        let queues = self.queues.iter().map(|it| (it.name.to_string(), &it.broker, it.check(self.limits.lease)));
+        self.queue_defaults.check(self.limits.lease).map_err(|error| ConfigError(format!("queue_defaults.{error}")))?;
+        let check =
+            |queue: &Queue| queue.check().and_then(|()| queue.policy(self.queue_defaults).check(self.limits.lease));
+        let queues = self.queues.iter().map(|it| (it.name.to_string(), &it.broker, check(it)));
         let exchanges = self.exchanges.iter().map(|it| (it.name.to_string(), &it.broker, it.check()));
-        let bindings = self.bindings.iter().enumerate().map(|(i, it)| (format!("bindings[{i}]"), &it.broker, Ok(())));
+        let bindings = self.bindings.iter().enumerate().map(|(i, it)| {
+            (
+                format!("bindings[{i}]"),
+                &it.broker,
+                crate::message::check_text(&it.routing_key).map_err(|error| ConfigError(error.detail)),
+            )
+        });
 
         let mut seen = HashSet::new();
         for (what, broker, checked) in queues.chain(exchanges).chain(bindings) {

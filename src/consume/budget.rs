@@ -31,8 +31,8 @@ impl Budget {
         Self(Arc::new(Shared { max_leases: limits.leases, max_size: limits.leased_size, used: Mutex::default() }))
     }
 
-    /// How many more leases there may be; at least 1.
-    pub(super) fn room(&self) -> Result<usize> {
+    /// How many more leases, and bytes, there may be; at least 1 of each.
+    pub(super) fn room(&self) -> Result<(usize, usize)> {
         self.0.room(*self.0.used.lock())
     }
 
@@ -45,13 +45,13 @@ impl Budget {
 }
 
 impl Shared {
-    fn room(&self, (leases, bytes): (usize, u64)) -> Result<usize> {
+    fn room(&self, (leases, bytes): (usize, u64)) -> Result<(usize, usize)> {
         let held = if leases >= self.max_leases {
             format!("{leases} leases (limits.leases)")
         } else if bytes >= self.max_size.as_u64() {
             format!("{} of leased messages (limits.leased_size)", self.max_size)
         } else {
-            return Ok(self.max_leases - leases);
+            return Ok((self.max_leases - leases, (self.max_size.as_u64() - bytes) as usize));
         };
         Err(Code::TooManyLeases.with(format!("the gateway holds {held}; settle some, then pull again")))
     }

@@ -6,7 +6,7 @@ use std::{
     sync::atomic::{AtomicU64, Ordering},
 };
 
-use tokio::sync::oneshot;
+use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
 use super::{Leased, Pull};
 use crate::error::{Error, Result};
@@ -18,6 +18,8 @@ const MAX_BYTES: usize = 32 << 20;
 pub struct Waiter {
     pub ticket: u64,
     pub pull: Pull,
+    /// For a subscription, a place in its window for each message that it may get.
+    pub slots: Option<OwnedSemaphorePermit>,
     pub reply: oneshot::Sender<Result<Vec<Leased>>>,
 }
 
@@ -29,9 +31,9 @@ pub struct Demand {
 }
 
 impl Waiter {
-    pub fn new(pull: Pull, reply: oneshot::Sender<Result<Vec<Leased>>>) -> Self {
+    pub fn new(pull: Pull, slots: Option<OwnedSemaphorePermit>, reply: oneshot::Sender<Result<Vec<Leased>>>) -> Self {
         static TICKETS: AtomicU64 = AtomicU64::new(0);
-        Self { ticket: TICKETS.fetch_add(1, Ordering::Relaxed), pull, reply }
+        Self { ticket: TICKETS.fetch_add(1, Ordering::Relaxed), pull, slots, reply }
     }
 
     pub fn refuse(self, error: Error) {

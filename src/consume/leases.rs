@@ -20,6 +20,9 @@ const REMEMBER_AT_MOST: usize = 50_000;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Verb {
     Ack,
+    Nack,
+    Release,
+    Reject,
 }
 
 #[derive(Debug, PartialEq)]
@@ -63,6 +66,10 @@ impl<T> Leases<T> {
     /// Whether it holds no lease and remembers none.
     pub fn is_empty(&self) -> bool {
         self.live.is_empty() && self.settled.is_empty()
+    }
+
+    pub fn len(&self) -> usize {
+        self.live.len()
     }
 
     pub fn next_deadline(&self) -> Option<Instant> {
@@ -124,10 +131,10 @@ impl<T> Leases<T> {
         expired
     }
 
-    /// The channel is gone, and the broker has taken every leased message back.
-    pub fn clear(&mut self) {
-        self.live.clear();
+    /// Ends every lease, because the channel is gone or about to be.
+    pub fn clear(&mut self) -> Vec<T> {
         self.deadlines.clear();
+        self.live.drain().map(|(_, lease)| lease.item).collect()
     }
 
     fn forget_oldest(&mut self) {
@@ -184,7 +191,7 @@ mod tests {
                         known.push(Known { receipt, message, ends: now + ticks, ceiling: now + CEILING, settled: None, lost: false });
                     },
                     (4..=5, Some(lease)) => {
-                        let verb = Verb::Ack;
+                        let verb = [Verb::Ack, Verb::Ack, Verb::Nack, Verb::Release, Verb::Reject][ticks as usize - 1];
                         let expected = match lease.settled {
                             _ if lease.live(now) => Ok(Some(lease.message)),
                             Some(earlier) if earlier == verb => Ok(None),
@@ -193,7 +200,7 @@ mod tests {
                         prop_assert_eq!(&leases.settle(lease.receipt, verb, at(now)), &expected);
                         if let Ok(Some(message)) = expected {
                             lease.settled = Some(verb);
-                            acked.push(message);
+                            if matches!(verb, Verb::Ack | Verb::Reject) { acked.push(message) } else { ready.push_back(message) }
                         }
                     }
                     (6..=8, Some(lease)) => {
@@ -210,9 +217,8 @@ mod tests {
                     (9..=12, _) => now += 1,
                     (13..=14, _) => ready.extend(leases.expire(at(now))),
                     (15, _) => {
-                        leases.clear();
+                        ready.extend(leases.clear());
                         known.iter_mut().for_each(|lease| lease.lost = true);
-                        ready = (0..MESSAGES).filter(|message| !acked.contains(message)).collect();
                     }
                     _ => {}
                 }

@@ -1,11 +1,14 @@
 //! Pulling and settling. Each queue in use has one task, which owns its channel and its leases.
 
 mod budget;
+mod dead;
 mod demand;
+mod fate;
 mod leases;
 mod queue;
 mod receipt;
 mod relocate;
+mod subscription;
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
@@ -13,13 +16,15 @@ use futures_util::future::join_all;
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::{
-    sync::{mpsc, oneshot},
+    sync::{OwnedSemaphorePermit, mpsc, oneshot},
     time::{Instant, sleep},
 };
 use tokio_util::sync::CancellationToken;
 
 pub use budget::Budget;
+pub use dead::{DeadLetter, DeadLetters, Filter, Page, Removal};
 pub use receipt::Receipt;
+pub use subscription::Subscription;
 
 use self::{
     demand::Waiter,
@@ -54,6 +59,9 @@ pub struct Leased {
 pub enum Action {
     Ack,
     Extend(Duration),
+    Nack { delay: Option<Duration>, reason: String },
+    Release,
+    Reject { reason: String },
 }
 
 /// What became of one receipt. An extended lease has a new end.
@@ -93,8 +101,18 @@ impl Consumers {
     }
 
     pub async fn pull(&self, queue: &QueueName, pull: Pull) -> Result<Vec<Leased>> {
+        self.pull_into(queue, pull, None).await
+    }
+
+    /// Each lease keeps one of `slots` until it ends.
+    async fn pull_into(
+        &self,
+        queue: &QueueName,
+        pull: Pull,
+        slots: Option<OwnedSemaphorePermit>,
+    ) -> Result<Vec<Leased>> {
         let (reply, mut answer) = oneshot::channel();
-        let waiter = Waiter::new(pull, reply);
+        let waiter = Waiter::new(pull, slots, reply);
         let ticket = waiter.ticket;
         let mut presence = Presence { task: self.start(queue, Command::Pull(waiter))?, ticket: Some(ticket) };
         let hurry = async {
@@ -118,13 +136,37 @@ impl Consumers {
         result.unwrap_or_else(|| Err(Error::shutting_down()))
     }
 
-    /// One result for each receipt, in order.
+    /// One result for each receipt, in order, once the broker has been told.
     pub async fn settle(&self, queue: &QueueName, receipts: Vec<Receipt>, action: Action) -> Vec<Settled> {
-        let (count, (reply, answer)) = (receipts.len(), oneshot::channel());
-        let command = Command::Settle { receipts, action, at: Instant::now(), reply };
+        let count = receipts.len();
+        let answers = self.ask(queue, |reply| Command::Settle { receipts, action, at: Instant::now(), reply }).await;
         // With no task for the queue there are no leases.
-        let _ = self.0.queues.lock().get(queue).map(move |task| task.send(command));
-        answer.await.unwrap_or_else(|_| vec![Err(leases::stale()); count])
+        let Some(answers) = answers else { return vec![Err(leases::stale()); count] };
+        let mut results = Vec::with_capacity(count);
+        for answer in answers {
+            results.push(answer.await.unwrap_or_else(|_| Err(leases::stale())));
+        }
+        results
+    }
+
+    pub async fn leased(&self, queue: &QueueName) -> usize {
+        self.ask(queue, Command::Count).await.unwrap_or(0)
+    }
+
+    /// The queues that are being consumed.
+    pub fn active(&self) -> Vec<QueueName> {
+        self.0.queues.lock().keys().cloned().collect()
+    }
+
+    /// Call it after purging or deleting a queue. Leases on a deleted one end.
+    pub async fn emptied(&self, queue: &QueueName, deleted: bool) {
+        self.ask(queue, |done| Command::Emptied { deleted, done }).await;
+    }
+
+    async fn ask<T>(&self, queue: &QueueName, command: impl FnOnce(oneshot::Sender<T>) -> Command) -> Option<T> {
+        let (reply, answer) = oneshot::channel();
+        self.0.queues.lock().get(queue)?.send(command(reply)).ok()?;
+        answer.await.ok()
     }
 
     /// Hands every lease back to the broker.

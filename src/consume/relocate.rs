@@ -1,14 +1,11 @@
 //! Moving a delivered message elsewhere: publish a copy, wait for its confirm, and only then ack the original.
 
-use std::{collections::VecDeque, time::Duration};
+use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
-use tokio::{
-    sync::oneshot,
-    time::{Instant, sleep, timeout},
-};
+use tokio::time::{Instant, sleep, timeout};
 
-use crate::broker::{Outcome, Outgoing, Publisher};
+use crate::broker::{Broker, Outcome, Outgoing};
 
 const AT_ONCE: usize = 256;
 /// For how long a copy that cannot be sent, or is refused, is tried again.
@@ -19,14 +16,14 @@ const AWAIT_VERDICT: Duration = Duration::from_secs(20);
 
 /// `T` is the original, which is held until its copy is confirmed or given up.
 pub struct Relocations<T> {
-    publisher: Publisher,
+    broker: Arc<Broker>,
     waiting: VecDeque<(T, Outgoing, Instant)>,
     running: FuturesUnordered<BoxFuture<'static, (T, bool)>>,
 }
 
 impl<T: Send + 'static> Relocations<T> {
-    pub fn new(publisher: Publisher) -> Self {
-        Self { publisher, waiting: VecDeque::new(), running: FuturesUnordered::new() }
+    pub fn new(broker: Arc<Broker>) -> Self {
+        Self { broker, waiting: VecDeque::new(), running: FuturesUnordered::new() }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -59,21 +56,21 @@ impl<T: Send + 'static> Relocations<T> {
         while self.running.len() < AT_ONCE
             && let Some((original, copy, give_up)) = self.waiting.pop_front()
         {
-            self.running
-                .push(send(self.publisher.clone(), copy, give_up).map(|confirmed| (original, confirmed)).boxed());
+            self.running.push(send(self.broker.clone(), copy, give_up).map(|confirmed| (original, confirmed)).boxed());
         }
     }
 }
 
-async fn send(publisher: Publisher, copy: Outgoing, give_up: Instant) -> bool {
+async fn send(broker: Arc<Broker>, copy: Outgoing, give_up: Instant) -> bool {
     let mut alone = false;
     loop {
-        let (done, outcome) = oneshot::channel();
-        publisher.send(copy.clone(), alone, |outcome| _ = done.send(outcome));
-        match timeout(AWAIT_VERDICT, outcome).await {
-            Ok(Ok(Outcome::Confirmed)) => return true,
-            Ok(Ok(outcome)) if Instant::now() < give_up => alone = outcome == Outcome::Unknown { suspect: true },
-            _ => return false,
+        match timeout(AWAIT_VERDICT, broker.place(&copy, alone)).await {
+            Ok(Outcome::Confirmed) => return true,
+            Ok(outcome) if Instant::now() < give_up => alone = outcome == Outcome::Unknown { suspect: true },
+            outcome => {
+                tracing::debug!(?outcome, "giving up on a copy");
+                return false;
+            }
         }
         sleep(TRY_EVERY).await;
     }

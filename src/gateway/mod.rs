@@ -1,21 +1,27 @@
 //! The operations as callers see them. HTTP and gRPC only translate to and from these.
 
 mod consume;
+mod dead;
 mod publish;
+mod topology;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use futures_util::future::join_all;
-use tokio::time::timeout;
+use parking_lot::Mutex;
+use tokio::{task::JoinHandle, time::timeout};
 use tokio_util::sync::CancellationToken;
 
 pub use consume::{PullRequest, Pulled, Settle};
-pub use publish::{PublishOptions, Publishing};
+pub use dead::{Paging, Removing, Selection};
+pub use publish::{PublishOptions, Published, Publishing};
+pub use topology::{LIST_NOTE, QueueState, exchange_name, queue_name};
 
 use crate::{
     broker::{Broker, Nodes},
     config::{Config, DEFAULT_BROKER, Limits},
-    consume::{Budget, Consumers},
+    consume::{Budget, Consumers, DeadLetters},
+    delay,
     error::{Code, Error, Result, quoted},
     journal::{Counts, Journal},
     message::duration::show,
@@ -37,6 +43,10 @@ struct Backend {
     broker: Arc<Broker>,
     outbox: Outbox,
     consumers: Consumers,
+    dead_letters: DeadLetters,
+    known: Mutex<topology::Known>,
+    /// The task that moves due messages.
+    mover: Mutex<Option<JoinHandle<()>>>,
 }
 
 impl Gateway {
@@ -64,7 +74,10 @@ impl Gateway {
                 recovered.contains_key(&name),
             );
             let consumers = Consumers::new(broker.clone(), budget.clone(), limits, draining.clone());
-            (name, Backend { broker, outbox, consumers })
+            let dead_letters = DeadLetters::new(broker.clone(), draining.clone());
+            let known = Mutex::new(topology::Known::new(broker.topology()));
+            let mover = Mutex::new(Some(delay::spawn(broker.clone(), draining.clone())));
+            (name, Backend { broker, outbox, consumers, dead_letters, known, mover })
         };
         Self { backends: nodes.into_iter().map(backend).collect(), limits, journal, admission, draining }
     }
@@ -99,7 +112,7 @@ impl Gateway {
         }
         join_all(outboxes().map(Outbox::stop)).await;
         self.journal.close().await;
-        let _ = timeout(HAND_BACK, join_all(self.backends.values().map(|backend| backend.consumers.close()))).await;
+        let _ = timeout(HAND_BACK, join_all(self.backends.values().map(Backend::hand_back))).await;
         join_all(self.backends.values().map(|backend| backend.broker.close())).await;
     }
 
@@ -123,6 +136,13 @@ impl Gateway {
                 .with(format!("{field}: {count} items; the limit is {} (limits.batch)", self.limits.batch))),
             _ => Ok(()),
         }
+    }
+}
+
+impl Backend {
+    async fn hand_back(&self) {
+        let mover = self.mover.lock().take();
+        tokio::join!(self.consumers.close(), self.dead_letters.close(), join_all(mover));
     }
 }
 

@@ -1,16 +1,18 @@
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use jiff::Timestamp;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout_at};
 
-use super::{Gateway, at_most};
+use super::{Backend, Gateway, at_most};
 use crate::{
-    error::Result,
-    message::{Draft, Message},
+    error::{Code, Error, Result},
+    message::{Destination, Draft, Message},
     publish::{Submission, Verdict},
 };
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
+/// A broker that takes longer to say whether a destination exists counts as down, and the message is accepted.
+const DESTINATION_CHECK: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub struct PublishOptions {
@@ -21,20 +23,41 @@ pub struct PublishOptions {
     pub respond_async: bool,
 }
 
-/// Messages on their way, in the order in which the gateway was called.
+/// Messages on their way, in the order in which they were accepted.
 pub struct Publishing {
-    submission: Submission,
+    submission: Option<Submission>,
     deadline: Instant,
+    /// For each message, its due time if it is delayed, or why it was not submitted.
+    items: Vec<Result<Option<Timestamp>>>,
+}
+
+pub struct Published {
+    pub verdict: Verdict,
+    pub deliver_at: Option<Timestamp>,
+}
+
+impl From<Error> for Published {
+    fn from(error: Error) -> Self {
+        Self { verdict: Verdict::Refused(error), deliver_at: None }
+    }
 }
 
 impl Publishing {
-    pub async fn verdicts(self) -> Result<Vec<Verdict>> {
-        self.submission.verdicts(self.deadline).await
+    pub async fn all(self) -> Result<Vec<Published>> {
+        let mut verdicts = match self.submission {
+            Some(submission) => submission.verdicts(self.deadline).await?.into_iter(),
+            None => Vec::new().into_iter(),
+        };
+        let mut published = |deliver_at: Option<Timestamp>| {
+            let verdict = verdicts.next().expect("one verdict for each message submitted");
+            Published { deliver_at: verdict.id().and(deliver_at), verdict }
+        };
+        Ok(self.items.into_iter().map(|item| item.map_or_else(Published::from, &mut published)).collect())
     }
 
     /// For a single message.
-    pub async fn verdict(self) -> Verdict {
-        self.verdicts().await.map_or_else(Verdict::Refused, |mut verdicts| verdicts.swap_remove(0))
+    pub async fn one(self) -> Published {
+        self.all().await.map_or_else(Published::from, |mut all| all.swap_remove(0))
     }
 }
 
@@ -43,26 +66,34 @@ impl Gateway {
         DEFAULT_TIMEOUT.min(self.limits.timeout)
     }
 
-    pub fn publish(&self, draft: Draft, options: &PublishOptions) -> Result<Publishing> {
-        self.submit(vec![draft.validate(self.limits.message(), Timestamp::now())?], options)
+    pub async fn publish(&self, draft: Draft, options: &PublishOptions) -> Result<Publishing> {
+        self.submit(vec![draft.validate(self.limits.message(), Timestamp::now())?], options).await
     }
 
     /// If one message is invalid, none is accepted.
-    pub fn publish_batch(
+    pub async fn publish_batch(
         &self,
         drafts: impl ExactSizeIterator<Item = Result<Draft>>,
         options: &PublishOptions,
     ) -> Result<Publishing> {
         self.check_count("messages", drafts.len())?;
-        let now = Timestamp::now();
-        let validate = |(index, draft): (usize, Result<Draft>)| {
+        // Headers that a request shares among its messages can make it far larger in memory than on the wire.
+        let (now, mut room) = (Timestamp::now(), 2 * self.limits.request.as_u64() as usize + 1024 * drafts.len());
+        let mut messages = Vec::with_capacity(drafts.len());
+        for (index, draft) in drafts.enumerate() {
             let message = draft.and_then(|draft| draft.validate(self.limits.message(), now));
-            message.map_err(|error| error.at(format_args!("messages[{index}]")))
-        };
-        self.submit(drafts.enumerate().map(validate).collect::<Result<_>>()?, options)
+            let message = message.map_err(|error| error.at(format_args!("messages[{index}]")))?;
+            room = room.checked_sub(message.weight()).ok_or_else(|| {
+                Code::TooLarge.with(
+                    "messages: with their headers they take over twice limits.request in memory; send fewer at once",
+                )
+            })?;
+            messages.push(message);
+        }
+        self.submit(messages, options).await
     }
 
-    fn submit(&self, messages: Vec<Message>, options: &PublishOptions) -> Result<Publishing> {
+    async fn submit(&self, mut messages: Vec<Message>, options: &PublishOptions) -> Result<Publishing> {
         let backend = self.backend(&options.broker)?;
         let timeout = match (options.timeout, options.deadline) {
             (Some(timeout), _) => at_most("timeout", timeout, self.limits.timeout)?,
@@ -70,10 +101,40 @@ impl Gateway {
             (None, None) => self.default_timeout(),
         };
         let deadline = Instant::now() + timeout;
+        let deadline = options.deadline.map_or(deadline, |given| given.min(deadline));
+
+        let missing = backend.missing_destinations(&messages, deadline).await;
+        let refusal = |message: &Message| message.deliver_at.and(missing.get(&message.destination));
+        let items =
+            messages.iter().map(|message| refusal(message).cloned().map_or(Ok(message.deliver_at), Err)).collect();
+        messages.retain(|message| refusal(message).is_none());
         self.admitting()?;
-        Ok(Publishing {
-            submission: backend.outbox.submit(messages, !options.respond_async)?,
-            deadline: options.deadline.map_or(deadline, |given| given.min(deadline)),
-        })
+        let submission = (!messages.is_empty()).then(|| backend.outbox.submit(messages, !options.respond_async));
+        Ok(Publishing { submission: submission.transpose()?, deadline, items })
+    }
+}
+
+impl Backend {
+    /// A delayed message is confirmed by a wait queue, which says nothing about its destination.
+    async fn missing_destinations(&self, messages: &[Message], deadline: Instant) -> BTreeMap<Destination, Error> {
+        let mut delayed: Vec<&Destination> =
+            messages.iter().filter_map(|it| it.deliver_at.and(Some(&it.destination))).collect();
+        let mut missing = BTreeMap::new();
+        if delayed.is_empty() {
+            return missing;
+        }
+        delayed.sort();
+        delayed.dedup();
+        let check = async {
+            for destination in delayed {
+                match self.broker.find(destination).await {
+                    Err(error) if error.code == Code::BrokerUnavailable => break,
+                    Err(error) => drop(missing.insert(destination.clone(), error)),
+                    Ok(()) => {}
+                }
+            }
+        };
+        let _ = timeout_at(deadline.min(Instant::now() + DESTINATION_CHECK), check).await;
+        missing
     }
 }

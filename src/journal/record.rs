@@ -80,6 +80,8 @@ pub struct Record {
     /// Empty on disk when the body is in chunks.
     #[prost(bytes = "bytes", tag = "13")]
     pub body: Bytes,
+    #[prost(int64, optional, tag = "14")]
+    deliver_at_ms: Option<i64>,
 }
 
 /// A [`Record`] read without its properties and body.
@@ -171,6 +173,7 @@ impl Record {
         Self {
             routing_key: String::from(&*message.routing_key),
             accepted_at_ms: message.accepted_at.as_millisecond(),
+            deliver_at_ms: message.deliver_at.map(Timestamp::as_millisecond),
             ttl_ms: message.ttl.map(|ttl| ttl.as_millis() as u64),
             content_type: text(&properties.content_type),
             content_encoding: text(&properties.content_encoding),
@@ -205,6 +208,7 @@ impl Record {
             },
             ttl: self.ttl_ms.map(Duration::from_millis),
             accepted_at: Timestamp::from_millisecond(self.accepted_at_ms).map_err(damaged)?,
+            deliver_at: self.deliver_at_ms.map(Timestamp::from_millisecond).transpose().map_err(damaged)?,
             body: self.body,
         })
     }
@@ -256,6 +260,7 @@ mod tests {
                     content_type, content_encoding, message_id, correlation_id, reply_to, kind, priority, headers,
                 },
                 ttl: ttl.map(Duration::from_millis),
+                deliver_at: ttl.map(|millis| Timestamp::from_millisecond(millis as i64).unwrap()),
                 ..sample("orders", body)
             };
             let bytes = encode(&Record::new("eu", &message));

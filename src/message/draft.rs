@@ -8,7 +8,7 @@ use jiff::Timestamp;
 
 use super::{
     Destination, ExchangeName, HEADER_PREFIX, Headers, Message, Properties, QueueName, ShortText, Value, duration,
-    is_gateway_header, name::DIRECT_REPLY_TO, value::table_size,
+    is_gateway_header, later, name::DIRECT_REPLY_TO, until, value::table_size, whole_millis,
 };
 use crate::error::{Code, Error, Result, quoted};
 
@@ -26,6 +26,8 @@ pub struct Draft {
     pub kind: String,
     pub priority: Option<u32>,
     pub ttl: Option<Duration>,
+    pub delay: Option<Duration>,
+    pub deliver_at: Option<Timestamp>,
     pub headers: Headers,
     pub body: Bytes,
 }
@@ -35,6 +37,7 @@ pub struct MessageLimits {
     pub body: ByteSize,
     pub headers: ByteSize,
     pub header_depth: usize,
+    pub delay: Duration,
 }
 
 impl Draft {
@@ -54,6 +57,7 @@ impl Draft {
         let priority = self.priority.map(u8::try_from).transpose();
         Ok(Message {
             destination: self.destination()?,
+            deliver_at: self.due(limits.delay, now)?,
             routing_key: optional("routing_key", &self.routing_key)?.unwrap_or_default(),
             properties: Properties {
                 content_type: optional("content_type", &self.content_type)?,
@@ -71,6 +75,21 @@ impl Draft {
         })
     }
 
+    fn due(&self, limit: Duration, now: Timestamp) -> Result<Option<Timestamp>> {
+        let (field, delay) = match (self.delay, self.deliver_at) {
+            (Some(_), Some(_)) => return Err(Error::invalid("give delay or deliver_at, not both")),
+            (_, Some(time)) => ("deliver_at", until(time, now)),
+            (delay, _) => ("delay", delay.unwrap_or_default()),
+        };
+        if delay > limit {
+            return Err(Error::invalid(format!(
+                "{field}: it is more than {} ahead (limits.delay)",
+                duration::show(limit)
+            )));
+        }
+        Ok((!delay.is_zero()).then(|| whole_millis(later(now, delay))))
+    }
+
     fn destination(&self) -> Result<Destination> {
         match (self.queue.as_str(), self.exchange.as_str()) {
             ("", "") => Err(Error::invalid("give a queue or an exchange")),
@@ -85,7 +104,9 @@ impl Draft {
 }
 
 fn optional(field: &str, text: &str) -> Result<Option<ShortText>> {
-    (!text.is_empty()).then(|| ShortText::new(text).map_err(|error| error.at(field))).transpose()
+    (!text.is_empty())
+        .then(|| check_text(text).and_then(|()| ShortText::new(text)).map_err(|error| error.at(field)))
+        .transpose()
 }
 
 fn within(field: &str, size: usize, limit: ByteSize) -> Result<()> {
@@ -106,15 +127,24 @@ fn check_name(name: &str) -> Result<()> {
     }
 }
 
+/// Checks that text can be sent as an AMQP short string.
+pub fn check_text(text: &str) -> Result<()> {
+    if text.len() > ShortText::MAX_BYTES {
+        return ShortText::new(text).map(drop);
+    }
+    if text.contains('\0') { Err(Error::invalid("AMQP does not allow a NUL character here")) } else { Ok(()) }
+}
+
 /// Checks that a queue's, exchange's or binding's arguments can be sent.
 pub fn check_table(table: &Headers) -> Result<()> {
+    if table_size(table) > 4096 {
+        return Err(Code::TooLarge.with("the limit is 4 KiB"));
+    }
     table.iter().try_for_each(|(name, value)| check_field(name, value, 1, 16))
 }
 
 fn check_field(name: &str, value: &Value, depth: usize, max_depth: usize) -> Result<()> {
-    if name.len() > ShortText::MAX_BYTES {
-        return Err(Error::invalid(format!("a name is {} bytes long; the limit is 255 bytes", name.len())));
-    }
+    check_text(name).map_err(|error| error.at("a name"))?;
     if depth > max_depth {
         return Err(Code::TooLarge.with(format!("nested deeper than {max_depth} levels (limits.header_depth)")));
     }
@@ -136,7 +166,8 @@ mod tests {
 
     use super::*;
 
-    const LIMITS: MessageLimits = MessageLimits { body: ByteSize(64), headers: ByteSize(4096), header_depth: 4 };
+    const LIMITS: MessageLimits =
+        MessageLimits { body: ByteSize(64), headers: ByteSize(4096), header_depth: 4, delay: duration::YEAR };
 
     fn check(draft: Draft) -> Result<Message> {
         Draft { exchange: "events".into(), ..draft }.validate(LIMITS, Timestamp::UNIX_EPOCH)
@@ -159,6 +190,13 @@ mod tests {
             });
             let result = check(Draft { headers: [("h".into(), nested)].into(), ..Draft::default() });
             prop_assert_eq!(result.is_ok(), wrappers.len() < LIMITS.header_depth);
+        }
+
+        #[test]
+        fn a_due_time_is_never_rounded_down(nanos in 0..5_000_000u64) {
+            let delay = Duration::from_nanos(nanos);
+            let due = check(Draft { delay: Some(delay), ..Draft::default() }).unwrap().deliver_at;
+            prop_assert_eq!(due.map(Timestamp::as_nanosecond), (nanos > 0).then(|| nanos.next_multiple_of(1_000_000).into()));
         }
 
         #[test]

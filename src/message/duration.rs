@@ -26,8 +26,15 @@ pub fn parse(text: &str) -> Result<Duration> {
     }
 }
 
-pub fn show(duration: Duration) -> impl fmt::Display {
-    humantime::format_duration(duration - Duration::from_nanos((duration.subsec_nanos() % 1_000_000).into()))
+pub fn show(duration: Duration) -> String {
+    // humantime would write months and years, whose lengths are anyone's guess.
+    let (days, millis) = (duration.as_secs() / 86_400, duration.as_millis() % 86_400_000);
+    let rest = humantime::format_duration(Duration::from_millis(millis as u64));
+    match (days, millis) {
+        (0, _) => rest.to_string(),
+        (_, 0) => format!("{days}d"),
+        _ => format!("{days}d {rest}"),
+    }
 }
 
 /// For `#[serde(deserialize_with)]`.

@@ -1,9 +1,11 @@
 //! Validated domain types. Input is parsed into them once, at the edge.
 
+mod death;
 mod draft;
 pub mod duration;
 mod id;
 mod name;
+pub mod time;
 mod value;
 
 use std::time::Duration;
@@ -11,10 +13,11 @@ use std::time::Duration;
 use bytes::Bytes;
 use jiff::Timestamp;
 
-pub use draft::{Draft, MessageLimits, check_table};
+pub use death::{Cause, Death};
+pub use draft::{Draft, MessageLimits, check_table, check_text};
 pub use id::MessageId;
 pub use name::{Destination, ExchangeName, QueueName, ShortText};
-pub use value::{Headers, Value, headers_from_json, headers_to_json, table_size};
+pub use value::{Headers, Value, headers_from_json, headers_to_json};
 
 /// Header names with this prefix belong to the gateway.
 pub const HEADER_PREFIX: &str = "consign-";
@@ -28,6 +31,8 @@ pub struct Message {
     pub properties: Properties,
     pub ttl: Option<Duration>,
     pub accepted_at: Timestamp,
+    /// Set only if it was in the future at acceptance.
+    pub deliver_at: Option<Timestamp>,
     pub body: Bytes,
 }
 
@@ -45,18 +50,23 @@ pub struct Properties {
 
 impl Message {
     pub fn expires_at(&self) -> Option<Timestamp> {
-        self.ttl.map(|ttl| later(self.accepted_at, ttl))
+        self.ttl.map(|ttl| later(self.deliver_at.unwrap_or(self.accepted_at), ttl))
     }
 
     /// What the message counts for against memory bounds, in bytes.
     pub fn weight(&self) -> usize {
         const BOOKKEEPING: usize = 512;
-        BOOKKEEPING + self.body.len() + value::table_size(&self.properties.headers)
+        BOOKKEEPING + self.body.len() + value::footprint(&self.properties.headers)
     }
 }
 
 pub fn later(time: Timestamp, by: Duration) -> Timestamp {
     time.checked_add(by).unwrap_or(Timestamp::MAX)
+}
+
+/// Rounded up, because headers and the journal keep milliseconds and a message must never be early.
+pub fn whole_millis(time: Timestamp) -> Timestamp {
+    Timestamp::from_millisecond(later(time, Duration::from_nanos(999_999)).as_millisecond()).unwrap_or(time)
 }
 
 /// Zero once `time` has passed.
@@ -81,6 +91,7 @@ pub mod tests {
             routing_key: ShortText::default(),
             properties: Properties::default(),
             ttl: None,
+            deliver_at: None,
             accepted_at: Timestamp::from_millisecond(1_700_000_000_123).unwrap(),
             body: body.into(),
         }

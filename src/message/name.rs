@@ -10,6 +10,8 @@ pub const DIRECT_REPLY_TO: &str = "amq.rabbitmq.reply-to";
 /// Queues and exchanges with this prefix belong to the gateway.
 const RESERVED_PREFIX: &str = "consign.";
 
+const DUE: &str = "consign.due";
+
 /// Text that fits an AMQP short string.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ShortText(Arc<str>);
@@ -57,6 +59,20 @@ impl QueueName {
             return Err(Error::invalid("direct reply-to cannot be confirmed; reply to an ordinary queue"));
         }
         name(text).map(Self)
+    }
+
+    /// Where every wait ends.
+    pub fn due() -> Self {
+        Self(ShortText(DUE.into()))
+    }
+
+    pub fn wait(level: u32) -> Self {
+        Self(ShortText(format!("{RESERVED_PREFIX}wait.{level}").into()))
+    }
+
+    /// Also accepts [`Self::due`], which operators may inspect although nobody may publish to it or consume from it.
+    pub fn inspectable(text: &str) -> Result<Self> {
+        if text == DUE { Ok(Self::due()) } else { Self::new(text) }
     }
 
     /// Where this queue's dead letters go. It fails when the name leaves no room for the suffix.

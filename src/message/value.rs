@@ -77,6 +77,18 @@ pub fn table_size(table: &Headers) -> usize {
     4 + table.iter().map(|(name, value)| 1 + name.len() + value.size()).sum::<usize>()
 }
 
+/// Roughly what `table` takes in memory, where even a null has a size.
+pub fn footprint(table: &Headers) -> usize {
+    fn values(value: &Value) -> usize {
+        1 + match value {
+            Value::List(items) => items.iter().map(values).sum(),
+            Value::Table(table) => table.values().map(values).sum(),
+            _ => 0,
+        }
+    }
+    table_size(table) + 128 * table.values().map(values).sum::<usize>()
+}
+
 pub fn headers_from_json(fields: Map<String, Json>) -> Result<Headers> {
     let convert = |(name, json): (String, Json)| match Value::from_json(json) {
         Ok(value) => Ok((name, value)),

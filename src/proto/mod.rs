@@ -28,7 +28,11 @@ pub fn timestamp(time: Timestamp) -> prost_types::Timestamp {
     prost_types::Timestamp { seconds: time.as_second(), nanos: time.subsec_nanosecond() }
 }
 
-pub fn time(stamp: prost_types::Timestamp) -> Result<Timestamp> {
+pub fn optional_time(field: &str, stamp: Option<prost_types::Timestamp>) -> Result<Option<Timestamp>> {
+    stamp.map(time).transpose().map_err(|error| error.at(field))
+}
+
+fn time(stamp: prost_types::Timestamp) -> Result<Timestamp> {
     let valid = (0..1_000_000_000).contains(&stamp.nanos).then(|| Timestamp::new(stamp.seconds, stamp.nanos).ok());
     valid.flatten().ok_or_else(|| Error::invalid("the timestamp is out of range"))
 }
@@ -98,6 +102,8 @@ impl TryFrom<v1::Message> for Draft {
             kind: message.r#type,
             priority: message.priority,
             ttl: duration("ttl", message.ttl)?,
+            delay: duration("delay", message.delay)?,
+            deliver_at: optional_time("deliver_at", message.deliver_at)?,
             headers: headers(message.headers)?,
             body: message.body,
         })

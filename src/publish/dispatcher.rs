@@ -186,7 +186,10 @@ impl Dispatcher {
         let error = Code::MessageExpired.with("the message's ttl ran out before the broker could take it");
         if held.maybe_delivered || !self.refuse(id, error) {
             tracing::warn!(%id, to = %held.message.destination, "a message's ttl ran out in the journal; it is not sent");
-            self.waiters.remove(&id);
+            self.give_up(
+                id,
+                "an earlier send may have been delivered, and the ttl ran out before another could be made".into(),
+            );
             self.journal.remove(id);
         }
     }
@@ -218,6 +221,12 @@ impl Dispatcher {
         told
     }
 
+    fn give_up(&mut self, id: MessageId, why: String) {
+        if let Some(waiter) = self.waiters.remove(&id) {
+            let _ = waiter.send(Decision::GivenUp(why));
+        }
+    }
+
     fn fail(&mut self, id: MessageId, error: &Error) {
         let held = self.let_go(id);
         let (attempts, now, to) = (held.failed_attempts + 1, Timestamp::now(), &held.message.destination);
@@ -229,7 +238,10 @@ impl Dispatcher {
         } else {
             let broker = &*self.broker;
             tracing::error!(%id, broker, %to, attempts, %error, "message parked: it stays in the journal and is not retried");
-            self.waiters.remove(&id);
+            self.give_up(
+                id,
+                format!("the message may have reached a queue, so the gateway keeps it, parked, after this: {error}"),
+            );
         }
     }
 

@@ -31,6 +31,8 @@ pub enum Verdict {
 /// Sending one succeeds only while the caller still listens, which settles the race with its deadline.
 pub(super) enum Decision {
     Confirmed,
+    /// The gateway will not send it again, for this reason.
+    GivenUp(String),
     /// It holds once `removed` fires.
     Refused {
         error: Error,
@@ -105,6 +107,7 @@ impl Submission {
                         removed.await.map_err(|_| outcome_unknown())?;
                         Verdict::Refused(error)
                     }
+                    Some(Decision::GivenUp(why)) => Verdict::Unconfirmed(id, Code::ConfirmTimeout.with(why)),
                     None => Verdict::Unconfirmed(id, confirm_timeout()),
                 });
             }

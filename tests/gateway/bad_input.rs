@@ -32,6 +32,12 @@ async fn a_bad_query_or_header_is_named() {
         ("/v1/queues/q/messages?broker=eu".into(), "\"eu\""),
         ("/v1/queues/a%0Ab/messages".into(), "control character"),
         ("/v1/queues/%FF/messages".into(), "UTF-8"),
+        ("/v1/queues/q/messages?correlation_id=a%00b".into(), "correlation_id: AMQP does not allow a NUL"),
+        ("/v1/exchanges/e/messages?routing_key=%00".into(), "routing_key: AMQP does not allow a NUL"),
+        ("/v1/queues/q/messages?delay=367d".into(), "limits.delay"),
+        ("/v1/queues/q/messages?deliver_at=9999-01-01T00:00:00Z".into(), "limits.delay"),
+        ("/v1/queues/q/messages?deliver_at=2030-01-01T00:00:00".into(), "offset"),
+        ("/v1/queues/q/messages?delay=1s&deliver_at=2020-01-01T00:00:00Z".into(), "not both"),
         ("/v1/queues/q/pull?max=1".into(), "max"),
     ] {
         gateway.post(&path, &[], "").await.problem(400, "invalid-request", names);
@@ -46,6 +52,7 @@ async fn a_bad_query_or_header_is_named() {
         ("Consign-Headers", "tenant=a".into(), 400, "Consign-Headers"),
         ("Consign-Headers", json!({"t": {&long: 1}}).to_string(), 400, "255 bytes"),
         ("Consign-Headers", json!({"big": "x".repeat(200_000)}).to_string(), 413, "limits.headers"),
+        ("Consign-Headers", json!({"t": [{"a\0": 1}]}).to_string(), 400, "NUL"),
         ("Consign-Headers", deep, 413, "limits.header_depth"),
         ("Content-Type", long.clone(), 400, "content_type"),
         ("Idempotency-Key", "k".into(), 400, "Idempotency-Key"),
@@ -95,6 +102,12 @@ async fn bad_json_is_named_and_one_bad_item_stops_its_whole_batch() {
         ("queues/q/pull", r#"{"max": 0}"#, "max"),
         ("queues/q/pull", r#"{"max": 1001}"#, "limits.batch"),
         ("queues/q/pull", r#"{"visibility": 0}"#, "visibility"),
+        ("queues/q/nack", r#"{"receipts": ["r"], "delay": "400d"}"#, "limits.delay"),
+        ("queues/q/dead/discard", "", "all: true"),
+        ("queues/q/dead/discard", r#"{"ids": []}"#, "ids"),
+        ("queues/q/dead/discard", r#"{"all": true, "cause": "expired"}"#, "all:"),
+        ("queues/q/dead/redrive", r#"{"header": "tenant"}"#, "header_value"),
+        ("queues/q/purge", r#"{"if_unused": true}"#, "if_unused"),
         ("queues/q/ack", r#"{"receipt": "r"}"#, "receipt"),
         ("queues/q/ack", r#"{"receipts": ["r"]}"#, "not a receipt"),
     ] {
@@ -110,6 +123,15 @@ async fn what_is_too_large_names_its_limit() {
     gateway.post("/v1/publish", &[], vec![b' '; (16 << 20) + 1]).await.problem(413, "too-large", "limits.request");
     let large = json!({"messages": [{"queue": "q", "body": "x".repeat((4 << 20) + 1)}]});
     gateway.json("/v1/publish", large).await.problem(413, "too-large", "limits.body");
+    let (nulls, batch) = (
+        json!({"h": vec![(); 20_000]}).to_string(),
+        json!({"messages": vec![json!({"queue": "q", "body": ""}); 1000]}),
+    );
+    gateway.post("/v1/publish", &[("Consign-Headers", &nulls)], batch.to_string()).await.problem(
+        413,
+        "too-large",
+        "in memory",
+    );
     let many = json!({"messages": vec![json!({"queue": "q", "body": ""}); 1001]});
     gateway.json("/v1/publish", many).await.problem(413, "too-large", "limits.batch");
     assert_eq!(gateway.leftovers().await, 0);

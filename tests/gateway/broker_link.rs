@@ -159,7 +159,7 @@ async fn a_caller_who_waits_through_an_outage_gets_the_real_verdict() {
     let (proxy, name) = (Proxy::start().await, unique("patient"));
     let gateway = Setup::on(&proxy.url()).toml(&routed(&name)).start().await;
     proxy.cut();
-    eventually("both links are down", async || gateway.log().matches("the link is down").count() == 2).await;
+    eventually("every link is down", async || gateway.log().matches("the link is down").count() == 3).await;
     let messages =
         json!([{"queue": name, "body": ""}, {"exchange": name, "body": ""}, {"queue": name, "body": "", "ttl": "1ms"}]);
     let reopen = async {
@@ -286,4 +286,32 @@ async fn a_memory_alarm_gives_pending_while_pull_and_ack_go_on() {
     amqp.counts("q", 4).await;
     assert_eq!(gateway.leftovers().await, 0);
     assert_eq!(amqp.take_all("q").await.iter().map(gateway_id).collect::<Vec<_>>(), accepted);
+}
+
+#[tokio::test]
+async fn the_first_publish_to_an_exchange_that_has_gone_is_refused() {
+    let name = unique("gone");
+    let gateway = Setup::new().toml(&routed(&name)).start().await;
+    let path = format!("/v1/exchanges/{name}/messages?routing_key=routed");
+    gateway.post(&path, &[], "x").await.expect(201);
+    Amqp::shared().await.channel.exchange_delete(name.as_str().into(), Default::default()).await.unwrap();
+    gateway.post(&path, &[], "x").await.problem(404, "exchange-not-found", &name);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn once_a_routing_key_has_been_forbidden_such_keys_disturb_nobody() {
+    let name = unique("topic");
+    let gateway = Setup::new().toml(&routed(&name).replace("direct", "topic")).start().await;
+    Node::shared().ctl(&["set_topic_permissions", "guest", &name, "^routed$", ".*"]).await;
+    let forbidden = async |n: usize| {
+        let path = format!("/v1/exchanges/{name}/messages?routing_key=no{n}&timeout=20s");
+        gateway.post(&path, &[], "x").await.problem(403, "forbidden", "topic");
+    };
+    forbidden(0).await;
+    let healthy = healthy_load(&gateway, &name);
+    for n in 1..5 {
+        healthy.advance(100).await;
+        forbidden(n).await;
+    }
+    assert_undisturbed(healthy, &name).await;
 }

@@ -8,10 +8,6 @@ use tokio::{io::AsyncWriteExt, net::TcpStream};
 
 use crate::support::*;
 
-fn bodies(messages: &[Value]) -> Vec<&str> {
-    messages.iter().map(|message| text(&message["body"])).collect()
-}
-
 #[tokio::test]
 async fn a_pull_straight_after_a_confirm_returns_the_message() {
     for kind in ["quorum", "classic"] {
@@ -124,6 +120,8 @@ async fn acks_ride_on_a_pull_and_a_failed_one_leases_nothing() {
     gateway.fill(&queue, 3).await;
     let first = gateway.pull_one(&queue, "5m").await;
     let second = gateway.pull(&queue, json!({"ack": [first["receipt"]]})).await;
+    let only_acked = gateway.on(&queue, "pull", json!({"ack": [first["receipt"]], "visibility": "20h"})).await;
+    assert_eq!(only_acked.problem(400, "lease-too-long", "")["results"], json!([{"receipt": first["receipt"]}]));
     gateway.settle(&queue, "extend", &[first]).await.expect(410);
 
     let answer = gateway.on(&queue, "pull", json!({"ack": [second[0]["receipt"], "0".repeat(32), "junk"]})).await;

@@ -180,7 +180,7 @@ async fn on_a_disk_that_something_else_filled_replay_goes_on() {
     assert!(fill_journal(&gateway, &queue, "journal.min_free").await.is_empty());
 
     proxy.open();
-    eventually("the links are up", async || gateway.log().matches("\"connected\"").count() == 2).await;
+    eventually("the links are up", async || gateway.log().matches("\"connected\"").count() == 3).await;
     Amqp::shared().await.counts(&queue, 30).await;
     let mut gateway = gateway;
     gateway.stop().await;

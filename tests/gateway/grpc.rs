@@ -1,7 +1,6 @@
 //! What is particular to gRPC: statuses, deadlines, streams, health and reflection.
 
 use std::{
-    collections::HashMap,
     sync::{
         Arc,
         atomic::{AtomicUsize, Ordering},
@@ -12,13 +11,12 @@ use std::{
 use futures_util::{StreamExt, stream};
 use pb::header_value::Kind;
 use prost::Message as _;
-use tonic::{Code, Request, Status};
+use tonic::{Code, Request};
 use tonic_health::pb::{HealthCheckRequest, health_check_response::ServingStatus, health_client::HealthClient};
 use tonic_reflection::pb::v1::{
     ServerReflectionRequest, server_reflection_client::ServerReflectionClient,
     server_reflection_request::MessageRequest, server_reflection_response::MessageResponse,
 };
-use tonic_types::StatusExt;
 
 use crate::support::*;
 
@@ -28,15 +26,6 @@ fn to(queue: &str, body: &str) -> pb::Message {
 
 fn one(message: pb::Message) -> pb::PublishRequest {
     pb::PublishRequest { message: Some(message), ..Default::default() }
-}
-
-/// Checks the status and returns its `ErrorInfo`'s metadata.
-#[track_caller]
-pub fn failure<T: std::fmt::Debug>(result: Result<T, Status>, code: Code, reason: &str) -> HashMap<String, String> {
-    let status = result.unwrap_err();
-    let info = status.get_details_error_info().unwrap_or_else(|| panic!("{status} has no ErrorInfo"));
-    assert_eq!((status.code(), info.reason.as_str()), (code, reason), "{status}");
-    info.metadata
 }
 
 #[tokio::test]

@@ -60,10 +60,8 @@ async fn the_topology_is_declared_again_after_a_reconnect() {
 
 #[tokio::test]
 async fn brokers_are_kept_apart() {
-    let (node, queue, vhost) = (Node::shared(), unique("same"), unique("vhost"));
-    node.ctl(&["add_vhost", &vhost]).await;
-    node.ctl(&["set_permissions", "-p", &vhost, "guest", ".*", ".*", ".*"]).await;
-    let setup = Setup::new().set("brokers.eu.urls", &node.url().replace("%2f", &vhost));
+    let queue = unique("same");
+    let setup = Setup::new().set("brokers.eu.urls", &Node::shared().vhost().await);
     let setup = setup.set("brokers.down.urls", &Proxy::dead_url().await);
     let gateway =
         setup.toml(&format!("[[queues]]\nname = '{queue}'\n[[queues]]\nname = '{queue}'\nbroker = 'eu'")).start().await;

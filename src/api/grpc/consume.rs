@@ -1,15 +1,17 @@
+use futures_util::{
+    StreamExt,
+    stream::{self, BoxStream},
+};
 use tonic::{Request, Response, Status};
 
-use super::{Service, deadline, status};
+use super::{MAX_ANSWER_BYTES, Service, deadline, status};
 use crate::{
+    broker::Received,
     consume::{Leased, Settled},
     gateway::{PullRequest, Pulled, Settle},
     message::ShortText,
     proto::{self, v1},
 };
-
-/// gRPC clients refuse an answer above 4 MiB by default, and its leases would then run out unseen.
-const MAX_PULL_BYTES: usize = 3 << 20;
 
 #[tonic::async_trait]
 impl v1::consume_service_server::ConsumeService for Service {
@@ -17,13 +19,14 @@ impl v1::consume_service_server::ConsumeService for Service {
         let (deadline, request) = (deadline(request.metadata()), request.into_inner());
         let pull = PullRequest {
             max: Some(request.max).filter(|max| *max > 0),
-            max_bytes: MAX_PULL_BYTES,
+            max_bytes: MAX_ANSWER_BYTES,
             wait: proto::duration("wait", request.wait)?,
             deadline,
             visibility: proto::duration("visibility", request.visibility)?,
         };
         let leases = match self.0.pull(&request.broker, &request.queue, pull, &request.ack).await? {
             Pulled::Messages(leases) => leases,
+            Pulled::OnlyAcked(error) => return Err(status::with_facts(&error, [("acked".into(), "true".into())])),
             Pulled::AckFailed(results) => {
                 settled("ack", request.ack, &results, "AckResponse", |results| v1::AckResponse { results })?;
                 Vec::new()
@@ -44,6 +47,45 @@ impl v1::consume_service_server::ConsumeService for Service {
         let results = self.0.settle(&broker, &queue, &receipts, how).await?;
         settled("receipts", receipts, &results, "ExtendResponse", |results| v1::ExtendResponse { results })
     }
+
+    async fn nack(&self, request: Request<v1::NackRequest>) -> Result<Response<v1::NackResponse>, Status> {
+        let v1::NackRequest { queue, broker, receipts, delay, reason } = request.into_inner();
+        let how = Settle::Nack { delay: proto::duration("delay", delay)?, reason };
+        let results = self.0.settle(&broker, &queue, &receipts, how).await?;
+        settled("receipts", receipts, &results, "NackResponse", |results| v1::NackResponse { results })
+    }
+
+    async fn release(&self, request: Request<v1::ReleaseRequest>) -> Result<Response<v1::ReleaseResponse>, Status> {
+        let v1::ReleaseRequest { queue, broker, receipts } = request.into_inner();
+        let results = self.0.settle(&broker, &queue, &receipts, Settle::Release).await?;
+        settled("receipts", receipts, &results, "ReleaseResponse", |results| v1::ReleaseResponse { results })
+    }
+
+    async fn reject(&self, request: Request<v1::RejectRequest>) -> Result<Response<v1::RejectResponse>, Status> {
+        let v1::RejectRequest { queue, broker, receipts, reason } = request.into_inner();
+        let results = self.0.settle(&broker, &queue, &receipts, Settle::Reject { reason }).await?;
+        settled("receipts", receipts, &results, "RejectResponse", |results| v1::RejectResponse { results })
+    }
+
+    type SubscribeStream = BoxStream<'static, Result<v1::SubscribeResponse, Status>>;
+
+    async fn subscribe(
+        &self,
+        request: Request<v1::SubscribeRequest>,
+    ) -> Result<Response<Self::SubscribeStream>, Status> {
+        let v1::SubscribeRequest { queue, broker, max_outstanding, visibility } = request.into_inner();
+        let (max, visibility) =
+            (Some(max_outstanding).filter(|max| *max > 0), proto::duration("visibility", visibility)?);
+        let pull = PullRequest { max, max_bytes: MAX_ANSWER_BYTES, wait: None, deadline: None, visibility };
+        let (subscription, first) = self.0.subscribe(&broker, &queue, pull).await?;
+        // It pulls only when the transport asks for more, so a client that stops reading stops leasing.
+        let rest =
+            stream::try_unfold(subscription, async |subscription| Ok(Some((subscription.next().await?, subscription))));
+        let batches = stream::iter((!first.is_empty()).then_some(Ok(first))).chain(rest);
+        let response =
+            |leases: Vec<Leased>| v1::SubscribeResponse { messages: leases.into_iter().map(leased).collect() };
+        Ok(batches.map(move |batch: Result<_, Status>| batch.map(response)).boxed().into())
+    }
 }
 
 fn settled<T: prost::Message>(
@@ -63,15 +105,22 @@ fn settled<T: prost::Message>(
 }
 
 fn leased(Leased { receipt, expires_at, extendable_until, message }: Leased) -> v1::LeasedMessage {
-    let text = |text: Option<ShortText>| text.as_deref().unwrap_or_default().to_owned();
-    let properties = message.properties;
     v1::LeasedMessage {
-        id: message.id.unwrap_or_default(),
         receipt: receipt.to_string(),
         attempt: message.attempt,
         redelivered: message.redelivered,
         lease_expires_at: Some(proto::timestamp(expires_at)),
         lease_extendable_until: Some(proto::timestamp(extendable_until)),
+        ..received(message)
+    }
+}
+
+/// Without the fields of a lease.
+pub fn received(message: Received) -> v1::LeasedMessage {
+    let text = |text: Option<ShortText>| text.as_deref().unwrap_or_default().to_owned();
+    let properties = message.properties;
+    v1::LeasedMessage {
+        id: message.id.unwrap_or_default(),
         body: message.body,
         content_type: text(properties.content_type),
         content_encoding: text(properties.content_encoding),
@@ -84,5 +133,6 @@ fn leased(Leased { receipt, expires_at, extendable_until, message }: Leased) -> 
         exchange: message.exchange,
         routing_key: message.routing_key,
         published_at: message.published_at.map(proto::timestamp),
+        ..Default::default()
     }
 }

@@ -1,5 +1,6 @@
 //! The gRPC services, with health and reflection.
 
+mod admin;
 mod consume;
 mod publish;
 mod status;
@@ -16,11 +17,15 @@ use crate::{
     proto::{
         DESCRIPTORS,
         v1::{
+            admin_service_server::{self, AdminServiceServer},
             consume_service_server::{self, ConsumeServiceServer},
             publish_service_server::{self, PublishServiceServer},
         },
     },
 };
+
+/// gRPC clients refuse an answer above 4 MiB by default, and any leases in it would then run out unseen.
+const MAX_ANSWER_BYTES: usize = 3 << 20;
 
 #[derive(Clone)]
 struct Service(Arc<Gateway>);
@@ -28,7 +33,12 @@ struct Service(Arc<Gateway>);
 pub async fn router(gateway: Arc<Gateway>) -> Router {
     let (reporter, health) = tonic_health::server::health_reporter();
     let report = async move |status| {
-        for name in ["", publish_service_server::SERVICE_NAME, consume_service_server::SERVICE_NAME] {
+        for name in [
+            "",
+            publish_service_server::SERVICE_NAME,
+            consume_service_server::SERVICE_NAME,
+            admin_service_server::SERVICE_NAME,
+        ] {
             reporter.set_service_status(name, status).await;
         }
     };
@@ -45,6 +55,7 @@ pub async fn router(gateway: Arc<Gateway>) -> Router {
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
     route(PublishServiceServer::new(service.clone()).max_decoding_message_size(limit))
+        .merge(route(AdminServiceServer::new(service.clone()).max_decoding_message_size(limit)))
         .merge(route(ConsumeServiceServer::new(service).max_decoding_message_size(limit)))
         .layer(axum::middleware::map_response(
             move |response| async move { status::explain_oversized(response, limit) },

@@ -13,7 +13,7 @@ use super::{Service, deadline, status};
 use crate::{
     api::refuse_idempotency_key,
     error::{Error, Result},
-    gateway::{Gateway, PublishOptions, Publishing},
+    gateway::{Gateway, PublishOptions, Published, Publishing},
     message::{Draft, Headers, Value},
     proto::{self, v1},
     publish::Verdict,
@@ -62,9 +62,14 @@ impl Call {
     }
 }
 
-fn result(verdict: &Verdict) -> v1::PublishResult {
+fn result(Published { verdict, deliver_at }: &Published) -> v1::PublishResult {
     let id = verdict.id().map(|id| id.to_string()).unwrap_or_default();
-    v1::PublishResult { id, state: verdict.state().into(), error: verdict.error().map(Into::into) }
+    v1::PublishResult {
+        id,
+        state: verdict.state().into(),
+        deliver_at: deliver_at.map(proto::timestamp),
+        error: verdict.error().map(Into::into),
+    }
 }
 
 #[tonic::async_trait]
@@ -72,14 +77,14 @@ impl v1::publish_service_server::PublishService for Service {
     async fn publish(&self, request: Request<v1::PublishRequest>) -> Result<Response<v1::PublishResponse>, Status> {
         let (call, request) = (Call::new(request.metadata())?, request.into_inner());
         let options = call.options(request.broker, request.timeout, request.respond_async)?;
-        let verdict = self.0.publish(call.draft(request.message)?, &options)?.verdict().await;
-        let v1::PublishResult { id, state, .. } = result(&verdict);
-        match verdict {
+        let published = self.0.publish(call.draft(request.message)?, &options).await?.one().await;
+        let v1::PublishResult { id, state, deliver_at, .. } = result(&published);
+        match published.verdict {
             Verdict::Refused(error) => Err(error.into()),
             Verdict::Unconfirmed(_, error) => {
                 Err(status::with_facts(&error, [("id".into(), id), ("state".into(), state)]))
             }
-            _ => Ok(v1::PublishResponse { id, state }.into()),
+            _ => Ok(v1::PublishResponse { id, state, deliver_at }.into()),
         }
     }
 
@@ -90,11 +95,11 @@ impl v1::publish_service_server::PublishService for Service {
         let (call, request) = (Call::new(request.metadata())?, request.into_inner());
         let options = call.options(request.broker, request.timeout, request.respond_async)?;
         let drafts = request.messages.into_iter().map(|message| call.draft(Some(message)));
-        let verdicts = self.0.publish_batch(drafts, &options)?.verdicts().await?;
-        let response = v1::PublishBatchResponse { results: verdicts.iter().map(result).collect() };
+        let published = self.0.publish_batch(drafts, &options).await?.all().await?;
+        let response = v1::PublishBatchResponse { results: published.iter().map(result).collect() };
         status::all_or_first_failure(
             "messages",
-            verdicts.iter().map(Verdict::error),
+            published.iter().map(|it| it.verdict.error()),
             ("PublishBatchResponse", response),
         )
     }
@@ -119,7 +124,7 @@ async fn pipeline(
     mut requests: Streaming<v1::PublishStreamRequest>,
     answers: mpsc::Sender<Result<v1::PublishStreamResponse, Status>>,
 ) {
-    let mut pending: FuturesUnordered<BoxFuture<(u64, usize, Verdict)>> = FuturesUnordered::new();
+    let mut pending: FuturesUnordered<BoxFuture<(u64, usize, Published)>> = FuturesUnordered::new();
     let mut pending_bytes = 0;
     let mut draining = std::pin::pin!(gateway.draining());
     let mut end: Option<Result<(), Status>> = None;
@@ -128,17 +133,17 @@ async fn pipeline(
         tokio::select! {
             Some((sequence, bytes, verdict)) = pending.next() => {
                 pending_bytes -= bytes;
-                let v1::PublishResult { id, state, error } = result(&verdict);
-                if answers.send(Ok(v1::PublishStreamResponse { sequence, id, state, error })).await.is_err() {
+                let v1::PublishResult { id, state, error, deliver_at } = result(&verdict);
+                if answers.send(Ok(v1::PublishStreamResponse { sequence, id, state, error, deliver_at })).await.is_err() {
                     return;
                 }
             }
             request = requests.message(), if room && end.is_none() => match request {
                 Ok(Some(request)) => {
                     let (sequence, bytes) = (request.sequence, request.encoded_len());
-                    let verdict = match submit(&gateway, &call, request) {
-                        Ok(publishing) => publishing.verdict().left_future(),
-                        Err(error) => ready(Verdict::Refused(error)).right_future(),
+                    let verdict = match submit(&gateway, &call, request).await {
+                        Ok(publishing) => publishing.one().left_future(),
+                        Err(error) => ready(error.into()).right_future(),
                     };
                     pending_bytes += bytes;
                     pending.push(verdict.map(move |verdict| (sequence, bytes, verdict)).boxed());
@@ -157,8 +162,8 @@ async fn pipeline(
     }
 }
 
-fn submit(gateway: &Gateway, call: &Call, request: v1::PublishStreamRequest) -> Result<Publishing> {
+async fn submit(gateway: &Gateway, call: &Call, request: v1::PublishStreamRequest) -> Result<Publishing> {
     let mut options = call.options(request.broker, request.timeout, request.respond_async)?;
     options.timeout.get_or_insert(gateway.default_timeout());
-    gateway.publish(call.draft(request.message)?, &options)
+    gateway.publish(call.draft(request.message)?, &options).await
 }

@@ -33,7 +33,7 @@ struct PullBody {
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct AckBody {
+struct ReceiptsBody {
     receipts: Vec<String>,
 }
 
@@ -42,6 +42,21 @@ struct AckBody {
 struct ExtendBody {
     receipts: Vec<String>,
     visibility: Option<Written>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct NackBody {
+    receipts: Vec<String>,
+    delay: Option<Written>,
+    reason: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct RejectBody {
+    receipts: Vec<String>,
+    reason: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -143,17 +158,42 @@ pub async fn pull(State(gateway): Shared, mut input: Input) -> Result<Response> 
             output::json(StatusCode::OK, &Messages { messages })
         }
         Pulled::AckFailed(results) => settled("ack", &ack, &results),
+        Pulled::OnlyAcked(error) => {
+            let acked = ack.iter().map(|receipt| ReceiptView { receipt, lease_expires_at: None, error: None });
+            output::results(StatusCode::OK, Some(Failure { retryable: error.code.retryable(), error }), acked.collect())
+        }
     })
 }
 
 pub async fn ack(State(gateway): Shared, input: Input) -> Result<Response> {
-    let AckBody { receipts } = input.json()?;
+    let ReceiptsBody { receipts } = input.json()?;
     settle(&gateway, input, receipts, Settle::Ack).await
 }
 
 pub async fn extend(State(gateway): Shared, input: Input) -> Result<Response> {
     let ExtendBody { receipts, visibility } = input.json()?;
     settle(&gateway, input, receipts, Settle::Extend { visibility: visibility.map(Duration::from) }).await
+}
+
+pub async fn nack(State(gateway): Shared, input: Input) -> Result<Response> {
+    let NackBody { receipts, delay, reason } = input.json()?;
+    settle(
+        &gateway,
+        input,
+        receipts,
+        Settle::Nack { delay: delay.map(Duration::from), reason: reason.unwrap_or_default() },
+    )
+    .await
+}
+
+pub async fn release(State(gateway): Shared, input: Input) -> Result<Response> {
+    let ReceiptsBody { receipts } = input.json()?;
+    settle(&gateway, input, receipts, Settle::Release).await
+}
+
+pub async fn reject(State(gateway): Shared, input: Input) -> Result<Response> {
+    let RejectBody { receipts, reason } = input.json()?;
+    settle(&gateway, input, receipts, Settle::Reject { reason: reason.unwrap_or_default() }).await
 }
 
 async fn settle(gateway: &Gateway, mut input: Input, receipts: Vec<String>, how: Settle) -> Result<Response> {

@@ -1,9 +1,11 @@
 //! The HTTP routes.
 
 mod consume;
+mod dead;
 mod input;
 mod output;
 mod publish;
+mod topology;
 
 use std::sync::Arc;
 
@@ -43,6 +45,21 @@ pub fn router(gateway: Arc<Gateway>) -> Router {
         .route("/v1/queues/{queue}/pull", post(consume::pull))
         .route("/v1/queues/{queue}/ack", post(consume::ack))
         .route("/v1/queues/{queue}/extend", post(consume::extend))
+        .route("/v1/queues/{queue}/nack", post(consume::nack))
+        .route("/v1/queues/{queue}/release", post(consume::release))
+        .route("/v1/queues/{queue}/reject", post(consume::reject))
+        .route("/v1/queues/{queue}/dead", get(dead::list))
+        .route("/v1/queues/{queue}/dead/redrive", post(dead::redrive))
+        .route("/v1/queues/{queue}/dead/discard", post(dead::discard))
+        .route("/v1/queues", get(topology::queues))
+        .route("/v1/queues/{queue}", get(topology::queue).put(topology::declare_queue).delete(topology::delete_queue))
+        .route("/v1/queues/{queue}/purge", post(topology::purge_queue))
+        .route("/v1/exchanges", get(topology::exchanges))
+        .route(
+            "/v1/exchanges/{exchange}",
+            get(topology::exchange).put(topology::declare_exchange).delete(topology::delete_exchange),
+        )
+        .route("/v1/bindings", get(topology::bindings).put(topology::declare_binding).delete(topology::delete_binding))
         .method_not_allowed_fallback(wrong_method)
         .with_state(gateway)
 }

@@ -10,8 +10,10 @@ use base64::{
     engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig},
 };
 use bytes::Bytes;
+use jiff::Timestamp;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, value::RawValue};
+use serde_with::skip_serializing_none;
 
 use super::{
     Shared,
@@ -21,8 +23,8 @@ use super::{
 use crate::{
     api::{Failure, refuse_idempotency_key},
     error::{Error, Result},
-    gateway::{Gateway, PublishOptions},
-    message::{Draft, Headers, Value, duration::Written, headers_from_json},
+    gateway::{Gateway, PublishOptions, Published},
+    message::{Draft, Headers, Value, duration::Written, headers_from_json, time::WrittenTime},
     publish::Verdict,
 };
 
@@ -44,6 +46,8 @@ struct MessageQuery {
     kind: String,
     priority: Option<u32>,
     ttl: Option<Written>,
+    delay: Option<Written>,
+    deliver_at: Option<WrittenTime>,
 }
 
 #[derive(Default, Deserialize)]
@@ -80,14 +84,16 @@ struct BatchMessage {
     kind: Option<String>,
     priority: Option<u32>,
     ttl: Option<Written>,
+    delay: Option<Written>,
+    deliver_at: Option<WrittenTime>,
 }
 
+#[skip_serializing_none]
 #[derive(Serialize)]
 struct Answer<'a> {
-    #[serde(skip_serializing_if = "Option::is_none")]
     id: Option<String>,
     state: &'static str,
-    #[serde(skip_serializing_if = "Option::is_none")]
+    deliver_at: Option<Timestamp>,
     error: Option<ItemError<'a>>,
 }
 
@@ -95,13 +101,10 @@ fn even_null<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Box<Ra
     Deserialize::deserialize(deserializer).map(Some)
 }
 
-impl<'a> From<&'a Verdict> for Answer<'a> {
-    fn from(verdict: &'a Verdict) -> Self {
-        Self {
-            id: verdict.id().map(|id| id.to_string()),
-            state: verdict.state(),
-            error: verdict.error().map(Into::into),
-        }
+impl<'a> From<&'a Published> for Answer<'a> {
+    fn from(Published { verdict, deliver_at }: &'a Published) -> Self {
+        let (id, error) = (verdict.id().map(|id| id.to_string()), verdict.error().map(Into::into));
+        Self { id, state: verdict.state(), deliver_at: *deliver_at, error }
     }
 }
 
@@ -128,13 +131,15 @@ async fn single(gateway: &Gateway, input: Input<true>, destination: Draft) -> Re
         kind: query.kind,
         priority: query.priority,
         ttl: query.ttl.map(Duration::from),
+        delay: query.delay.map(Duration::from),
+        deliver_at: query.deliver_at.map(|time| time.0),
         headers: message_headers(&input)?,
         body: input.body,
         ..destination
     };
-    let verdict = gateway.publish(draft, &options)?.verdict().await;
-    let answer = Answer { error: None, ..Answer::from(&verdict) };
-    match &verdict {
+    let published = gateway.publish(draft, &options).await?.one().await;
+    let answer = Answer { error: None, ..Answer::from(&published) };
+    match &published.verdict {
         Verdict::Refused(error) => Err(error.clone()),
         Verdict::Unconfirmed(_, error) => Ok(output::problem(error, false, answer)),
         _ => Ok(with_preference(output::json(success(&options), &answer))),
@@ -150,9 +155,9 @@ pub async fn batch(State(gateway): Shared, input: Input) -> Result<Response> {
     let shared = message_headers(&input)?;
     drop(input);
     let drafts = batch.messages.into_iter().map(|message| message.into_draft(&shared));
-    let verdicts = gateway.publish_batch(drafts, &options)?.verdicts().await?;
-    let failure = Failure::of("messages", verdicts.iter().map(Verdict::error));
-    Ok(with_preference(output::results(success(&options), failure, verdicts.iter().map(Answer::from).collect())))
+    let published = gateway.publish_batch(drafts, &options).await?.all().await?;
+    let failure = Failure::of("messages", published.iter().map(|it| it.verdict.error()));
+    Ok(with_preference(output::results(success(&options), failure, published.iter().map(Answer::from).collect())))
 }
 
 fn options<const RAW: bool>(input: &Input<RAW>, broker: String, timeout: Option<Written>) -> Result<PublishOptions> {
@@ -224,6 +229,8 @@ impl BatchMessage {
             kind: self.kind.unwrap_or_default(),
             priority: self.priority,
             ttl: self.ttl.map(Duration::from),
+            delay: self.delay.map(Duration::from),
+            deliver_at: self.deliver_at.map(|time| time.0),
             headers,
             body,
         })

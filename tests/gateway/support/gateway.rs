@@ -172,6 +172,10 @@ impl Gateway {
         pb::publish_service_client::PublishServiceClient::new(self.channel().await)
     }
 
+    pub async fn admin(&self) -> pb::admin_service_client::AdminServiceClient<Channel> {
+        pb::admin_service_client::AdminServiceClient::new(self.channel().await)
+    }
+
     pub async fn consumer(&self) -> pb::consume_service_client::ConsumeServiceClient<Channel> {
         pb::consume_service_client::ConsumeServiceClient::new(self.channel().await)
     }

@@ -72,6 +72,27 @@ impl Http {
         self.attempt("POST", path, headers, body.into()).await.expect("no answer")
     }
 
+    pub async fn send(&self, method: &str, path: &str, body: Value) -> Answer {
+        self.attempt(method, path, &[], body.to_string().into()).await.expect("no answer")
+    }
+
+    /// A queue's ready, leased and dead messages.
+    pub async fn depths(&self, queue: &str) -> [u64; 3] {
+        let state = self.get(&format!("/v1/queues/{queue}")).await.expect(200);
+        ["ready", "leased", "dead"].map(|name| state[name].as_u64().unwrap())
+    }
+
+    pub async fn reaches(&self, queue: &str, depths: [u64; 3]) {
+        eventually(&format!("{queue} has {depths:?} ready, leased and dead"), async || {
+            self.depths(queue).await == depths
+        })
+        .await;
+    }
+
+    pub async fn dead(&self, queue: &str, query: &str) -> Vec<Value> {
+        self.get(&format!("/v1/queues/{queue}/dead?{query}")).await.expect(200)["messages"].as_array().unwrap().clone()
+    }
+
     pub async fn json(&self, path: &str, body: Value) -> Answer {
         self.post(path, &[], body.to_string()).await
     }

@@ -59,6 +59,34 @@ pub async fn with_queue(settings: &str) -> (Gateway, String) {
     (Setup::new().toml(&format!("[[queues]]\nname = '{queue}'\n{settings}")).start().await, queue)
 }
 
+/// A gateway on a vhost of its own. Any gateway moves its vhost's waiting messages, so tests of waits need that.
+pub async fn isolated(toml: &str) -> (Gateway, Amqp) {
+    let url = Node::shared().vhost().await;
+    (Setup::on(&url).toml(toml).start().await, Amqp::to(&url).await)
+}
+
+pub fn bodies(messages: &[Value]) -> Vec<&str> {
+    messages.iter().map(|message| text(&message["body"])).collect()
+}
+
+pub fn time(value: &Value) -> jiff::Timestamp {
+    text(value).parse().unwrap()
+}
+
+/// Checks a gRPC status and returns its `ErrorInfo`'s metadata.
+#[track_caller]
+pub fn failure<T: std::fmt::Debug>(
+    result: Result<T, tonic::Status>,
+    code: tonic::Code,
+    reason: &str,
+) -> HashMap<String, String> {
+    let status = result.unwrap_err();
+    let info =
+        tonic_types::StatusExt::get_details_error_info(&status).unwrap_or_else(|| panic!("{status} has no ErrorInfo"));
+    assert_eq!((status.code(), info.reason.as_str()), (code, reason), "{status}");
+    info.metadata
+}
+
 /// The config for a queue and a direct exchange of the same name, bound by the key `routed`.
 pub fn routed(name: &str) -> String {
     format!(

@@ -59,6 +59,18 @@ impl Node {
         format!("amqp://guest:guest@127.0.0.1:{}/%2f", self.port)
     }
 
+    /// The URL of a new vhost.
+    pub async fn vhost(&self) -> String {
+        let name = super::unique("vhost");
+        let all = r#"<<".*">>"#;
+        let script = format!(
+            r#"V = <<"{name}">>, rabbit_vhost:add(V, <<"test">>),
+            rabbit_auth_backend_internal:set_permissions(<<"guest">>, V, {all}, {all}, {all}, <<"test">>)."#
+        );
+        self.ctl(&["eval", &script]).await;
+        self.url().replace("%2f", &name)
+    }
+
     pub async fn ctl(&self, arguments: &[&str]) -> String {
         let output =
             tokio::process::Command::new(SCRIPT).arg("ctl").arg(&self.dir).args(arguments).output().await.unwrap();

@@ -1,0 +1,70 @@
+//! How the gateway consumes a queue.
+
+use std::time::Duration;
+
+use serde::Deserialize;
+
+use super::{Backoff, ConfigError, backoff, check_duration, require};
+use crate::message::duration;
+
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
+#[serde(default, deny_unknown_fields)]
+pub struct QueuePolicy {
+    #[serde(deserialize_with = "duration::deserialize")]
+    pub visibility: Duration,
+    pub max_deliveries: u32,
+    #[serde(deserialize_with = "backoff::for_consuming")]
+    pub backoff: Backoff,
+    pub dead_letter: DeadLetter,
+    /// The queue's own, which the broker would restart for each copy.
+    #[serde(skip)]
+    pub message_ttl: Option<Duration>,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
+#[serde(try_from = "String")]
+pub enum DeadLetter {
+    /// A confirmed copy in `<queue>.dlq`.
+    Gateway,
+    /// A reject, which the broker hands to the queue's dead-letter exchange.
+    Broker,
+}
+
+impl DeadLetter {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Gateway => "gateway",
+            Self::Broker => "broker",
+        }
+    }
+}
+
+impl TryFrom<String> for DeadLetter {
+    type Error = &'static str;
+
+    fn try_from(name: String) -> Result<Self, Self::Error> {
+        let named = [Self::Gateway, Self::Broker].into_iter().find(|it| it.name().eq_ignore_ascii_case(name.trim()));
+        named.ok_or("expected \"gateway\" or \"broker\"")
+    }
+}
+
+impl Default for QueuePolicy {
+    fn default() -> Self {
+        Self {
+            visibility: Duration::from_secs(30),
+            max_deliveries: 5,
+            backoff: Backoff::CONSUMING,
+            dead_letter: DeadLetter::Gateway,
+            message_ttl: None,
+        }
+    }
+}
+
+impl QueuePolicy {
+    pub(super) fn check(&self, lease_limit: Duration) -> Result<(), ConfigError> {
+        check_duration("visibility", self.visibility)?;
+        require(self.visibility <= lease_limit, "visibility must not be above limits.lease")?;
+        require(self.max_deliveries > 0, "max_deliveries must be at least 1")?;
+        self.backoff.check("backoff")
+    }
+}

@@ -1,0 +1,348 @@
+//! Looking through dead letters, and redriving or discarding them.
+//!
+//! AMQP cannot browse a queue. A scan takes every message in turn, keeps only the tags of those that stay, and
+//! requeues them at the end. Pages are sorted by time of death, so they do not depend on the queue's order.
+
+use std::{
+    collections::{BTreeMap, HashSet},
+    fmt,
+    hash::{BuildHasher, RandomState},
+    str::FromStr,
+    sync::Arc,
+    time::Duration,
+};
+
+use jiff::Timestamp;
+use tokio::{
+    sync::Mutex,
+    time::{Instant, sleep, timeout},
+};
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+
+use super::relocate::Relocations;
+use crate::{
+    broker::{Broker, Delivery, Inlet, Received, Tag, if_present},
+    config,
+    error::{Code, Error, Result, quoted},
+    message::{Death, QueueName, Value},
+};
+
+/// At most this many scans run at once, and at most one for each queue.
+const LOCKS: usize = 8;
+const LOCK_WAIT: Duration = Duration::from_secs(30);
+const MAX_SCAN: usize = 1_000_000;
+const MAX_SCAN_TIME: Duration = Duration::from_secs(300);
+const CHUNK_MESSAGES: usize = 1000;
+const CHUNK_BYTES: usize = 16 << 20;
+const RETURN_WAIT: Duration = Duration::from_secs(10);
+
+/// A dead letter must pass every part that is set.
+#[derive(Debug, Default, PartialEq)]
+pub struct Filter {
+    pub ids: Option<HashSet<String>>,
+    pub message_id: Option<String>,
+    pub correlation_id: Option<String>,
+    pub cause: Option<String>,
+    /// A header's name, and its value as text.
+    pub header: Option<(String, String)>,
+    pub since: Option<Timestamp>,
+    pub until: Option<Timestamp>,
+}
+
+pub struct DeadLetter {
+    pub message: Received,
+    pub death: Death,
+}
+
+/// A place in the order of deaths: the cursor between two pages.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Position(i64, String);
+
+pub struct Page {
+    pub letters: Vec<DeadLetter>,
+    pub next: Option<Position>,
+    /// The queue was too long to look through to its end.
+    pub truncated: bool,
+}
+
+/// What a redrive or a discard did, and what stopped it early.
+pub struct Removal {
+    pub count: usize,
+    pub truncated: bool,
+    pub error: Option<Error>,
+}
+
+#[derive(Clone)]
+pub struct DeadLetters(Arc<Shared>);
+
+struct Shared {
+    broker: Arc<Broker>,
+    locks: [Mutex<()>; LOCKS],
+    hasher: RandomState,
+    draining: CancellationToken,
+    scans: TaskTracker,
+}
+
+struct Scan {
+    inlet: Inlet,
+    /// Of those that were there at the start, so that a redrive cannot chase its own failures.
+    left: usize,
+    truncated: bool,
+    deadline: Instant,
+    chunk: usize,
+    kept: Vec<Tag>,
+}
+
+impl Filter {
+    fn admits(&self, DeadLetter { message, death }: &DeadLetter) -> bool {
+        let is = |wanted: &Option<String>, found: Option<&str>| wanted.is_none() || wanted.as_deref() == found;
+        let has_header = |(name, wanted): &(String, String)| match message.properties.headers.get(name) {
+            Some(Value::Text(text)) => text == wanted,
+            Some(Value::Int(int)) => wanted.parse() == Ok(*int),
+            Some(Value::Float(float)) => wanted.parse() == Ok(*float),
+            Some(Value::Bool(flag)) => wanted.parse() == Ok(*flag),
+            _ => false,
+        };
+        self.ids.as_ref().is_none_or(|ids| message.id.as_ref().is_some_and(|id| ids.contains(id)))
+            && is(&self.message_id, message.properties.message_id.as_deref())
+            && is(&self.correlation_id, message.properties.correlation_id.as_deref())
+            && is(&self.cause, Some(&death.cause))
+            && self.header.as_ref().is_none_or(has_header)
+            && self.since.is_none_or(|since| since <= death.at)
+            && self.until.is_none_or(|until| death.at < until)
+    }
+}
+
+impl DeadLetter {
+    fn of(delivery: &mut Delivery) -> Self {
+        Self { death: delivery.examine_death(), message: delivery.received() }
+    }
+
+    fn position(&self) -> Position {
+        Position(self.death.at.as_millisecond(), self.message.id.clone().unwrap_or_default())
+    }
+}
+
+impl fmt::Display for Position {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}_{}", self.0, self.1)
+    }
+}
+
+impl FromStr for Position {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let position = text.trim().split_once('_').and_then(|(time, id)| Some(Self(time.parse().ok()?, id.into())));
+        position.ok_or_else(|| Error::invalid(format!("cursor: {} is not the `next` of an earlier page", quoted(text))))
+    }
+}
+
+impl DeadLetters {
+    pub fn new(broker: Arc<Broker>, draining: CancellationToken) -> Self {
+        Self(Arc::new(Shared {
+            broker,
+            locks: Default::default(),
+            hasher: RandomState::new(),
+            draining,
+            scans: TaskTracker::new(),
+        }))
+    }
+
+    /// The oldest `max` after `cursor`, or fewer if they would pass `max_bytes`.
+    pub async fn list(
+        &self,
+        queue: QueueName,
+        filter: Filter,
+        cursor: Option<Position>,
+        max: usize,
+        max_bytes: usize,
+    ) -> Result<Page> {
+        let shared = self.0.clone();
+        self.detached(async move {
+            let _turn = shared.turn(&queue).await?;
+            let Some(mut scan) = shared.begin(&queue).await? else {
+                return Ok(Page { letters: Vec::new(), next: None, truncated: false });
+            };
+            // The tag keeps repeats of one message apart. `end` is the first place that did not fit.
+            let (mut page, mut bytes, mut end) = (BTreeMap::new(), 0, None::<Position>);
+            while let Some(chunk) = scan.next(&shared.draining).await? {
+                for mut delivery in chunk {
+                    scan.kept.push(delivery.tag());
+                    let letter = DeadLetter::of(&mut delivery);
+                    let position = letter.position();
+                    let inside =
+                        cursor.as_ref().is_none_or(|it| *it < position) && end.as_ref().is_none_or(|it| position < *it);
+                    if inside && filter.admits(&letter) {
+                        bytes += delivery.weight();
+                        page.insert((position, delivery.tag()), (letter, delivery.weight()));
+                    }
+                    while (page.len() > max || (bytes > max_bytes && page.len() > 1))
+                        && let Some(((position, _), (_, weight))) = page.pop_last()
+                    {
+                        bytes -= weight;
+                        end = Some(position);
+                    }
+                }
+            }
+            let next = end.and(page.last_key_value()).map(|((position, _), _)| position.clone());
+            Ok(Page {
+                letters: page.into_values().map(|(letter, _)| letter).collect(),
+                next,
+                truncated: scan.finish().await?,
+            })
+        })
+        .await
+    }
+
+    /// Removes up to `max` that pass `filter`. With `redrive`, each goes only after its copy in `queue` is confirmed.
+    pub async fn remove(&self, queue: QueueName, filter: Filter, max: usize, redrive: bool) -> Result<Removal> {
+        let shared = self.0.clone();
+        self.detached(async move {
+            let _turn = shared.turn(&queue).await?;
+            let mut removal = Removal { count: 0, truncated: false, error: None };
+            if redrive {
+                shared.broker.manager().depth(&queue).await?;
+            }
+            let Some(mut scan) = shared.begin(&queue).await? else { return Ok(removal) };
+            let work = async {
+                let mut copies = Relocations::new(shared.broker.clone());
+                let mut failed = 0;
+                // It reads to the end even with nothing left to do: RabbitMQ 4 puts what is requeued behind earlier requeues.
+                while let Some(chunk) = scan.next(&shared.draining).await? {
+                    let (mut room, mut done) = (if failed == 0 { max - removal.count } else { 0 }, Vec::new());
+                    for mut delivery in chunk {
+                        if room == 0 || !filter.admits(&DeadLetter::of(&mut delivery)) {
+                            scan.kept.push(delivery.tag());
+                            continue;
+                        }
+                        room -= 1;
+                        if redrive {
+                            copies.start(delivery.tag(), delivery.copy(&queue).revived(Timestamp::now()));
+                        } else {
+                            done.push(delivery.tag());
+                        }
+                    }
+                    while !copies.is_empty() {
+                        let (copied, refused) = copies.next().await;
+                        failed += refused.len();
+                        done.extend(copied);
+                        scan.kept.extend(refused);
+                    }
+                    scan.inlet.ack(&done).await?;
+                    removal.count += done.len();
+                }
+                removal.truncated = scan.finish().await? && removal.count < max;
+                let refusal = format!(
+                    "{queue} did not confirm {failed} messages, perhaps because it is full; they are still dead letters"
+                );
+                if failed > 0 { Err(Code::BrokerRefused.with(refusal)) } else { Ok(()) }
+            };
+            removal.error = work.await.err();
+            tracing::info!(
+                queue = &*queue,
+                count = removal.count,
+                "dead letters {}",
+                if redrive { "redriven" } else { "discarded" }
+            );
+            Ok(removal)
+        })
+        .await
+    }
+
+    /// `None` if the queue has no dead-letter queue.
+    pub async fn count(&self, queue: &QueueName) -> Result<Option<usize>> {
+        let Ok(dead_letters) = queue.dead_letters() else { return Ok(None) };
+        Ok(if_present(self.0.broker.manager().depth(&dead_letters).await)?.map(|depth| depth.ready))
+    }
+
+    /// Deletes the dead-letter queue of a queue that is gone, if it is the gateway's and holds nothing.
+    pub async fn delete_if_none(&self, queue: &QueueName) -> Result<()> {
+        // During a scan it looks empty.
+        let _turn = self.0.turn(queue).await?;
+        match queue.dead_letters() {
+            Ok(dead_letters) if !self.0.broker.topology().queues.contains_key(&dead_letters) => {
+                self.0.broker.manager().delete_unused_dead_letters(&dead_letters).await
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Waits for the scans in progress, which stop early when the gateway drains.
+    pub async fn close(&self) {
+        self.0.scans.close();
+        self.0.scans.wait().await;
+    }
+
+    /// A scan that stopped with its caller could leave a confirmed copy beside its original.
+    async fn detached<T: Send + 'static>(&self, scan: impl Future<Output = Result<T>> + Send + 'static) -> Result<T> {
+        self.0.scans.spawn(scan).await.unwrap_or_else(|_| Err(Error::shutting_down()))
+    }
+}
+
+impl Shared {
+    async fn turn(&self, queue: &QueueName) -> Result<tokio::sync::MutexGuard<'_, ()>> {
+        let lock = self.locks[self.hasher.hash_one(queue) as usize % LOCKS].lock();
+        let turn =
+            self.draining.run_until_cancelled(timeout(LOCK_WAIT, lock)).await.ok_or_else(Error::shutting_down)?;
+        turn.map_err(|_| Code::Overloaded.with("other requests are looking through dead letters; try again shortly"))
+    }
+
+    /// `None` if the queue has never had a dead letter.
+    async fn begin(&self, queue: &QueueName) -> Result<Option<Scan>> {
+        let dead_letters = queue.dead_letters().map_err(|error| error.at("the dead-letter queue's name"))?;
+        let Some(mut inlet) = if_present(self.broker.dead_letter_inlet(&dead_letters).await)? else {
+            self.broker.manager().depth(queue).await?;
+            if self.broker.topology().policy(queue).dead_letter == config::DeadLetter::Broker {
+                return Err(Error::invalid(format!(
+                    "{queue} has dead_letter = \"broker\": its dead letters go to its own exchange"
+                )));
+            }
+            return Ok(None);
+        };
+        let ready = inlet.count().await?;
+        let deadline = Instant::now() + MAX_SCAN_TIME;
+        Ok(Some(Scan {
+            inlet,
+            left: ready.min(MAX_SCAN),
+            truncated: ready > MAX_SCAN,
+            deadline,
+            chunk: 1,
+            kept: Vec::new(),
+        }))
+    }
+}
+
+impl Scan {
+    async fn next(&mut self, draining: &CancellationToken) -> Result<Option<Vec<Delivery>>> {
+        if self.left == 0 {
+            return Ok(None);
+        }
+        if draining.is_cancelled() || Instant::now() >= self.deadline {
+            self.truncated = true;
+            return Ok(None);
+        }
+        let asked = self.left.min(self.chunk);
+        let chunk = self.inlet.take(asked as u16).await?;
+        self.left = if chunk.len() < asked { 0 } else { self.left - asked };
+        // Sizes are unknown until messages arrive, so the next chunk goes by this one's largest.
+        let largest = chunk.iter().map(Delivery::weight).max().unwrap_or(1);
+        self.chunk = (CHUNK_BYTES / largest).clamp(1, CHUNK_MESSAGES.min(self.chunk * 32));
+        Ok(Some(chunk))
+    }
+
+    /// Puts back what stays, in order, and waits until the next scan would find it. Returns whether it was truncated.
+    async fn finish(mut self) -> Result<bool> {
+        self.kept.sort_unstable();
+        let (give_up, mut expected) = (Instant::now() + RETURN_WAIT, self.inlet.count().await?);
+        for tags in self.kept.chunks(CHUNK_MESSAGES) {
+            self.inlet.requeue(tags).await?;
+            expected += tags.len();
+            while self.inlet.count().await? < expected && Instant::now() < give_up {
+                sleep(Duration::from_millis(2)).await;
+            }
+        }
+        self.inlet.close().await;
+        Ok(self.truncated)
+    }
+}

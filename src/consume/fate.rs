@@ -1,0 +1,99 @@
+//! What becomes of a message whose attempt failed.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+
+use crate::{
+    config::QueuePolicy,
+    message::{Cause, Death, later, whole_millis},
+};
+
+#[derive(Clone, Copy, Debug)]
+pub enum Failure<'a> {
+    Nacked { delay: Option<Duration>, reason: &'a str },
+    Rejected { reason: &'a str },
+    LeaseExpired,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Fate {
+    Retry { due: Timestamp },
+    Dead(Death),
+}
+
+/// `attempt` is the one that failed, counting from 1.
+pub fn fate(
+    failure: Failure,
+    attempt: u32,
+    expires_at: Option<Timestamp>,
+    policy: &QueuePolicy,
+    now: Timestamp,
+) -> Fate {
+    let dead = |cause, reason| Fate::Dead(Death::new(cause, reason, attempt, now));
+    let last = attempt >= policy.max_deliveries;
+    let pause = match failure {
+        Failure::Rejected { reason } => return dead(Cause::Rejected, reason),
+        Failure::Nacked { reason, .. } if last => return dead(Cause::MaxDeliveries, reason),
+        Failure::LeaseExpired if last => return dead(Cause::LeaseExpired, ""),
+        _ if expires_at.is_some_and(|expiry| expiry <= now) => return dead(Cause::Expired, ""),
+        Failure::Nacked { delay, .. } => delay.unwrap_or_else(|| policy.backoff.after(attempt)),
+        Failure::LeaseExpired => Duration::ZERO,
+    };
+    if pause.is_zero() {
+        return Fate::Retry { due: now };
+    }
+    // One that expires during its wait comes out then, to become a dead letter.
+    let due = later(now, pause);
+    Fate::Retry { due: whole_millis(expires_at.map_or(due, |expiry| expiry.min(due))) }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    const NOW: Timestamp = Timestamp::UNIX_EPOCH;
+    const NACK: Failure = Failure::Nacked { delay: None, reason: "why" };
+
+    fn at(second: i64) -> Timestamp {
+        Timestamp::from_second(second).unwrap()
+    }
+
+    #[test]
+    fn each_failure_has_its_pause() {
+        let policy = QueuePolicy::default();
+        let own = Failure::Nacked { delay: Some(Duration::from_secs(70)), reason: "" };
+        for (failure, attempt, expires_at, due) in [
+            (NACK, 1, None, 1),
+            (NACK, 4, None, 8),
+            (own, 1, None, 70),
+            (own, 1, Some(at(9)), 9),
+            (Failure::LeaseExpired, 4, None, 0),
+        ] {
+            assert_eq!(fate(failure, attempt, expires_at, &policy, NOW), Fate::Retry { due: at(due) });
+        }
+        assert_eq!(fate(NACK, 1, Some(NOW), &policy, NOW), Fate::Dead(Death::new(Cause::Expired, "", 1, NOW)));
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn a_message_that_keeps_failing_is_tried_exactly_max_deliveries_times(
+            max_deliveries in 1..20u32,
+            nacked in prop::collection::vec(any::<bool>(), 20),
+        ) {
+            let policy = QueuePolicy { max_deliveries, ..QueuePolicy::default() };
+            let failures = nacked.iter().map(|nacked| if *nacked { NACK } else { Failure::LeaseExpired });
+            let death = failures.zip(1..).find_map(|(failure, attempt)| match fate(failure, attempt, None, &policy, NOW) {
+                Fate::Dead(death) => Some(death),
+                Fate::Retry { .. } => None,
+            });
+            let death = death.unwrap();
+            prop_assert_eq!(death.attempts, max_deliveries);
+            prop_assert_eq!(death.reason, if nacked[max_deliveries as usize - 1] { "why" } else { "lease-expired" });
+        }
+    }
+}

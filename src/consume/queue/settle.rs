@@ -1,0 +1,172 @@
+//! Ending leases. A caller is answered only when the broker has been told.
+
+use std::{mem, time::Duration};
+
+use jiff::Timestamp;
+use tokio::{sync::oneshot, time::Instant};
+
+use super::{Held, QueueTask, wall_time};
+use crate::{
+    broker::{Delivery, Inlet},
+    config::DeadLetter,
+    consume::{
+        Action, Receipt, Settled,
+        budget::Charge,
+        fate::{Failure, Fate, fate},
+        leases::{self, Denied, Verb},
+    },
+    error::Code,
+};
+
+/// How long a message that was fetched for a caller who left waits for the next, before it goes back.
+const KEEP_UNCLAIMED: Duration = Duration::from_secs(1);
+
+/// A delivery that is no longer leased, and still unacked.
+pub struct Ended {
+    delivery: Delivery,
+    _charge: Option<Charge>,
+    asked_by: Option<(Receipt, oneshot::Sender<Settled>)>,
+}
+
+/// What is to be said to the broker at the end of this round.
+#[derive(Default)]
+pub struct Frames {
+    acks: Vec<Ended>,
+    requeues: Vec<Ended>,
+    rejects: Vec<Ended>,
+}
+
+impl Ended {
+    pub(super) fn unasked(held: Held) -> Self {
+        Self { delivery: held.delivery, _charge: Some(held.charge), asked_by: None }
+    }
+
+    fn unclaimed(delivery: Delivery) -> Self {
+        Self { delivery, _charge: None, asked_by: None }
+    }
+}
+
+impl Frames {
+    fn take(&mut self) -> impl Iterator<Item = Ended> + use<> {
+        let Self { acks, requeues, rejects } = mem::take(self);
+        acks.into_iter().chain(requeues).chain(rejects)
+    }
+}
+
+impl QueueTask {
+    /// An answer that is dropped unsent means that the lease was lost.
+    pub(super) fn settle(&mut self, receipt: Receipt, action: &Action, at: Instant) -> oneshot::Receiver<Settled> {
+        let (answer, answered) = oneshot::channel();
+        let verb = match *action {
+            Action::Ack => Verb::Ack,
+            Action::Nack { .. } => Verb::Nack,
+            Action::Release => Verb::Release,
+            Action::Reject { .. } => Verb::Reject,
+            Action::Extend(by) => {
+                let _ = answer.send(match self.leases.extend(receipt, by, at) {
+                    Ok(ends) => Ok(Some(wall_time(ends))),
+                    Err(Denied::Stale) => Err(leases::stale()),
+                    Err(Denied::TooLong(left)) => Err(self.too_long(by, left)),
+                });
+                return answered;
+            }
+        };
+        match self.leases.settle(receipt, verb, at) {
+            Err(_) => {}
+            Ok(None) => _ = answer.send(Ok(None)),
+            Ok(Some(held)) => {
+                let ended = Ended { asked_by: Some((receipt, answer)), ..Ended::unasked(held) };
+                match action {
+                    Action::Nack { delay, reason } => self.fail(ended, Failure::Nacked { delay: *delay, reason }),
+                    Action::Reject { reason } => self.fail(ended, Failure::Rejected { reason }),
+                    Action::Release => self.give_back(ended, true),
+                    _ => self.frames.acks.push(ended),
+                }
+            }
+        }
+        answered
+    }
+
+    /// Spends an attempt.
+    pub(super) fn fail(&mut self, ended: Ended, failure: Failure) {
+        let (now, attempt) = (Timestamp::now(), ended.delivery.attempt());
+        let expires_at = ended.delivery.expires_at(self.policy.message_ttl);
+        let copy = ended.delivery.copy(&self.queue);
+        match (fate(failure, attempt, expires_at, &self.policy, now), self.queue.dead_letters()) {
+            (Fate::Retry { due }, _) => {
+                self.relocations
+                    .start(ended, copy.with_failed_attempts(attempt).expiring(expires_at).not_before(due, now));
+            }
+            (Fate::Dead(_), _) if self.policy.dead_letter == DeadLetter::Broker => self.frames.rejects.push(ended),
+            (Fate::Dead(death), Ok(dead_letters)) => self.relocations.start(ended, copy.dead(dead_letters, &death)),
+            (Fate::Dead(_), Err(_)) => self.relocated(Vec::new(), vec![ended]),
+        }
+    }
+
+    /// Spends no attempt. On another's queue a requeue may count against a delivery limit, so there a message is
+    /// requeued at most once, and never for a release, which a consumer may repeat at will.
+    pub(super) fn give_back(&mut self, ended: Ended, released: bool) {
+        let ours = self.inlet.as_ref().is_some_and(Inlet::is_ours);
+        if !ours && (released || ended.delivery.was_requeued_and_counted()) {
+            let copy = ended.delivery.copy(&self.queue);
+            self.relocations.start(ended, copy);
+        } else {
+            self.frames.requeues.push(ended);
+        }
+    }
+
+    pub(super) fn give_back_unclaimed(&mut self, all: bool) {
+        while let Some((_, delivery)) =
+            self.unclaimed.pop_front_if(|(since, _)| all || since.elapsed() >= KEEP_UNCLAIMED)
+        {
+            self.give_back(Ended::unclaimed(delivery), false);
+        }
+    }
+
+    /// They were ready as far as any caller knew, so a purge takes them too.
+    pub(super) fn discard_unclaimed(&mut self) {
+        self.frames.acks.extend(self.unclaimed.drain(..).map(|(_, delivery)| Ended::unclaimed(delivery)));
+    }
+
+    pub(super) fn relocated(&mut self, copied: Vec<Ended>, failed: Vec<Ended>) {
+        self.frames.acks.extend(copied);
+        if !failed.is_empty() {
+            tracing::warn!(
+                queue = &*self.queue,
+                messages = failed.len(),
+                "copies were not confirmed; requeueing the originals"
+            );
+        }
+        for mut ended in failed {
+            if let Some((receipt, answer)) = ended.asked_by.take() {
+                self.leases.unsettle(receipt);
+                let detail = "the broker did not confirm the message's copy; the original goes back to its queue and will be delivered again";
+                let _ = answer.send(Err(Code::LeaseExpired.with(detail)));
+            }
+            self.frames.requeues.push(ended);
+        }
+    }
+
+    pub(super) async fn send_frames(&mut self) {
+        let Some(inlet) = &mut self.inlet else { return self.drop_frames() };
+        self.frames.requeues.sort_by_key(|ended| ended.delivery.tag());
+        let tags = |ended: &[Ended]| ended.iter().map(|ended| ended.delivery.tag()).collect::<Vec<_>>();
+        let Frames { acks, requeues, rejects } = &self.frames;
+        let sent = async {
+            inlet.ack(&tags(acks)).await?;
+            inlet.reject(&tags(rejects)).await?;
+            inlet.requeue(&tags(requeues)).await
+        };
+        let sent = sent.await;
+        self.check(sent);
+        for (_, answer) in self.frames.take().filter_map(|ended| ended.asked_by) {
+            let _ = answer.send(Ok(None));
+        }
+    }
+
+    pub(super) fn drop_frames(&mut self) {
+        for (receipt, _) in self.frames.take().filter_map(|ended| ended.asked_by) {
+            self.leases.unsettle(receipt);
+        }
+    }
+}

@@ -1,0 +1,188 @@
+//! Queues, exchanges and bindings.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::{Backend, Gateway};
+use crate::{
+    broker::if_present,
+    config::{Binding, ConfigError, Exchange, Queue, QueuePolicy, Topology},
+    error::{Error, Result},
+    message::{ExchangeName, QueueName, check_table, check_text},
+};
+
+pub const LIST_NOTE: &str = "AMQP cannot list what exists. This shows what is configured, what was declared through \
+                             this gateway since it started, and queues that it is consuming.";
+/// Past this many of a kind, more are declared but not listed.
+const MAX_KNOWN: usize = 10_000;
+
+/// What the lists show.
+pub(super) struct Known {
+    queues: BTreeSet<QueueName>,
+    exchanges: BTreeMap<ExchangeName, Exchange>,
+    bindings: Vec<Binding>,
+}
+
+pub struct QueueState {
+    pub name: QueueName,
+    pub configured: bool,
+    pub exists: bool,
+    pub ready: usize,
+    pub leased: usize,
+    pub dead: usize,
+    pub consumers: usize,
+    pub policy: QueuePolicy,
+}
+
+impl Known {
+    pub(super) fn new(topology: &Topology) -> Self {
+        Self {
+            queues: BTreeSet::new(),
+            exchanges: topology.exchanges.iter().map(|exchange| (exchange.name.clone(), exchange.clone())).collect(),
+            bindings: topology.bindings.clone(),
+        }
+    }
+}
+
+fn invalid(error: ConfigError) -> Error {
+    Error::invalid(error.0)
+}
+
+pub fn queue_name(name: &str) -> Result<QueueName> {
+    QueueName::new(name).map_err(|error| error.at("queue"))
+}
+
+pub fn exchange_name(name: &str) -> Result<ExchangeName> {
+    ExchangeName::new(name).map_err(|error| error.at("exchange"))
+}
+
+impl Gateway {
+    pub async fn queues(&self, broker: &str) -> Result<Vec<QueueState>> {
+        let backend = self.backend(broker)?;
+        let mut names = backend.known.lock().queues.clone();
+        names.extend(backend.broker.topology().queues.keys().cloned().chain(backend.consumers.active()));
+        let mut queues = Vec::with_capacity(names.len());
+        for name in names {
+            queues.push(if_present(backend.queue_state(&name).await)?.unwrap_or_else(|| backend.absent_queue(&name)));
+        }
+        Ok(queues)
+    }
+
+    pub async fn queue(&self, broker: &str, name: &str) -> Result<QueueState> {
+        self.backend(broker)?.queue_state(&QueueName::inspectable(name).map_err(|error| error.at("queue"))?).await
+    }
+
+    /// Also says whether it is new.
+    pub async fn declare_queue(&self, broker: &str, queue: Queue) -> Result<(QueueState, bool)> {
+        let backend = self.backend(broker)?;
+        queue.check().map_err(invalid)?;
+        check_table(&queue.arguments).map_err(|error| error.at("arguments"))?;
+        let created = if_present(backend.broker.manager().depth(&queue.name).await)?.is_none();
+        backend.broker.manager().declare_queue(&queue).await?;
+        if let mut known = backend.known.lock()
+            && known.queues.len() < MAX_KNOWN
+        {
+            known.queues.insert(queue.name.clone());
+        }
+        Ok((backend.queue_state(&queue.name).await?, created))
+    }
+
+    /// Returns how many ready messages went with it.
+    pub async fn delete_queue(&self, broker: &str, name: &str) -> Result<usize> {
+        let (backend, name) = (self.backend(broker)?, queue_name(name)?);
+        let manager = backend.broker.manager();
+        let count = manager.delete_queue(&name).await?;
+        tracing::info!(queue = &*name, count, "queue deleted");
+        backend.consumers.emptied(&name, true).await;
+        {
+            let mut known = backend.known.lock();
+            known.queues.remove(&name);
+            known.bindings.retain(|binding| binding.queue != name);
+        }
+        backend.dead_letters.delete_if_none(&name).await?;
+        Ok(count)
+    }
+
+    pub async fn purge_queue(&self, broker: &str, name: &str) -> Result<usize> {
+        let (backend, name) = (self.backend(broker)?, queue_name(name)?);
+        let count = backend.broker.manager().purge(&name).await?;
+        tracing::info!(queue = &*name, count, "queue purged");
+        backend.consumers.emptied(&name, false).await;
+        Ok(count)
+    }
+
+    pub fn exchanges(&self, broker: &str) -> Result<Vec<Exchange>> {
+        Ok(self.backend(broker)?.known.lock().exchanges.values().cloned().collect())
+    }
+
+    /// The type is empty for an exchange that the gateway did not declare, because AMQP does not reveal it.
+    pub async fn exchange(&self, broker: &str, name: &str) -> Result<Exchange> {
+        let (backend, name) = (self.backend(broker)?, exchange_name(name)?);
+        backend.broker.manager().find_exchange(&name).await?;
+        let known = backend.known.lock().exchanges.get(&name).cloned();
+        Ok(known.unwrap_or_else(|| Exchange::new(name, Some(""), None, BTreeMap::new())))
+    }
+
+    /// Returns whether it is new.
+    pub async fn declare_exchange(&self, broker: &str, exchange: &Exchange) -> Result<bool> {
+        let backend = self.backend(broker)?;
+        exchange.check().map_err(invalid)?;
+        check_table(&exchange.arguments).map_err(|error| error.at("arguments"))?;
+        let created = if_present(backend.broker.manager().find_exchange(&exchange.name).await)?.is_none();
+        backend.broker.manager().declare_exchange(exchange).await?;
+        let mut known = backend.known.lock();
+        if known.exchanges.len() < MAX_KNOWN {
+            known.exchanges.insert(exchange.name.clone(), exchange.clone());
+        }
+        Ok(created)
+    }
+
+    pub async fn delete_exchange(&self, broker: &str, name: &str) -> Result<()> {
+        let (backend, name) = (self.backend(broker)?, exchange_name(name)?);
+        backend.broker.manager().delete_exchange(&name).await?;
+        tracing::info!(exchange = &*name, "exchange deleted");
+        let mut known = backend.known.lock();
+        known.exchanges.remove(&name);
+        known.bindings.retain(|binding| binding.exchange != name);
+        Ok(())
+    }
+
+    pub fn bindings(&self, broker: &str) -> Result<Vec<Binding>> {
+        Ok(self.backend(broker)?.known.lock().bindings.clone())
+    }
+
+    /// Makes the binding, or with `bound` false removes it.
+    pub async fn set_binding(&self, broker: &str, binding: &Binding, bound: bool) -> Result<()> {
+        let backend = self.backend(broker)?;
+        check_text(&binding.routing_key).map_err(|error| error.at("routing_key"))?;
+        check_table(&binding.arguments).map_err(|error| error.at("arguments"))?;
+        let manager = backend.broker.manager();
+        if bound { manager.bind(binding).await } else { manager.unbind(binding).await }?;
+        let mut known = backend.known.lock();
+        known.bindings.retain(|other| !other.same_as(binding));
+        if bound && known.bindings.len() < MAX_KNOWN {
+            known.bindings.push(binding.clone());
+        }
+        Ok(())
+    }
+}
+
+impl Backend {
+    fn absent_queue(&self, name: &QueueName) -> QueueState {
+        let (topology, name) = (self.broker.topology(), name.clone());
+        let (configured, policy) = (topology.queues.contains_key(&name), topology.policy(&name));
+        QueueState { name, configured, exists: false, ready: 0, leased: 0, dead: 0, consumers: 0, policy }
+    }
+
+    async fn queue_state(&self, name: &QueueName) -> Result<QueueState> {
+        let depth = self.broker.manager().depth(name).await?;
+        let (leased, dead) = (self.consumers.leased(name).await, self.dead_letters.count(name).await?.unwrap_or(0));
+        Ok(QueueState {
+            exists: true,
+            ready: depth.ready,
+            consumers: depth.consumers,
+            leased,
+            dead,
+            ..self.absent_queue(name)
+        })
+    }
+}

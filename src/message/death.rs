@@ -1,0 +1,46 @@
+use jiff::Timestamp;
+
+/// A consumer's reason is cut to this length, so that it always fits in a header.
+const MAX_REASON_BYTES: usize = 1024;
+
+/// Why and when a message became a dead letter.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Death {
+    /// A [`Cause`]'s name, or the broker's own word if it made the dead letter.
+    pub cause: String,
+    /// The consumer's words if it gave any, and otherwise the cause.
+    pub reason: String,
+    pub attempts: u32,
+    pub at: Timestamp,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Cause {
+    Rejected,
+    /// The last attempt was nacked.
+    MaxDeliveries,
+    /// The last attempt's lease ran out.
+    LeaseExpired,
+    /// Its `ttl` ran out.
+    Expired,
+    /// Its destination was gone when its wait ended.
+    Undeliverable,
+}
+
+impl Death {
+    pub fn new(cause: Cause, reason: &str, attempts: u32, at: Timestamp) -> Self {
+        let cause = match cause {
+            Cause::Rejected => "rejected",
+            Cause::MaxDeliveries => "max-deliveries",
+            Cause::LeaseExpired => "lease-expired",
+            Cause::Expired => "expired",
+            Cause::Undeliverable => "undeliverable",
+        };
+        let reason = if reason.is_empty() { cause } else { Self::shorten(reason) };
+        Self { cause: cause.into(), reason: reason.into(), attempts, at }
+    }
+
+    pub fn shorten(reason: &str) -> &str {
+        &reason[..reason.floor_char_boundary(MAX_REASON_BYTES)]
+    }
+}

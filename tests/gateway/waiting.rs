@@ -1,0 +1,125 @@
+//! Delays and backoff wait in the broker. How late they are is a matter for the benchmark.
+
+use jiff::{SignedDuration, Timestamp};
+
+use crate::support::*;
+
+#[tokio::test]
+async fn a_delayed_message_is_never_early_and_arrives_as_it_was_sent() {
+    let (gateway, amqp) = isolated(&routed("q")).await;
+    let soon = Timestamp::now() + SignedDuration::from_millis(1900);
+    let options =
+        [json!({"delay": "1ms"}), json!({"delay": "260ms"}), json!({"delay": "1.2s"}), json!({"deliver_at": soon})];
+    let messages = options.map(|mut message| {
+        let rest = json!({"exchange": "q", "routing_key": "routed", "body": "x", "headers": {"k": 1}, "ttl": "1h"});
+        message.as_object_mut().unwrap().extend(rest.as_object().unwrap().clone());
+        message
+    });
+    let results = gateway.json("/v1/publish", json!({"messages": messages})).await.expect(201)["results"].clone();
+    assert!(time(&results[3]["deliver_at"]) >= soon);
+    for _ in 0..4 {
+        let pulled = gateway.pull_one("q", "5m").await;
+        let result = results.as_array().unwrap().iter().find(|result| result["id"] == pulled["id"]).unwrap();
+        assert!(Timestamp::now() >= time(&result["deliver_at"]), "{result} came early");
+        let seen = json!([
+            pulled["exchange"],
+            pulled["routing_key"],
+            pulled["headers"],
+            pulled["attempt"],
+            pulled["redelivered"]
+        ]);
+        assert_eq!(seen, json!(["q", "routed", {"k": 1}, 1, false]));
+    }
+
+    let past = gateway.post("/v1/queues/q/messages?deliver_at=2020-01-01T00:00:00%2B01:00", &[], "x").await.expect(201);
+    assert_eq!((past.get("deliver_at"), amqp.count("q").await), (None, 1));
+    let message = Some(pb::Message { queue: "q".into(), delay: seconds(366.0 * 86_400.0), ..Default::default() });
+    let far = gateway.publisher().await.publish(pb::PublishRequest { message, ..Default::default() }).await.unwrap();
+    assert!(far.get_ref().deliver_at.is_some());
+    assert_eq!(amqp.count("consign.wait.18").await, 1);
+}
+
+#[tokio::test]
+async fn a_ttl_counts_from_the_due_time() {
+    let (gateway, amqp) = isolated("[[queues]]\nname = 'q'").await;
+    let due = time(&gateway.post("/v1/queues/q/messages?delay=1s&ttl=1h", &[], "x").await.expect(201)["deliver_at"]);
+    let properties = amqp.take("q", 1).await.remove(0).properties;
+    let headers = properties.headers().as_ref().unwrap().inner();
+    assert_eq!(headers["consign-expires-at"].as_long_long_int(), Some(due.as_millisecond() + 3_600_000));
+    assert!(properties.expiration().is_some() && !headers.keys().any(|name| name.as_str().contains("death")));
+}
+
+#[tokio::test]
+async fn the_destination_of_a_delayed_message_is_checked_on_acceptance() {
+    let (gateway, amqp) = isolated("[[queues]]\nname = 'q'").await;
+    gateway.post("/v1/exchanges/nope/messages?delay=1h", &[], "x").await.problem(404, "exchange-not-found", "nope");
+    let messages = ["nope", "q"].map(|queue| json!({"queue": queue, "body": "", "delay": "1h"}));
+    let answer =
+        gateway.json("/v1/publish", json!({"messages": messages})).await.problem(404, "queue-not-found", "messages[0]");
+    assert_eq!([&answer["results"][0]["state"], &answer["results"][1]["state"]], ["refused", "confirmed"]);
+    assert_eq!(amqp.count("consign.wait.13").await, 1);
+}
+
+#[tokio::test]
+async fn a_full_or_deleted_destination_holds_up_no_other_and_loses_nothing() {
+    let (gateway, amqp) =
+        isolated("[[queues]]\nname = 'full'\ntype = 'classic'\nmax_length = 1\n[[queues]]\nname = 'fine'").await;
+    amqp.declare("deleted", "quorum", &[]).await;
+    gateway.publish("full", "in the way").await;
+    // More of each than the mover holds at once.
+    for (queue, delay) in [("full", "5s"), ("deleted", "5s")] {
+        let messages = vec![json!({"queue": queue, "body": "", "delay": delay}); 300];
+        gateway.json("/v1/publish", json!({"messages": messages})).await.expect(201);
+    }
+    amqp.delete("deleted").await;
+    gateway.publish("fine", "x").await;
+    eventually("the deleted queue's are dead", async || gateway.depths("consign.due").await[2] == 300).await;
+    gateway.settle("fine", "nack", &[gateway.pull_one("fine", "5m").await]).await.expect(200);
+    assert_eq!(gateway.pull_one("fine", "5m").await["attempt"], 2);
+
+    let letter = &gateway.dead("consign.due", "max=1").await[0];
+    assert_eq!(json!([letter["death"]["cause"], letter["routing_key"]]), json!(["undeliverable", "deleted"]));
+    assert!(text(&letter["death"]["reason"]).contains("queue-not-found"));
+    amqp.declare("deleted", "quorum", &[]).await;
+    assert_eq!(gateway.on("consign.due", "dead/redrive", json!({"all": true})).await.expect(200)["count"], 300);
+    amqp.counts("deleted", 300).await;
+    assert_eq!(
+        amqp.take("full", 301).await.iter().map(gateway_id).collect::<std::collections::HashSet<_>>().len(),
+        301
+    );
+}
+
+#[tokio::test]
+async fn waiting_messages_survive_the_death_of_gateway_and_broker() {
+    let mut node = Node::start("");
+    let mut gateway = Setup::on(&node.url()).toml("[[queues]]\nname = 'q'").start().await;
+    gateway.fill("q", 50).await;
+    let pulled = gateway.pull("q", json!({"max": 50})).await;
+    let receipts: Vec<&Value> = pulled.iter().map(|it| &it["receipt"]).collect();
+    gateway.on("q", "nack", json!({"receipts": receipts, "delay": "3s"})).await.expect(200);
+    let delayed: Vec<Value> = (50..250)
+        .map(|n| json!({"queue": "q", "body": n.to_string(), "delay": format!("{}ms", n * 20 - 999)}))
+        .collect();
+    gateway.json("/v1/publish", json!({"messages": delayed})).await.expect(201);
+    node.kill();
+    let offline = gateway.publish_async("/v1/queues/q/messages?delay=1h", "accepted with the broker down").await;
+    gateway.kill();
+
+    node.restart();
+    let (_gateway, amqp) = (gateway.setup.start().await, Amqp::to(&node.url()).await);
+    let mut missing: std::collections::HashSet<String> = (0..250).map(|n| n.to_string()).collect();
+    amqp.take_until("q", |delivery| missing.remove(&body(delivery)) && missing.is_empty()).await;
+    assert_eq!(gateway_id(&amqp.take("consign.wait.13", 1).await[0]), offline);
+}
+
+#[tokio::test]
+async fn wait_queues_that_were_deleted_come_back() {
+    let (gateway, amqp) = isolated("[[queues]]\nname = 'q'\nbackoff.initial = '250ms'").await;
+    gateway.publish("q", "x").await;
+    for name in ["consign.wait.0", "consign.due"] {
+        amqp.delete(name).await;
+        eventually("waits can end", async || gateway.get("/v1/queues/consign.due").await.status == 200).await;
+        gateway.settle("q", "nack", &[gateway.pull_one("q", "5m").await]).await.expect(200);
+        amqp.counts("q", 1).await;
+    }
+}
