@@ -1,6 +1,7 @@
 //! A message that the broker has delivered and still keeps.
 
 use std::{
+    collections::HashMap,
     hash::{DefaultHasher, Hash, Hasher},
     time::Duration,
 };
@@ -45,6 +46,8 @@ pub struct Received {
     pub exchange: String,
     pub routing_key: String,
     pub published_at: Option<Timestamp>,
+    pub app_id: Option<String>,
+    pub user_id: Option<String>,
     pub properties: Properties,
     pub body: Bytes,
 }
@@ -55,6 +58,7 @@ pub struct Waited {
     pub onward: Outgoing,
     pub destination: Destination,
     pub due: Timestamp,
+    pub nacks: u32,
     pub expires_at: Option<Timestamp>,
 }
 
@@ -163,6 +167,11 @@ impl Delivery {
         own.into_iter().chain(queue_ttl.map(|ttl| later(queued, ttl))).min()
     }
 
+    pub fn has_outlived_its_ttl(&self) -> bool {
+        self.properties.expiration().is_some()
+            && self.time_header(header::EXPIRES_AT).is_some_and(|end| end <= self.arrived_at)
+    }
+
     pub fn received(&self) -> Received {
         let own = &self.properties;
         let short = |property| text(property).and_then(|text| ShortText::new(text).ok());
@@ -176,6 +185,8 @@ impl Delivery {
             exchange,
             routing_key,
             published_at: own.timestamp().and_then(fields::time),
+            app_id: text(own.app_id()).map(String::from),
+            user_id: text(own.user_id()).map(String::from).or_else(|| self.text_header(header::USER_ID)),
             properties: Properties {
                 content_type: short(own.content_type()),
                 content_encoding: short(own.content_encoding()),
@@ -191,8 +202,9 @@ impl Delivery {
     }
 
     /// Reads a delivery from a dead-letter queue. If the broker made the dead letter, its record gives the death and
-    /// the route, and a message with no id gets one that is the same at every look.
-    pub fn examine_death(&mut self) -> Death {
+    /// the route, and a message with no id gets one that is the same at every look. `twins` counts
+    /// the identical messages that this look has seen, so that each gets its own.
+    pub fn examine_death(&mut self, twins: &mut HashMap<u64, u64>) -> Death {
         let record = match self.header("x-death") {
             Some(Value::List(records)) => records.into_iter().next(),
             _ => None,
@@ -220,7 +232,8 @@ impl Delivery {
         };
         if self.id().is_none() {
             let mut hasher = DefaultHasher::new();
-            (&self.body, format!("{:?}", self.received().properties), self.route()).hash(&mut hasher);
+            (&self.body, format!("{:?}", self.received().properties), self.route(), death.at).hash(&mut hasher);
+            twins.entry(hasher.finish()).and_modify(|seen| *seen += 1).or_default().hash(&mut hasher);
             let mut bits = [0; 10];
             bits[2..].copy_from_slice(&hasher.finish().to_be_bytes());
             self.given_id = Some(MessageId::MIN.next(death.at, bits).to_string());
@@ -238,8 +251,14 @@ impl Delivery {
         let expires_at = self.time_header(header::EXPIRES_AT);
         let mut onward =
             Outgoing { destination: destination.clone(), routing_key, expires_at, ..self.copy(&QueueName::due()) };
-        onward.remove(&[header::TO_QUEUE, header::TO_EXCHANGE, header::TO_ROUTING_KEY]);
-        Some(Waited { onward, destination, due: self.time_header(header::DUE_AT)?, expires_at })
+        onward.remove(&[header::TO_QUEUE, header::TO_EXCHANGE, header::TO_ROUTING_KEY, header::NACKS]);
+        Some(Waited {
+            onward,
+            destination,
+            nacks: self.count_header(header::NACKS),
+            due: self.time_header(header::DUE_AT)?,
+            expires_at,
+        })
     }
 
     /// A copy for the back of `queue`.

@@ -194,7 +194,8 @@ impl Inlet {
         if let Some(at) = self.send_rejects(tags, true).await? {
             let earlier =
                 self.last_requeue.filter(|(at, _)| at.elapsed() < REQUEUE_SETTLING).map_or(0, |(_, count)| count);
-            self.last_requeue = Some((at, earlier + tags.len()));
+            // A consumer that is watching takes one before any count sees it.
+            self.last_requeue = Some((at, earlier + tags.len() - usize::from(self.consumer.is_some())));
         }
         Ok(())
     }
@@ -204,21 +205,26 @@ impl Inlet {
         self.send_rejects(tags, false).await.map(|sent| self.last_ack = sent.or(self.last_ack))
     }
 
+    /// Waits until recent acks have reached the queue. A quorum queue can lose those that were sent just before their
+    /// channel closed. A consume and cancel waits for them, but takes a message if one is ready, so on other people's
+    /// queues only a pause is used.
+    pub async fn flush_acks(&mut self) -> Result<()> {
+        self.unwatch().await?;
+        if let Some(last_ack) = self.last_ack.take().filter(|at| at.elapsed() < CALL_TIMEOUT) {
+            self.count().await?;
+            sleep_until(last_ack + ACK_SETTLING).await;
+            if self.is_ours() {
+                self.watch(1).await?;
+                self.unwatch().await?;
+            }
+        }
+        Ok(())
+    }
+
     /// Hands every unacked delivery back to the queue.
-    ///
-    /// A quorum queue can lose acks that were sent just before their channel closed. A consume and cancel waits for
-    /// them, but may take a message and requeue it, so on other people's queues only a pause is used.
     pub async fn close(mut self) {
         let closing = async {
-            self.unwatch().await?;
-            if let Some(last_ack) = self.last_ack.filter(|at| at.elapsed() < CALL_TIMEOUT) {
-                self.count().await?;
-                sleep_until(last_ack + ACK_SETTLING).await;
-                if self.is_ours() {
-                    self.watch(1).await?;
-                    self.unwatch().await?;
-                }
-            }
+            self.flush_acks().await?;
             self.pipe.close().await.map_err(|fault| self.explain(&fault))
         };
         if let Err(error) = closing.await {
@@ -259,7 +265,7 @@ impl Inlet {
         if undecodable && self.pipe.is_apart() {
             return Code::UndecodableMessage.with(format!(
                 "{} holds a message whose routing key, a property or a header name is not UTF-8; remove it with an AMQP \
-                 client, or purge the queue",
+                 client, or purge the queue. If pulls still fail then, restart the gateway",
                 self.queue
             ));
         }

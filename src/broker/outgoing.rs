@@ -30,6 +30,8 @@ pub mod header {
     pub const TO_QUEUE: &str = "consign-to-queue";
     pub const TO_EXCHANGE: &str = "consign-to-exchange";
     pub const TO_ROUTING_KEY: &str = "consign-to-routing-key";
+    /// How often the exchange that a waiting message is for has nacked it.
+    pub const NACKS: &str = "consign-nacks";
     pub const DEATH_CAUSE: &str = "consign-death-cause";
     pub const DEATH_REASON: &str = "consign-death-reason";
     pub const DEATH_ATTEMPTS: &str = "consign-death-attempts";
@@ -115,6 +117,17 @@ impl Outgoing {
     pub fn not_before(mut self, due: Timestamp, now: Timestamp) -> Self {
         self.set_int(header::DUE_AT, due.as_millisecond());
         if due > now { self.waiting(until(due, now)) } else { self }
+    }
+
+    /// False if it is on its way to a wait or to the dead letters already.
+    pub fn can_wait(&self) -> bool {
+        self.makes.is_none()
+    }
+
+    #[must_use]
+    pub fn with_nacks(mut self, nacks: u32) -> Self {
+        self.set_int(header::NACKS, nacks.into());
+        self
     }
 
     /// Sends it into the longest wait that fits `time`.

@@ -4,7 +4,7 @@
 //! requeues them at the end. Pages are sorted by time of death, so they do not depend on the queue's order.
 
 use std::{
-    collections::{BTreeMap, HashSet},
+    collections::{BTreeMap, HashMap, HashSet},
     fmt,
     hash::{BuildHasher, RandomState},
     str::FromStr,
@@ -19,7 +19,7 @@ use tokio::{
 };
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use super::relocate::Relocations;
+use super::relocate::{Relocations, WhenFull};
 use crate::{
     broker::{Broker, Delivery, Inlet, Received, Tag, if_present},
     config,
@@ -91,6 +91,7 @@ struct Scan {
     deadline: Instant,
     chunk: usize,
     kept: Vec<Tag>,
+    twins: HashMap<u64, u64>,
 }
 
 impl Filter {
@@ -114,8 +115,8 @@ impl Filter {
 }
 
 impl DeadLetter {
-    fn of(delivery: &mut Delivery) -> Self {
-        Self { death: delivery.examine_death(), message: delivery.received() }
+    fn of(delivery: &mut Delivery, scan: &mut Scan) -> Self {
+        Self { death: delivery.examine_death(&mut scan.twins), message: delivery.received() }
     }
 
     fn position(&self) -> Position {
@@ -169,7 +170,7 @@ impl DeadLetters {
             while let Some(chunk) = scan.next(&shared.draining).await? {
                 for mut delivery in chunk {
                     scan.kept.push(delivery.tag());
-                    let letter = DeadLetter::of(&mut delivery);
+                    let letter = DeadLetter::of(&mut delivery, &mut scan);
                     let position = letter.position();
                     let inside =
                         cursor.as_ref().is_none_or(|it| *it < position) && end.as_ref().is_none_or(|it| position < *it);
@@ -206,13 +207,13 @@ impl DeadLetters {
             }
             let Some(mut scan) = shared.begin(&queue).await? else { return Ok(removal) };
             let work = async {
-                let mut copies = Relocations::new(shared.broker.clone());
+                let mut copies = Relocations::new(shared.broker.clone(), WhenFull::GiveUp);
                 let mut failed = 0;
                 // It reads to the end even with nothing left to do: RabbitMQ 4 puts what is requeued behind earlier requeues.
                 while let Some(chunk) = scan.next(&shared.draining).await? {
                     let (mut room, mut done) = (if failed == 0 { max - removal.count } else { 0 }, Vec::new());
                     for mut delivery in chunk {
-                        if room == 0 || !filter.admits(&DeadLetter::of(&mut delivery)) {
+                        if room == 0 || !filter.admits(&DeadLetter::of(&mut delivery, &mut scan)) {
                             scan.kept.push(delivery.tag());
                             continue;
                         }
@@ -309,6 +310,7 @@ impl Shared {
             deadline,
             chunk: 1,
             kept: Vec::new(),
+            twins: HashMap::new(),
         }))
     }
 }
@@ -327,12 +329,14 @@ impl Scan {
         self.left = if chunk.len() < asked { 0 } else { self.left - asked };
         // Sizes are unknown until messages arrive, so the next chunk goes by this one's largest.
         let largest = chunk.iter().map(Delivery::weight).max().unwrap_or(1);
-        self.chunk = (CHUNK_BYTES / largest).clamp(1, CHUNK_MESSAGES.min(self.chunk * 32));
+        self.chunk = (CHUNK_BYTES / largest).clamp(1, CHUNK_MESSAGES.min(self.chunk * 4));
         Ok(Some(chunk))
     }
 
     /// Puts back what stays, in order, and waits until the next scan would find it. Returns whether it was truncated.
     async fn finish(mut self) -> Result<bool> {
+        // Now, while no message is ready for it to disturb.
+        self.inlet.flush_acks().await?;
         self.kept.sort_unstable();
         let (give_up, mut expected) = (Instant::now() + RETURN_WAIT, self.inlet.count().await?);
         for tags in self.kept.chunks(CHUNK_MESSAGES) {

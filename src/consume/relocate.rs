@@ -3,9 +3,13 @@
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
 use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
+use jiff::Timestamp;
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::broker::{Broker, Outcome, Outgoing};
+use crate::{
+    broker::{Broker, Outcome, Outgoing},
+    error::{Code, Error},
+};
 
 const AT_ONCE: usize = 256;
 /// For how long a copy that cannot be sent, or is refused, is tried again.
@@ -14,16 +18,25 @@ const TRY_EVERY: Duration = Duration::from_millis(250);
 /// Giving up on a copy that may yet be confirmed makes a repeat, so this is far longer.
 const AWAIT_VERDICT: Duration = Duration::from_secs(20);
 
+/// What becomes of a copy whose queue is full.
+#[derive(Clone, Copy, PartialEq)]
+pub enum WhenFull {
+    /// It waits in the broker until there is room.
+    Wait,
+    GiveUp,
+}
+
 /// `T` is the original, which is held until its copy is confirmed or given up.
 pub struct Relocations<T> {
     broker: Arc<Broker>,
+    when_full: WhenFull,
     waiting: VecDeque<(T, Outgoing, Instant)>,
     running: FuturesUnordered<BoxFuture<'static, (T, bool)>>,
 }
 
 impl<T: Send + 'static> Relocations<T> {
-    pub fn new(broker: Arc<Broker>) -> Self {
-        Self { broker, waiting: VecDeque::new(), running: FuturesUnordered::new() }
+    pub fn new(broker: Arc<Broker>, when_full: WhenFull) -> Self {
+        Self { broker, when_full, waiting: VecDeque::new(), running: FuturesUnordered::new() }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -56,16 +69,25 @@ impl<T: Send + 'static> Relocations<T> {
         while self.running.len() < AT_ONCE
             && let Some((original, copy, give_up)) = self.waiting.pop_front()
         {
-            self.running.push(send(self.broker.clone(), copy, give_up).map(|confirmed| (original, confirmed)).boxed());
+            self.running.push(
+                send(self.broker.clone(), copy, self.when_full, give_up).map(|confirmed| (original, confirmed)).boxed(),
+            );
         }
     }
 }
 
-async fn send(broker: Arc<Broker>, copy: Outgoing, give_up: Instant) -> bool {
+async fn send(broker: Arc<Broker>, mut copy: Outgoing, when_full: WhenFull, give_up: Instant) -> bool {
     let mut alone = false;
     loop {
         match timeout(AWAIT_VERDICT, broker.place(&copy, alone)).await {
             Ok(Outcome::Confirmed) => return true,
+            Ok(Outcome::Refused(Error { code: Code::BrokerRefused, .. }))
+                if when_full == WhenFull::Wait && copy.can_wait() =>
+            {
+                let now = Timestamp::now();
+                copy = copy.not_before(now, now).waiting(TRY_EVERY);
+                continue;
+            }
             Ok(outcome) if Instant::now() < give_up => alone = outcome == Outcome::Unknown { suspect: true },
             outcome => {
                 tracing::debug!(?outcome, "giving up on a copy");

@@ -16,7 +16,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     broker::{Broker, Delivery, Outcome, Outgoing, Tag, Waited},
-    config::DeadLetter,
+    config::{DeadLetter, Publish},
     error::{Code, Error, Result},
     message::{Cause, Death, Destination, QueueName, until},
     telemetry::spawn_vital,
@@ -30,10 +30,10 @@ const UNDECODABLE_PAUSE: Duration = Duration::from_secs(60);
 const CLOSING_COPIES: Duration = Duration::from_secs(2);
 
 /// Moves due messages until `draining`. The task ends when those in hand are settled.
-pub fn spawn(broker: Arc<Broker>, draining: CancellationToken) -> JoinHandle<()> {
+pub fn spawn(broker: Arc<Broker>, settings: Publish, draining: CancellationToken) -> JoinHandle<()> {
     spawn_vital(async move {
         while !draining.is_cancelled() {
-            let Err(error) = consume(&broker, &draining).await else { continue };
+            let Err(error) = consume(&broker, &settings, &draining).await else { continue };
             let pause = match error.code {
                 Code::BrokerUnavailable | Code::QueueNotFound => TRY_EVERY,
                 code => {
@@ -46,14 +46,14 @@ pub fn spawn(broker: Arc<Broker>, draining: CancellationToken) -> JoinHandle<()>
     })
 }
 
-async fn consume(broker: &Broker, draining: &CancellationToken) -> Result<()> {
+async fn consume(broker: &Broker, settings: &Publish, draining: &CancellationToken) -> Result<()> {
     let Some(mut inlet) = draining.run_until_cancelled(broker.due_inlet()).await.transpose()? else { return Ok(()) };
     inlet.watch(PREFETCH).await?;
     let mut moves = FuturesUnordered::new();
     loop {
         tokio::select! {
             delivery = inlet.next() => match delivery? {
-                Some(delivery) => moves.push(move_on(broker, delivery)),
+                Some(delivery) => moves.push(move_on(broker, settings, delivery)),
                 // The queue was deleted.
                 None => return Ok(()),
             },
@@ -76,9 +76,9 @@ async fn consume(broker: &Broker, draining: &CancellationToken) -> Result<()> {
 }
 
 /// Ends when a copy of the message is confirmed somewhere.
-async fn move_on(broker: &Broker, delivery: Delivery) -> Tag {
+async fn move_on(broker: &Broker, settings: &Publish, delivery: Delivery) -> Tag {
     loop {
-        let Some(fallback) = try_destination(broker, &delivery).await else { return delivery.tag() };
+        let Some(fallback) = try_destination(broker, settings, &delivery).await else { return delivery.tag() };
         if broker.place(&fallback, false).await == Outcome::Confirmed {
             return delivery.tag();
         }
@@ -87,11 +87,11 @@ async fn move_on(broker: &Broker, delivery: Delivery) -> Tag {
 }
 
 /// `None` if the destination took the message. Otherwise the copy for a wait or a dead-letter queue.
-async fn try_destination(broker: &Broker, delivery: &Delivery) -> Option<Outgoing> {
+async fn try_destination(broker: &Broker, settings: &Publish, delivery: &Delivery) -> Option<Outgoing> {
     let now = Timestamp::now();
     let death = |cause, reason: &str| Death::new(cause, reason, delivery.failed_attempts(), now);
     let due_letters = QueueName::due().dead_letters().expect("the name is short");
-    let Some(Waited { onward, destination, due, expires_at }) = delivery.waited() else {
+    let Some(Waited { onward, destination, due, nacks, expires_at }) = delivery.waited() else {
         return Some(
             delivery.copy(&QueueName::due()).dead(due_letters, &death(Cause::Undeliverable, "it names no destination")),
         );
@@ -128,6 +128,13 @@ async fn try_destination(broker: &Broker, delivery: &Delivery) -> Option<Outgoin
         Outcome::Refused(error @ Error { code, .. }) if code != Code::BrokerRefused => {
             stranded(onward, death(Cause::Undeliverable, &error.to_string()))
         }
+        // The exchange's other queues get a repeat from every try, so these are counted.
+        Outcome::Faulted(error) => match nacks.saturating_add(1) {
+            nacks if nacks >= settings.max_attempts => {
+                stranded(onward, death(Cause::Undeliverable, &error.to_string()))
+            }
+            nacks => Some(onward.with_nacks(nacks).waiting(settings.backoff.after(nacks))),
+        },
         // The longer it has been overdue, the longer the pause.
         _ => Some(onward.waiting((until(now, due) / 4).min(MAX_PAUSE))),
     }

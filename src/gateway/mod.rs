@@ -76,7 +76,7 @@ impl Gateway {
             let consumers = Consumers::new(broker.clone(), budget.clone(), limits, draining.clone());
             let dead_letters = DeadLetters::new(broker.clone(), draining.clone());
             let known = Mutex::new(topology::Known::new(broker.topology()));
-            let mover = Mutex::new(Some(delay::spawn(broker.clone(), draining.clone())));
+            let mover = Mutex::new(Some(delay::spawn(broker.clone(), config.publish, draining.clone())));
             (name, Backend { broker, outbox, consumers, dead_letters, known, mover })
         };
         Self { backends: nodes.into_iter().map(backend).collect(), limits, journal, admission, draining }

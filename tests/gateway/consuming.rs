@@ -289,7 +289,7 @@ async fn a_foreign_message_survives_a_retry_with_its_types() {
     let pulled = gateway.pull_one(&queue, "1ms").await;
     assert_eq!((pulled.get("id"), &pulled["attempt"]), (None, &json!(1)));
     let expected = json!({"short": -3, "money": "12.50", "raw": {"base64": "/w=="}, "when": "1970-01-02T00:00:00Z", "CC": [copied]});
-    assert_eq!(pulled["headers"], expected);
+    assert_eq!(json!([pulled["headers"], pulled["app_id"], pulled["user_id"]]), json!([expected, "app", "guest"]));
 
     let copy = amqp.take(&queue, 1).await.remove(0);
     let headers = copy.properties.headers().as_ref().unwrap().inner();
@@ -298,17 +298,6 @@ async fn a_foreign_message_survives_a_retry_with_its_types() {
     assert_eq!(headers["consign-user-id"], AMQPValue::LongString("guest".into()));
     assert_eq!(gateway_id(&copy).len(), 36);
     assert_eq!(amqp.count(&copied).await, 1);
-}
-
-#[tokio::test]
-async fn an_expired_lease_on_a_full_queue_goes_back_whole() {
-    let (gateway, queue) = with_queue("type = 'classic'\nmax_length = 1").await;
-    gateway.publish(&queue, "leased").await;
-    let pulled = gateway.pull_one(&queue, "5m").await;
-    gateway.publish(&queue, "in the way").await;
-    gateway.on(&queue, "extend", json!({"receipts": [pulled["receipt"]], "visibility": "1ms"})).await.expect(200);
-    Amqp::shared().await.counts(&queue, 2).await;
-    assert_eq!(bodies(&gateway.pull(&queue, json!({"max": 5})).await), ["leased", "in the way"]);
 }
 
 #[tokio::test]

@@ -149,3 +149,19 @@ async fn a_dead_letter_queue_that_might_drop_messages_is_not_looked_through() {
     gateway.get(&format!("/v1/queues/{queue}/dead")).await.problem(409, "topology-conflict", "pull from it");
     assert_eq!(gateway.depths(&queue).await, [0, 0, 1]);
 }
+
+#[tokio::test]
+async fn identical_foreign_dead_letters_each_have_an_id_and_a_place_in_the_pages() {
+    let (gateway, queue) = with_queue("").await;
+    let amqp = Amqp::shared().await;
+    for _ in 0..5 {
+        amqp.publish(&format!("{queue}.dlq"), b"same", BasicProperties::default()).await;
+    }
+    let (mut cursor, mut ids) = (Some(String::new()), std::collections::HashSet::new());
+    while let Some(from) = cursor {
+        let page = gateway.get(&format!("/v1/queues/{queue}/dead?max=2&cursor={from}")).await.expect(200);
+        ids.extend(page["messages"].as_array().unwrap().iter().map(|letter| letter["id"].to_string()));
+        cursor = page["next"].as_str().map(String::from);
+    }
+    assert_eq!(ids.len(), 5);
+}

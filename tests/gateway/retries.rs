@@ -85,15 +85,42 @@ async fn a_consumer_that_keeps_crashing_spends_the_attempts() {
 }
 
 #[tokio::test]
-async fn a_release_spends_nothing_and_keeps_the_message_s_place() {
+async fn a_release_spends_nothing_and_the_first_keeps_the_message_s_place() {
     let (gateway, queue) = with_queue("max_deliveries = 1").await;
     gateway.fill(&queue, 2).await;
-    for _ in 0..30 {
-        let pulled = gateway.pull(&queue, json!({"max": 2})).await;
-        assert_eq!(json!([pulled[0]["body"], pulled[0]["attempt"]]), json!(["0", 1]));
-        gateway.settle(&queue, "release", &pulled).await.expect(200);
+    gateway.settle(&queue, "release", &gateway.pull(&queue, json!({})).await).await.expect(200);
+    gateway.reaches(&queue, [2, 0, 0]).await;
+    for round in 0..30 {
+        let pulled = gateway.pull_one(&queue, "5m").await;
+        assert!(pulled["attempt"] == 1 && (round > 0 || pulled["body"] == "0"), "{pulled}");
+        gateway.settle(&queue, "release", &[pulled]).await.expect(200);
     }
     gateway.reaches(&queue, [2, 0, 0]).await;
+}
+
+#[tokio::test]
+async fn on_a_full_queue_a_retry_waits_for_room_and_its_attempt_counts() {
+    let (gateway, _amqp) = isolated("[[queues]]\nname = 'q'\ntype = 'classic'\nmax_length = 1").await;
+    gateway.publish("q", "failing").await;
+    let pulled = gateway.pull_one("q", "5m").await;
+    gateway.publish("q", "in the way").await;
+    gateway.on("q", "nack", json!({"receipts": [pulled["receipt"]], "delay": 0})).await.expect(200);
+    assert_eq!(gateway.pull_one("q", "5m").await["body"], "in the way");
+    let again = gateway.pull_one("q", "5m").await;
+    assert_eq!(json!([again["body"], again["attempt"]]), json!(["failing", 2]));
+}
+
+#[tokio::test]
+async fn with_dead_letter_broker_a_message_that_expires_in_its_wait_is_not_delivered() {
+    let (gateway, amqp) = isolated("[[queues]]\nname = 'q'\ntype = 'classic'\ndead_letter = 'broker'").await;
+    gateway.post("/v1/queues/q/messages?ttl=3s", &[], "expires").await.expect(201);
+    let pulled = gateway.pull_one("q", "5m").await;
+    gateway.on("q", "nack", json!({"receipts": [pulled["receipt"]], "delay": "1h"})).await.expect(200);
+    let next = async {
+        amqp.counts("q.dlq", 1).await;
+        gateway.publish("q", "next").await;
+    };
+    assert_eq!(tokio::join!(gateway.pull_one("q", "5m"), next).0["body"], "next");
 }
 
 #[tokio::test]

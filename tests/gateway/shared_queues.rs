@@ -150,3 +150,34 @@ async fn a_foreign_property_with_a_nul_does_not_stop_a_retry() {
     let again = gateway.pull_one(&queue, "5m").await;
     assert_eq!(json!([again["attempt"], again["correlation_id"]]), json!([2, "ab c"]));
 }
+
+#[tokio::test]
+async fn a_queue_that_is_recreated_between_pulls_resumes_and_loses_nothing_to_its_new_limit() {
+    let (gateway, queue) = with_queue("").await;
+    let amqp = Amqp::shared().await;
+    for (kind, arguments) in [("quorum", &[("x-delivery-limit", AMQPValue::LongInt(1))][..]), ("classic", &[])] {
+        gateway.publish(&queue, "before").await;
+        gateway.settle(&queue, "ack", &gateway.pull(&queue, json!({"max": 5})).await).await.expect(200);
+        amqp.delete(&queue).await;
+        amqp.declare(&queue, kind, arguments).await;
+        gateway.publish(&queue, "after").await;
+        for _ in 0..5 {
+            gateway.settle(&queue, "release", &[gateway.pull_one(&queue, "5m").await]).await.expect(200);
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_declared_queue_resumes_when_its_undecodable_message_is_gone_even_if_it_never_shrinks() {
+    let (gateway, queue) = with_queue("").await;
+    publish_with_correlation_id(&queue, [0xff; 4]).await;
+    gateway.on(&queue, "pull", json!({})).await.problem(502, "undecodable-message", &queue);
+    let amqp = Amqp::shared().await;
+    amqp.counts(&queue, 1).await;
+    amqp.channel.queue_purge(queue.as_str().into(), Default::default()).await.unwrap();
+    gateway.publish(&queue, "good").await;
+    eventually("it resumes", async || {
+        gateway.on(&queue, "pull", json!({})).await.json["messages"][0]["body"] == "good"
+    })
+    .await;
+}

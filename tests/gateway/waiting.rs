@@ -123,3 +123,14 @@ async fn wait_queues_that_were_deleted_come_back() {
         amqp.counts("q", 1).await;
     }
 }
+
+#[tokio::test]
+async fn an_exchange_that_keeps_nacking_gets_a_limited_number_of_tries() {
+    let full = "[[queues]]\nname = 'full'\ntype = 'classic'\nmax_length = 0\n\
+                [[bindings]]\nexchange = 'q'\nqueue = 'full'\nrouting_key = 'routed'";
+    let (gateway, amqp) =
+        isolated(&format!("publish = {{ max_attempts = 3, backoff.initial = '1ms' }}\n{}{full}", routed("q"))).await;
+    gateway.post("/v1/exchanges/q/messages?routing_key=routed&delay=2s", &[], "x").await.expect(201);
+    eventually("it is a dead letter", async || gateway.depths("consign.due").await[2] == 1).await;
+    assert_eq!(amqp.count("q").await, 3);
+}

@@ -130,6 +130,8 @@ pub fn received(message: Received) -> v1::LeasedMessage {
         reply_to: text(properties.reply_to),
         r#type: text(properties.kind),
         priority: properties.priority.map(u32::from),
+        app_id: message.app_id.unwrap_or_default(),
+        user_id: message.user_id.unwrap_or_default(),
         exchange: message.exchange,
         routing_key: message.routing_key,
         published_at: message.published_at.map(proto::timestamp),

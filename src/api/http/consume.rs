@@ -93,6 +93,8 @@ pub struct MessageView<'a> {
     exchange: &'a str,
     routing_key: &'a str,
     published_at: Option<Timestamp>,
+    app_id: Option<&'a str>,
+    user_id: Option<&'a str>,
 }
 
 #[skip_serializing_none]
@@ -125,6 +127,8 @@ impl<'a> MessageView<'a> {
             exchange: &message.exchange,
             routing_key: &message.routing_key,
             published_at: message.published_at,
+            app_id: message.app_id.as_deref(),
+            user_id: message.user_id.as_deref(),
         }
     }
 }

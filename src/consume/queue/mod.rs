@@ -18,7 +18,7 @@ use super::{
     demand::{Demand, Waiter},
     fate::Failure,
     leases::Leases,
-    relocate::Relocations,
+    relocate::{Relocations, WhenFull},
 };
 use crate::{
     broker::{Delivery, Inlet, if_present},
@@ -28,6 +28,7 @@ use crate::{
 };
 
 const CHECK_EVERY: Duration = Duration::from_millis(500);
+const QUARANTINE: Duration = Duration::from_secs(5);
 const IDLE_EXIT: Duration = Duration::from_secs(30);
 const CLOSING_COPIES: Duration = Duration::from_secs(2);
 
@@ -61,6 +62,8 @@ struct Held {
 struct Quarantine {
     error: Error,
     most_ready: usize,
+    /// Set on a queue of the gateway's own, where a try costs nothing.
+    try_again_at: Option<Instant>,
 }
 
 pub struct QueueTask {
@@ -81,13 +84,15 @@ pub struct QueueTask {
     watching: bool,
     /// The largest message of late, fading with each fetch.
     recent_weight: Option<usize>,
+    /// It grows with each fetch, so that a small first message does not vouch for hundreds.
+    fetch_limit: usize,
     last_command: Instant,
 }
 
 impl QueueTask {
     pub fn new(shared: Arc<Shared>, queue: QueueName) -> Self {
         Self {
-            relocations: Relocations::new(shared.broker.clone()),
+            relocations: Relocations::new(shared.broker.clone(), WhenFull::Wait),
             policy: shared.broker.topology().policy(&queue),
             shared,
             queue,
@@ -100,6 +105,7 @@ impl QueueTask {
             frames: Frames::default(),
             watching: false,
             recent_weight: None,
+            fetch_limit: 1,
             last_command: Instant::now(),
         }
     }
@@ -135,8 +141,12 @@ impl QueueTask {
             self.send_frames().await;
 
             self.review_quarantine().await;
-            let served = self.serve(pulls).await;
-            self.check(served);
+            let was_open = self.inlet.is_some();
+            match self.serve(pulls).await {
+                // A channel can break over a queue that was recreated since it opened. The pulls get a try on a new one.
+                Err(Error { code: Code::BrokerUnavailable, .. }) if was_open => self.drop_channel(),
+                served => self.check(served),
+            }
             if self.is_idle() && self.retire(&inbox) {
                 return self.close().await;
             }
@@ -183,11 +193,16 @@ impl QueueTask {
     fn check(&mut self, result: Result<()>) {
         match result {
             Err(error) => {
+                let ours = self.inlet.as_ref().is_some_and(Inlet::is_ours);
                 self.demand.refuse_all(&error);
                 self.drop_channel();
                 if error.code == Code::UndecodableMessage {
                     tracing::error!(%error, "no longer consuming this queue");
-                    self.quarantine = Some(Quarantine { error, most_ready: 0 });
+                    self.quarantine = Some(Quarantine {
+                        error,
+                        most_ready: 0,
+                        try_again_at: ours.then(|| Instant::now() + QUARANTINE),
+                    });
                 }
             }
             // A consumer's own error says more, and is on its way.
@@ -210,6 +225,9 @@ impl QueueTask {
 
     async fn review_quarantine(&mut self) {
         let Some(quarantine) = &mut self.quarantine else { return };
+        if quarantine.try_again_at.is_some_and(|at| at <= Instant::now()) {
+            return self.quarantine = None;
+        }
         match if_present(self.shared.broker.manager().depth(&self.queue).await) {
             Ok(Some(depth)) if depth.ready >= quarantine.most_ready => quarantine.most_ready = depth.ready,
             Ok(_) => return self.quarantine = None,

@@ -68,7 +68,10 @@ impl QueueTask {
 
     fn keep(&mut self, deliveries: impl IntoIterator<Item = Delivery>) {
         let now = Instant::now();
-        self.unclaimed.extend(deliveries.into_iter().map(|delivery| (now, delivery)));
+        for delivery in deliveries {
+            let live = self.unless_expired(delivery);
+            self.unclaimed.extend(live.map(|delivery| (now, delivery)));
+        }
     }
 
     /// Fetches up to the demand. True if the queue had no more.
@@ -82,7 +85,8 @@ impl QueueTask {
                 (bytes.saturating_sub(held_bytes) / weight).min(room_bytes.saturating_sub(held_bytes).div_ceil(weight))
             });
             let wanted = messages.min(room).saturating_sub(self.unclaimed.len());
-            let wanted = wanted.min(MAX_FETCH).min(if self.unclaimed.is_empty() { fitting.max(1) } else { fitting });
+            let wanted =
+                wanted.min(self.fetch_limit).min(if self.unclaimed.is_empty() { fitting.max(1) } else { fitting });
             if wanted == 0 {
                 return Ok(ready == Some(0));
             }
@@ -99,6 +103,7 @@ impl QueueTask {
             ready = Some(if taken.len() < asked { 0 } else { available - asked });
             let faded = self.recent_weight.map(|weight| weight - weight / 8);
             self.recent_weight = taken.iter().map(Delivery::weight).max().max(faded);
+            self.fetch_limit = self.fetch_limit.max(4 * taken.len()).min(MAX_FETCH);
             self.keep(taken);
         }
     }

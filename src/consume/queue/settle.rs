@@ -99,16 +99,16 @@ impl QueueTask {
             }
             (Fate::Dead(_), _) if self.policy.dead_letter == DeadLetter::Broker => self.frames.rejects.push(ended),
             (Fate::Dead(death), Ok(dead_letters)) => self.relocations.start(ended, copy.dead(dead_letters, &death)),
-            (Fate::Dead(_), Err(_)) => self.relocated(Vec::new(), vec![ended]),
+            (Fate::Dead(_), Err(_)) => self.requeue_instead(ended, "the queue's name leaves no room for \".dlq\""),
         }
     }
 
-    /// Spends no attempt. On another's queue a requeue may count against a delivery limit, so there a message is
-    /// requeued at most once, and never for a release, which a consumer may repeat at will.
+    /// Spends no attempt. A requeue may count against a delivery limit, even on a queue that was the gateway's own
+    /// until someone recreated it. So a message is requeued at most once, and on another's queue never for a release.
     pub(super) fn give_back(&mut self, ended: Ended, released: bool) {
         let ours = self.inlet.as_ref().is_some_and(Inlet::is_ours);
-        if !ours && (released || ended.delivery.was_requeued_and_counted()) {
-            let copy = ended.delivery.copy(&self.queue);
+        if (released && !ours) || ended.delivery.was_requeued_and_counted() {
+            let copy = ended.delivery.copy(&self.queue).expiring(ended.delivery.expires_at(self.policy.message_ttl));
             self.relocations.start(ended, copy);
         } else {
             self.frames.requeues.push(ended);
@@ -137,14 +137,28 @@ impl QueueTask {
                 "copies were not confirmed; requeueing the originals"
             );
         }
-        for mut ended in failed {
-            if let Some((receipt, answer)) = ended.asked_by.take() {
-                self.leases.unsettle(receipt);
-                let detail = "the broker did not confirm the message's copy; the original goes back to its queue and will be delivered again";
-                let _ = answer.send(Err(Code::LeaseExpired.with(detail)));
-            }
-            self.frames.requeues.push(ended);
+        failed
+            .into_iter()
+            .for_each(|ended| self.requeue_instead(ended, "the broker did not confirm the message's copy"));
+    }
+
+    fn requeue_instead(&mut self, mut ended: Ended, cause: &str) {
+        if let Some((receipt, answer)) = ended.asked_by.take() {
+            self.leases.unsettle(receipt);
+            let _ =
+                answer.send(Err(Code::LeaseExpired.with(format!("{cause}; it goes back and will be delivered again"))));
         }
+        self.frames.requeues.push(ended);
+    }
+
+    /// A message that expired in a wait is sent on with no time left, for the queue's own exchange to take. The broker
+    /// still gives it to a consumer that is waiting.
+    pub(super) fn unless_expired(&mut self, delivery: Delivery) -> Option<Delivery> {
+        if self.policy.dead_letter == DeadLetter::Broker && delivery.has_outlived_its_ttl() {
+            self.frames.rejects.push(Ended::unclaimed(delivery));
+            return None;
+        }
+        Some(delivery)
     }
 
     pub(super) async fn send_frames(&mut self) {

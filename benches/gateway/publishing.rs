@@ -1,9 +1,5 @@
 //! Publishing through the gateway beside publishing directly, in one run against one private broker.
 
-#[allow(dead_code, unused_imports)]
-#[path = "../tests/gateway/support/mod.rs"]
-mod support;
-
 use std::{
     sync::{
         Arc,
@@ -18,11 +14,12 @@ use http_body_util::{BodyExt, Full};
 use hyper::{Request, client::conn::http1};
 use hyper_util::rt::TokioIo;
 use lapin::{BasicProperties, Channel, options::BasicPublishOptions};
-use support::{Amqp, Gateway, Node, Setup, noise};
 use tokio::{net::TcpStream, task::JoinSet};
 
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+use crate::{
+    peak_memory, start,
+    support::{Amqp, Gateway, Node, noise},
+};
 
 const QUEUE: &str = "bench";
 const CLIENTS: usize = 256;
@@ -70,9 +67,9 @@ impl Contender {
         for _ in 0..if matches!(self, Self::Limit) { 1 } else { CLIENTS } {
             clients.push(self.connect(node, gateway, work.clone()).await);
         }
-        let start = Instant::now();
+        let began = Instant::now();
         clients.into_iter().collect::<JoinSet<()>>().join_all().await;
-        MESSAGES as f64 / start.elapsed().as_secs_f64()
+        MESSAGES as f64 / began.elapsed().as_secs_f64()
     }
 
     async fn connect(
@@ -106,11 +103,8 @@ impl Contender {
     }
 }
 
-#[tokio::main]
-async fn main() {
-    let node = Node::start("");
-    let gateway =
-        Setup::on(&node.url()).set("log.level", "info").toml(&format!("[[queues]]\nname = '{QUEUE}'")).start().await;
+pub async fn run(node: &Node) {
+    let gateway = start(&node.url(), QUEUE).await;
     let amqp = Amqp::to(&node.url()).await;
     let bodies: Vec<Bytes> = (0..MESSAGES as u64).map(|seed| noise(seed, 1024).into()).collect();
 
@@ -118,7 +112,7 @@ async fn main() {
     for round in 1..=ROUNDS {
         for (contender, rates) in &mut results {
             let work = Arc::new(Work { bodies: bodies.clone(), next: AtomicUsize::new(0) });
-            let rate = contender.run(&node, &gateway, work).await;
+            let rate = contender.run(node, &gateway, work).await;
             assert_eq!(amqp.count(QUEUE).await, MESSAGES, "the queue does not hold what was confirmed");
             amqp.channel.queue_purge(QUEUE.into(), Default::default()).await.unwrap();
             eprintln!("round {round}: {rate:6.0}/s  {}", contender.name());
@@ -128,18 +122,11 @@ async fn main() {
 
     results.iter_mut().for_each(|(_, rates)| rates.sort_by(f64::total_cmp));
     let limit = results[0].1[ROUNDS / 2];
-    println!(
-        "\nRabbitMQ {}, one quorum queue, {MESSAGES} messages of 1 KiB, median of {ROUNDS} rounds",
-        node.ctl(&["version"]).await.trim()
-    );
+    println!("\n{MESSAGES} messages of 1 KiB to one quorum queue, median of {ROUNDS} rounds");
     println!("\n| Path | Messages/s | Range | Of the limit |\n| --- | --- | --- | --- |");
     for (contender, rates) in &results {
         let (median, least, most) = (rates[ROUNDS / 2], rates[0], rates[ROUNDS - 1]);
         println!("| {} | {median:.0} | {least:.0}–{most:.0} | {:.2} |", contender.name(), median / limit);
     }
-    let status =
-        std::fs::read_to_string(format!("/proc/{}/status", gateway.pid().as_raw_nonzero())).unwrap_or_default();
-    if let Some(peak) = status.lines().find_map(|line| line.strip_prefix("VmHWM:")) {
-        println!("\nThe gateway's peak resident memory: {}", peak.trim());
-    }
+    println!("\nPeak memory: {}", peak_memory(&gateway));
 }
