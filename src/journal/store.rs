@@ -51,11 +51,19 @@ impl Trees {
         // Opening waits for jobs on the current rayon pool, which on the writer's pool of one would never run.
         let opened = thread::scope(|scope| scope.spawn(|| config.zstd_compression_level(-7).open()).join());
         let db: sled::Db<FANOUT> = opened.map_err(|_| damaged("sled cannot read it"))??;
+        // sled does not store the leaf of a tree that was never written to. Once its cache has evicted that leaf, every
+        // read of the tree spins for ever.
+        let tree = |name: &str| -> io::Result<Tree> {
+            let tree = db.open_tree(name)?;
+            tree.insert([], [].as_slice())?;
+            tree.remove([])?;
+            Ok(tree)
+        };
         Ok(Self {
-            messages: db.open_tree("messages")?,
-            chunks: db.open_tree("chunks")?,
-            retrying: db.open_tree("retrying")?,
-            parked: db.open_tree("parked")?,
+            messages: tree("messages")?,
+            chunks: tree("chunks")?,
+            retrying: tree("retrying")?,
+            parked: tree("parked")?,
             db,
         })
     }
@@ -310,6 +318,20 @@ mod tests {
         assert_eq!(listed(&store, "a", Shelf::Retrying), [retrying]);
         assert_eq!(listed(&store, "b", Shelf::Untried), [other]);
         assert_eq!(store.load(parked).unwrap().unwrap().failure, Some(failure(None)));
+    }
+
+    #[test]
+    fn a_backlog_larger_than_the_cache_reads_back_beside_empty_trees() {
+        let dir = tempfile::tempdir().unwrap();
+        let (mut store, message) = (open(dir.path()), sample("orders", vec![0; 1024]));
+        let ids: Vec<_> = (0..25_000).map(|_| store.insert("a", &message, Timestamp::now()).unwrap()).collect();
+        store.flush().unwrap();
+        drop(store);
+
+        // The fault is an endless loop.
+        let (store, (done, finished)) = (open(dir.path()), std::sync::mpsc::channel());
+        thread::spawn(move || done.send(ids.iter().step_by(8).all(|id| store.load(*id).unwrap().is_some())));
+        assert_eq!(finished.recv_timeout(std::time::Duration::from_secs(90)), Ok(true));
     }
 
     #[test]
