@@ -21,6 +21,8 @@ const REOPEN_AT: u64 = 32 * MIB;
 /// Rebuilding stops the writer and holds everything in memory, so only a journal this small is rebuilt.
 const REBUILD_UP_TO: u64 = 64 * MIB;
 
+const ALWAYS_OPEN: &str = "a failed reopening ends the process";
+
 type Tree = sled::Tree<FANOUT>;
 
 struct Trees {
@@ -89,7 +91,7 @@ impl Store {
     }
 
     fn trees(&self) -> &Trees {
-        self.trees.as_ref().expect("a failed reopening ends the process")
+        self.trees.as_ref().expect(ALWAYS_OPEN)
     }
 
     pub fn folder(&mut self) -> &mut Folder {
@@ -170,8 +172,9 @@ impl Store {
         Ok(())
     }
 
-    pub fn scan(&self, broker: &str, shelf: Shelf, ids: RangeInclusive<MessageId>) -> io::Result<Page> {
-        let trees = self.trees();
+    /// Call it only with everything flushed: dropping a sled iterator flushes, and would do so without the tally.
+    pub fn scan(&mut self, broker: &str, shelf: Shelf, ids: RangeInclusive<MessageId>) -> io::Result<Page> {
+        let trees = self.trees.as_ref().expect(ALWAYS_OPEN);
         let tree = match shelf {
             Shelf::Untried => &trees.messages,
             Shelf::Retrying => &trees.retrying,
@@ -180,6 +183,8 @@ impl Store {
         for (seen, entry) in tree.range(ids.start().to_bytes()..=ids.end().to_bytes()).enumerate() {
             let (key, value) = entry?;
             let id = MessageId::from_bytes(&key).ok_or_else(|| damaged("a key is not an id"))?;
+            // The cache never hears of what a short-lived iterator read, and so never evicts it.
+            self.pinned += value.len() as u64;
             if seen == SCAN_RECORDS {
                 return Ok(Page { heads, next: Some(id) });
             }
@@ -270,7 +275,7 @@ mod tests {
         sample("orders", body)
     }
 
-    fn listed(store: &Store, broker: &str, shelf: Shelf) -> Vec<MessageId> {
+    fn listed(store: &mut Store, broker: &str, shelf: Shelf) -> Vec<MessageId> {
         store.scan(broker, shelf, ALL).unwrap().heads.iter().map(|head| head.id).collect()
     }
 
@@ -314,9 +319,9 @@ mod tests {
         store.set_aside(parked, failure(Some(Timestamp::UNIX_EPOCH))).unwrap();
         store.set_aside(parked, failure(None)).unwrap();
 
-        assert_eq!(listed(&store, "a", Shelf::Untried), [untried]);
-        assert_eq!(listed(&store, "a", Shelf::Retrying), [retrying]);
-        assert_eq!(listed(&store, "b", Shelf::Untried), [other]);
+        assert_eq!(listed(&mut store, "a", Shelf::Untried), [untried]);
+        assert_eq!(listed(&mut store, "a", Shelf::Retrying), [retrying]);
+        assert_eq!(listed(&mut store, "b", Shelf::Untried), [other]);
         assert_eq!(store.load(parked).unwrap().unwrap().failure, Some(failure(None)));
     }
 

@@ -84,7 +84,8 @@ impl Writer {
                 }
             }
 
-            if self.dirty_since.is_some_and(|since| !group.answers.is_empty() || since.elapsed() >= LAZY_FLUSH) {
+            let needed = !group.answers.is_empty() || group.reads.iter().any(|read| matches!(read, Read::Scan { .. }));
+            if self.dirty_since.is_some_and(|since| needed || since.elapsed() >= LAZY_FLUSH) {
                 self.store.flush()?;
                 self.dirty_since = None;
                 self.flushed_since_upkeep = true;
@@ -153,7 +154,7 @@ impl Writer {
         cause.map_or(Ok(()), |cause| Err(Code::JournalFull.with(format!("{cause}; send the request again later"))))
     }
 
-    fn read(&self, read: Read) -> io::Result<()> {
+    fn read(&mut self, read: Read) -> io::Result<()> {
         match read {
             Read::Scan { broker, shelf, ids, done } => done(self.store.scan(&broker, shelf, ids)?),
             Read::Load { ids, done } => {
