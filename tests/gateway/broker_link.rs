@@ -315,3 +315,17 @@ async fn once_a_routing_key_has_been_forbidden_such_keys_disturb_nobody() {
     }
     assert_undisturbed(healthy, &name).await;
 }
+
+#[tokio::test]
+async fn a_body_that_the_broker_refuses_takes_none_of_its_batch_with_it() {
+    let queue = unique("batch");
+    let gateway = Setup::new().set("limits.body", "8MiB").toml(&format!("[[queues]]\nname = '{queue}'")).start().await;
+    let mut messages = vec![json!({"queue": queue, "body": ""}); 101];
+    messages[50]["body"] = json!("x".repeat(6 << 20));
+    gateway.json("/v1/publish?timeout=20s", json!({"messages": messages})).await.problem(
+        413,
+        "too-large",
+        "messages[50]",
+    );
+    assert_eq!(Amqp::shared().await.count(&queue).await, 100);
+}
