@@ -26,7 +26,8 @@ pub enum Step<'a> {
     Binding(&'a Binding),
 }
 
-/// Returns what the broker would not accept, each text starting with its subject. One conflict does not stop the rest from being declared.
+/// Returns what the broker would not accept, each text starting with its subject.
+/// One conflict does not stop the rest from being declared.
 pub(super) async fn declare(node: &Node, topology: &Topology) -> Result<Vec<String>, Fault> {
     let mut conflicts = Vec::new();
     let mut open: Option<(Connection, Channel)> = None;
@@ -98,13 +99,16 @@ pub fn plain_step(name: QueueName, kind: QueueType) -> Step<'static> {
 }
 
 /// The queue that takes what expires in `queue`, unless that has a dead-letter exchange of its own.
+fn dead_letter_target(queue: &Queue) -> Option<QueueName> {
+    queue.name.dead_letters().ok().filter(|_| !queue.arguments.contains_key("x-dead-letter-exchange"))
+}
+
 pub fn dead_letter_step(queue: &Queue) -> Option<Step<'static>> {
-    let name = queue.name.dead_letters().ok().filter(|_| !queue.arguments.contains_key("x-dead-letter-exchange"))?;
-    Some(plain_step(name, queue.kind))
+    Some(plain_step(dead_letter_target(queue)?, queue.kind))
 }
 
 pub fn queue_step(queue: &Queue) -> Step<'static> {
-    let target = queue.name.dead_letters().ok().filter(|_| !queue.arguments.contains_key("x-dead-letter-exchange"));
+    let target = dead_letter_target(queue);
     let mut arguments = expiring_arguments(queue.kind, target.as_ref(), queue.message_ttl.map(Duration::from));
     arguments.extend(queue.max_length.map(|length| ("x-max-length".into(), Value::Int(length.into()))));
     arguments.extend(queue.arguments.clone());

@@ -41,7 +41,7 @@ impl Gateway {
     pub async fn pull(&self, broker: &str, queue: &str, request: PullRequest, ack: &[String]) -> Result<Pulled> {
         let (backend, queue) = (self.backend(broker)?, queue_name(queue)?);
         let max = request.max.unwrap_or(1) as usize;
-        self.check_count("max", max).map_err(|error| Error::invalid(error.detail))?;
+        self.check_max(max)?;
         let wait = at_most("wait", request.wait.unwrap_or_default(), self.limits.wait)?;
         let visibility = backend.visibility(&queue, request.visibility)?;
         if !ack.is_empty() {

@@ -2,11 +2,10 @@
 
 use jiff::Timestamp;
 
-use super::Gateway;
+use super::{Gateway, topology::inspectable_queue};
 use crate::{
     consume::{Filter, Page, Removal},
     error::{Error, Result},
-    message::QueueName,
 };
 
 const DEFAULT_PAGE: usize = 100;
@@ -37,10 +36,6 @@ pub struct Removing {
     pub max: Option<u32>,
 }
 
-fn queue_name(name: &str) -> Result<QueueName> {
-    QueueName::inspectable(name).map_err(|error| error.at("queue"))
-}
-
 impl Gateway {
     pub async fn dead_letters(
         &self,
@@ -50,10 +45,10 @@ impl Gateway {
         paging: Paging<'_>,
     ) -> Result<Page> {
         let max = paging.max.map_or(DEFAULT_PAGE.min(self.limits.batch), |max| max as usize);
-        self.check_count("max", max).map_err(|error| Error::invalid(error.detail))?;
+        self.check_max(max)?;
         let cursor = Some(paging.cursor).filter(|cursor| !cursor.is_empty()).map(str::parse).transpose()?;
         let dead_letters = &self.backend(broker)?.dead_letters;
-        dead_letters.list(queue_name(queue)?, self.filter(selection)?, cursor, max, paging.max_bytes).await
+        dead_letters.list(inspectable_queue(queue)?, self.filter(selection)?, cursor, max, paging.max_bytes).await
     }
 
     pub async fn remove_dead_letters(
@@ -71,7 +66,7 @@ impl Gateway {
             _ => {}
         }
         let max = how.max.map_or(usize::MAX, |max| max as usize);
-        self.backend(broker)?.dead_letters.remove(queue_name(queue)?, filter, max, how.redrive).await
+        self.backend(broker)?.dead_letters.remove(inspectable_queue(queue)?, filter, max, how.redrive).await
     }
 
     fn filter(&self, selection: Selection) -> Result<Filter> {

@@ -129,6 +129,11 @@ impl Gateway {
         })
     }
 
+    /// Asking for too many is a wrong field, not a request that is too large.
+    fn check_max(&self, max: usize) -> Result<()> {
+        self.check_count("max", max).map_err(|error| Error::invalid(error.detail))
+    }
+
     fn check_count(&self, field: &str, count: usize) -> Result<()> {
         match count {
             0 => Err(Error::invalid(format!("{field}: give at least 1"))),

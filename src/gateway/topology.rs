@@ -51,6 +51,10 @@ pub fn queue_name(name: &str) -> Result<QueueName> {
     QueueName::new(name).map_err(|error| error.at("queue"))
 }
 
+pub(super) fn inspectable_queue(name: &str) -> Result<QueueName> {
+    QueueName::inspectable(name).map_err(|error| error.at("queue"))
+}
+
 pub fn exchange_name(name: &str) -> Result<ExchangeName> {
     ExchangeName::new(name).map_err(|error| error.at("exchange"))
 }
@@ -68,7 +72,7 @@ impl Gateway {
     }
 
     pub async fn queue(&self, broker: &str, name: &str) -> Result<QueueState> {
-        self.backend(broker)?.queue_state(&QueueName::inspectable(name).map_err(|error| error.at("queue"))?).await
+        self.backend(broker)?.queue_state(&inspectable_queue(name)?).await
     }
 
     /// Also says whether it is new.
