@@ -36,6 +36,7 @@ impl Folder {
         let mut folder = Self { path: path.into(), _lock: lock, floor, reserved: path.join("reserve").exists() };
         folder.check_format()?;
         folder.free_space()?;
+        folder.make_room()?;
         folder.finish_swap()?;
         Ok(folder)
     }
@@ -53,22 +54,31 @@ impl Folder {
         self.floor
     }
 
-    /// The bytes free on the volume, after taking or giving up the reserve.
+    /// The bytes free on the volume, after taking the reserve if there is room for it.
     pub fn free_space(&mut self) -> io::Result<u64> {
-        let free = fs4::available_space(&self.path)?;
-        let size = MAX_RESERVE.min(self.floor / 2);
-        if self.reserved && free < size {
-            fs::remove_file(self.path.join("reserve"))?;
-            self.reserved = false;
-        } else if !self.reserved && size > 0 && free > self.floor + 2 * size {
-            self.reserved = true;
-            if let Err(error) = File::create(self.path.join("reserve"))?.allocate(size) {
-                tracing::warn!(%error, "cannot reserve disk space; if the disk fills completely, the gateway will stop");
-            }
-        } else {
+        let (free, size) = (fs4::available_space(&self.path)?, self.reserve_size());
+        if self.reserved || size == 0 || free <= self.floor + 2 * size {
             return Ok(free);
         }
+        self.reserved = true;
+        if let Err(error) = File::create(self.path.join("reserve"))?.allocate(size) {
+            tracing::warn!(%error, "cannot reserve disk space; if the disk fills completely, the gateway will stop");
+        }
         fs4::available_space(&self.path)
+    }
+
+    /// Gives up the reserve if the disk is full. Call it just before writing: any sooner, and whatever filled the
+    /// disk would take that space too.
+    pub fn make_room(&mut self) -> io::Result<()> {
+        if self.reserved && fs4::available_space(&self.path)? < self.reserve_size() {
+            fs::remove_file(self.path.join("reserve"))?;
+            self.reserved = false;
+        }
+        Ok(())
+    }
+
+    fn reserve_size(&self) -> u64 {
+        MAX_RESERVE.min(self.floor / 2)
     }
 
     /// Puts a complete, closed replacement in the place of the closed database.

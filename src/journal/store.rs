@@ -165,6 +165,7 @@ impl Store {
         self.tally.last_id = self.last_id.to_bytes().into();
         self.tally.counts.retain(|_, count| *count > 0);
         self.trees().messages.insert(TALLY_KEY, encode(&self.tally))?;
+        self.folder.make_room()?;
         let stats = self.trees().db.flush()?;
         // Removing an old key pins whatever else its leaf holds.
         let (keys, bytes) = mem::take(&mut self.old_removals);

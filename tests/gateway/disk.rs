@@ -105,7 +105,7 @@ async fn a_power_cut_loses_nothing_pending() {
 }
 
 fn fill_up(file: &Path) {
-    let mut filler = File::create(file).unwrap();
+    let mut filler = File::options().create(true).append(true).open(file).unwrap();
     while filler.write_all(&[1; 4096]).is_ok() {}
     let _ = filler.sync_all();
 }
@@ -176,8 +176,11 @@ async fn on_a_disk_that_something_else_filled_replay_goes_on() {
     for seed in 0..30 {
         ids.push(gateway.publish_async(&format!("/v1/queues/{queue}/messages"), noise(seed, 60_000)).await);
     }
-    fill_up(&volume.path().join("filler"));
-    assert!(fill_journal(&gateway, &queue, "journal.min_free").await.is_empty());
+    // The second round takes whatever the gateway gave up when it noticed the first.
+    for _ in 0..2 {
+        fill_up(&volume.path().join("filler"));
+        assert!(fill_journal(&gateway, &queue, "journal.min_free").await.is_empty());
+    }
 
     proxy.open();
     eventually("the links are up", async || gateway.log().matches("\"connected\"").count() == 3).await;
