@@ -12,6 +12,8 @@ pub struct Error {
     pub code: Code,
     /// What happened and what to do about it.
     pub detail: String,
+    /// Whether sending the same request again is both useful and free of duplicates.
+    pub retryable: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,11 +25,16 @@ pub enum Code {
     MethodNotAllowed,
     QueueNotFound,
     ExchangeNotFound,
+    MessageNotFound,
     TopologyConflict,
+    MessageInFlight,
+    MessageDecided,
     LeaseExpired,
     TooLarge,
     Unroutable,
+    IdempotencyConflict,
     MessageExpired,
+    MessageCancelled,
     TooManyLeases,
     OutcomeUnknown,
     UndecodableMessage,
@@ -51,10 +58,15 @@ impl Code {
             Self::MethodNotAllowed => ("method-not-allowed", Http::METHOD_NOT_ALLOWED, Grpc::Unimplemented),
             Self::QueueNotFound => ("queue-not-found", Http::NOT_FOUND, Grpc::NotFound),
             Self::ExchangeNotFound => ("exchange-not-found", Http::NOT_FOUND, Grpc::NotFound),
+            Self::MessageNotFound => ("message-not-found", Http::NOT_FOUND, Grpc::NotFound),
+            Self::MessageInFlight => ("message-in-flight", Http::CONFLICT, Grpc::FailedPrecondition),
+            Self::MessageDecided => ("message-decided", Http::CONFLICT, Grpc::FailedPrecondition),
             Self::TopologyConflict => ("topology-conflict", Http::CONFLICT, Grpc::FailedPrecondition),
             Self::LeaseExpired => ("lease-expired", Http::GONE, Grpc::FailedPrecondition),
             Self::TooLarge => ("too-large", Http::PAYLOAD_TOO_LARGE, Grpc::InvalidArgument),
             Self::Unroutable => ("unroutable", Http::UNPROCESSABLE_ENTITY, Grpc::FailedPrecondition),
+            Self::IdempotencyConflict => ("idempotency-conflict", Http::UNPROCESSABLE_ENTITY, Grpc::FailedPrecondition),
+            Self::MessageCancelled => ("message-cancelled", Http::UNPROCESSABLE_ENTITY, Grpc::FailedPrecondition),
             Self::MessageExpired => ("message-expired", Http::UNPROCESSABLE_ENTITY, Grpc::FailedPrecondition),
             Self::TooManyLeases => ("too-many-leases", Http::TOO_MANY_REQUESTS, Grpc::ResourceExhausted),
             Self::OutcomeUnknown => ("outcome-unknown", Http::BAD_GATEWAY, Grpc::Unknown),
@@ -80,13 +92,13 @@ impl Code {
         self.row().2
     }
 
-    /// Whether sending the same request again is both useful and free of duplicates.
-    pub fn retryable(self) -> bool {
+    /// Whether it passes with time, and the request had no effect.
+    pub fn is_transient(self) -> bool {
         matches!(self.http(), StatusCode::SERVICE_UNAVAILABLE | StatusCode::TOO_MANY_REQUESTS)
     }
 
     pub fn with(self, detail: impl Into<String>) -> Error {
-        Error { code: self, detail: detail.into() }
+        Error { code: self, detail: detail.into(), retryable: self.is_transient() }
     }
 }
 
@@ -102,7 +114,7 @@ impl Error {
     /// Names the field or item that the error is about.
     #[must_use]
     pub fn at(self, place: impl fmt::Display) -> Self {
-        self.code.with(format!("{place}: {}", self.detail))
+        Self { detail: format!("{place}: {}", self.detail), ..self }
     }
 }
 

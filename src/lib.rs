@@ -15,6 +15,7 @@ mod journal;
 mod broker;
 
 mod delay;
+mod tracking;
 
 mod consume;
 mod publish;

@@ -20,11 +20,15 @@ async fn start(url: &str, queue: &str) -> Gateway {
     setup(url, queue).start().await
 }
 
+fn memory(gateway: &Gateway, field: &str) -> u64 {
+    let status = std::fs::read_to_string(format!("/proc/{}/status", gateway.pid().as_raw_nonzero())).unwrap();
+    let line = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
+    line.trim().trim_end_matches(" kB").parse::<u64>().unwrap() << 10
+}
+
 /// The most resident memory that the process has had.
 fn peak_memory(gateway: &Gateway) -> String {
-    let status = std::fs::read_to_string(format!("/proc/{}/status", gateway.pid().as_raw_nonzero())).unwrap();
-    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
-    format!("{} MiB", line.trim().trim_end_matches(" kB").parse::<u64>().unwrap() / 1024)
+    format!("{} MiB", memory(gateway, "VmHWM:") >> 20)
 }
 
 #[tokio::main]
@@ -41,5 +45,8 @@ async fn main() {
     }
     if wanted("backlog") {
         backlog::run(&node).await;
+    }
+    if wanted("keys") {
+        backlog::keys().await;
     }
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use axum::Router;
 
-use crate::{error::Error, gateway::Gateway};
+use crate::{error::Error, gateway::Gateway, publish::Verdict};
 
 /// Every route of both protocols.
 pub async fn router(gateway: Arc<Gateway>) -> Router {
@@ -17,7 +17,7 @@ pub async fn router(gateway: Arc<Gateway>) -> Router {
 /// The failure that stands for a request with several items, if any failed.
 struct Failure {
     error: Error,
-    /// Sending the whole request again repeats nothing only if no item took effect.
+    /// Whether the whole request can be sent again.
     retryable: bool,
 }
 
@@ -26,17 +26,13 @@ impl Failure {
         let (index, first) = errors.clone().enumerate().find_map(|(index, error)| Some((index, error?)))?;
         Some(Self {
             error: first.clone().at(format_args!("{field}[{index}]")),
-            retryable: errors.into_iter().all(|error| error.is_some_and(|error| error.code.retryable())),
+            retryable: errors.into_iter().all(|error| error.is_some_and(|error| error.retryable)),
         })
     }
-}
 
-/// Ignoring a key would let a caller believe that its retries are free of duplicates.
-fn refuse_idempotency_key(present: bool) -> Result<(), Error> {
-    if present {
-        return Err(Error::invalid(
-            "Idempotency-Key: this release does not deduplicate publishes; send the request without it",
-        ));
+    /// A message that succeeded can be sent again if it has a key.
+    fn of_batch(verdicts: &[Verdict]) -> Option<Self> {
+        let retryable = verdicts.iter().all(|it| it.error.as_ref().map_or(it.keyed, |error| error.retryable));
+        Self::of("messages", verdicts.iter().map(|it| it.error.as_ref())).map(|failure| Self { retryable, ..failure })
     }
-    Ok(())
 }

@@ -134,6 +134,15 @@ impl Delivery {
         self.text_header(header::ID).or_else(|| self.given_id.clone())
     }
 
+    pub fn body(&self) -> &[u8] {
+        &self.body
+    }
+
+    /// Its origin and its id, if it is tracked.
+    pub fn tracked(&self) -> Option<(MessageId, MessageId)> {
+        Some((self.text_header(header::ORIGIN)?.parse().ok()?, self.id()?.parse().ok()?))
+    }
+
     pub fn failed_attempts(&self) -> u32 {
         self.count_header(header::ATTEMPTS)
     }
@@ -195,6 +204,7 @@ impl Delivery {
                 reply_to: short(own.reply_to()),
                 kind: short(own.kind()),
                 priority: *own.priority(),
+                idempotency_key: self.text_header(header::IDEMPOTENCY_KEY),
                 headers: visible.map(|(name, field)| (name.to_string(), fields::value(field))).collect(),
             },
             body: self.body.clone(),

@@ -150,6 +150,10 @@ impl Manager {
         Ok(())
     }
 
+    pub(super) async fn declare_notes(&self, queue: &QueueName) -> Result<()> {
+        self.declare(&topology::notes_step(queue.clone())).await
+    }
+
     /// Whether a dead-letter queue is as the gateway declares them. One that is missing is declared.
     pub(super) async fn ensure_dead_letters(&self, queue: &QueueName) -> Result<bool> {
         let step = |kind| topology::plain_step(queue.clone(), kind);

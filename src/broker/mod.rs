@@ -85,7 +85,7 @@ impl Broker {
         &self.manager
     }
 
-    /// Sends a copy once. If it is for a wait or dead-letter queue that is missing, that is declared first.
+    /// Sends a copy once. If it is for one of the gateway's own queues that is missing, that is declared first.
     pub async fn place(&self, copy: &Outgoing, alone: bool) -> Outcome {
         let send = async || {
             let (done, outcome) = oneshot::channel();
@@ -99,6 +99,7 @@ impl Broker {
             (Some(Made::DeadLetters), Destination::Queue(queue)) => {
                 self.manager.ensure_dead_letters(queue).await.map(drop)
             }
+            (Some(Made::Notes), Destination::Queue(queue)) => self.manager.declare_notes(queue).await,
             _ => return outcome,
         };
         match declared {
@@ -139,6 +140,12 @@ impl Broker {
         self.open_inlet(&QueueName::due(), Some(&Headers::new()), true).await
     }
 
+    /// Opens a channel for reading a journal's tracking notes.
+    pub async fn notes_inlet(&self, queue: &QueueName) -> Result<Inlet> {
+        self.manager.declare_notes(queue).await?;
+        self.open_inlet(queue, Some(&Headers::new()), true).await
+    }
+
     /// Checks that a destination exists. Before the topology is declared, the broker counts as unavailable.
     pub async fn find(&self, destination: &Destination) -> Result<()> {
         let mut state = self.publishing.watch();
@@ -174,11 +181,15 @@ impl Broker {
         Inlet::open(self.consuming.clone(), self.name.clone(), queue.clone(), terms).await
     }
 
+    /// What is wrong with the first link that is not up, and whether that is an alarm.
+    pub fn trouble(&self) -> Option<(bool, String)> {
+        let states = [&self.publishing, &self.consuming, self.manager.link()].map(Link::state);
+        states.into_iter().find_map(|state| Some((state == LinkState::Blocked, state.trouble()?)))
+    }
+
     /// Whether every link is up, with the configured topology in place.
     pub fn check(&self) -> Result<()> {
-        let down = [&self.publishing, &self.consuming, self.manager.link()]
-            .into_iter()
-            .find_map(|link| link.state().trouble());
+        let down = self.trouble().map(|(_, cause)| cause);
         let conflicts = self.publishing.conflicts();
         match down.or_else(|| (!conflicts.is_empty()).then(|| conflicts.join("; "))) {
             Some(cause) => Err(Code::BrokerUnavailable.with(format!("broker {:?}: {cause}", self.name))),

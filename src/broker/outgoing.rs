@@ -15,6 +15,9 @@ use crate::message::{Death, Destination, Message, MessageId, QueueName, ShortTex
 /// The names are a stored format: messages in the broker carry them from one release to the next.
 pub mod header {
     pub const ID: &str = "consign-id";
+    pub const IDEMPOTENCY_KEY: &str = "consign-idempotency-key";
+    /// On a tracked message, the journal that has its spare.
+    pub const ORIGIN: &str = "consign-origin";
     /// Unique to each send, to match a return with it.
     pub const SEND: &str = "consign-send";
     /// Milliseconds since 1970. AMQP's `expiration` would restart with every copy.
@@ -58,6 +61,7 @@ pub struct Outgoing {
 pub(super) enum Made {
     Wait,
     DeadLetters,
+    Notes,
 }
 
 type Setter = fn(BasicProperties, ShortString) -> BasicProperties;
@@ -71,7 +75,7 @@ pub(super) fn with_texts<const N: usize>(texts: [(Option<&str>, Setter); N]) -> 
 }
 
 impl Outgoing {
-    pub fn new(id: MessageId, message: &Message) -> Self {
+    pub fn new(id: MessageId, message: &Message, origin: MessageId) -> Self {
         let (id, own) = (id.to_string(), &message.properties);
         let mut properties = with_texts([
             (own.content_type.as_deref(), BasicProperties::with_content_type),
@@ -95,10 +99,29 @@ impl Outgoing {
             makes: None,
         };
         first.set_text(header::ID, &id);
+        if let Some(key) = &own.idempotency_key {
+            first.set_text(header::IDEMPOTENCY_KEY, key);
+        }
+        if message.tracking.is_some() {
+            first.set_text(header::ORIGIN, &origin.to_string());
+        }
         let Some(due) = message.deliver_at else { return first };
         let (exchange, key) = (first.exchange().to_owned(), first.key().to_owned());
         first.set_route(&exchange, &key);
         first.not_before(due, Timestamp::now())
+    }
+
+    /// Word of tracked messages, for their origin's `queue`.
+    pub fn note(queue: QueueName, body: Bytes) -> Self {
+        Self {
+            destination: Destination::Queue(queue),
+            routing_key: ShortText::default(),
+            properties: with_texts([]),
+            headers: BTreeMap::new(),
+            expires_at: None,
+            body,
+            makes: Some(Made::Notes),
+        }
     }
 
     #[must_use]

@@ -19,6 +19,9 @@ use crate::{
 /// How long a declared queue lets a delivery stay unacked: the longest default lease, with room to spare.
 const CONSUMER_TIMEOUT: Duration = Duration::from_secs(13 * 3600);
 
+/// The notes of a journal that is never opened again go after this long.
+const NOTES_EXPIRY: Duration = Duration::from_secs(30 * 24 * 3600);
+
 /// One declaration.
 pub enum Step<'a> {
     Exchange(&'a Exchange),
@@ -96,6 +99,12 @@ fn lists_dead_letters(topology: &Topology, queue: &Queue) -> bool {
 /// A queue with no dead-lettering of its own, as dead-letter queues are.
 pub fn plain_step(name: QueueName, kind: QueueType) -> Step<'static> {
     Step::Queue(name, base_arguments(kind))
+}
+
+pub fn notes_step(name: QueueName) -> Step<'static> {
+    let mut arguments = base_arguments(QueueType::Quorum);
+    arguments.insert("x-expires".into(), Value::Int(NOTES_EXPIRY.as_millis() as i64));
+    Step::Queue(name, arguments)
 }
 
 /// The queue that takes what expires in `queue`, unless that has a dead-letter exchange of its own.

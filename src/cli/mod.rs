@@ -1,11 +1,13 @@
 //! The command line.
 
-use std::{path::PathBuf, process::ExitCode};
+mod journal;
 
-use clap::Parser;
+use std::{io, path::PathBuf, process::ExitCode};
+
+use clap::{Args, Parser};
 
 use crate::{
-    config::Config,
+    config::{Config, ConfigError},
     server::{self, StartError},
 };
 
@@ -17,21 +19,59 @@ enum Command {
     ///
     /// With no file it listens on 127.0.0.1:8470, uses a local broker, and keeps its journal in ./consign-data.
     /// Any setting can come from the environment, as in CONSIGN__JOURNAL__DIR=/var/lib/consign.
-    Serve {
-        /// A TOML file of settings.
-        #[arg(long, short, value_name = "FILE")]
-        config: Option<PathBuf>,
-    },
+    Serve(ConfigFile),
+    /// Inspect, verify, export or import the journal of a gateway that is stopped.
+    Journal(journal::JournalArgs),
+}
+
+#[derive(Args)]
+struct ConfigFile {
+    /// A TOML file of settings.
+    #[arg(long, short, global = true, value_name = "FILE")]
+    config: Option<PathBuf>,
+}
+
+#[derive(Debug, thiserror::Error)]
+enum Failure {
+    #[error(transparent)]
+    Config(#[from] ConfigError),
+    #[error("{0}")]
+    Run(String),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+impl ConfigFile {
+    fn load(&self) -> Result<Config, ConfigError> {
+        Config::load(self.config.as_deref())
+    }
+}
+
+impl From<StartError> for Failure {
+    fn from(error: StartError) -> Self {
+        match error {
+            StartError::Config(error) => Self::Config(error),
+            other => Self::Run(other.to_string()),
+        }
+    }
 }
 
 /// Runs the `consign` command with the process's arguments.
 pub fn run() -> ExitCode {
-    let Command::Serve { config } = Command::parse();
-    match Config::load(config.as_deref()).map_err(StartError::from).and_then(|config| server::serve(&config)) {
+    #[expect(deprecated, reason = "the other provider needs a C library that takes minutes to build")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+    match obey(Command::parse()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("consign: {error}");
-            ExitCode::from(if matches!(error, StartError::Config(_)) { 2 } else { 1 })
+            ExitCode::from(if matches!(error, Failure::Config(_)) { 2 } else { 1 })
         }
+    }
+}
+
+fn obey(command: Command) -> Result<(), Failure> {
+    match command {
+        Command::Serve(file) => Ok(server::serve(&file.load()?)?),
+        Command::Journal(arguments) => journal::run(arguments),
     }
 }

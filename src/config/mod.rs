@@ -17,6 +17,7 @@ pub use topology::{Binding, Exchange, Queue, QueueType, Topology};
 use crate::message::{MessageLimits, duration};
 
 pub const DEFAULT_BROKER: &str = "default";
+pub const MAX_HEADER_DEPTH: usize = 30;
 
 #[derive(Debug, PartialEq, thiserror::Error)]
 #[error("{0}")]
@@ -34,6 +35,7 @@ pub struct Config {
     pub journal: Journal,
     pub publish: Publish,
     pub limits: Limits,
+    pub alerts: Alerts,
     pub brokers: BTreeMap<String, Broker>,
     queue_defaults: QueuePolicy,
     queues: Vec<Queue>,
@@ -73,6 +75,22 @@ pub struct Journal {
     pub max_size: ByteSize,
     /// When not set, it follows the size of the volume.
     pub min_free: Option<ByteSize>,
+    pub spare_size: ByteSize,
+    #[serde(deserialize_with = "duration::deserialize")]
+    pub retention: Duration,
+    #[serde(deserialize_with = "duration::deserialize")]
+    pub stall_after: Duration,
+}
+
+#[derive(Clone, Debug, Deserialize, PartialEq)]
+#[serde(default, deny_unknown_fields)]
+pub struct Alerts {
+    pub webhook: Option<Url>,
+    #[serde(deserialize_with = "duration::deserialize")]
+    pub min_interval: Duration,
+    #[serde(deserialize_with = "duration::deserialize")]
+    pub link_after: Duration,
+    pub dead_letters: usize,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
@@ -85,6 +103,8 @@ pub struct Publish {
     pub window: usize,
     #[serde(deserialize_with = "duration::deserialize")]
     pub resend_after: Duration,
+    #[serde(deserialize_with = "duration::deserialize")]
+    pub key_window: Duration,
 }
 
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
@@ -103,6 +123,7 @@ pub struct Limits {
     pub lease: Duration,
     #[serde(deserialize_with = "duration::deserialize")]
     pub delay: Duration,
+    pub keys: u64,
     pub leases: usize,
     pub leased_size: ByteSize,
     pub in_flight_size: ByteSize,
@@ -119,9 +140,16 @@ pub struct Broker {
     pub consumer_timeout: Duration,
 }
 
-/// An AMQP URL. It holds a password, so it never prints.
-#[derive(Clone, PartialEq)]
+/// It may hold a password, so it never prints.
+#[derive(Clone, Deserialize, PartialEq)]
 pub struct Url(pub String);
+
+impl Url {
+    fn check_http(&self, key: &str) -> Result<(), ConfigError> {
+        let is_http = reqwest::Url::parse(&self.0).is_ok_and(|url| matches!(url.scheme(), "http" | "https"));
+        require(is_http, format_args!("{key} must be a URL that starts with http:// or https://"))
+    }
+}
 
 impl fmt::Debug for Url {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -139,6 +167,7 @@ impl Default for Config {
             journal: Journal::default(),
             publish: Publish::default(),
             limits: Limits::default(),
+            alerts: Alerts::default(),
             brokers: [(DEFAULT_BROKER.into(), Broker::default())].into(),
             queue_defaults: QueuePolicy::default(),
             queues: Vec::new(),
@@ -156,13 +185,37 @@ impl Default for Log {
 
 impl Default for Journal {
     fn default() -> Self {
-        Self { dir: "consign-data".into(), max_size: ByteSize::gib(8), min_free: None }
+        Self {
+            dir: "consign-data".into(),
+            max_size: ByteSize::gib(8),
+            min_free: None,
+            spare_size: ByteSize::gib(2),
+            retention: Duration::from_secs(3600),
+            stall_after: Duration::from_secs(30),
+        }
+    }
+}
+
+impl Default for Alerts {
+    fn default() -> Self {
+        Self {
+            webhook: None,
+            min_interval: Duration::from_secs(60),
+            link_after: Duration::from_secs(30),
+            dead_letters: 0,
+        }
     }
 }
 
 impl Default for Publish {
     fn default() -> Self {
-        Self { max_attempts: 10, backoff: Backoff::PUBLISHING, window: 1024, resend_after: Duration::from_secs(30) }
+        Self {
+            max_attempts: 10,
+            backoff: Backoff::PUBLISHING,
+            window: 1024,
+            resend_after: Duration::from_secs(30),
+            key_window: Duration::from_secs(15 * 60),
+        }
     }
 }
 
@@ -178,6 +231,7 @@ impl Default for Limits {
             timeout: Duration::from_secs(60),
             lease: Duration::from_secs(12 * 3600),
             delay: duration::YEAR,
+            keys: 5_000_000,
             leases: 100_000,
             leased_size: ByteSize::mib(256),
             in_flight_size: ByteSize::mib(256),
@@ -201,7 +255,12 @@ impl Limits {
     }
 
     fn check(&self) -> Result<(), ConfigError> {
-        for (key, count) in [("batch", self.batch), ("leases", self.leases), ("active_queues", self.active_queues)] {
+        for (key, count) in [
+            ("batch", self.batch),
+            ("keys", self.keys as usize),
+            ("leases", self.leases),
+            ("active_queues", self.active_queues),
+        ] {
             require(count > 0, format_args!("limits.{key} must be at least 1"))?;
         }
         for (key, time) in [("wait", self.wait), ("timeout", self.timeout), ("lease", self.lease)] {
@@ -213,7 +272,7 @@ impl Limits {
         require(self.request <= self.in_flight_size, "limits.request must not be above limits.in_flight_size")?;
         require(self.leased_size.as_u64() > 0, "limits.leased_size must be above 0")?;
         require(self.headers <= ByteSize::kib(112), "limits.headers must be at most 112KiB, to fit one AMQP frame")?;
-        require((1..=30).contains(&self.header_depth), "limits.header_depth must be between 1 and 30")
+        require((1..=MAX_HEADER_DEPTH).contains(&self.header_depth), "limits.header_depth must be between 1 and 30")
     }
 }
 
@@ -229,13 +288,25 @@ impl Config {
         )?;
         require(self.shutdown_grace <= duration::YEAR, "shutdown_grace must be at most 1 year")?;
         require(!self.journal.dir.as_os_str().is_empty(), "journal.dir is empty")?;
-        require(
-            self.journal.max_size >= ByteSize::kib(1),
-            "journal.max_size is under 1KiB; give a unit, as in \"8GiB\"",
-        )?;
+        for (key, size) in [("max_size", self.journal.max_size), ("spare_size", self.journal.spare_size)] {
+            require(
+                size >= ByteSize::kib(1),
+                format_args!("journal.{key} is under 1KiB; give a unit, as in \"8GiB\""),
+            )?;
+        }
+        for (key, time) in [
+            ("journal.retention", self.journal.retention),
+            ("journal.stall_after", self.journal.stall_after),
+            ("publish.key_window", self.publish.key_window),
+            ("publish.resend_after", self.publish.resend_after),
+            ("alerts.min_interval", self.alerts.min_interval),
+            ("alerts.link_after", self.alerts.link_after),
+        ] {
+            check_duration(key, time)?;
+        }
+        self.alerts.webhook.as_ref().map_or(Ok(()), |url| url.check_http("alerts.webhook"))?;
         require(self.publish.max_attempts > 0, "publish.max_attempts must be at least 1")?;
         require(self.publish.window > 0, "publish.window must be at least 1")?;
-        check_duration("publish.resend_after", self.publish.resend_after)?;
         self.publish.backoff.check("publish.backoff")?;
         self.limits.check()?;
         require(!self.brokers.is_empty(), "brokers is empty; add [brokers.default]")?;

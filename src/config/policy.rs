@@ -5,7 +5,10 @@ use std::time::Duration;
 use serde::Deserialize;
 
 use super::{Backoff, ConfigError, backoff, check_duration, require};
-use crate::message::duration;
+use crate::message::{
+    Tracking,
+    duration::{self, Written},
+};
 
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
 #[serde(default, deny_unknown_fields)]
@@ -16,6 +19,9 @@ pub struct QueuePolicy {
     #[serde(deserialize_with = "backoff::for_consuming")]
     pub backoff: Backoff,
     pub dead_letter: DeadLetter,
+    /// Zero turns it off, for a queue that is an exception to the defaults.
+    pub track: Option<Written>,
+    pub max_resends: u32,
     /// The queue's own, which the broker would restart for each copy.
     #[serde(skip)]
     pub message_ttl: Option<Duration>,
@@ -55,16 +61,24 @@ impl Default for QueuePolicy {
             max_deliveries: 5,
             backoff: Backoff::CONSUMING,
             dead_letter: DeadLetter::Gateway,
+            track: None,
+            max_resends: 0,
             message_ttl: None,
         }
     }
 }
 
 impl QueuePolicy {
+    pub fn tracking(&self) -> Option<Tracking> {
+        let within = self.track.map(Duration::from).filter(|within| !within.is_zero())?;
+        Some(Tracking { within, max_resends: self.max_resends })
+    }
+
     pub(super) fn check(&self, lease_limit: Duration) -> Result<(), ConfigError> {
         check_duration("visibility", self.visibility)?;
         require(self.visibility <= lease_limit, "visibility must not be above limits.lease")?;
         require(self.max_deliveries > 0, "max_deliveries must be at least 1")?;
+        self.tracking().map_or(Ok(()), |tracking| check_duration("track", tracking.within))?;
         self.backoff.check("backoff")
     }
 }

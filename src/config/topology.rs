@@ -45,6 +45,8 @@ pub struct Queue {
     #[serde(default)]
     backoff: Partial,
     dead_letter: Option<DeadLetter>,
+    track: Option<Written>,
+    max_resends: Option<u32>,
 }
 
 #[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq)]
@@ -101,6 +103,14 @@ fn arguments<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Headers, D::E
 }
 
 impl Topology {
+    pub fn tracks_any(&self) -> bool {
+        self.queues
+            .keys()
+            .map(|name| self.policy(name))
+            .chain([self.defaults])
+            .any(|policy| policy.tracking().is_some())
+    }
+
     pub fn policy(&self, name: &QueueName) -> QueuePolicy {
         self.queues.get(name).map_or(self.defaults, |queue| queue.policy(self.defaults))
     }
@@ -136,6 +146,8 @@ impl Queue {
             max_deliveries: None,
             backoff: Partial::default(),
             dead_letter: None,
+            track: None,
+            max_resends: None,
         }
     }
 
@@ -145,6 +157,8 @@ impl Queue {
             max_deliveries: self.max_deliveries.unwrap_or(defaults.max_deliveries),
             backoff: self.backoff.over(defaults.backoff),
             dead_letter: self.dead_letter.unwrap_or(defaults.dead_letter),
+            track: self.track.or(defaults.track),
+            max_resends: self.max_resends.unwrap_or(defaults.max_resends),
             message_ttl: self.message_ttl.map(Duration::from),
         }
     }
@@ -204,8 +218,14 @@ impl Config {
 
     pub(super) fn check_topology(&self) -> Result<(), ConfigError> {
         self.queue_defaults.check(self.limits.lease).map_err(|error| ConfigError(format!("queue_defaults.{error}")))?;
-        let check =
-            |queue: &Queue| queue.check().and_then(|()| queue.policy(self.queue_defaults).check(self.limits.lease));
+        let check = |queue: &Queue| {
+            let policy = queue.policy(self.queue_defaults);
+            require(
+                queue.max_resends.is_none() || policy.tracking().is_some(),
+                "max_resends has no effect without track",
+            )?;
+            queue.check().and_then(|()| policy.check(self.limits.lease))
+        };
         let queues = self.queues.iter().map(|it| (it.name.to_string(), &it.broker, check(it)));
         let exchanges = self.exchanges.iter().map(|it| (it.name.to_string(), &it.broker, it.check()));
         let bindings = self.bindings.iter().enumerate().map(|(i, it)| {

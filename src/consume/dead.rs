@@ -4,7 +4,7 @@
 //! requeues them at the end. Pages are sorted by time of death, so they do not depend on the queue's order.
 
 use std::{
-    collections::{BTreeMap, HashMap, HashSet},
+    collections::{BTreeMap, HashMap},
     fmt,
     hash::{BuildHasher, RandomState},
     str::FromStr,
@@ -24,7 +24,7 @@ use crate::{
     broker::{Broker, Delivery, Inlet, Received, Tag, if_present},
     config,
     error::{Code, Error, Result, quoted},
-    message::{Death, QueueName, Value},
+    message::{Death, Filter, QueueName, passes},
 };
 
 /// At most this many scans run at once, and at most one for each queue.
@@ -36,17 +36,9 @@ const CHUNK_MESSAGES: usize = 1000;
 const CHUNK_BYTES: usize = 16 << 20;
 const RETURN_WAIT: Duration = Duration::from_secs(10);
 
-/// A dead letter must pass every part that is set.
-#[derive(Debug, Default, PartialEq)]
-pub struct Filter {
-    pub ids: Option<HashSet<String>>,
-    pub message_id: Option<String>,
-    pub correlation_id: Option<String>,
+pub struct DeadFilter {
+    pub filter: Filter,
     pub cause: Option<String>,
-    /// A header's name, and its value as text.
-    pub header: Option<(String, String)>,
-    pub since: Option<Timestamp>,
-    pub until: Option<Timestamp>,
 }
 
 pub struct DeadLetter {
@@ -94,23 +86,10 @@ struct Scan {
     twins: HashMap<u64, u64>,
 }
 
-impl Filter {
+impl DeadFilter {
     fn admits(&self, DeadLetter { message, death }: &DeadLetter) -> bool {
-        let is = |wanted: &Option<String>, found: Option<&str>| wanted.is_none() || wanted.as_deref() == found;
-        let has_header = |(name, wanted): &(String, String)| match message.properties.headers.get(name) {
-            Some(Value::Text(text)) => text == wanted,
-            Some(Value::Int(int)) => wanted.parse() == Ok(*int),
-            Some(Value::Float(float)) => wanted.parse() == Ok(*float),
-            Some(Value::Bool(flag)) => wanted.parse() == Ok(*flag),
-            _ => false,
-        };
-        self.ids.as_ref().is_none_or(|ids| message.id.as_ref().is_some_and(|id| ids.contains(id)))
-            && is(&self.message_id, message.properties.message_id.as_deref())
-            && is(&self.correlation_id, message.properties.correlation_id.as_deref())
-            && is(&self.cause, Some(&death.cause))
-            && self.header.as_ref().is_none_or(has_header)
-            && self.since.is_none_or(|since| since <= death.at)
-            && self.until.is_none_or(|until| death.at < until)
+        passes(&self.cause, Some(&death.cause))
+            && self.filter.admits(message.id.as_deref(), &message.properties, death.at)
     }
 }
 
@@ -154,7 +133,7 @@ impl DeadLetters {
     pub async fn list(
         &self,
         queue: QueueName,
-        filter: Filter,
+        filter: DeadFilter,
         cursor: Option<Position>,
         max: usize,
         max_bytes: usize,
@@ -197,7 +176,7 @@ impl DeadLetters {
     }
 
     /// Removes up to `max` that pass `filter`. With `redrive`, each goes only after its copy in `queue` is confirmed.
-    pub async fn remove(&self, queue: QueueName, filter: Filter, max: usize, redrive: bool) -> Result<Removal> {
+    pub async fn remove(&self, queue: QueueName, filter: DeadFilter, max: usize, redrive: bool) -> Result<Removal> {
         let shared = self.0.clone();
         self.detached(async move {
             let _turn = shared.turn(&queue).await?;
@@ -257,6 +236,12 @@ impl DeadLetters {
         Ok(if_present(self.0.broker.manager().depth(&dead_letters).await)?.map(|depth| depth.ready))
     }
 
+    /// `None` if the broker cannot say, or a scan may be holding some.
+    pub async fn settled_count(&self, queue: &QueueName) -> Option<usize> {
+        let _turn = self.0.lock(queue).try_lock().ok()?;
+        self.count(queue).await.ok().map(Option::unwrap_or_default)
+    }
+
     /// Deletes the dead-letter queue of a queue that is gone, if it is the gateway's and holds nothing.
     pub async fn delete_if_none(&self, queue: &QueueName) -> Result<()> {
         // During a scan it looks empty.
@@ -282,8 +267,12 @@ impl DeadLetters {
 }
 
 impl Shared {
+    fn lock(&self, queue: &QueueName) -> &Mutex<()> {
+        &self.locks[self.hasher.hash_one(queue) as usize % LOCKS]
+    }
+
     async fn turn(&self, queue: &QueueName) -> Result<tokio::sync::MutexGuard<'_, ()>> {
-        let lock = self.locks[self.hasher.hash_one(queue) as usize % LOCKS].lock();
+        let lock = self.lock(queue).lock();
         let turn =
             self.draining.run_until_cancelled(timeout(LOCK_WAIT, lock)).await.ok_or_else(Error::shutting_down)?;
         turn.map_err(|_| Code::Overloaded.with("other requests are looking through dead letters; try again shortly"))

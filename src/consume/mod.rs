@@ -22,7 +22,7 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 pub use budget::Budget;
-pub use dead::{DeadLetter, DeadLetters, Filter, Page, Removal};
+pub use dead::{DeadFilter, DeadLetter, DeadLetters, Page, Removal};
 pub use receipt::Receipt;
 pub use subscription::Subscription;
 
@@ -36,6 +36,7 @@ use crate::{
     error::{Code, Error, Result},
     message::QueueName,
     telemetry::spawn_vital,
+    tracking::Tracker,
 };
 
 #[derive(Clone, Copy, Debug)]
@@ -73,6 +74,7 @@ pub struct Consumers(Arc<Shared>);
 
 struct Shared {
     broker: Arc<Broker>,
+    tracker: Tracker,
     budget: Budget,
     limits: Limits,
     draining: CancellationToken,
@@ -96,8 +98,14 @@ impl Drop for Presence {
 }
 
 impl Consumers {
-    pub fn new(broker: Arc<Broker>, budget: Budget, limits: Limits, draining: CancellationToken) -> Self {
-        Self(Arc::new(Shared { broker, budget, limits, draining, queues: Mutex::default() }))
+    pub fn new(
+        broker: Arc<Broker>,
+        tracker: Tracker,
+        budget: Budget,
+        limits: Limits,
+        draining: CancellationToken,
+    ) -> Self {
+        Self(Arc::new(Shared { broker, tracker, budget, limits, draining, queues: Mutex::default() }))
     }
 
     pub async fn pull(&self, queue: &QueueName, pull: Pull) -> Result<Vec<Leased>> {

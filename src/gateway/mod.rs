@@ -2,7 +2,10 @@
 
 mod consume;
 mod dead;
+mod messages;
+mod monitor;
 mod publish;
+mod selection;
 mod topology;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
@@ -13,8 +16,11 @@ use tokio::{task::JoinHandle, time::timeout};
 use tokio_util::sync::CancellationToken;
 
 pub use consume::{PullRequest, Pulled, Settle};
-pub use dead::{Paging, Removing, Selection};
-pub use publish::{PublishOptions, Published, Publishing};
+pub use dead::DeadSelection;
+pub use messages::Search;
+pub use monitor::Monitor;
+pub use publish::{PublishOptions, Publishing};
+pub use selection::{Extent, Paging, Selection};
 pub use topology::{LIST_NOTE, QueueState, exchange_name, queue_name};
 
 use crate::{
@@ -23,9 +29,10 @@ use crate::{
     consume::{Budget, Consumers, DeadLetters},
     delay,
     error::{Code, Error, Result, quoted},
-    journal::{Counts, Journal},
-    message::duration::show,
+    journal::{Journal, Tally},
+    message::{QueueName, duration::show},
     publish::{Admission, Outbox},
+    tracking::Tracker,
 };
 
 /// How long handing leases back may take, after the grace period.
@@ -45,15 +52,19 @@ struct Backend {
     consumers: Consumers,
     dead_letters: DeadLetters,
     known: Mutex<topology::Known>,
-    /// The task that moves due messages.
-    mover: Mutex<Option<JoinHandle<()>>>,
+    tracker: Tracker,
+    /// The queues that had dead letters when they were last counted.
+    dead_counts: Mutex<BTreeMap<QueueName, usize>>,
+    /// The tasks that move due messages and read tracking notes.
+    tasks: Mutex<Vec<JoinHandle<()>>>,
 }
 
 impl Gateway {
-    pub fn start(config: &Config, nodes: BTreeMap<String, Nodes>, journal: Journal, recovered: &Counts) -> Self {
-        for (broker, messages) in recovered {
+    pub fn start(config: &Config, nodes: BTreeMap<String, Nodes>, journal: Journal, recovered: &Tally) -> Self {
+        for (broker, counts) in recovered.brokers.iter().filter(|(_, counts)| counts.held() > 0) {
+            let messages = counts.held();
             if nodes.contains_key(broker) {
-                tracing::info!(broker, messages, "the journal holds messages; those that are not parked will be sent");
+                tracing::info!(broker, messages, "the journal holds messages; those that are pending will be sent");
             } else {
                 tracing::error!(
                     broker,
@@ -66,18 +77,18 @@ impl Gateway {
         let (admission, budget) = (Admission::new(limits.in_flight_size), Budget::new(&limits));
         let backend = |(name, nodes): (String, Nodes)| {
             let broker = Arc::new(Broker::start(&name, nodes, config));
-            let outbox = Outbox::start(
-                &broker,
-                journal.clone(),
-                admission.clone(),
-                config.publish,
-                recovered.contains_key(&name),
-            );
-            let consumers = Consumers::new(broker.clone(), budget.clone(), limits, draining.clone());
+            let counts = recovered.brokers.get(&name).copied().unwrap_or_default();
+            let outbox = Outbox::start(&broker, journal.clone(), admission.clone(), config.publish, counts.pending > 0);
+            let tracker = Tracker::new(broker.clone(), journal.clone());
+            let consumers = Consumers::new(broker.clone(), tracker.clone(), budget.clone(), limits, draining.clone());
             let dead_letters = DeadLetters::new(broker.clone(), draining.clone());
             let known = Mutex::new(topology::Known::new(broker.topology()));
-            let mover = Mutex::new(Some(delay::spawn(broker.clone(), config.publish, draining.clone())));
-            (name, Backend { broker, outbox, consumers, dead_letters, known, mover })
+            let mut tasks = vec![delay::spawn(broker.clone(), config.publish, draining.clone())];
+            if broker.topology().tracks_any() || recovered.spare_bytes > 0 {
+                tasks.push(tracker.listen(draining.clone()));
+            }
+            let (tasks, dead_counts) = (Mutex::new(tasks), Mutex::default());
+            (name, Backend { broker, outbox, consumers, dead_letters, known, tracker, dead_counts, tasks })
         };
         Self { backends: nodes.into_iter().map(backend).collect(), limits, journal, admission, draining }
     }
@@ -146,8 +157,9 @@ impl Gateway {
 
 impl Backend {
     async fn hand_back(&self) {
-        let mover = self.mover.lock().take();
-        tokio::join!(self.consumers.close(), self.dead_letters.close(), join_all(mover));
+        let tasks = std::mem::take(&mut *self.tasks.lock());
+        tokio::join!(self.consumers.close(), self.dead_letters.close(), join_all(tasks));
+        self.tracker.close().await;
     }
 }
 

@@ -6,7 +6,7 @@ use tokio::time::{Instant, timeout_at};
 use super::{Backend, Gateway, at_most};
 use crate::{
     error::{Code, Error, Result},
-    message::{Destination, Draft, Message},
+    message::{Destination, Draft, Message, idempotency_key},
     publish::{Submission, Verdict},
 };
 
@@ -21,43 +21,30 @@ pub struct PublishOptions {
     /// When the caller stops listening, if it said. It shortens `timeout`, and stands in for a missing one.
     pub deadline: Option<Instant>,
     pub respond_async: bool,
+    /// The request's `Idempotency-Key`.
+    pub key: Option<String>,
 }
 
 /// Messages on their way, in the order in which they were accepted.
 pub struct Publishing {
-    submission: Option<Submission>,
+    submission: Submission,
     deadline: Instant,
-    /// For each message, its due time if it is delayed, or why it was not submitted.
-    items: Vec<Result<Option<Timestamp>>>,
 }
 
-pub struct Published {
-    pub verdict: Verdict,
-    pub deliver_at: Option<Timestamp>,
-}
-
-impl From<Error> for Published {
-    fn from(error: Error) -> Self {
-        Self { verdict: Verdict::Refused(error), deliver_at: None }
+impl PublishOptions {
+    fn key(&self) -> Result<Option<String>> {
+        self.key.as_deref().map(idempotency_key).transpose().map_err(|error| error.at("Idempotency-Key"))
     }
 }
 
 impl Publishing {
-    pub async fn all(self) -> Result<Vec<Published>> {
-        let mut verdicts = match self.submission {
-            Some(submission) => submission.verdicts(self.deadline).await?.into_iter(),
-            None => Vec::new().into_iter(),
-        };
-        let mut published = |deliver_at: Option<Timestamp>| {
-            let verdict = verdicts.next().expect("one verdict for each message submitted");
-            Published { deliver_at: verdict.id().and(deliver_at), verdict }
-        };
-        Ok(self.items.into_iter().map(|item| item.map_or_else(Published::from, &mut published)).collect())
+    pub async fn all(self) -> Vec<Verdict> {
+        self.submission.verdicts(self.deadline).await
     }
 
     /// For a single message.
-    pub async fn one(self) -> Published {
-        self.all().await.map_or_else(Published::from, |mut all| all.swap_remove(0))
+    pub async fn one(self) -> Verdict {
+        self.all().await.swap_remove(0)
     }
 }
 
@@ -67,7 +54,13 @@ impl Gateway {
     }
 
     pub async fn publish(&self, draft: Draft, options: &PublishOptions) -> Result<Publishing> {
-        self.submit(vec![draft.validate(self.limits.message(), Timestamp::now())?], options).await
+        let mut message = draft.validate(self.limits.message(), Timestamp::now())?;
+        if let Some(key) = options.key()?
+            && *message.properties.idempotency_key.get_or_insert_with(|| key.clone()) != key
+        {
+            return Err(Error::invalid("idempotency_key: the message and the call have different ones; give it once"));
+        }
+        self.submit(vec![message], options).await
     }
 
     /// If one message is invalid, none is accepted.
@@ -79,21 +72,24 @@ impl Gateway {
         self.check_count("messages", drafts.len())?;
         // Headers that a request shares among its messages can make it far larger in memory than on the wire.
         let (now, mut room) = (Timestamp::now(), 2 * self.limits.request.as_u64() as usize + 1024 * drafts.len());
-        let mut messages = Vec::with_capacity(drafts.len());
+        let (mut messages, key) = (Vec::with_capacity(drafts.len()), options.key()?);
         for (index, draft) in drafts.enumerate() {
             let message = draft.and_then(|draft| draft.validate(self.limits.message(), now));
-            let message = message.map_err(|error| error.at(format_args!("messages[{index}]")))?;
+            let mut message = message.map_err(|error| error.at(format_args!("messages[{index}]")))?;
             room = room.checked_sub(message.weight()).ok_or_else(|| {
                 Code::TooLarge.with(
                     "messages: with their headers they take over twice limits.request in memory; send fewer at once",
                 )
             })?;
+            if let Some(key) = &key {
+                message.properties.idempotency_key.get_or_insert_with(|| format!("{key}#{index}"));
+            }
             messages.push(message);
         }
         self.submit(messages, options).await
     }
 
-    async fn submit(&self, mut messages: Vec<Message>, options: &PublishOptions) -> Result<Publishing> {
+    async fn submit(&self, messages: Vec<Message>, options: &PublishOptions) -> Result<Publishing> {
         let backend = self.backend(&options.broker)?;
         let timeout = match (options.timeout, options.deadline) {
             (Some(timeout), _) => at_most("timeout", timeout, self.limits.timeout)?,
@@ -104,13 +100,16 @@ impl Gateway {
         let deadline = options.deadline.map_or(deadline, |given| given.min(deadline));
 
         let missing = backend.missing_destinations(&messages, deadline).await;
-        let refusal = |message: &Message| message.deliver_at.and(missing.get(&message.destination));
-        let items =
-            messages.iter().map(|message| refusal(message).cloned().map_or(Ok(message.deliver_at), Err)).collect();
-        messages.retain(|message| refusal(message).is_none());
+        let prepare = |mut message: Message| {
+            if let Destination::Queue(queue) = &message.destination {
+                message.tracking = backend.broker.topology().policy(queue).tracking();
+            }
+            let barred = message.deliver_at.and(missing.get(&message.destination)).cloned();
+            (message, barred)
+        };
         self.admitting()?;
-        let submission = (!messages.is_empty()).then(|| backend.outbox.submit(messages, !options.respond_async));
-        Ok(Publishing { submission: submission.transpose()?, deadline, items })
+        let submission = backend.outbox.submit(messages.into_iter().map(prepare).collect(), !options.respond_async)?;
+        Ok(Publishing { submission, deadline })
     }
 }
 

@@ -62,8 +62,7 @@ pub fn exchange_name(name: &str) -> Result<ExchangeName> {
 impl Gateway {
     pub async fn queues(&self, broker: &str) -> Result<Vec<QueueState>> {
         let backend = self.backend(broker)?;
-        let mut names = backend.known.lock().queues.clone();
-        names.extend(backend.broker.topology().queues.keys().cloned().chain(backend.consumers.active()));
+        let names = backend.known_queues();
         let mut queues = Vec::with_capacity(names.len());
         for name in names {
             queues.push(if_present(backend.queue_state(&name).await)?.unwrap_or_else(|| backend.absent_queue(&name)));
@@ -171,6 +170,12 @@ impl Gateway {
 }
 
 impl Backend {
+    pub(super) fn known_queues(&self) -> BTreeSet<QueueName> {
+        let mut names = self.known.lock().queues.clone();
+        names.extend(self.broker.topology().queues.keys().cloned().chain(self.consumers.active()));
+        names
+    }
+
     fn absent_queue(&self, name: &QueueName) -> QueueState {
         let (topology, name) = (self.broker.topology(), name.clone());
         let (configured, policy) = (topology.queues.contains_key(&name), topology.policy(&name));

@@ -1,15 +1,16 @@
-//! The journal's folder: its lock, its format marker, and the free space around it.
+//! The journal's folder: its lock, its format marker, its count of flushes, and the free space around it.
 
 use std::{
     fs::{self, File, TryLockError},
     io::{self, ErrorKind, Write},
+    os::unix::fs::FileExt as _,
     path::{Path, PathBuf},
 };
 
 use bytesize::{ByteSize, MIB};
 use fs4::FileExt;
 
-use super::record::{VERSION, unknown_version};
+use super::record::{VERSION, damaged, unknown_version};
 
 const DEFAULT_FLOOR: u64 = 256 * MIB;
 const MAX_RESERVE: u64 = 16 * MIB;
@@ -18,6 +19,10 @@ pub struct Folder {
     path: PathBuf,
     /// sled has a lock of its own, but lets go of it at every reopening.
     _lock: File,
+    /// The number of the last flush, and its complement. sled takes damage in its log for a torn write, and silently
+    /// goes back to an earlier flush; this shows when it has. It is written after each flush and never synced, so it
+    /// can be behind but not ahead.
+    flushes: File,
     floor: u64,
     /// Whether the file `reserve` holds disk space. It is given up when something else fills the disk, so that
     /// confirmed messages can still be removed.
@@ -27,18 +32,53 @@ pub struct Folder {
 impl Folder {
     pub fn open(path: &Path, min_free: Option<ByteSize>) -> io::Result<Self> {
         fs::create_dir_all(path)?;
-        let lock = File::options().create(true).append(true).open(path.join("lock"))?;
-        File::try_lock(&lock).map_err(|error| match error {
-            TryLockError::WouldBlock => io::Error::other("another process is using it; each gateway needs its own"),
-            TryLockError::Error(error) => error,
-        })?;
-        let floor = min_free.map_or(DEFAULT_FLOOR.min(fs4::total_space(path)? / 10), |size| size.as_u64());
-        let mut folder = Self { path: path.into(), _lock: lock, floor, reserved: path.join("reserve").exists() };
-        folder.check_format()?;
+        let mut folder = Self::lock(path)?;
+        folder.floor = min_free.map_or(DEFAULT_FLOOR.min(fs4::total_space(path)? / 10), |size| size.as_u64());
         folder.free_space()?;
         folder.make_room()?;
+        Ok(folder)
+    }
+
+    /// For reading: a folder that holds no journal is an error.
+    pub fn existing(path: &Path) -> io::Result<Self> {
+        if !["db", "db.new"].iter().any(|name| path.join(name).is_dir()) {
+            return Err(io::Error::new(ErrorKind::NotFound, "there is no journal there"));
+        }
+        Self::lock(path)
+    }
+
+    fn lock(path: &Path) -> io::Result<Self> {
+        let lock = File::options().create(true).append(true).open(path.join("lock"))?;
+        File::try_lock(&lock).map_err(|error| match error {
+            TryLockError::WouldBlock => io::Error::new(
+                ErrorKind::ResourceBusy,
+                "another process is using it; stop that gateway first, or use another folder",
+            ),
+            TryLockError::Error(error) => error,
+        })?;
+        check_format(path)?;
+        let flushes = File::options().create(true).truncate(false).read(true).write(true).open(path.join("flushes"))?;
+        let folder =
+            Self { path: path.into(), _lock: lock, flushes, floor: 0, reserved: path.join("reserve").exists() };
         folder.finish_swap()?;
         Ok(folder)
+    }
+
+    pub fn note_flush(&self, number: u64) -> io::Result<()> {
+        self.flushes.write_all_at([number, !number].map(u64::to_be_bytes).as_flattened(), 0)
+    }
+
+    /// `found` is the number of the last flush that the database has.
+    pub fn check_flushes(&self, found: u64) -> io::Result<()> {
+        let mut halves = [[0; 8]; 2];
+        let _ = self.flushes.read_exact_at(halves.as_flattened_mut(), 0);
+        match halves.map(u64::from_be_bytes) {
+            [noted, complement] if noted == !complement && noted > found => Err(damaged(format!(
+                "its last {} of {noted} writes are missing, so it may lack messages or repeat them",
+                noted - found
+            ))),
+            _ => Ok(()),
+        }
     }
 
     pub fn database(&self) -> PathBuf {
@@ -103,26 +143,31 @@ impl Folder {
         Ok(())
     }
 
-    /// Runs before sled sees the folder, because sled writes to whatever it opens.
-    fn check_format(&self) -> io::Result<()> {
-        let marker = self.path.join("format");
-        match fs::read_to_string(&marker) {
-            Ok(found) if found.trim() == VERSION.to_string() => Ok(()),
-            Ok(found) => Err(unknown_version(found.trim().escape_debug())),
-            Err(error) if error.kind() == ErrorKind::NotFound => {
-                let draft = self.path.join("format.new");
-                let mut file = File::create(&draft)?;
-                writeln!(file, "{VERSION}")?;
-                file.sync_all()?;
-                fs::rename(draft, marker)
-            }
-            Err(error) => Err(error),
-        }
-    }
-
     fn sync(&self) -> io::Result<()> {
         File::open(&self.path)?.sync_all()
     }
+}
+
+/// Runs before sled sees the folder, because sled writes to whatever it opens.
+fn check_format(path: &Path) -> io::Result<()> {
+    let marker = path.join("format");
+    match fs::read_to_string(&marker) {
+        Ok(found) if found.trim() == VERSION.to_string() => Ok(()),
+        Ok(found) => Err(found.trim().parse::<u32>().map_or_else(|_| bad_marker(), unknown_version)),
+        Err(error) if error.kind() == ErrorKind::InvalidData => Err(bad_marker()),
+        Err(error) if error.kind() == ErrorKind::NotFound => {
+            let draft = path.join("format.new");
+            let mut file = File::create(&draft)?;
+            writeln!(file, "{VERSION}")?;
+            file.sync_all()?;
+            fs::rename(draft, marker)
+        }
+        Err(error) => Err(error),
+    }
+}
+
+fn bad_marker() -> io::Error {
+    damaged("the file `format` does not hold a version number; delete it, and the records' own versions are checked")
 }
 
 #[cfg(test)]

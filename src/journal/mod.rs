@@ -3,49 +3,100 @@
 //! # What survives a crash
 //!
 //! - A flush is atomic across all trees, and syncs before it returns.
-//! - [`Journal::append`] and [`Journal::remove_now`] answer after their flush.
-//! - [`Journal::remove`] and [`Journal::set_aside`] ride on the next flush, within 100 ms. Losing one costs a repeat,
-//!   never a message.
-//! - An I/O error ends the process, and the restart recovers.
+//! - Every answer and every [`Ruling`] comes after the flush that makes it true. The one exception is the confirm of a
+//!   message with no key: losing that costs a repeat, never a message.
+//! - A change that nobody waits for rides on the next flush, within 100 ms.
+//! - An I/O error, damage or a hang ends the process.
 //!
 //! # Order
 //!
 //! One thread owns the database. A read sees every write that was requested before it, and is answered after every
 //! append that it can see. Callbacks run on that thread and must not block.
 //!
-//! The disk format is in [`record`]. The command queue has no bound of its own: appends hold admission permits, and
-//! every other command concerns a message that its dispatcher holds in bounded memory.
+//! [`life`] has the states and [`record`] the disk format. The command queue has no bound of its own: each command
+//! belongs to a request in progress, or to a message that its dispatcher holds in bounded memory.
 
+mod database;
+mod disk;
 mod folder;
+mod keys;
+mod life;
 mod record;
+#[cfg(test)]
+pub mod simulated;
+mod status;
 mod store;
+mod tally;
+mod thread;
+pub mod tools;
+mod watch;
+mod watchdog;
 mod writer;
 
 use std::{
-    collections::BTreeMap,
-    io,
+    collections::HashMap,
+    io::{self, ErrorKind},
     ops::RangeInclusive,
+    panic::catch_unwind,
     sync::{Arc, mpsc},
 };
 
+use bytesize::ByteSize;
 use jiff::Timestamp;
 use tokio::sync::oneshot;
 
+pub use life::Change;
+pub use status::{Facts, State, Status, Time};
+pub use tally::Tally;
+pub use watch::{Ruling, Waiting, Watch};
+
+use self::{database::Database, folder::Folder, life::Lifetimes, store::Store, watchdog::Pulse, writer::Writer};
 use crate::{
-    config,
-    error::Result,
+    config::Config,
+    error::{Error, Result},
     message::{Destination, Message, MessageId},
 };
 
 type Callback<T> = Box<dyn FnOnce(T) + Send>;
+type Listener = Box<dyn Fn(Timestamp) + Send>;
 
 #[derive(Clone)]
 pub struct Journal {
     commands: mpsc::Sender<Command>,
+    origins: Arc<[MessageId]>,
 }
 
-/// How many messages the journal holds for each broker.
-pub type Counts = BTreeMap<String, u64>;
+#[derive(Clone, Copy)]
+pub struct Rules {
+    max_size: ByteSize,
+    spare_size: ByteSize,
+    max_keys: u64,
+    lifetimes: Lifetimes,
+}
+
+/// Messages to take in. Those that are new all find room, or none does.
+pub struct Append {
+    pub offers: Vec<Offer>,
+    /// The caller waits for a ruling, and the messages may still be refused.
+    pub wait: bool,
+}
+
+pub struct Offer {
+    facts: Facts,
+    key: Option<keys::Digest>,
+    message: Arc<Message>,
+    /// Unless its key is known, it is refused with this.
+    barred: Option<Error>,
+}
+
+/// A message that the journal has.
+pub struct Entry {
+    pub id: MessageId,
+    /// It was there already, under the same key.
+    pub duplicate: bool,
+    pub deliver_at: Option<Timestamp>,
+    pub waiting: Option<Waiting>,
+}
 
 /// Enough of a message to decide whether to load it.
 #[derive(Clone, Debug, PartialEq)]
@@ -53,83 +104,131 @@ pub struct Head {
     pub id: MessageId,
     pub destination: Destination,
     pub weight: usize,
-    /// When a message that failed is next tried.
+    /// When a message on the retrying shelf is next sent.
     pub due: Option<Timestamp>,
 }
 
-/// Part of a scan. `next` is where it resumes, if it has more.
+/// Part of a scan or a list. `next` is where it resumes, if it has more.
 #[derive(Debug, PartialEq)]
-pub struct Page {
-    pub heads: Vec<Head>,
+pub struct Page<T = Head> {
+    pub items: Vec<T>,
     pub next: Option<MessageId>,
 }
 
-/// Which messages a scan lists.
+/// Which pending messages a scan lists.
 #[derive(Clone, Copy, Debug)]
 pub enum Shelf {
-    /// Those with no failed attempt.
+    /// Those that have had no verdict.
     Untried,
-    /// Those that failed and have attempts left.
+    /// Those that failed and have attempts left, or are to be sent again.
     Retrying,
 }
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct Failure {
-    pub attempts: u32,
-    pub error: String,
-    /// `None` parks the message.
-    pub due: Option<Timestamp>,
-}
-
 #[derive(Debug, PartialEq)]
-pub struct Stored {
-    pub message: Message,
-    pub failure: Option<Failure>,
+pub struct Found {
+    pub status: Status,
+    /// `None` once it is finished.
+    pub message: Option<Message>,
 }
 
-enum Command {
-    Append { broker: Arc<str>, messages: Vec<Arc<Message>>, done: Callback<Result<Vec<MessageId>>> },
-    Remove { id: MessageId, flushed: Option<oneshot::Sender<()>> },
-    SetAside { id: MessageId, failure: Failure },
+pub struct Usage {
+    pub tally: Tally,
+    /// The bytes free on the volume, and how many must stay so.
+    pub free: u64,
+    pub floor: u64,
+    /// What became parked or overdue on each broker since the start.
+    pub troubles: HashMap<(String, State), Trouble>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Trouble {
+    pub count: u64,
+    pub latest: MessageId,
+}
+
+pub enum Command {
+    Append(Append, Callback<Vec<Result<Entry>>>),
+    Change(MessageId, Change, Option<Callback<Result<Status>>>),
     Read(Read),
-    Close(oneshot::Sender<()>),
+    Listen(Arc<str>, Listener),
+    Close(Callback<()>),
 }
 
-enum Read {
+pub enum Read {
     Scan { broker: Arc<str>, shelf: Shelf, ids: RangeInclusive<MessageId>, done: Callback<Page> },
-    Load { ids: Vec<MessageId>, done: Callback<Vec<(MessageId, Option<Stored>)>> },
+    Load(Vec<MessageId>, Callback<Vec<(MessageId, Option<Found>)>>),
+    Find(MessageId, Callback<Option<Found>>),
+    List(State, MessageId, Callback<Page<Found>>),
+    Deadlines { broker: Arc<str>, until: Time, done: Callback<usize> },
+    Usage(Callback<Usage>),
 }
 
+impl Offer {
+    /// The hashing is done here, to keep it off the journal's thread.
+    pub fn new(broker: &str, message: Arc<Message>, barred: Option<Error>) -> Self {
+        let facts = Facts::of(broker, &message);
+        Self { key: facts.live_key(), facts, message, barred }
+    }
+}
+
+impl From<&Config> for Rules {
+    fn from(config: &Config) -> Self {
+        Self {
+            max_size: config.journal.max_size,
+            spare_size: config.journal.spare_size,
+            max_keys: config.limits.keys,
+            lifetimes: Lifetimes { key_window: config.publish.key_window, retention: config.journal.retention },
+        }
+    }
+}
+
+fn open_store(settings: &crate::config::Journal) -> io::Result<Store<Database>> {
+    let open = || {
+        let folder = Folder::open(&settings.dir, settings.min_free)?;
+        let pulse = Pulse::watched(settings.dir.clone(), settings.stall_after)?;
+        Store::open(Database::open(folder, pulse)?, Database::release_memory)
+    };
+    catch_unwind(open).unwrap_or_else(|_| Err(record::damaged("sled cannot read it"))).map_err(|error| {
+        use ErrorKind::*;
+        match error.kind() {
+            ResourceBusy | Unsupported | PermissionDenied | ReadOnlyFilesystem | NotADirectory | StorageFull => error,
+            kind => io::Error::new(kind, format!("{error}; {}", watchdog::advice(&settings.dir))),
+        }
+    })
+}
+
+/// A method that returns a result gives `shutting-down` once the journal is closed; a callback is then dropped.
 impl Journal {
-    pub fn open(settings: &config::Journal) -> io::Result<(Self, Counts)> {
-        let store = store::Store::open(folder::Folder::open(&settings.dir, settings.min_free)?)?;
-        let counts = store.counts().clone();
-        let (commands, inbox) = mpsc::channel();
-        writer::spawn(store, settings.max_size, inbox)?;
-        Ok((Self { commands }, counts))
+    pub fn open(config: &Config) -> io::Result<(Self, Tally)> {
+        let store = open_store(&config.journal)?;
+        let (tally, (commands, inbox)) = (store.tally().clone(), mpsc::channel());
+        let (dir, max_size) = (config.journal.dir.clone(), config.journal.max_size.as_u64());
+        thread::spawn(Writer::new(store, config.into()), dir, max_size, inbox)?;
+        Ok((Self { commands, origins: tally.origins().into() }, tally))
     }
 
-    /// Journals all of `messages` or none. Once the journal is closed, `done` is dropped uncalled.
-    pub fn append(
-        &self,
-        broker: Arc<str>,
-        messages: Vec<Arc<Message>>,
-        done: impl FnOnce(Result<Vec<MessageId>>) + Send + 'static,
-    ) {
-        self.request(Command::Append { broker, messages, done: Box::new(done) });
+    /// The names by which consumers find this journal. New messages carry the first.
+    pub fn origins(&self) -> &[MessageId] {
+        &self.origins
     }
 
-    pub fn remove(&self, id: MessageId) {
-        self.request(Command::Remove { id, flushed: None });
+    pub fn append(&self, append: Append, done: impl FnOnce(Vec<Result<Entry>>) + Send + 'static) {
+        self.request(Command::Append(append, Box::new(done)));
     }
 
-    pub fn remove_now(&self, id: MessageId, flushed: oneshot::Sender<()>) {
-        self.request(Command::Remove { id, flushed: Some(flushed) });
+    pub fn record(&self, id: MessageId, change: Change) {
+        self.request(Command::Change(id, change, None));
     }
 
-    /// Records a failed attempt, which takes the message off the [`Shelf::Untried`] shelf for good.
-    pub fn set_aside(&self, id: MessageId, failure: Failure) {
-        self.request(Command::SetAside { id, failure });
+    /// The change is requested at once. The future ends when it is flushed.
+    pub fn change(&self, id: MessageId, change: Change) -> impl Future<Output = Result<Status>> + use<> {
+        let changed = self.ask(move |done| Command::Change(id, change, Some(done)));
+        async { changed.await? }
+    }
+
+    /// `listener` hears when each message that is put on the broker's retrying shelf is due.
+    pub fn listen(&self, broker: Arc<str>, listener: impl Fn(Timestamp) + Send + 'static) {
+        self.request(Command::Listen(broker, Box::new(listener)));
     }
 
     pub fn scan(
@@ -142,16 +241,41 @@ impl Journal {
         self.request(Command::Read(Read::Scan { broker, shelf, ids, done: Box::new(done) }));
     }
 
-    /// Reads whole messages, in the order asked. One that has left the journal comes back as `None`.
-    pub fn load(&self, ids: Vec<MessageId>, done: impl FnOnce(Vec<(MessageId, Option<Stored>)>) + Send + 'static) {
-        self.request(Command::Read(Read::Load { ids, done: Box::new(done) }));
+    /// Reads whole messages, in the order asked.
+    pub fn load(&self, ids: Vec<MessageId>, done: impl FnOnce(Vec<(MessageId, Option<Found>)>) + Send + 'static) {
+        self.request(Command::Read(Read::Load(ids, Box::new(done))));
     }
 
-    /// Flushes everything requested so far and stops the writer.
+    pub async fn find(&self, id: MessageId) -> Result<Option<Found>> {
+        self.ask(|done| Command::Read(Read::Find(id, done))).await
+    }
+
+    /// Some of the pending, parked or overdue messages from `first` on, without their bodies.
+    pub async fn list(&self, state: State, first: MessageId) -> Result<Page<Found>> {
+        self.ask(|done| Command::Read(Read::List(state, first, done))).await
+    }
+
+    /// Acts on some of a broker's tracking deadlines up to `until`, and says on how many.
+    pub async fn pass_deadlines(&self, broker: Arc<str>, until: Timestamp) -> Result<usize> {
+        self.ask(|done| Command::Read(Read::Deadlines { broker, until: until.into(), done })).await
+    }
+
+    pub async fn usage(&self) -> Result<Usage> {
+        self.ask(|done| Command::Read(Read::Usage(done))).await
+    }
+
+    /// Flushes everything requested so far, tells those who still wait that their messages are pending, and stops.
     pub async fn close(&self) {
-        let (closed, wait) = oneshot::channel();
-        self.request(Command::Close(closed));
-        let _ = wait.await;
+        let _ = self.ask(Command::Close).await;
+    }
+
+    fn ask<T: Send + 'static, F: FnOnce(Callback<T>) -> Command>(
+        &self,
+        command: F,
+    ) -> impl Future<Output = Result<T>> + use<T, F> {
+        let (answer, answered) = oneshot::channel();
+        self.request(command(Box::new(|value| _ = answer.send(value))));
+        async { answered.await.map_err(|_| Error::shutting_down()) }
     }
 
     fn request(&self, command: Command) {

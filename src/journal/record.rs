@@ -1,20 +1,24 @@
-//! The disk format, version 1. Every value but a chunk is a version byte followed by a protobuf message.
+//! The disk format, version 1. A *record* is a version byte followed by a protobuf message.
 //!
 //! | Tree | Key | Value |
 //! | --- | --- | --- |
-//! | `messages` | id | [`Record`] |
-//! | `messages` | [`TALLY_KEY`] | [`Tally`] |
+//! | `untried` | id | a [`Record`] with its content |
+//! | `untried` | [`TALLY_KEY`] | the [`super::Tally`] record |
+//! | `retrying`, `parked`, `tracked`, `overdue`, `finished` | id | a [`Record`] with its progress |
+//! | `contents` | id | the [`Content`] record of a message that has left `untried` and is not finished |
 //! | `chunks` | id, then a big-endian `u32` | the next [`CHUNK_BYTES`] of a body that is larger than that |
-//! | `retrying`, `parked` | id | [`Setback`]; a message is in at most one of the two |
+//! | `keys` | id | the digest of its idempotency key, while that lasts |
+//! | `timers` | [`timer_key`] | nothing |
 
 use std::{collections::BTreeMap, io, time::Duration};
 
 use bytes::Bytes;
-use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use serde_with::{base64::Base64, serde_as, skip_serializing_none};
 
-use super::{Failure, Head};
+use super::status::{Facts, Progress, Status, Time};
 use crate::{
-    message::{Destination, ExchangeName, Message, MessageId, Properties, QueueName, ShortText},
+    message::{Headers, Message, MessageId, Properties, ShortText, Tracking},
     proto::{self, v1::HeaderValue},
 };
 
@@ -27,81 +31,55 @@ pub const CHUNK_BYTES: usize = 16 * 1024;
 pub const TALLY_KEY: [u8; 17] = [0xff; 17];
 
 #[derive(prost::Message)]
-pub struct Tally {
-    #[prost(bytes = "vec", tag = "1")]
-    pub last_id: Vec<u8>,
-    /// Of records and chunks.
-    #[prost(uint64, tag = "2")]
-    pub bytes: u64,
-    #[prost(btree_map = "string, uint64", tag = "3")]
-    pub counts: BTreeMap<String, u64>,
-}
-
-#[derive(Clone, prost::Message)]
-pub struct Summary {
-    #[prost(string, tag = "1")]
-    pub broker: String,
-    #[prost(string, tag = "2")]
-    queue: String,
-    #[prost(string, tag = "3")]
-    exchange: String,
-    #[prost(uint64, tag = "4")]
-    pub body_bytes: u64,
-    #[prost(uint64, tag = "5")]
-    weight: u64,
-}
-
-#[derive(prost::Message)]
 pub struct Record {
     #[prost(message, required, tag = "1")]
-    pub summary: Summary,
-    #[prost(string, tag = "2")]
-    routing_key: String,
-    #[prost(int64, tag = "3")]
-    accepted_at_ms: i64,
-    #[prost(uint64, optional, tag = "4")]
-    ttl_ms: Option<u64>,
-    #[prost(string, optional, tag = "5")]
+    pub facts: Facts,
+    #[prost(message, optional, tag = "2")]
+    pub progress: Option<Progress>,
+    #[prost(message, optional, tag = "3")]
+    pub content: Option<Content>,
+}
+
+/// A [`Record`] read without its content.
+#[derive(prost::Message)]
+struct Peek {
+    #[prost(message, required, tag = "1")]
+    facts: Facts,
+    #[prost(message, required, tag = "2")]
+    progress: Progress,
+}
+
+#[serde_as]
+#[skip_serializing_none]
+#[derive(Clone, PartialEq, prost::Message, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Content {
+    #[prost(string, optional, tag = "1")]
     content_type: Option<String>,
-    #[prost(string, optional, tag = "6")]
+    #[prost(string, optional, tag = "2")]
     content_encoding: Option<String>,
-    #[prost(string, optional, tag = "7")]
-    message_id: Option<String>,
-    #[prost(string, optional, tag = "8")]
-    correlation_id: Option<String>,
-    #[prost(string, optional, tag = "9")]
+    #[prost(string, optional, tag = "3")]
     reply_to: Option<String>,
-    #[prost(string, optional, tag = "10")]
+    #[prost(string, optional, tag = "4")]
+    #[serde(rename = "type")]
     kind: Option<String>,
-    #[prost(uint32, optional, tag = "11")]
+    #[prost(uint32, optional, tag = "5")]
     priority: Option<u32>,
-    #[prost(btree_map = "string, message", tag = "12")]
+    #[prost(btree_map = "string, message", tag = "6")]
+    #[serde_as(as = "TypedHeaders")]
     headers: BTreeMap<String, HeaderValue>,
     /// Empty on disk when the body is in chunks.
-    #[prost(bytes = "bytes", tag = "13")]
+    #[prost(bytes = "bytes", tag = "7")]
+    #[serde_as(as = "Base64")]
     pub body: Bytes,
-    #[prost(int64, optional, tag = "14")]
-    deliver_at_ms: Option<i64>,
 }
 
-/// A [`Record`] read without its properties and body.
-#[derive(prost::Message)]
-pub struct Peek {
-    #[prost(message, required, tag = "1")]
-    pub summary: Summary,
-}
-
-#[derive(prost::Message)]
-pub struct Setback {
-    #[prost(message, required, tag = "1")]
-    pub summary: Summary,
-    #[prost(uint32, tag = "2")]
-    attempts: u32,
-    #[prost(string, tag = "3")]
-    error: String,
-    #[prost(int64, optional, tag = "4")]
-    due_ms: Option<i64>,
-}
+serde_with::serde_conv!(
+    TypedHeaders,
+    BTreeMap<String, HeaderValue>,
+    |fields: &BTreeMap<String, HeaderValue>| proto::headers(fields.clone()).unwrap_or_default(),
+    |headers: Headers| Ok::<_, std::convert::Infallible>(proto::fields(&headers))
+);
 
 pub fn encode(value: &impl prost::Message) -> Vec<u8> {
     let mut bytes = Vec::with_capacity(1 + value.encoded_len());
@@ -118,119 +96,94 @@ pub fn decode<T: prost::Message + Default>(bytes: &[u8]) -> io::Result<T> {
     }
 }
 
+pub fn decode_status(key: &[u8], value: &[u8]) -> io::Result<Status> {
+    let Peek { facts, progress } = decode(value)?;
+    Ok(Status { id: decode_id(key)?, facts, progress })
+}
+
+pub fn decode_id(key: &[u8]) -> io::Result<MessageId> {
+    MessageId::from_bytes(key).ok_or_else(|| damaged("a key is not an id"))
+}
+
 pub fn unknown_version(version: impl std::fmt::Display) -> io::Error {
-    io::Error::other(format!(
-        "it has format version {version}, and this release reads version {VERSION}; run the release that wrote it"
-    ))
+    io::Error::new(
+        io::ErrorKind::Unsupported,
+        format!(
+            "it has format version {version}, and this release reads version {VERSION}; run the release that wrote it"
+        ),
+    )
 }
 
 pub fn damaged(cause: impl std::fmt::Display) -> io::Error {
-    io::Error::new(io::ErrorKind::InvalidData, format!("it is damaged: {cause}"))
+    io::Error::new(io::ErrorKind::InvalidData, cause.to_string())
 }
 
-pub fn chunk_key(id: MessageId, index: u32) -> [u8; 20] {
-    let mut key = [0; 20];
-    key[..16].copy_from_slice(&id.to_bytes());
-    key[16..].copy_from_slice(&index.to_be_bytes());
-    key
+pub fn chunk_key(id: MessageId, index: u32) -> Vec<u8> {
+    [&id.to_bytes()[..], &index.to_be_bytes()].concat()
 }
 
-impl Summary {
-    pub fn chunks(&self) -> u32 {
-        let chunks = self.body_bytes.div_ceil(CHUNK_BYTES as u64) as u32;
-        if chunks > 1 { chunks } else { 0 }
-    }
-
-    fn destination(&self) -> io::Result<Destination> {
-        let destination = if self.queue.is_empty() {
-            ExchangeName::new(&self.exchange).map(Destination::Exchange)
-        } else {
-            QueueName::new(&self.queue).map(Destination::Queue)
-        };
-        destination.map_err(damaged)
-    }
-
-    pub fn head(&self, id: MessageId, due: Option<Timestamp>) -> io::Result<Head> {
-        Ok(Head { id, destination: self.destination()?, weight: self.weight as usize, due })
-    }
+pub fn chunk_count(facts: &Facts) -> u32 {
+    let chunks = facts.body_bytes.div_ceil(CHUNK_BYTES as u32);
+    if chunks > 1 { chunks } else { 0 }
 }
 
-impl Record {
-    pub fn new(broker: &str, message: &Message) -> Self {
-        let (queue, exchange) = match &message.destination {
-            Destination::Queue(queue) => (&**queue, ""),
-            Destination::Exchange(exchange) => ("", &**exchange),
-        };
-        let summary = Summary {
-            broker: broker.into(),
-            queue: queue.into(),
-            exchange: exchange.into(),
-            body_bytes: message.body.len() as u64,
-            weight: message.weight() as u64,
-        };
+/// A lane's length and name, a time, and an id. Each broker's tracking deadlines have a lane under its name; the
+/// other timers share the one with no name.
+pub fn timer_key(lane: &str, at: Time, id: MessageId) -> Vec<u8> {
+    [&(lane.len() as u32).to_be_bytes()[..], lane.as_bytes(), &at.to_bytes(), &id.to_bytes()].concat()
+}
+
+pub fn decode_timer(key: &[u8]) -> io::Result<(Time, MessageId)> {
+    let parts = key.split_last_chunk::<16>().and_then(|(rest, id)| Some((*rest.last_chunk()?, id)));
+    let (at, id) = parts.ok_or_else(|| damaged("a timer's key is too short"))?;
+    Ok((Time::from_bytes(at), decode_id(id)?))
+}
+
+impl Content {
+    pub fn of(message: &Message) -> Self {
         let text = |text: &Option<ShortText>| text.as_deref().map(String::from);
         let properties = &message.properties;
         Self {
-            routing_key: String::from(&*message.routing_key),
-            accepted_at_ms: message.accepted_at.as_millisecond(),
-            deliver_at_ms: message.deliver_at.map(Timestamp::as_millisecond),
-            ttl_ms: message.ttl.map(|ttl| ttl.as_millis() as u64),
             content_type: text(&properties.content_type),
             content_encoding: text(&properties.content_encoding),
-            message_id: text(&properties.message_id),
-            correlation_id: text(&properties.correlation_id),
             reply_to: text(&properties.reply_to),
             kind: text(&properties.kind),
             priority: properties.priority.map(u32::from),
             headers: proto::fields(&properties.headers),
-            body: if summary.chunks() == 0 { message.body.clone() } else { Bytes::new() },
-            summary,
+            body: message.body.clone(),
         }
     }
 
-    pub fn into_message(self) -> io::Result<Message> {
-        if self.body.len() as u64 != self.summary.body_bytes {
-            return Err(damaged("a body has the wrong length"));
-        }
-        let text = |text: Option<String>| text.as_deref().map(ShortText::new).transpose().map_err(damaged);
+    pub fn into_message(self, facts: &Facts) -> io::Result<Message> {
+        let text = |text: &Option<String>| text.as_deref().map(ShortText::new).transpose().map_err(damaged);
+        let tracking = |millis| Tracking { within: Duration::from_millis(millis), max_resends: facts.max_resends };
         Ok(Message {
-            destination: self.summary.destination()?,
-            routing_key: ShortText::new(&self.routing_key).map_err(damaged)?,
+            owner: facts.owner.as_str().into(),
+            destination: facts.destination()?,
+            routing_key: ShortText::new(&facts.routing_key).map_err(damaged)?,
             properties: Properties {
-                content_type: text(self.content_type)?,
-                content_encoding: text(self.content_encoding)?,
-                message_id: text(self.message_id)?,
-                correlation_id: text(self.correlation_id)?,
-                reply_to: text(self.reply_to)?,
-                kind: text(self.kind)?,
+                content_type: text(&self.content_type)?,
+                content_encoding: text(&self.content_encoding)?,
+                message_id: text(&facts.message_id)?,
+                correlation_id: text(&facts.correlation_id)?,
+                reply_to: text(&self.reply_to)?,
+                kind: text(&self.kind)?,
                 priority: self.priority.map(u8::try_from).transpose().map_err(damaged)?,
+                idempotency_key: facts.idempotency_key.clone(),
                 headers: proto::headers(self.headers).map_err(damaged)?,
             },
-            ttl: self.ttl_ms.map(Duration::from_millis),
-            accepted_at: Timestamp::from_millisecond(self.accepted_at_ms).map_err(damaged)?,
-            deliver_at: self.deliver_at_ms.map(Timestamp::from_millisecond).transpose().map_err(damaged)?,
+            ttl: facts.ttl_ms.map(Duration::from_millis),
+            accepted_at: facts.accepted_at.get(),
+            deliver_at: facts.deliver_at.map(Time::get),
+            tracking: facts.track_ms.map(tracking),
             body: self.body,
         })
     }
 }
 
-impl Setback {
-    pub fn new(summary: Summary, failure: Failure) -> Self {
-        let due_ms = failure.due.map(Timestamp::as_millisecond);
-        Self { summary, attempts: failure.attempts, error: failure.error, due_ms }
-    }
-
-    pub fn due(&self) -> io::Result<Option<Timestamp>> {
-        self.due_ms.map(Timestamp::from_millisecond).transpose().map_err(damaged)
-    }
-
-    pub fn into_failure(self) -> io::Result<Failure> {
-        Ok(Failure { due: self.due()?, attempts: self.attempts, error: self.error })
-    }
-}
-
 #[cfg(test)]
 mod tests {
+    use jiff::Timestamp;
     use proptest::{option, prelude::*};
 
     use super::*;
@@ -246,33 +199,41 @@ mod tests {
         #![proptest_config(crate::seeded())]
 
         #[test]
-        fn a_message_reads_back_whole(
+        fn a_message_reads_back_whole_from_the_disk_and_from_json(
             headers in any_headers(),
-            texts in prop::array::uniform6(option::of(".{1,40}")),
+            texts in prop::array::uniform7(option::of(".{1,40}")),
             priority in any::<Option<u8>>(),
             ttl in option::of(1..1u64 << 34),
             body in any::<Vec<u8>>(),
         ) {
-            let [content_type, content_encoding, message_id, correlation_id, reply_to, kind] =
+            let idempotency_key = texts[6].clone();
+            let [content_type, content_encoding, message_id, correlation_id, reply_to, kind, _] =
                 texts.map(|text| text.map(|text| ShortText::new(&text).unwrap()));
             let message = Message {
                 properties: Properties {
-                    content_type, content_encoding, message_id, correlation_id, reply_to, kind, priority, headers,
+                    content_type, content_encoding, message_id, correlation_id, reply_to, kind, priority,
+                    idempotency_key, headers,
                 },
                 ttl: ttl.map(Duration::from_millis),
                 deliver_at: ttl.map(|millis| Timestamp::from_millisecond(millis as i64).unwrap()),
+                tracking: ttl.map(|millis| Tracking { within: Duration::from_millis(millis), max_resends: 2 }),
                 ..sample("orders", body)
             };
-            let bytes = encode(&Record::new("eu", &message));
-            prop_assert_eq!(decode::<Peek>(&bytes).unwrap().summary.broker, "eu");
-            prop_assert_eq!(decode::<Record>(&bytes).unwrap().into_message().unwrap(), message);
+            let parts = (Facts::of("eu", &message), Content::of(&message));
+            let bytes = encode(&Record { facts: parts.0.clone(), progress: None, content: Some(parts.1.clone()) });
+            prop_assert_eq!(&decode_status(&[0; 16], &bytes).unwrap().facts, &parts.0);
+            let record: Record = decode(&bytes).unwrap();
+            prop_assert_eq!(record.content.unwrap().into_message(&record.facts).unwrap(), message);
+            prop_assert_eq!(serde_json::from_str::<(Facts, Content)>(&serde_json::to_string(&parts).unwrap()).unwrap(), parts);
         }
 
         #[test]
-        fn a_truncated_record_is_an_error(cut in any::<prop::sample::Index>()) {
-            let bytes = encode(&Record::new("eu", &sample("orders", vec![7; 50])));
-            let short = &bytes[..cut.index(bytes.len())];
-            prop_assert!(decode::<Record>(short).and_then(Record::into_message).is_err());
+        fn timers_sort_by_time_within_their_lane(lanes in ["[ab]{0,2}", "[ab]{0,2}"], times in [0..1i64 << 42, 0..1i64 << 42]) {
+            let [one, other] = times.map(|millis| Time::from(Timestamp::from_millisecond(millis).unwrap()));
+            let key = timer_key(&lanes[0], one, MessageId::MAX);
+            prop_assert_eq!(decode_timer(&key).unwrap(), (one, MessageId::MAX));
+            let range = timer_key(&lanes[1], Time::default(), MessageId::MIN)..=timer_key(&lanes[1], other, MessageId::MAX);
+            prop_assert_eq!(range.contains(&key), lanes[0] == lanes[1] && one <= other);
         }
     }
 }

@@ -1,358 +1,228 @@
-//! The trees, and the upkeep that keeps sled's memory and files small.
+//! Messages in the trees. Whatever goes through here leaves the shelves, timers, keys and tally in agreement.
 
-use std::{io, mem, ops::RangeInclusive, path::Path, thread};
+use std::{io, ops::RangeInclusive};
 
-use bytesize::MIB;
 use jiff::Timestamp;
 
 use super::{
-    Counts, Failure, Page, Shelf, Stored,
-    folder::Folder,
-    record::{CHUNK_BYTES, Peek, Record, Setback, TALLY_KEY, Tally, chunk_key, damaged, decode, encode},
+    disk::{Blob, Disk, Slice, Source, Tree},
+    keys::{Digest, Index},
+    record::{
+        CHUNK_BYTES, Content, Record, TALLY_KEY, chunk_count, chunk_key, damaged, decode, decode_id, decode_status,
+        decode_timer, encode, timer_key,
+    },
+    status::{Status, Time},
+    tally::Tally,
 };
-use crate::message::{Message, MessageId};
+use crate::message::MessageId;
 
-/// Part of the disk format.
-const FANOUT: usize = 64;
-const CACHE_BYTES: usize = 16 * MIB as usize;
-const SCAN_RECORDS: usize = 512;
-/// sled never evicts a leaf that was written since it opened, so it is reopened at this many bytes of them.
-const REOPEN_AT: u64 = 32 * MIB;
-/// Rebuilding stops the writer and holds everything in memory, so only a journal this small is rebuilt.
-const REBUILD_UP_TO: u64 = 64 * MIB;
-
-const ALWAYS_OPEN: &str = "a failed reopening ends the process";
-
-type Tree = sled::Tree<FANOUT>;
-
-struct Trees {
-    messages: Tree,
-    chunks: Tree,
-    retrying: Tree,
-    parked: Tree,
-    db: sled::Db<FANOUT>,
-}
-
-pub struct Store {
-    /// `None` only while it is being reopened.
-    trees: Option<Trees>,
-    folder: Folder,
+pub struct Store<D> {
+    pub disk: D,
     tally: Tally,
     last_id: MessageId,
-    /// Ids above this were written since sled was opened.
-    opened_at: MessageId,
-    /// An estimate of the bytes that sled cannot evict.
-    pinned: u64,
-    /// Keys from before the opening that were removed since the last flush, and their bytes.
-    old_removals: (u64, u64),
+    index: Index,
+    /// No timer in the shared lane is earlier.
+    pub next_timer: Option<Time>,
+    dirty: bool,
 }
 
-impl Trees {
-    fn open(path: &Path) -> io::Result<Self> {
-        let config = sled::Config::new().path(path).flush_every_ms(None).cache_capacity_bytes(CACHE_BYTES);
-        // Opening waits for jobs on the current rayon pool, which on the writer's pool of one would never run.
-        let opened = thread::scope(|scope| scope.spawn(|| config.zstd_compression_level(-7).open()).join());
-        let db: sled::Db<FANOUT> = opened.map_err(|_| damaged("sled cannot read it"))??;
-        // sled does not store the leaf of a tree that was never written to. Once its cache has evicted that leaf, every
-        // read of the tree spins for ever.
-        let tree = |name: &str| -> io::Result<Tree> {
-            let tree = db.open_tree(name)?;
-            tree.insert([], [].as_slice())?;
-            tree.remove([])?;
-            Ok(tree)
-        };
-        Ok(Self {
-            messages: tree("messages")?,
-            chunks: tree("chunks")?,
-            retrying: tree("retrying")?,
-            parked: tree("parked")?,
-            db,
-        })
-    }
+pub fn read_tally(disk: &mut impl Source) -> io::Result<Option<Tally>> {
+    disk.get(Tree::Untried, &TALLY_KEY)?.map(|bytes| decode(&bytes)).transpose()
+}
 
-    fn all(&self) -> [&Tree; 4] {
-        [&self.messages, &self.chunks, &self.retrying, &self.parked]
-    }
-
-    fn setback(&self, key: &[u8]) -> io::Result<Option<sled::InlineArray>> {
-        match self.retrying.get(key)? {
-            None => self.parked.get(key),
-            found => Ok(found),
+/// The content of a message that is held. A large body is left out unless `whole`.
+pub fn read_content(disk: &mut impl Source, status: &Status, whole: bool) -> io::Result<Content> {
+    let key = status.id.to_bytes();
+    let content = match status.tree() {
+        Tree::Untried => {
+            disk.get(Tree::Untried, &key)?.map(|it| decode::<Record>(&it)).transpose()?.and_then(|it| it.content)
         }
+        _ => disk.get(Tree::Contents, &key)?.map(|it| decode(&it)).transpose()?,
+    };
+    let mut content: Content = content.ok_or_else(|| damaged("a message's content is missing"))?;
+    if whole && chunk_count(&status.facts) > 0 {
+        let chunk =
+            |index| disk.get(Tree::Chunks, &chunk_key(status.id, index))?.ok_or_else(|| damaged("a chunk is missing"));
+        content.body = (0..chunk_count(&status.facts)).map(chunk).collect::<io::Result<Vec<_>>>()?.concat().into();
     }
+    if whole && content.body.len() != status.facts.body_bytes as usize {
+        return Err(damaged("a body has the wrong length"));
+    }
+    Ok(content)
 }
 
-impl Store {
-    pub fn open(folder: Folder) -> io::Result<Self> {
-        let trees = Trees::open(&folder.database())?;
-        let tally: Tally = trees.messages.get(TALLY_KEY)?.map(|bytes| decode(&bytes)).transpose()?.unwrap_or_default();
+pub fn timer_keys(status: &Status) -> [Option<Vec<u8>>; 2] {
+    [("", status.timer()), (&status.facts.broker, status.deadline())]
+        .map(|(lane, at)| at.map(|at| timer_key(lane, at, status.id)))
+}
+
+impl<D: Disk> Store<D> {
+    /// `between_reads` runs now and then while the keys are read, with everything flushed.
+    pub fn open(mut disk: D, mut between_reads: impl FnMut(&mut D) -> io::Result<()>) -> io::Result<Self> {
+        let tally = read_tally(&mut disk)?.unwrap_or_default();
+        let (mut index, mut next) = (Index::new(), Some(Blob::from(&MessageId::MIN.to_bytes())));
+        while let Some(first) = next {
+            let slice = disk.range(Tree::Keys, &first, &MessageId::MAX.to_bytes())?;
+            for (id, digest) in slice.entries {
+                let digest = digest.as_ref().try_into().map_err(|_| damaged("a key's digest has the wrong length"))?;
+                index.insert(u128::from_be_bytes(digest), decode_id(&id)?);
+            }
+            next = slice.next;
+            between_reads(&mut disk)?;
+        }
+        if index.len() as u64 != tally.keys() {
+            return Err(damaged(format!("it has {} idempotency keys, and should have {}", index.len(), tally.keys())));
+        }
         let last_id = MessageId::from_bytes(&tally.last_id).unwrap_or(MessageId::MIN);
-        Ok(Self { trees: Some(trees), folder, tally, last_id, opened_at: last_id, pinned: 0, old_removals: (0, 0) })
-    }
-
-    fn trees(&self) -> &Trees {
-        self.trees.as_ref().expect(ALWAYS_OPEN)
-    }
-
-    pub fn folder(&mut self) -> &mut Folder {
-        &mut self.folder
-    }
-
-    pub fn counts(&self) -> &Counts {
-        &self.tally.counts
-    }
-
-    pub fn bytes(&self) -> u64 {
-        self.tally.bytes
-    }
-
-    // Writes use `insert` and `remove`: `apply_batch` leaks memory for every record.
-    pub fn insert(&mut self, broker: &str, message: &Message, now: Timestamp) -> io::Result<MessageId> {
-        let id = self.last_id.next(now, rand::random());
-        let record = Record::new(broker, message);
-        let value = encode(&record);
-        let mut bytes = value.len() as u64;
-        self.trees().messages.insert(id.to_bytes(), value)?;
-        for (index, chunk) in (0..record.summary.chunks()).zip(message.body.chunks(CHUNK_BYTES)) {
-            self.trees().chunks.insert(chunk_key(id, index), chunk)?;
-            bytes += chunk.len() as u64;
+        let mut store = Self { disk, tally, last_id, index, next_timer: Some(Time::default()), dirty: false };
+        if store.tally.origins.is_empty() {
+            store.adopt(MessageId::new(Timestamp::now()));
+            store.flush()?;
         }
-        self.last_id = id;
-        self.tally.bytes += bytes;
-        self.pinned += bytes;
-        *self.tally.counts.entry(record.summary.broker).or_default() += 1;
-        Ok(id)
+        Ok(store)
     }
 
-    pub fn remove(&mut self, id: MessageId) -> io::Result<()> {
-        let (trees, key) = (self.trees(), id.to_bytes());
-        let Some(value) = trees.messages.remove(key)? else { return Ok(()) };
-        let summary = decode::<Peek>(&value)?.summary;
-        let mut bytes = value.len() as u64;
-        for index in 0..summary.chunks() {
-            bytes += trees.chunks.remove(chunk_key(id, index))?.map_or(0, |chunk| chunk.len() as u64);
-        }
-        trees.retrying.remove(key)?;
-        trees.parked.remove(key)?;
+    pub fn tally(&self) -> &Tally {
+        &self.tally
+    }
 
-        self.tally.bytes -= bytes;
-        if let Some(count) = self.tally.counts.get_mut(&summary.broker) {
-            *count -= 1;
+    pub fn is_dirty(&self) -> bool {
+        self.dirty
+    }
+
+    /// From now on, word of messages sent under that name is for this journal.
+    pub fn adopt(&mut self, origin: MessageId) {
+        if !self.tally.origins().contains(&origin) {
+            self.tally.origins.push(origin.to_bytes().into());
+            self.dirty = true;
         }
-        if id > self.opened_at {
-            self.pinned = self.pinned.saturating_sub(bytes);
-        } else {
-            self.old_removals.0 += 1 + u64::from(summary.chunks());
-            self.old_removals.1 += bytes;
+    }
+
+    pub fn next_id(&self, now: Timestamp) -> MessageId {
+        self.last_id.next(now, rand::random())
+    }
+
+    pub fn holder(&self, key: Digest) -> Option<MessageId> {
+        self.index.get(&u128::from_be_bytes(key)).copied()
+    }
+
+    pub fn status(&mut self, id: MessageId) -> io::Result<Option<Status>> {
+        let key = id.to_bytes();
+        for tree in Tree::SHELVES {
+            if let Some(value) = self.disk.get(tree, &key)? {
+                return decode_status(&key, &value).map(Some);
+            }
         }
+        Ok(None)
+    }
+
+    /// `content` goes with a message that is held.
+    pub fn add(&mut self, status: Status, mut content: Option<Content>) -> io::Result<()> {
+        let id = status.id;
+        self.last_id = self.last_id.max(id);
+        self.account(None, Some(&status))?;
+        if let Some(content) = content.as_mut().filter(|_| chunk_count(&status.facts) > 0) {
+            for (index, chunk) in (0..).zip(std::mem::take(&mut content.body).chunks(CHUNK_BYTES)) {
+                self.disk.insert(Tree::Chunks, &chunk_key(id, index), chunk)?;
+            }
+        }
+        self.shelve(status, content)
+    }
+
+    /// With no `new`, nothing of the message stays.
+    pub fn replace(&mut self, old: &Status, new: Option<&Status>) -> io::Result<()> {
+        let (key, stays_held) = (old.id.to_bytes(), new.is_some_and(Status::is_held));
+        self.account(Some(old), new)?;
+        let mut content = None;
+        if old.tree() == Tree::Untried && stays_held {
+            content = Some(read_content(&mut self.disk, old, false)?);
+        }
+        if Some(old.tree()) != new.map(Status::tree) {
+            self.disk.remove(old.tree(), &key)?;
+        }
+        if old.is_held() && !stays_held {
+            if old.tree() != Tree::Untried {
+                self.disk.remove(Tree::Contents, &key)?;
+            }
+            for index in 0..chunk_count(&old.facts) {
+                self.disk.remove(Tree::Chunks, &chunk_key(old.id, index))?;
+            }
+        }
+        new.map_or(Ok(()), |new| self.shelve(new.clone(), content))
+    }
+
+    fn shelve(&mut self, status: Status, mut content: Option<Content>) -> io::Result<()> {
+        let (tree, key) = (status.tree(), status.id.to_bytes());
+        if let Some(content) = content.take_if(|_| tree != Tree::Untried) {
+            self.disk.insert(Tree::Contents, &key, &encode(&content))?;
+        }
+        self.disk.insert(tree, &key, &encode(&Record { facts: status.facts, progress: Some(status.progress), content }))
+    }
+
+    /// Keeps what follows from a status in step with it.
+    fn account(&mut self, old: Option<&Status>, new: Option<&Status>) -> io::Result<()> {
+        self.dirty = true;
+        old.inspect(|old| self.tally.count(old, -1));
+        new.inspect(|new| self.tally.count(new, 1));
+
+        let keyed = |status: &&Status| status.facts.fingerprint.is_some();
+        match (old.filter(keyed), new.filter(keyed)) {
+            (None, Some(Status { id, facts, .. })) if let Some(key) = facts.live_key() => {
+                self.index.insert(u128::from_be_bytes(key), *id);
+                self.disk.insert(Tree::Keys, &id.to_bytes(), &key)?;
+            }
+            (Some(Status { id, facts, .. }), None) if let Some(key) = facts.live_key() => {
+                self.index.remove(&u128::from_be_bytes(key));
+                self.disk.remove(Tree::Keys, &id.to_bytes())?;
+            }
+            _ => {}
+        }
+
+        let [before, after] = [old, new].map(|status| status.map(timer_keys).unwrap_or_default());
+        for (before, after) in before.into_iter().zip(after).filter(|(before, after)| before != after) {
+            before.map(|key| self.disk.remove(Tree::Timers, &key)).transpose()?;
+            after.map(|key| self.disk.insert(Tree::Timers, &key, &[])).transpose()?;
+        }
+        self.next_timer = self.next_timer.into_iter().chain(new.and_then(Status::timer)).min();
         Ok(())
     }
 
-    pub fn set_aside(&mut self, id: MessageId, failure: Failure) -> io::Result<()> {
-        let (trees, key) = (self.trees(), id.to_bytes());
-        let Some(value) = trees.messages.get(key)? else { return Ok(()) };
-        let (into, out_of) =
-            if failure.due.is_some() { (&trees.retrying, &trees.parked) } else { (&trees.parked, &trees.retrying) };
-        let setback = encode(&Setback::new(decode::<Peek>(&value)?.summary, failure));
-        let bytes = setback.len() as u64;
-        into.insert(key, setback)?;
-        out_of.remove(key)?;
-        self.pinned += bytes;
-        Ok(())
+    /// The first on a shelf, and the id at which the rest begin.
+    pub fn list(
+        &mut self,
+        shelf: Tree,
+        ids: RangeInclusive<MessageId>,
+    ) -> io::Result<(Vec<Status>, Option<MessageId>)> {
+        let Slice { entries, next } = self.range(shelf, &ids.start().to_bytes(), &ids.end().to_bytes())?;
+        let statuses = entries.iter().map(|(key, value)| decode_status(key, value)).collect::<io::Result<_>>()?;
+        Ok((statuses, next.map(|key| decode_id(&key)).transpose()?))
+    }
+
+    /// The first timers of a lane from `first` on, due or not.
+    pub fn timers(&mut self, lane: &str, (at, id): (Time, MessageId)) -> io::Result<Vec<(Time, MessageId)>> {
+        let last = timer_key(lane, Timestamp::MAX.into(), MessageId::MAX);
+        self.range(Tree::Timers, &timer_key(lane, at, id), &last)?
+            .entries
+            .iter()
+            .map(|(key, _)| decode_timer(key))
+            .collect()
+    }
+
+    fn range(&mut self, tree: Tree, first: &[u8], last: &[u8]) -> io::Result<Slice> {
+        // Dropping a sled iterator flushes, and would do so without the tally.
+        self.flush()?;
+        self.disk.range(tree, first, last)
     }
 
     pub fn flush(&mut self) -> io::Result<()> {
-        self.tally.last_id = self.last_id.to_bytes().into();
-        self.tally.counts.retain(|_, count| *count > 0);
-        self.trees().messages.insert(TALLY_KEY, encode(&self.tally))?;
-        self.folder.make_room()?;
-        let stats = self.trees().db.flush()?;
-        // Removing an old key pins whatever else its leaf holds.
-        let (keys, bytes) = mem::take(&mut self.old_removals);
-        self.pinned += keys.min(stats.objects_flushed) * FANOUT as u64 * bytes.checked_div(keys).unwrap_or(0);
+        if self.dirty {
+            self.tally.last_id = self.last_id.to_bytes().into();
+            self.tally.flushes += 1;
+            self.tally.prune();
+            self.disk.insert(Tree::Untried, &TALLY_KEY, &encode(&self.tally))?;
+            self.disk.flush(self.tally.flushes)?;
+            self.dirty = false;
+        }
         Ok(())
-    }
-
-    /// Call it only with everything flushed: dropping a sled iterator flushes, and would do so without the tally.
-    pub fn scan(&mut self, broker: &str, shelf: Shelf, ids: RangeInclusive<MessageId>) -> io::Result<Page> {
-        let trees = self.trees.as_ref().expect(ALWAYS_OPEN);
-        let tree = match shelf {
-            Shelf::Untried => &trees.messages,
-            Shelf::Retrying => &trees.retrying,
-        };
-        let mut heads = Vec::new();
-        for (seen, entry) in tree.range(ids.start().to_bytes()..=ids.end().to_bytes()).enumerate() {
-            let (key, value) = entry?;
-            let id = MessageId::from_bytes(&key).ok_or_else(|| damaged("a key is not an id"))?;
-            // The cache never hears of what a short-lived iterator read, and so never evicts it.
-            self.pinned += value.len() as u64;
-            if seen == SCAN_RECORDS {
-                return Ok(Page { heads, next: Some(id) });
-            }
-            let (summary, due) = match shelf {
-                Shelf::Untried if trees.setback(&key)?.is_some() => continue,
-                Shelf::Untried => (decode::<Peek>(&value)?.summary, None),
-                Shelf::Retrying => {
-                    let setback: Setback = decode(&value)?;
-                    let due = setback.due()?;
-                    (setback.summary, due)
-                }
-            };
-            if summary.broker == broker {
-                heads.push(summary.head(id, due)?);
-            }
-        }
-        Ok(Page { heads, next: None })
-    }
-
-    pub fn load(&self, id: MessageId) -> io::Result<Option<Stored>> {
-        let (trees, key) = (self.trees(), id.to_bytes());
-        let Some(value) = trees.messages.get(key)? else { return Ok(None) };
-        let mut record: Record = decode(&value)?;
-        if record.summary.chunks() > 0 {
-            let chunk = |index| trees.chunks.get(chunk_key(id, index))?.ok_or_else(|| damaged("a chunk is missing"));
-            let chunks = (0..record.summary.chunks()).map(chunk).collect::<io::Result<Vec<_>>>()?;
-            record.body = chunks.concat().into();
-        }
-        let failure = trees.setback(&key)?.map(|value| decode::<Setback>(&value)?.into_failure()).transpose()?;
-        Ok(Some(Stored { message: record.into_message()?, failure }))
-    }
-
-    /// Call it only straight after a flush.
-    pub fn release_memory(&mut self) -> io::Result<()> {
-        if self.pinned >= REOPEN_AT { self.reopen(|_| Ok(())) } else { Ok(()) }
-    }
-
-    /// sled does not shrink a file that it has emptied. When more than `slack` bytes are lost that way, this copies
-    /// what is live into a new database. Call it only with everything flushed.
-    pub fn release_disk(&mut self, slack: u64) -> io::Result<()> {
-        let live = self.tally.bytes;
-        let wasteful = live <= REBUILD_UP_TO && self.trees().db.size_on_disk()? > 4 * live + slack;
-        if !wasteful || self.folder.free_space()? < 3 * live + MIB {
-            return Ok(());
-        }
-        let replacement = Trees::open(&self.folder.replacement())?;
-        for (from, to) in self.trees().all().into_iter().zip(replacement.all()) {
-            for entry in from.iter() {
-                let (key, value) = entry?;
-                to.insert(key, value)?;
-            }
-        }
-        if let Err(error) = replacement.db.flush() {
-            // Dropping it would flush again, and hang.
-            mem::forget(replacement);
-            return Err(error);
-        }
-        drop(replacement);
-        self.reopen(Folder::swap)
-    }
-
-    fn reopen(&mut self, while_closed: impl FnOnce(&Folder) -> io::Result<()>) -> io::Result<()> {
-        self.trees = None;
-        while_closed(&self.folder)?;
-        self.trees = Some(Trees::open(&self.folder.database())?);
-        self.opened_at = self.last_id;
-        self.pinned = 0;
-        Ok(())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use rand::{RngCore, SeedableRng, rngs::StdRng};
-
-    use super::*;
-    use crate::message::tests::sample;
-
-    const ALL: RangeInclusive<MessageId> = MessageId::MIN..=MessageId::MAX;
-
-    fn open(path: &Path) -> Store {
-        Store::open(Folder::open(path, None).unwrap()).unwrap()
-    }
-
-    fn noise(size: usize) -> Message {
-        let mut body = vec![0; size];
-        StdRng::seed_from_u64(size as u64).fill_bytes(&mut body);
-        sample("orders", body)
-    }
-
-    fn listed(store: &mut Store, broker: &str, shelf: Shelf) -> Vec<MessageId> {
-        store.scan(broker, shelf, ALL).unwrap().heads.iter().map(|head| head.id).collect()
-    }
-
-    #[test]
-    fn bodies_around_the_chunk_size_read_back_and_leave_nothing_behind() {
-        let dir = tempfile::tempdir().unwrap();
-        let mut store = open(dir.path());
-        let messages = [0, 1, CHUNK_BYTES, CHUNK_BYTES + 1, 2 * CHUNK_BYTES, 70 * CHUNK_BYTES + 5].map(noise);
-        let ids = messages.each_ref().map(|message| store.insert("default", message, Timestamp::now()).unwrap());
-        store.flush().unwrap();
-        drop(store);
-
-        let mut store = open(dir.path());
-        for (id, message) in ids.into_iter().zip(messages) {
-            assert_eq!(store.load(id).unwrap(), Some(Stored { message, failure: None }));
-            store.remove(id).unwrap();
-        }
-        store.flush().unwrap();
-        assert_eq!((store.bytes(), store.counts().len(), store.trees().chunks.len()), (0, 0, 0));
-    }
-
-    #[test]
-    fn ids_ascend_after_a_restart_with_an_empty_journal_and_an_earlier_clock() {
-        let dir = tempfile::tempdir().unwrap();
-        let mut store = open(dir.path());
-        let first = store.insert("default", &noise(1), Timestamp::now()).unwrap();
-        store.remove(first).unwrap();
-        store.flush().unwrap();
-        drop(store);
-        assert!(open(dir.path()).insert("default", &noise(1), Timestamp::UNIX_EPOCH).unwrap() > first);
-    }
-
-    #[test]
-    fn a_message_is_on_one_shelf_of_one_broker() {
-        let dir = tempfile::tempdir().unwrap();
-        let mut store = open(dir.path());
-        let [untried, retrying, parked, other] =
-            ["a", "a", "a", "b"].map(|broker| store.insert(broker, &noise(1), Timestamp::now()).unwrap());
-        let failure = |due| Failure { attempts: 1, error: "unroutable".into(), due };
-        store.set_aside(retrying, failure(Some(Timestamp::UNIX_EPOCH))).unwrap();
-        store.set_aside(parked, failure(Some(Timestamp::UNIX_EPOCH))).unwrap();
-        store.set_aside(parked, failure(None)).unwrap();
-
-        assert_eq!(listed(&mut store, "a", Shelf::Untried), [untried]);
-        assert_eq!(listed(&mut store, "a", Shelf::Retrying), [retrying]);
-        assert_eq!(listed(&mut store, "b", Shelf::Untried), [other]);
-        assert_eq!(store.load(parked).unwrap().unwrap().failure, Some(failure(None)));
-    }
-
-    #[test]
-    fn a_backlog_larger_than_the_cache_reads_back_beside_empty_trees() {
-        let dir = tempfile::tempdir().unwrap();
-        let (mut store, message) = (open(dir.path()), sample("orders", vec![0; 1024]));
-        let ids: Vec<_> = (0..25_000).map(|_| store.insert("a", &message, Timestamp::now()).unwrap()).collect();
-        store.flush().unwrap();
-        drop(store);
-
-        // The fault is an endless loop.
-        let (store, (done, finished)) = (open(dir.path()), std::sync::mpsc::channel());
-        thread::spawn(move || done.send(ids.iter().step_by(8).all(|id| store.load(*id).unwrap().is_some())));
-        assert_eq!(finished.recv_timeout(std::time::Duration::from_secs(90)), Ok(true));
-    }
-
-    #[test]
-    fn disk_space_comes_back_and_what_is_live_stays() {
-        let dir = tempfile::tempdir().unwrap();
-        let mut store = open(dir.path());
-        let ids: Vec<_> = (0..100).map(|_| store.insert("a", &noise(100_000), Timestamp::now()).unwrap()).collect();
-        let failure = Failure { attempts: 3, error: "unroutable".into(), due: None };
-        store.set_aside(ids[99], failure.clone()).unwrap();
-        store.flush().unwrap();
-        ids[..99].iter().for_each(|id| store.remove(*id).unwrap());
-        store.flush().unwrap();
-
-        store.release_disk(MIB).unwrap();
-        assert!(store.trees().db.size_on_disk().unwrap() < 2 * MIB);
-        assert_eq!(store.load(ids[99]).unwrap(), Some(Stored { message: noise(100_000), failure: Some(failure) }));
     }
 }

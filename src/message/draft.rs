@@ -24,6 +24,7 @@ pub struct Draft {
     pub correlation_id: String,
     pub reply_to: String,
     pub kind: String,
+    pub idempotency_key: Option<String>,
     pub priority: Option<u32>,
     pub ttl: Option<Duration>,
     pub delay: Option<Duration>,
@@ -44,10 +45,7 @@ impl Draft {
     pub fn validate(self, limits: MessageLimits, now: Timestamp) -> Result<Message> {
         within("body", self.body.len(), limits.body)?;
         within("headers", table_size(&self.headers), limits.headers)?;
-        for (name, value) in &self.headers {
-            let checked = check_name(name).and_then(|()| check_field(name, value, 1, limits.header_depth));
-            checked.map_err(|error| error.at(format_args!("header {}", quoted(name))))?;
-        }
+        check_headers(&self.headers, limits.header_depth)?;
         if self.reply_to == DIRECT_REPLY_TO {
             return Err(Error::invalid("reply_to: direct reply-to needs an AMQP channel; name an ordinary queue"));
         }
@@ -55,7 +53,10 @@ impl Draft {
             return Err(Error::invalid("ttl: it must be between 1ms and 1 year"));
         }
         let priority = self.priority.map(u8::try_from).transpose();
+        let key = self.idempotency_key.as_deref().map(idempotency_key).transpose();
         Ok(Message {
+            owner: "".into(),
+            tracking: None,
             destination: self.destination()?,
             deliver_at: self.due(limits.delay, now)?,
             routing_key: optional("routing_key", &self.routing_key)?.unwrap_or_default(),
@@ -67,6 +68,7 @@ impl Draft {
                 reply_to: optional("reply_to", &self.reply_to)?,
                 kind: optional("type", &self.kind)?,
                 priority: priority.map_err(|_| Error::invalid("priority: it must be between 0 and 255"))?,
+                idempotency_key: key.map_err(|error| error.at("idempotency_key"))?,
                 headers: self.headers,
             },
             ttl: self.ttl,
@@ -114,6 +116,22 @@ fn within(field: &str, size: usize, limit: ByteSize) -> Result<()> {
         return Err(Code::TooLarge.with(format!("{field}: {size} bytes; the limit is {limit} (limits.{field})")));
     }
     Ok(())
+}
+
+/// Spaces around a key are dropped, and so are the quotes that the IETF's form of the header puts around it.
+pub fn idempotency_key(text: &str) -> Result<String> {
+    let key = text.trim().strip_prefix('"').and_then(|key| key.strip_suffix('"')).unwrap_or(text.trim());
+    if key.is_empty() {
+        return Err(Error::invalid("it is empty; give a key that is unique to the message, or none"));
+    }
+    check_text(key).map(|()| key.into())
+}
+
+pub fn check_headers(headers: &Headers, max_depth: usize) -> Result<()> {
+    headers.iter().try_for_each(|(name, value)| {
+        let checked = check_name(name).and_then(|()| check_field(name, value, 1, max_depth));
+        checked.map_err(|error| error.at(format_args!("header {}", quoted(name))))
+    })
 }
 
 fn check_name(name: &str) -> Result<()> {

@@ -1,10 +1,13 @@
-use std::fmt;
+use std::{fmt, str::FromStr};
 
 use jiff::Timestamp;
+use serde_with::{DeserializeFromStr, SerializeDisplay};
 use uuid::{Builder, Uuid};
 
+use crate::error::{Error, quoted};
+
 /// A UUIDv7. Ids from one journal ascend, so they are also its keys and its order.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, DeserializeFromStr, SerializeDisplay)]
 pub struct MessageId(u128);
 
 /// The random bits below the UUID's variant field.
@@ -50,6 +53,16 @@ impl fmt::Display for MessageId {
     }
 }
 
+impl FromStr for MessageId {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let cause =
+            |_| Error::invalid(format!("{} is not a message id; give the `id` that a publish returned", quoted(text)));
+        Uuid::try_parse(text.trim()).map(|uuid| Self(uuid.as_u128())).map_err(cause)
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
@@ -69,6 +82,7 @@ mod tests {
                 prop_assert!(id > last);
                 let uuid = Uuid::parse_str(&id.to_string()).unwrap();
                 prop_assert_eq!((uuid.get_version_num(), uuid.get_variant()), (7, uuid::Variant::RFC4122));
+                prop_assert_eq!(format!(" {id}\r\n").to_uppercase().parse(), Ok(id));
                 last = id;
             }
         }

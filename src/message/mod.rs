@@ -3,18 +3,20 @@
 mod death;
 mod draft;
 pub mod duration;
+mod filter;
 mod id;
 mod name;
 pub mod time;
 mod value;
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use jiff::Timestamp;
 
 pub use death::{Cause, Death};
-pub use draft::{Draft, MessageLimits, check_table, check_text};
+pub use draft::{Draft, MessageLimits, check_headers, check_table, check_text, idempotency_key};
+pub use filter::{Filter, passes};
 pub use id::MessageId;
 pub use name::{Destination, ExchangeName, QueueName, ShortText};
 pub use value::{Headers, Value, headers_from_json, headers_to_json};
@@ -25,6 +27,8 @@ pub const HEADER_PREFIX: &str = "consign-";
 /// A message that RabbitMQ can be given without closing a channel over its form.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Message {
+    /// The name of the token that published it.
+    pub owner: Arc<str>,
     pub destination: Destination,
     /// Empty when the destination is a queue.
     pub routing_key: ShortText,
@@ -33,7 +37,16 @@ pub struct Message {
     pub accepted_at: Timestamp,
     /// Set only if it was in the future at acceptance.
     pub deliver_at: Option<Timestamp>,
+    pub tracking: Option<Tracking>,
     pub body: Bytes,
+}
+
+/// The terms on which the journal keeps a spare.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Tracking {
+    /// It is overdue this long after its confirm, or after its due time.
+    pub within: Duration,
+    pub max_resends: u32,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -45,6 +58,7 @@ pub struct Properties {
     pub reply_to: Option<ShortText>,
     pub kind: Option<ShortText>,
     pub priority: Option<u8>,
+    pub idempotency_key: Option<String>,
     pub headers: Headers,
 }
 
@@ -90,6 +104,8 @@ pub mod tests {
             destination: Destination::Queue(QueueName::new(queue).unwrap()),
             routing_key: ShortText::default(),
             properties: Properties::default(),
+            owner: "".into(),
+            tracking: None,
             ttl: None,
             deliver_at: None,
             accepted_at: Timestamp::from_millisecond(1_700_000_000_123).unwrap(),

@@ -2,6 +2,7 @@ use std::{fmt, ops::Deref, sync::Arc};
 
 use serde::{Deserialize, Deserializer, de};
 
+use super::MessageId;
 use crate::error::{Code, Error, Result, quoted};
 
 /// RabbitMQ's direct reply-to. It is tied to one AMQP channel, and reports delivered replies as unroutable.
@@ -68,6 +69,11 @@ impl QueueName {
 
     pub fn wait(level: u32) -> Self {
         Self(ShortText(format!("{RESERVED_PREFIX}wait.{level}").into()))
+    }
+
+    /// Where word of a journal's tracked messages waits for it.
+    pub fn notes(origin: MessageId) -> Self {
+        Self(ShortText(format!("{RESERVED_PREFIX}track.{origin}").into()))
     }
 
     /// Also accepts [`Self::due`], which operators may inspect although nobody may publish to it or consume from it.

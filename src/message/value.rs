@@ -5,20 +5,25 @@ use std::collections::BTreeMap;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use bytes::Bytes;
 use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value as Json, json};
+use serde_with::{base64::Base64, serde_as};
 
 use crate::error::{Error, Result, quoted};
 
 pub type Headers = BTreeMap<String, Value>;
 
-#[derive(Clone, Debug, PartialEq)]
+/// Its serde form names each type, as a journal export needs. Callers see the plainer [`headers_to_json`].
+#[serde_as]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Value {
     Null,
     Bool(bool),
     Int(i64),
     Float(f64),
     Text(String),
-    Bytes(Bytes),
+    Bytes(#[serde_as(as = "Base64")] Bytes),
     Time(Timestamp),
     List(Vec<Value>),
     Table(Headers),

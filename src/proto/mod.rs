@@ -100,6 +100,7 @@ impl TryFrom<v1::Message> for Draft {
             correlation_id: message.correlation_id,
             reply_to: message.reply_to,
             kind: message.r#type,
+            idempotency_key: Some(message.idempotency_key).filter(|key| !key.is_empty()),
             priority: message.priority,
             ttl: duration("ttl", message.ttl)?,
             delay: duration("delay", message.delay)?,
@@ -112,6 +113,6 @@ impl TryFrom<v1::Message> for Draft {
 
 impl From<&Error> for v1::Error {
     fn from(error: &Error) -> Self {
-        Self { code: error.code.name().into(), detail: error.detail.clone(), retryable: error.code.retryable() }
+        Self { code: error.code.name().into(), detail: error.detail.clone(), retryable: error.retryable }
     }
 }

@@ -117,6 +117,10 @@ impl Backlog {
         }
     }
 
+    pub fn has_claimed(&self, id: MessageId) -> bool {
+        self.claims.contains_key(&id)
+    }
+
     /// When [`Self::next_scan`] will have work even if nothing else happens.
     pub fn wake_at(&self) -> Option<Timestamp> {
         self.next_due.filter(|_| self.can_read())
@@ -153,9 +157,9 @@ impl Backlog {
     /// there because a caller waits for them.
     pub fn scanned(&mut self, mut page: Page, now: Timestamp, in_memory: impl Fn(MessageId) -> bool) -> Vec<MessageId> {
         let Some(read) = self.reading.replace(Read::Bodies) else { return Vec::new() };
-        page.heads.retain(|head| !self.claims.contains_key(&head.id) && !in_memory(head.id));
+        page.items.retain(|head| !self.claims.contains_key(&head.id) && !in_memory(head.id));
         let mut claimed = Vec::new();
-        for head in page.heads {
+        for head in page.items {
             let full = !self.total.below(self.budget);
             let has_share = self.has_share(&head.destination);
             match &read {
@@ -280,7 +284,7 @@ mod tests {
                 let retrying = matches!(shelf, Shelf::Retrying);
                 let mut heads =
                     self.disk.range(ids).map(|(_, head)| head.clone()).filter(|it| it.due.is_some() == retrying);
-                self.page = Some(Page { heads: heads.by_ref().take(5).collect(), next: heads.next().map(|it| it.id) });
+                self.page = Some(Page { items: heads.by_ref().take(5).collect(), next: heads.next().map(|it| it.id) });
             }
             assert!(self.in_flight.iter().all(|sent| sent.len() <= SHARE.messages));
             assert!(self.in_flight.iter().map(VecDeque::len).sum::<usize>() <= BUDGET.messages);

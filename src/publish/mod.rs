@@ -3,18 +3,34 @@
 mod admission;
 mod backlog;
 mod dispatcher;
+#[cfg(test)]
+mod model;
 mod rule;
 mod submission;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
-use tokio::sync::{mpsc, oneshot};
+use jiff::Timestamp;
+use tokio::{
+    sync::{mpsc, oneshot, watch},
+    time::sleep,
+};
 
 pub use admission::Admission;
 pub use submission::{Submission, Verdict};
 
-use self::dispatcher::{Dispatcher, Event};
-use crate::{broker::Broker, config, error::Result, journal::Journal, message::Message, telemetry::spawn_vital};
+use self::dispatcher::{Dispatcher, Event, Sender};
+use crate::{
+    broker::{Broker, LinkState, Outgoing},
+    config,
+    error::{Error, Result},
+    journal::{Append, Journal, Offer, Status},
+    message::{Message, MessageId, until},
+    telemetry::spawn_vital,
+};
+
+/// How often to look for callers that have stopped waiting.
+const TIDY_EVERY: Duration = Duration::from_millis(200);
 
 /// Publishing to one broker.
 pub struct Outbox {
@@ -34,29 +50,63 @@ impl Outbox {
         settings: config::Publish,
         recovered: bool,
     ) -> Self {
-        let (events, inbox) = mpsc::unbounded_channel();
-        spawn_vital(Dispatcher::new(broker, journal.clone(), settings, events.clone(), recovered).run(inbox));
-        Self { broker: broker.name().clone(), journal, admission, events }
+        let (outbox, inbox) = Self::new(broker.name().clone(), journal, admission);
+        let (publisher, events, origin) =
+            (broker.publisher().clone(), outbox.events.clone(), outbox.journal.origins()[0]);
+        let sender: Sender = Box::new(move |id, message, alone| {
+            let events = events.clone();
+            publisher.send(Outgoing::new(id, message, origin), alone, move |outcome| {
+                _ = events.send(Event::Sent(id, outcome))
+            });
+        });
+        spawn_vital(run(Dispatcher::new(&outbox, sender, settings, recovered), inbox, broker.publishing()));
+        outbox
     }
 
-    /// Takes all of `messages` or none, in the order of the calls. With `wait`, they may still be refused one by one.
-    pub fn submit(&self, messages: Vec<Message>, wait: bool) -> Result<Submission> {
-        let permits = messages.iter().map(|message| self.admission.admit(message)).collect::<Result<Vec<_>>>()?;
-        let (waiters, decisions): (Vec<_>, Vec<_>) =
-            (0..if wait { messages.len() } else { 0 }).map(|_| oneshot::channel()).unzip();
-        let messages: Vec<Arc<Message>> = messages.into_iter().map(Arc::new).collect();
-        let (answer, journalled) = oneshot::channel();
-        let events = self.events.clone();
+    fn new(broker: Arc<str>, journal: Journal, admission: Admission) -> (Self, mpsc::UnboundedReceiver<Event>) {
+        let (events, inbox) = mpsc::unbounded_channel();
+        let dues = events.clone();
+        journal.listen(broker.clone(), move |due| _ = dues.send(Event::Due(due)));
+        (Self { broker, journal, admission, events }, inbox)
+    }
 
-        self.journal.append(self.broker.clone(), messages.clone(), move |result| {
-            let ids = result.as_ref().ok().cloned();
-            let _ = answer.send(result);
-            let mut waiters = waiters.into_iter();
-            for ((id, message), permit) in ids.into_iter().flatten().zip(messages).zip(permits) {
-                let _ = events.send(Event::Journalled { id, message, permit, waiter: waiters.next() });
+    /// Takes messages in the order of the calls. With `wait`, they may still be refused one by one. One that comes with
+    /// an error is refused with it, unless its key is known.
+    pub fn submit(&self, messages: Vec<(Message, Option<Error>)>, wait: bool) -> Result<Submission> {
+        let keyed: Vec<bool> =
+            messages.iter().map(|(message, _)| message.properties.idempotency_key.is_some()).collect();
+        let permits = messages.iter().map(|(message, _)| self.admission.admit(message)).collect::<Result<Vec<_>>>();
+        let (permits, overloaded) = match permits {
+            Ok(permits) => (permits, None),
+            Err(error) if keyed.contains(&true) => (Vec::new(), Some(error)),
+            Err(error) => return Err(error),
+        };
+        let (messages, offers): (Vec<_>, _) = messages
+            .into_iter()
+            .map(|(message, barred)| {
+                let message = Arc::new(message);
+                (message.clone(), Offer::new(&self.broker, message, barred.or_else(|| overloaded.clone())))
+            })
+            .unzip();
+        let ((answer, journalled), events) = (oneshot::channel(), self.events.clone());
+
+        self.journal.append(Append { offers, wait }, move |entries| {
+            for ((entry, message), permit) in entries.iter().zip(messages).zip(permits) {
+                if let Some(entry) = entry.as_ref().ok().filter(|entry| !entry.duplicate) {
+                    let watch = entry.waiting.as_ref().map(|waiting| waiting.watch());
+                    let _ = events.send(Event::Journalled { id: entry.id, message, permit, watch });
+                }
             }
+            let _ = answer.send(entries);
         });
-        Ok(Submission::new(journalled, decisions))
+        Ok(Submission { journalled, keyed, wait })
+    }
+
+    /// Fails if the message is on its way to the broker.
+    pub fn cancel(&self, id: MessageId) -> impl Future<Output = Result<Status>> + use<> {
+        let (done, cancelling) = oneshot::channel();
+        let _ = self.events.send(Event::Cancel(id, done));
+        async { cancelling.await.map_err(|_| Error::shutting_down())??.await }
     }
 
     /// Stops replaying. The future ends when nothing is in flight.
@@ -64,7 +114,7 @@ impl Outbox {
         self.ask(Event::Drain)
     }
 
-    /// Tells those who still wait that their messages are pending.
+    /// After this, nothing more is sent or refused.
     pub async fn stop(&self) {
         self.ask(Event::Stop).await;
     }
@@ -73,5 +123,29 @@ impl Outbox {
         let (done, wait) = oneshot::channel();
         let _ = self.events.send(event(done));
         async { _ = wait.await }
+    }
+}
+
+async fn run(
+    mut dispatcher: Dispatcher,
+    mut inbox: mpsc::UnboundedReceiver<Event>,
+    mut link: watch::Receiver<LinkState>,
+) {
+    let mut events = Vec::new();
+    loop {
+        let pause = dispatcher.wake_at().map_or(TIDY_EVERY, |due| until(due, Timestamp::now()).min(TIDY_EVERY));
+        tokio::select! {
+            _ = inbox.recv_many(&mut events, 1024) => {}
+            Ok(()) = link.changed() => {}
+            () = sleep(pause) => {}
+        }
+        let now = Timestamp::now();
+        dispatcher.set_link(*link.borrow() == LinkState::Up, now);
+        for event in events.drain(..) {
+            if dispatcher.handle(event, now).is_break() {
+                return;
+            }
+        }
+        dispatcher.advance(now);
     }
 }

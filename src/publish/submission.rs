@@ -1,14 +1,17 @@
 //! The caller's side of a publish. No answer here outruns the journal.
 
-use std::time::Duration;
+use std::{pin::pin, time::Duration};
 
+use futures_util::FutureExt;
+use jiff::Timestamp;
 use tokio::{
     sync::oneshot,
-    time::{Instant, timeout_at},
+    time::{Instant, sleep_until, timeout_at},
 };
 
 use crate::{
     error::{Code, Error, Result},
+    journal::{Entry, Ruling, State},
     message::MessageId,
 };
 
@@ -17,112 +20,123 @@ const FLUSH_PATIENCE: Duration = Duration::from_secs(10);
 
 /// Who keeps a message.
 #[derive(Clone, Debug, PartialEq)]
-pub enum Verdict {
-    /// The broker.
-    Confirmed(MessageId),
-    /// The gateway, as the caller asked.
-    Pending(MessageId),
-    /// The gateway, although the caller waited for a confirm.
-    Unconfirmed(MessageId, Error),
-    /// The caller, unless the error is `outcome-unknown`.
-    Refused(Error),
+pub struct Verdict {
+    /// `None` when the caller keeps it, unless the error is `outcome-unknown`.
+    pub kept: Option<Kept>,
+    pub error: Option<Error>,
+    pub keyed: bool,
 }
 
-/// Sending one succeeds only while the caller still listens, which settles the race with its deadline.
-pub(super) enum Decision {
-    Confirmed,
-    /// The gateway will not send it again, for this reason.
-    GivenUp(String),
-    /// It holds once `removed` fires.
-    Refused {
-        error: Error,
-        removed: oneshot::Receiver<()>,
-    },
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Kept {
+    pub id: MessageId,
+    pub state: State,
+    /// An earlier request with the same key brought it.
+    pub duplicate: bool,
+    pub deliver_at: Option<Timestamp>,
 }
 
 /// Dropping it leaves the messages with the gateway.
 pub struct Submission {
-    journalled: oneshot::Receiver<Result<Vec<MessageId>>>,
-    /// Empty when the caller does not wait.
-    decisions: Vec<oneshot::Receiver<Decision>>,
+    pub(super) journalled: oneshot::Receiver<Vec<Result<Entry>>>,
+    /// For each message, whether it has a key.
+    pub(super) keyed: Vec<bool>,
+    pub(super) wait: bool,
+}
+
+impl From<Error> for Verdict {
+    fn from(error: Error) -> Self {
+        Self { kept: None, error: Some(error), keyed: false }
+    }
 }
 
 impl Verdict {
-    pub fn id(&self) -> Option<MessageId> {
-        match self {
-            Self::Confirmed(id) | Self::Pending(id) | Self::Unconfirmed(id, _) => Some(*id),
-            Self::Refused(_) => None,
-        }
-    }
-
     pub fn state(&self) -> &'static str {
-        match self {
-            Self::Confirmed(_) => "confirmed",
-            Self::Pending(_) | Self::Unconfirmed(..) => "pending",
-            Self::Refused(error) if error.code == Code::OutcomeUnknown => "unknown",
-            Self::Refused(_) => "refused",
+        match (self.kept, &self.error) {
+            (Some(kept), _) => kept.state.name(),
+            (None, Some(Error { code: Code::OutcomeUnknown, .. })) => "unknown",
+            (None, _) => "refused",
         }
     }
 
-    pub fn error(&self) -> Option<&Error> {
-        match self {
-            Self::Confirmed(_) | Self::Pending(_) => None,
-            Self::Unconfirmed(_, error) | Self::Refused(error) => Some(error),
-        }
+    /// Whether the gateway has it and the broker, as far as is known, does not.
+    pub fn is_with_gateway(&self) -> bool {
+        self.kept.is_some_and(|kept| matches!(kept.state, State::Pending | State::Parked))
     }
 }
 
 impl Submission {
-    pub(super) fn new(
-        journalled: oneshot::Receiver<Result<Vec<MessageId>>>,
-        decisions: Vec<oneshot::Receiver<Decision>>,
-    ) -> Self {
-        Self { journalled, decisions }
+    /// One for each message.
+    pub async fn verdicts(self, deadline: Instant) -> Vec<Verdict> {
+        let keyed = self.keyed.clone();
+        let verdicts = timeout_at(deadline + FLUSH_PATIENCE, self.verdicts_by(sleep_until(deadline))).await;
+        verdicts.ok().flatten().unwrap_or_else(|| keyed.into_iter().map(outcome_unknown).collect())
     }
 
-    /// One verdict for each message, or an error that holds for all of them.
-    pub async fn verdicts(mut self, deadline: Instant) -> Result<Vec<Verdict>> {
-        let mut decided = Vec::with_capacity(self.decisions.len());
-        let in_time = async {
-            for decision in &mut self.decisions {
-                decided.push(decision.await.ok());
+    /// `None` if the journal never answered.
+    pub(super) async fn verdicts_by(self, deadline: impl Future<Output = ()>) -> Option<Vec<Verdict>> {
+        let (mut deadline, mut late) = (pin!(deadline), !self.wait);
+        let mut verdicts = Vec::with_capacity(self.keyed.len());
+        for (entry, keyed) in self.journalled.await.ok()?.into_iter().zip(self.keyed) {
+            let Entry { id, duplicate, deliver_at, waiting } = match entry {
+                Ok(entry) => entry,
+                Err(error) => {
+                    verdicts.push(Verdict { keyed, ..error.into() });
+                    continue;
+                }
+            };
+            let mut ruling = Ruling::Reached(State::Pending, None);
+            if let Some(waiting) = waiting {
+                if !late && waiting.ruling().now_or_never().is_none() {
+                    late = tokio::select! { biased; _ = waiting.ruling() => false, () = &mut deadline => true };
+                }
+                if !waiting.leave() {
+                    ruling = waiting.ruling().await;
+                }
             }
-        };
-        let _ = timeout_at(deadline, in_time).await;
-        for decision in &mut self.decisions[decided.len()..] {
-            decision.close();
-            decided.push(decision.try_recv().ok());
+            verdicts.push(match ruling {
+                Ruling::Refused(error) => Verdict { keyed, ..error.into() },
+                Ruling::Reached(state, cause) => {
+                    let error = failure(state, cause, self.wait, keyed);
+                    // The caller that brought it is told who took it, not what became of it there.
+                    let state = match state {
+                        State::Consumed | State::Dead | State::Overdue if !duplicate => State::Confirmed,
+                        State::Parked if !duplicate => State::Pending,
+                        state => state,
+                    };
+                    Verdict { kept: Some(Kept { id, state, duplicate, deliver_at }), error, keyed }
+                }
+            });
         }
-
-        let flushed = async {
-            let ids = self.journalled.await.map_err(|_| outcome_unknown())??;
-            if decided.is_empty() {
-                return Ok(ids.into_iter().map(Verdict::Pending).collect());
-            }
-            let mut verdicts = Vec::with_capacity(ids.len());
-            for (id, decision) in ids.into_iter().zip(decided) {
-                verdicts.push(match decision {
-                    Some(Decision::Confirmed) => Verdict::Confirmed(id),
-                    Some(Decision::Refused { error, removed }) => {
-                        removed.await.map_err(|_| outcome_unknown())?;
-                        Verdict::Refused(error)
-                    }
-                    Some(Decision::GivenUp(why)) => Verdict::Unconfirmed(id, Code::ConfirmTimeout.with(why)),
-                    None => Verdict::Unconfirmed(id, confirm_timeout()),
-                });
-            }
-            Ok(verdicts)
-        };
-        timeout_at(deadline + FLUSH_PATIENCE, flushed).await.map_err(|_| outcome_unknown())?
+        Some(verdicts)
     }
 }
 
-fn confirm_timeout() -> Error {
-    Code::ConfirmTimeout.with(
-        "the broker has not confirmed the message; the gateway keeps it and goes on trying, so do not send it again",
-    )
+fn failure(state: State, cause: Option<String>, wait: bool, keyed: bool) -> Option<Error> {
+    match state {
+        State::Pending if wait => {
+            let advice = if keyed { "the same request again waits for it" } else { "do not send it again" };
+            let detail = format!(
+                "the broker has not confirmed the message; the gateway keeps it and goes on trying, so {advice}"
+            );
+            Some(Error { retryable: keyed, ..Code::ConfirmTimeout.with(detail) })
+        }
+        State::Parked if wait => Some(Code::ConfirmTimeout.with(format!(
+            "the gateway keeps the message, parked until an operator retries it, after this: {}",
+            cause.unwrap_or_default()
+        ))),
+        State::Expired => Some(
+            Code::MessageExpired
+                .with("the message's ttl ran out in the gateway; an earlier send may have been delivered"),
+        ),
+        State::Cancelled => {
+            Some(Code::MessageCancelled.with("an operator cancelled the message; it is not sent again"))
+        }
+        _ => None,
+    }
 }
 
-fn outcome_unknown() -> Error {
-    Code::OutcomeUnknown.with("the journal failed or did not answer in time; what was sent may or may not be delivered")
+fn outcome_unknown(keyed: bool) -> Verdict {
+    let detail = "the journal failed or did not answer in time; what was sent may or may not be delivered";
+    Verdict { keyed, ..Error { retryable: keyed, ..Code::OutcomeUnknown.with(detail) }.into() }
 }

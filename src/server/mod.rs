@@ -11,9 +11,9 @@ use crate::{
     api,
     broker::Nodes,
     config::{Config, ConfigError},
-    gateway::Gateway,
+    gateway::{Gateway, Monitor},
     journal::Journal,
-    telemetry,
+    telemetry::{self, alerts::Alerts},
 };
 
 #[derive(Debug, thiserror::Error)]
@@ -42,10 +42,12 @@ pub fn serve(config: &Config) -> Result<(), StartError> {
 
 async fn run(config: &Config, nodes: BTreeMap<String, Nodes>) -> Result<(), StartError> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let alerts = Alerts::start(&config.alerts).map_err(|error| ConfigError(format!("alerts.webhook: {error:?}")))?;
     let (journal, recovered) =
-        Journal::open(&config.journal).map_err(|error| StartError::Journal(config.journal.dir.clone(), error))?;
+        Journal::open(config).map_err(|error| StartError::Journal(config.journal.dir.clone(), error))?;
     let mut listener = Listener::bind(config.listen).map_err(|error| StartError::Listen(config.listen, error))?;
     let gateway = Arc::new(Gateway::start(config, nodes, journal, &recovered));
+    Monitor::spawn(&gateway, config, alerts);
     let router = api::router(gateway.clone()).await;
     tracing::info!(address = %listener.address()?, version = env!("CARGO_PKG_VERSION"), "listening");
 

@@ -1,4 +1,6 @@
-//! Logs, and stopping the process when it can no longer keep its promises.
+//! Logs, alerts, and stopping the process when it can no longer keep its promises.
+
+pub mod alerts;
 
 use std::{
     io::{self, IsTerminal},

@@ -55,7 +55,8 @@ async fn a_bad_query_or_header_is_named() {
         ("Consign-Headers", json!({"t": [{"a\0": 1}]}).to_string(), 400, "NUL"),
         ("Consign-Headers", deep, 413, "limits.header_depth"),
         ("Content-Type", long.clone(), 400, "content_type"),
-        ("Idempotency-Key", "k".into(), 400, "Idempotency-Key"),
+        ("Idempotency-Key", "".into(), 400, "Idempotency-Key: it is empty"),
+        ("Idempotency-Key", long.clone(), 400, "255 bytes"),
     ] {
         let code = if status == 413 { "too-large" } else { "invalid-request" };
         gateway.post("/v1/queues/q/messages", &[(name, &value)], "").await.problem(status, code, names);

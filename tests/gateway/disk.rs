@@ -137,13 +137,6 @@ async fn assert_recovers(gateway: Gateway, queue: &str, ids: Vec<String>) {
     assert_eq!(gateway.leftovers().await, 0);
 }
 
-async fn offline_gateway(setup: impl FnOnce(Setup) -> Setup) -> (Proxy, Gateway, String) {
-    let (proxy, queue) = (Proxy::start().await, unique("full"));
-    proxy.cut();
-    let gateway = setup(Setup::on(&proxy.url()).toml(&format!("[[queues]]\nname = '{queue}'"))).launch().await;
-    (proxy, gateway, queue)
-}
-
 #[tokio::test]
 async fn at_its_size_limit_the_journal_refuses_and_then_recovers_by_itself() {
     let (proxy, gateway, queue) = offline_gateway(|setup| setup.set("journal.max_size", "1MiB")).await;

@@ -1,12 +1,17 @@
 //! The real binary against a real RabbitMQ: one module for each behaviour, and each test named after a promise.
 
+mod alerts;
 mod bad_input;
 mod broker_link;
 mod consuming;
 mod crashes;
+mod custody;
+mod damage;
 mod dead_letters;
 mod disk;
 mod grpc;
+mod idempotency;
+mod journal_tools;
 mod publishing;
 mod retries;
 mod running;
@@ -14,4 +19,5 @@ mod shared_queues;
 mod subscribing;
 mod support;
 mod topology;
+mod tracking;
 mod waiting;

@@ -1,11 +1,16 @@
 use tonic::{Request, Response, Status};
 
-use super::{MAX_ANSWER_BYTES, Service, consume::received, status};
+use super::{
+    MAX_ANSWER_BYTES, Service,
+    consume::received,
+    messages::{dead_selection, search},
+    status,
+};
 use crate::{
     config::{Binding, Exchange, Queue, QueueType},
     consume::{DeadLetter, Removal},
     error::Result,
-    gateway::{LIST_NOTE, Paging, QueueState, Removing, Selection, exchange_name, queue_name},
+    gateway::{Extent, LIST_NOTE, Paging, QueueState, exchange_name, queue_name},
     message::{ShortText, duration::Written},
     proto::{self, v1},
 };
@@ -95,8 +100,7 @@ impl v1::admin_service_server::AdminService for Service {
         request: Request<v1::ListDeadLettersRequest>,
     ) -> Reply<v1::ListDeadLettersResponse> {
         let v1::ListDeadLettersRequest { queue, broker, filter, max, cursor } = request.into_inner();
-        let paging = Paging { max: Some(max).filter(|max| *max > 0), max_bytes: MAX_ANSWER_BYTES, cursor: &cursor };
-        let page = self.0.dead_letters(&broker, &queue, selection(filter)?, paging).await?;
+        let page = self.0.dead_letters(&broker, &queue, dead_selection(filter)?, paging(max, &cursor)).await?;
         let (messages, next) =
             (page.letters.into_iter().map(letter_message).collect(), page.next.map(|next| next.to_string()));
         Ok(v1::ListDeadLettersResponse { messages, next: next.unwrap_or_default(), truncated: page.truncated }.into())
@@ -107,7 +111,8 @@ impl v1::admin_service_server::AdminService for Service {
         request: Request<v1::RedriveDeadLettersRequest>,
     ) -> Reply<v1::RedriveDeadLettersResponse> {
         let v1::RedriveDeadLettersRequest { queue, broker, filter, all, max } = request.into_inner();
-        let removal = self.0.remove_dead_letters(&broker, &queue, selection(filter)?, removing(true, all, max)).await?;
+        let removal =
+            self.0.remove_dead_letters(&broker, &queue, dead_selection(filter)?, extent(all, max), true).await?;
         removed(&removal).map(|(count, truncated)| v1::RedriveDeadLettersResponse { count, truncated }.into())
     }
 
@@ -117,8 +122,31 @@ impl v1::admin_service_server::AdminService for Service {
     ) -> Reply<v1::DiscardDeadLettersResponse> {
         let v1::DiscardDeadLettersRequest { queue, broker, filter, all, max } = request.into_inner();
         let removal =
-            self.0.remove_dead_letters(&broker, &queue, selection(filter)?, removing(false, all, max)).await?;
+            self.0.remove_dead_letters(&broker, &queue, dead_selection(filter)?, extent(all, max), false).await?;
         removed(&removal).map(|(count, truncated)| v1::DiscardDeadLettersResponse { count, truncated }.into())
+    }
+
+    async fn list_messages(&self, request: Request<v1::ListMessagesRequest>) -> Reply<v1::ListMessagesResponse> {
+        let v1::ListMessagesRequest { state, broker, filter, max, cursor } = request.into_inner();
+        let page = self.0.messages(search(broker, state, filter)?, paging(max, &cursor)).await?;
+        let next = page.next.map(|next| next.to_string()).unwrap_or_default();
+        Ok(v1::ListMessagesResponse { messages: page.items.into_iter().map(Into::into).collect(), next }.into())
+    }
+
+    async fn retry_message(&self, request: Request<v1::RetryMessageRequest>) -> Reply<v1::RetryMessageResponse> {
+        let v1::RetryMessageRequest { id, broker } = request.get_ref();
+        Ok(v1::RetryMessageResponse { message: Some(self.0.retry_message(broker, id).await?.into()) }.into())
+    }
+
+    async fn retry_messages(&self, request: Request<v1::RetryMessagesRequest>) -> Reply<v1::RetryMessagesResponse> {
+        let v1::RetryMessagesRequest { state, broker, filter, all, max } = request.into_inner();
+        let count = self.0.retry_messages(search(broker, state, filter)?, extent(all, max)).await?;
+        Ok(v1::RetryMessagesResponse { count: count as u64 }.into())
+    }
+
+    async fn cancel_message(&self, request: Request<v1::CancelMessageRequest>) -> Reply<v1::CancelMessageResponse> {
+        let v1::CancelMessageRequest { id, broker } = request.get_ref();
+        Ok(v1::CancelMessageResponse { message: Some(self.0.cancel_message(broker, id).await?.into()) }.into())
     }
 }
 
@@ -132,24 +160,12 @@ fn binding(binding: Option<v1::Binding>) -> Result<Binding> {
     Ok(Binding::new(exchange_name(&exchange)?, queue_name(&queue)?, routing_key, proto::headers(arguments)?))
 }
 
-fn selection(filter: Option<v1::DeadLetterFilter>) -> Result<Selection> {
-    let v1::DeadLetterFilter { ids, message_id, correlation_id, cause, header, header_value, since, until } =
-        filter.unwrap_or_default();
-    let (since, until) = (proto::optional_time("since", since)?, proto::optional_time("until", until)?);
-    Ok(Selection {
-        ids: Some(ids).filter(|ids| !ids.is_empty()),
-        message_id,
-        correlation_id,
-        cause,
-        header,
-        header_value,
-        since,
-        until,
-    })
+fn extent(all: bool, max: u32) -> Extent {
+    Extent { all, max: Some(max).filter(|max| *max > 0) }
 }
 
-fn removing(redrive: bool, all: bool, max: u32) -> Removing {
-    Removing { redrive, all, max: Some(max).filter(|max| *max > 0) }
+fn paging(max: u32, cursor: &str) -> Paging<'_> {
+    Paging { max: Some(max).filter(|max| *max > 0), max_bytes: MAX_ANSWER_BYTES, cursor }
 }
 
 fn removed(removal: &Removal) -> Result<(u64, bool), Status> {
@@ -178,6 +194,8 @@ fn queue_message(queue: &QueueState) -> v1::Queue {
                 max: backoff.max.try_into().ok(),
             }),
             dead_letter: policy.dead_letter.name().into(),
+            track: policy.tracking().and_then(|tracking| tracking.within.try_into().ok()),
+            max_resends: policy.max_resends,
         }),
     }
 }

@@ -6,6 +6,7 @@ use tonic::{Request, Response, Status};
 
 use super::{MAX_ANSWER_BYTES, Service, deadline, status};
 use crate::{
+    api::Failure,
     broker::Received,
     consume::{Leased, Settled},
     gateway::{PullRequest, Pulled, Settle},
@@ -101,7 +102,7 @@ fn settled<T: prost::Message>(
         lease_expires_at: result.as_ref().ok().copied().flatten().map(proto::timestamp),
     });
     let errors = results.iter().map(|result| result.as_ref().err());
-    status::all_or_first_failure(field, errors, (type_name, response(items.collect())))
+    status::all_or_first_failure(Failure::of(field, errors.clone()), errors, (type_name, response(items.collect())))
 }
 
 fn leased(Leased { receipt, expires_at, extendable_until, message }: Leased) -> v1::LeasedMessage {
@@ -127,6 +128,7 @@ pub fn received(message: Received) -> v1::LeasedMessage {
         headers: proto::fields(&properties.headers),
         message_id: text(properties.message_id),
         correlation_id: text(properties.correlation_id),
+        idempotency_key: properties.idempotency_key.unwrap_or_default(),
         reply_to: text(properties.reply_to),
         r#type: text(properties.kind),
         priority: properties.priority.map(u32::from),

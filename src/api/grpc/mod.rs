@@ -2,6 +2,7 @@
 
 mod admin;
 mod consume;
+mod messages;
 mod publish;
 mod status;
 

@@ -9,11 +9,11 @@ use prost::Message as _;
 use tokio::{sync::mpsc, time::Instant};
 use tonic::{Request, Response, Status, Streaming, metadata::MetadataMap};
 
-use super::{Service, deadline, status};
+use super::{MAX_ANSWER_BYTES, Service, deadline, status};
 use crate::{
-    api::refuse_idempotency_key,
+    api::Failure,
     error::{Error, Result},
-    gateway::{Gateway, PublishOptions, Published, Publishing},
+    gateway::{Gateway, PublishOptions, Publishing},
     message::{Draft, Headers, Value},
     proto::{self, v1},
     publish::Verdict,
@@ -27,14 +27,16 @@ const STREAM_BYTES: usize = 8 << 20;
 struct Call {
     deadline: Option<Instant>,
     trace: Headers,
+    key: Option<String>,
 }
 
 impl Call {
     fn new(metadata: &MetadataMap) -> Result<Self> {
-        refuse_idempotency_key(metadata.contains_key("idempotency-key"))?;
+        let key = metadata.get("idempotency-key").map(|key| key.to_str().map(String::from)).transpose();
         let header = |name: &str| Some((name.into(), Value::Text(metadata.get(name)?.to_str().ok()?.into())));
         Ok(Self {
             deadline: deadline(metadata),
+            key: key.map_err(|_| Error::invalid("idempotency-key: metadata must be ASCII; use the field instead"))?,
             trace: ["traceparent", "tracestate"].into_iter().filter_map(header).collect(),
         })
     }
@@ -58,17 +60,18 @@ impl Call {
             timeout: proto::duration("timeout", timeout)?,
             deadline: self.deadline,
             respond_async,
+            key: self.key.clone(),
         })
     }
 }
 
-fn result(Published { verdict, deliver_at }: &Published) -> v1::PublishResult {
-    let id = verdict.id().map(|id| id.to_string()).unwrap_or_default();
+fn result(verdict @ Verdict { kept, error, .. }: &Verdict) -> v1::PublishResult {
     v1::PublishResult {
-        id,
+        id: kept.map(|kept| kept.id.to_string()).unwrap_or_default(),
         state: verdict.state().into(),
-        deliver_at: deliver_at.map(proto::timestamp),
-        error: verdict.error().map(Into::into),
+        duplicate: kept.is_some_and(|kept| kept.duplicate),
+        deliver_at: kept.and_then(|kept| kept.deliver_at).map(proto::timestamp),
+        error: error.as_ref().map(Into::into),
     }
 }
 
@@ -77,15 +80,28 @@ impl v1::publish_service_server::PublishService for Service {
     async fn publish(&self, request: Request<v1::PublishRequest>) -> Result<Response<v1::PublishResponse>, Status> {
         let (call, request) = (Call::new(request.metadata())?, request.into_inner());
         let options = call.options(request.broker, request.timeout, request.respond_async)?;
-        let published = self.0.publish(call.draft(request.message)?, &options).await?.one().await;
-        let v1::PublishResult { id, state, deliver_at, .. } = result(&published);
-        match published.verdict {
-            Verdict::Refused(error) => Err(error.into()),
-            Verdict::Unconfirmed(_, error) => {
-                Err(status::with_facts(&error, [("id".into(), id), ("state".into(), state)]))
+        let verdict = self.0.publish(call.draft(request.message)?, &options).await?.one().await;
+        let v1::PublishResult { id, state, duplicate, deliver_at, .. } = result(&verdict);
+        match verdict.error {
+            Some(error) if verdict.kept.is_none() => Err(error.into()),
+            Some(error) => {
+                let facts = [("id", id), ("state", state), ("duplicate", duplicate.to_string())];
+                Err(status::with_facts(&error, facts.map(|(name, fact)| (name.into(), fact))))
             }
-            _ => Ok(v1::PublishResponse { id, state, deliver_at }.into()),
+            None => Ok(v1::PublishResponse { id, state, duplicate, deliver_at }.into()),
         }
+    }
+
+    async fn get_message(
+        &self,
+        request: Request<v1::GetMessageRequest>,
+    ) -> Result<Response<v1::GetMessageResponse>, Status> {
+        let v1::GetMessageRequest { id, broker } = request.get_ref();
+        let mut message = v1::MessageStatus::from(self.0.message(broker, id).await?);
+        if message.body.len() > MAX_ANSWER_BYTES {
+            message.body.clear();
+        }
+        Ok(v1::GetMessageResponse { message: Some(message) }.into())
     }
 
     async fn publish_batch(
@@ -93,15 +109,18 @@ impl v1::publish_service_server::PublishService for Service {
         request: Request<v1::PublishBatchRequest>,
     ) -> Result<Response<v1::PublishBatchResponse>, Status> {
         let (call, request) = (Call::new(request.metadata())?, request.into_inner());
-        let options = call.options(request.broker, request.timeout, request.respond_async)?;
+        let mut options = call.options(request.broker, request.timeout, request.respond_async)?;
+        if let key @ Some(_) = Some(request.idempotency_key).filter(|key| !key.is_empty()) {
+            if options.key.is_some() && options.key != key {
+                return Err(Error::invalid("idempotency_key: the field and the metadata disagree; give it once").into());
+            }
+            options.key = key;
+        }
         let drafts = request.messages.into_iter().map(|message| call.draft(Some(message)));
-        let published = self.0.publish_batch(drafts, &options).await?.all().await?;
-        let response = v1::PublishBatchResponse { results: published.iter().map(result).collect() };
-        status::all_or_first_failure(
-            "messages",
-            published.iter().map(|it| it.verdict.error()),
-            ("PublishBatchResponse", response),
-        )
+        let verdicts = self.0.publish_batch(drafts, &options).await?.all().await;
+        let response = v1::PublishBatchResponse { results: verdicts.iter().map(result).collect() };
+        let errors = verdicts.iter().map(|it| it.error.as_ref());
+        status::all_or_first_failure(Failure::of_batch(&verdicts), errors, ("PublishBatchResponse", response))
     }
 
     type PublishStreamStream = BoxStream<'static, Result<v1::PublishStreamResponse, Status>>;
@@ -111,6 +130,11 @@ impl v1::publish_service_server::PublishService for Service {
         request: Request<Streaming<v1::PublishStreamRequest>>,
     ) -> Result<Response<Self::PublishStreamStream>, Status> {
         let call = Call::new(request.metadata())?;
+        if call.key.is_some() {
+            return Err(
+                Error::invalid("idempotency-key: a stream has none; set idempotency_key on each message").into()
+            );
+        }
         let (answers, mut outbox) = mpsc::channel(STREAM_MESSAGES);
         tokio::spawn(pipeline(self.0.clone(), call, request.into_inner(), answers));
         Ok(stream::poll_fn(move |context| outbox.poll_recv(context)).boxed().into())
@@ -124,7 +148,7 @@ async fn pipeline(
     mut requests: Streaming<v1::PublishStreamRequest>,
     answers: mpsc::Sender<Result<v1::PublishStreamResponse, Status>>,
 ) {
-    let mut pending: FuturesUnordered<BoxFuture<(u64, usize, Published)>> = FuturesUnordered::new();
+    let mut pending: FuturesUnordered<BoxFuture<(u64, usize, Verdict)>> = FuturesUnordered::new();
     let mut pending_bytes = 0;
     let mut draining = std::pin::pin!(gateway.draining());
     let mut end: Option<Result<(), Status>> = None;
@@ -133,8 +157,9 @@ async fn pipeline(
         tokio::select! {
             Some((sequence, bytes, verdict)) = pending.next() => {
                 pending_bytes -= bytes;
-                let v1::PublishResult { id, state, error, deliver_at } = result(&verdict);
-                if answers.send(Ok(v1::PublishStreamResponse { sequence, id, state, error, deliver_at })).await.is_err() {
+                let v1::PublishResult { id, state, duplicate, error, deliver_at } = result(&verdict);
+                let response = v1::PublishStreamResponse { sequence, id, state, duplicate, error, deliver_at };
+                if answers.send(Ok(response)).await.is_err() {
                     return;
                 }
             }

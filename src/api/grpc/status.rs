@@ -24,16 +24,16 @@ impl From<Error> for Status {
 }
 
 pub fn with_facts(error: &Error, facts: impl IntoIterator<Item = (String, String)>) -> Status {
-    build(error, error.code.retryable(), facts.into_iter().collect(), None)
+    build(error, error.retryable, facts.into_iter().collect(), None)
 }
 
 /// `response` if no item failed. Otherwise the first failure, with the positions of all, and `response` if it is small.
 pub fn all_or_first_failure<'a, T: Message>(
-    field: &str,
-    errors: impl Iterator<Item = Option<&'a Error>> + Clone,
+    failure: Option<Failure>,
+    errors: impl Iterator<Item = Option<&'a Error>>,
     (type_name, response): (&str, T),
 ) -> Result<tonic::Response<T>, Status> {
-    let Some(Failure { error, retryable }) = Failure::of(field, errors.clone()) else { return Ok(response.into()) };
+    let Some(Failure { error, retryable }) = failure else { return Ok(response.into()) };
     let mut runs: HashMap<&str, Vec<(usize, usize)>> = HashMap::new();
     for (index, error) in errors.enumerate().filter_map(|(index, error)| Some((index, error?))) {
         let runs = runs.entry(error.code.name()).or_default();

@@ -18,7 +18,7 @@ use crate::{
     consume::{Leased, Settled},
     error::Result,
     gateway::{Gateway, PullRequest, Pulled, Settle},
-    message::{duration::Written, headers_to_json},
+    message::{Properties, duration::Written, headers_to_json},
 };
 
 #[derive(Deserialize)]
@@ -81,20 +81,28 @@ pub struct MessageView<'a> {
     id: Option<&'a str>,
     body: Cow<'a, str>,
     body_encoding: BodyEncoding,
-    content_type: Option<&'a str>,
-    content_encoding: Option<&'a str>,
-    headers: Map<String, Value>,
-    message_id: Option<&'a str>,
-    correlation_id: Option<&'a str>,
-    reply_to: Option<&'a str>,
-    #[serde(rename = "type")]
-    kind: Option<&'a str>,
-    priority: Option<u8>,
+    #[serde(flatten)]
+    properties: PropertiesView<'a>,
     exchange: &'a str,
     routing_key: &'a str,
     published_at: Option<Timestamp>,
     app_id: Option<&'a str>,
     user_id: Option<&'a str>,
+}
+
+#[skip_serializing_none]
+#[derive(Default, Serialize)]
+pub struct PropertiesView<'a> {
+    pub content_type: Option<&'a str>,
+    pub content_encoding: Option<&'a str>,
+    pub headers: Option<Map<String, Value>>,
+    pub message_id: Option<&'a str>,
+    pub correlation_id: Option<&'a str>,
+    pub idempotency_key: Option<&'a str>,
+    pub reply_to: Option<&'a str>,
+    #[serde(rename = "type")]
+    pub kind: Option<&'a str>,
+    pub priority: Option<u8>,
 }
 
 #[skip_serializing_none]
@@ -105,25 +113,37 @@ struct ReceiptView<'a> {
     error: Option<ItemError<'a>>,
 }
 
+pub fn body_view(body: &[u8], encoding: Option<BodyEncoding>) -> (Cow<'_, str>, BodyEncoding) {
+    match str::from_utf8(body) {
+        Ok(text) if encoding != Some(BodyEncoding::Base64) => (text.into(), BodyEncoding::Utf8),
+        _ => (BASE64_STANDARD.encode(body).into(), BodyEncoding::Base64),
+    }
+}
+
+impl<'a> From<&'a Properties> for PropertiesView<'a> {
+    fn from(properties: &'a Properties) -> Self {
+        Self {
+            content_type: properties.content_type.as_deref(),
+            content_encoding: properties.content_encoding.as_deref(),
+            headers: Some(headers_to_json(&properties.headers)),
+            message_id: properties.message_id.as_deref(),
+            correlation_id: properties.correlation_id.as_deref(),
+            idempotency_key: properties.idempotency_key.as_deref(),
+            reply_to: properties.reply_to.as_deref(),
+            kind: properties.kind.as_deref(),
+            priority: properties.priority,
+        }
+    }
+}
+
 impl<'a> MessageView<'a> {
     pub fn new(message: &'a Received, encoding: Option<BodyEncoding>) -> Self {
-        let (body, body_encoding) = match str::from_utf8(&message.body) {
-            Ok(text) if encoding != Some(BodyEncoding::Base64) => (text.into(), BodyEncoding::Utf8),
-            _ => (BASE64_STANDARD.encode(&message.body).into(), BodyEncoding::Base64),
-        };
-        let properties = &message.properties;
+        let (body, body_encoding) = body_view(&message.body, encoding);
         Self {
             id: message.id.as_deref(),
             body,
             body_encoding,
-            content_type: properties.content_type.as_deref(),
-            content_encoding: properties.content_encoding.as_deref(),
-            headers: headers_to_json(&properties.headers),
-            message_id: properties.message_id.as_deref(),
-            correlation_id: properties.correlation_id.as_deref(),
-            reply_to: properties.reply_to.as_deref(),
-            kind: properties.kind.as_deref(),
-            priority: properties.priority,
+            properties: (&message.properties).into(),
             exchange: &message.exchange,
             routing_key: &message.routing_key,
             published_at: message.published_at,
@@ -164,7 +184,7 @@ pub async fn pull(State(gateway): Shared, mut input: Input) -> Result<Response> 
         Pulled::AckFailed(results) => settled("ack", &ack, &results),
         Pulled::OnlyAcked(error) => {
             let acked = ack.iter().map(|receipt| ReceiptView { receipt, lease_expires_at: None, error: None });
-            output::results(StatusCode::OK, Some(Failure { retryable: error.code.retryable(), error }), acked.collect())
+            output::results(StatusCode::OK, Some(Failure { retryable: error.retryable, error }), acked.collect())
         }
     })
 }

@@ -2,7 +2,9 @@
 
 mod consume;
 mod dead;
+mod filter;
 mod input;
+mod messages;
 mod output;
 mod publish;
 mod topology;
@@ -51,6 +53,10 @@ pub fn router(gateway: Arc<Gateway>) -> Router {
         .route("/v1/queues/{queue}/dead", get(dead::list))
         .route("/v1/queues/{queue}/dead/redrive", post(dead::redrive))
         .route("/v1/queues/{queue}/dead/discard", post(dead::discard))
+        .route("/v1/messages", get(messages::list))
+        .route("/v1/messages/retry", post(messages::retry_all))
+        .route("/v1/messages/{id}", get(messages::get).delete(messages::cancel))
+        .route("/v1/messages/{id}/retry", post(messages::retry))
         .route("/v1/queues", get(topology::queues))
         .route("/v1/queues/{queue}", get(topology::queue).put(topology::declare_queue).delete(topology::delete_queue))
         .route("/v1/queues/{queue}/purge", post(topology::purge_queue))

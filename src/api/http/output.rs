@@ -36,7 +36,7 @@ struct Results<T> {
 
 impl<'a> From<&'a Error> for ItemError<'a> {
     fn from(error: &'a Error) -> Self {
-        Self { code: error.code.name(), detail: &error.detail, retryable: error.code.retryable() }
+        Self { code: error.code.name(), detail: &error.detail, retryable: error.retryable }
     }
 }
 
@@ -52,7 +52,7 @@ pub fn problem(error: &Error, retryable: bool, more: impl Serialize) -> Response
     let body = Problem { title, status: status.as_u16(), error: ItemError { retryable, ..error.into() }, more };
     let mut response = json(status, &body);
     response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/problem+json"));
-    if error.code.retryable() {
+    if error.code.is_transient() {
         response.headers_mut().insert(RETRY_AFTER, HeaderValue::from_static("1"));
     }
     response
@@ -68,6 +68,6 @@ pub fn results(success: StatusCode, failure: Option<Failure>, results: Vec<impl 
 
 impl IntoResponse for Error {
     fn into_response(self) -> Response {
-        problem(&self, self.code.retryable(), ())
+        problem(&self, self.retryable, ())
     }
 }

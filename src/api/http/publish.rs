@@ -21,10 +21,10 @@ use super::{
     output::{self, ItemError},
 };
 use crate::{
-    api::{Failure, refuse_idempotency_key},
+    api::Failure,
     error::{Error, Result},
-    gateway::{Gateway, PublishOptions, Published},
-    message::{Draft, Headers, Value, duration::Written, headers_from_json, time::WrittenTime},
+    gateway::{Gateway, PublishOptions},
+    message::{Draft, Headers, MessageId, Value, duration::Written, headers_from_json, time::WrittenTime},
     publish::Verdict,
 };
 
@@ -77,6 +77,7 @@ struct BatchMessage {
     content_type: Option<String>,
     content_encoding: Option<String>,
     headers: Option<Map<String, serde_json::Value>>,
+    idempotency_key: Option<String>,
     message_id: Option<String>,
     correlation_id: Option<String>,
     reply_to: Option<String>,
@@ -91,8 +92,9 @@ struct BatchMessage {
 #[skip_serializing_none]
 #[derive(Serialize)]
 struct Answer<'a> {
-    id: Option<String>,
+    id: Option<MessageId>,
     state: &'static str,
+    duplicate: Option<bool>,
     deliver_at: Option<Timestamp>,
     error: Option<ItemError<'a>>,
 }
@@ -101,10 +103,15 @@ fn even_null<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Box<Ra
     Deserialize::deserialize(deserializer).map(Some)
 }
 
-impl<'a> From<&'a Published> for Answer<'a> {
-    fn from(Published { verdict, deliver_at }: &'a Published) -> Self {
-        let (id, error) = (verdict.id().map(|id| id.to_string()), verdict.error().map(Into::into));
-        Self { id, state: verdict.state(), deliver_at: *deliver_at, error }
+impl<'a> From<&'a Verdict> for Answer<'a> {
+    fn from(verdict @ Verdict { kept, error, .. }: &'a Verdict) -> Self {
+        Self {
+            id: kept.map(|kept| kept.id),
+            state: verdict.state(),
+            duplicate: kept.and_then(|kept| kept.duplicate.then_some(true)),
+            deliver_at: kept.and_then(|kept| kept.deliver_at),
+            error: error.as_ref().map(Into::into),
+        }
     }
 }
 
@@ -137,12 +144,12 @@ async fn single(gateway: &Gateway, input: Input<true>, destination: Draft) -> Re
         body: input.body,
         ..destination
     };
-    let published = gateway.publish(draft, &options).await?.one().await;
-    let answer = Answer { error: None, ..Answer::from(&published) };
-    match &published.verdict {
-        Verdict::Refused(error) => Err(error.clone()),
-        Verdict::Unconfirmed(_, error) => Ok(output::problem(error, false, answer)),
-        _ => Ok(with_preference(output::json(success(&options), &answer))),
+    let verdict = gateway.publish(draft, &options).await?.one().await;
+    let answer = Answer { error: None, ..Answer::from(&verdict) };
+    match &verdict.error {
+        Some(error) if verdict.kept.is_none() => Err(error.clone()),
+        Some(error) => Ok(output::problem(error, error.retryable, answer)),
+        None => Ok(with_preference(output::json(success(std::slice::from_ref(&verdict)), &answer))),
     }
 }
 
@@ -155,21 +162,27 @@ pub async fn batch(State(gateway): Shared, input: Input) -> Result<Response> {
     let shared = message_headers(&input)?;
     drop(input);
     let drafts = batch.messages.into_iter().map(|message| message.into_draft(&shared));
-    let published = gateway.publish_batch(drafts, &options).await?.all().await?;
-    let failure = Failure::of("messages", published.iter().map(|it| it.verdict.error()));
-    Ok(with_preference(output::results(success(&options), failure, published.iter().map(Answer::from).collect())))
+    let verdicts = gateway.publish_batch(drafts, &options).await?.all().await;
+    let answers = verdicts.iter().map(Answer::from).collect();
+    Ok(with_preference(output::results(success(&verdicts), Failure::of_batch(&verdicts), answers)))
 }
 
 fn options<const RAW: bool>(input: &Input<RAW>, broker: String, timeout: Option<Written>) -> Result<PublishOptions> {
-    refuse_idempotency_key(input.headers().contains_key("idempotency-key"))?;
+    let key = input.headers().contains_key("idempotency-key").then(|| input.header("Idempotency-Key")).transpose()?;
     let lists = input.headers().get_all("prefer").iter().filter_map(|value| value.to_str().ok());
     let respond_async =
         lists.flat_map(|list| list.split([',', ';'])).any(|it| it.trim().eq_ignore_ascii_case("respond-async"));
-    Ok(PublishOptions { broker, timeout: timeout.map(Duration::from), deadline: None, respond_async })
+    Ok(PublishOptions {
+        broker,
+        timeout: timeout.map(Duration::from),
+        deadline: None,
+        respond_async,
+        key: key.map(String::from),
+    })
 }
 
-fn success(options: &PublishOptions) -> StatusCode {
-    if options.respond_async { StatusCode::ACCEPTED } else { StatusCode::CREATED }
+fn success(verdicts: &[Verdict]) -> StatusCode {
+    if verdicts.iter().any(Verdict::is_with_gateway) { StatusCode::ACCEPTED } else { StatusCode::CREATED }
 }
 
 fn with_preference(mut response: Response) -> Response {
@@ -227,6 +240,7 @@ impl BatchMessage {
             correlation_id: self.correlation_id.unwrap_or_default(),
             reply_to: self.reply_to.unwrap_or_default(),
             kind: self.kind.unwrap_or_default(),
+            idempotency_key: self.idempotency_key,
             priority: self.priority,
             ttl: self.ttl.map(Duration::from),
             delay: self.delay.map(Duration::from),

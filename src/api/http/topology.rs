@@ -94,6 +94,8 @@ fn queue_view(queue: &QueueState) -> Value {
             "max_deliveries": policy.max_deliveries,
             "backoff": { "initial": show(backoff.initial), "multiplier": backoff.multiplier, "max": show(backoff.max) },
             "dead_letter": policy.dead_letter.name(),
+            "track": policy.tracking().map(|tracking| show(tracking.within)),
+            "max_resends": policy.max_resends,
         },
     })
 }

@@ -16,6 +16,7 @@ use crate::{
         leases::{self, Denied, Verb},
     },
     error::Code,
+    tracking::Mark,
 };
 
 /// How long a message that was fetched for a caller who left waits for the next, before it goes back.
@@ -26,6 +27,8 @@ pub struct Ended {
     delivery: Delivery,
     _charge: Option<Charge>,
     asked_by: Option<(Receipt, oneshot::Sender<Settled>)>,
+    /// What its origin is told once the broker has been.
+    mark: Option<Mark>,
 }
 
 /// What is to be said to the broker at the end of this round.
@@ -38,11 +41,15 @@ pub struct Frames {
 
 impl Ended {
     pub(super) fn unasked(held: Held) -> Self {
-        Self { delivery: held.delivery, _charge: Some(held.charge), asked_by: None }
+        Self { delivery: held.delivery, _charge: Some(held.charge), asked_by: None, mark: None }
+    }
+
+    fn marked(self, dead: bool) -> Self {
+        Self { mark: self.delivery.tracked().map(|(origin, id)| Mark { origin, id, dead }), ..self }
     }
 
     fn unclaimed(delivery: Delivery) -> Self {
-        Self { delivery, _charge: None, asked_by: None }
+        Self { delivery, _charge: None, asked_by: None, mark: None }
     }
 }
 
@@ -80,7 +87,7 @@ impl QueueTask {
                     Action::Nack { delay, reason } => self.fail(ended, Failure::Nacked { delay: *delay, reason }),
                     Action::Reject { reason } => self.fail(ended, Failure::Rejected { reason }),
                     Action::Release => self.give_back(ended, true),
-                    _ => self.frames.acks.push(ended),
+                    _ => self.frames.acks.push(ended.marked(false)),
                 }
             }
         }
@@ -97,8 +104,12 @@ impl QueueTask {
                 self.relocations
                     .start(ended, copy.with_failed_attempts(attempt).expiring(expires_at).not_before(due, now));
             }
-            (Fate::Dead(_), _) if self.policy.dead_letter == DeadLetter::Broker => self.frames.rejects.push(ended),
-            (Fate::Dead(death), Ok(dead_letters)) => self.relocations.start(ended, copy.dead(dead_letters, &death)),
+            (Fate::Dead(_), _) if self.policy.dead_letter == DeadLetter::Broker => {
+                self.frames.rejects.push(ended.marked(true))
+            }
+            (Fate::Dead(death), Ok(dead_letters)) => {
+                self.relocations.start(ended.marked(true), copy.dead(dead_letters, &death))
+            }
             (Fate::Dead(_), Err(_)) => self.requeue_instead(ended, "the queue's name leaves no room for \".dlq\""),
         }
     }
@@ -148,14 +159,14 @@ impl QueueTask {
             let _ =
                 answer.send(Err(Code::LeaseExpired.with(format!("{cause}; it goes back and will be delivered again"))));
         }
-        self.frames.requeues.push(ended);
+        self.frames.requeues.push(Ended { mark: None, ..ended });
     }
 
     /// A message that expired in a wait is sent on with no time left, for the queue's own exchange to take. The broker
     /// still gives it to a consumer that is waiting.
     pub(super) fn unless_expired(&mut self, delivery: Delivery) -> Option<Delivery> {
         if self.policy.dead_letter == DeadLetter::Broker && delivery.has_outlived_its_ttl() {
-            self.frames.rejects.push(Ended::unclaimed(delivery));
+            self.frames.rejects.push(Ended::unclaimed(delivery).marked(true));
             return None;
         }
         Some(delivery)
@@ -173,8 +184,11 @@ impl QueueTask {
         };
         let sent = sent.await;
         self.check(sent);
-        for (_, answer) in self.frames.take().filter_map(|ended| ended.asked_by) {
-            let _ = answer.send(Ok(None));
+        let (marks, askers): (Vec<_>, Vec<_>) = self.frames.take().map(|ended| (ended.mark, ended.asked_by)).unzip();
+        let answer = || askers.into_iter().flatten().for_each(|(_, answer)| _ = answer.send(Ok(None)));
+        match marks.into_iter().flatten().collect::<Vec<_>>() {
+            marks if marks.is_empty() => answer(),
+            marks => self.shared.tracker.report(marks, answer),
         }
     }
 

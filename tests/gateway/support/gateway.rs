@@ -36,6 +36,41 @@ pub struct Gateway {
     log: Arc<Mutex<String>>,
 }
 
+/// A command that has ended.
+#[derive(Debug)]
+pub struct Ran {
+    pub code: i32,
+    pub out: String,
+    pub said: String,
+}
+
+impl Ran {
+    async fn of(command: Command) -> Self {
+        let output = tokio::process::Command::from(command).stdin(Stdio::null()).kill_on_drop(true).output();
+        let output = tokio::time::timeout(super::PATIENCE, output).await.expect("it does not end").unwrap();
+        let [out, said] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+        Self { code: output.status.code().unwrap_or_else(|| panic!("it was killed: {said}")), out, said }
+    }
+
+    #[track_caller]
+    pub fn ok(self) -> String {
+        assert_eq!(self.code, 0, "{self:?}");
+        self.out
+    }
+
+    #[track_caller]
+    pub fn fails(self, naming: &str) -> Self {
+        assert!(matches!(self.code, 1 | 2) && self.said.contains(naming), "{self:?} does not name {naming:?}");
+        self
+    }
+}
+
+pub async fn consign(arguments: &[&str]) -> Ran {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_consign"));
+    command.args(arguments);
+    Ran::of(command).await
+}
+
 impl Setup {
     /// On the shared broker.
     pub fn new() -> Self {
@@ -47,6 +82,13 @@ impl Setup {
         let journal = setup.journal();
         let setup = setup.set("listen", "127.0.0.1:0").set("log.format", "json").set("log.level", "debug");
         setup.set("brokers.default.urls", urls).journal_in(&journal)
+    }
+
+    /// With the same settings, and a journal of its own.
+    pub fn in_new_folder(self) -> Self {
+        let setup = Self { dir: Arc::new(TempDir::new().unwrap()), ..self };
+        let journal = setup.journal();
+        setup.journal_in(&journal)
     }
 
     pub fn journal(&self) -> PathBuf {
@@ -69,19 +111,32 @@ impl Setup {
     }
 
     pub fn command(&self) -> Command {
-        let file = self.dir.path().join("consign.toml");
-        fs::write(&file, &self.toml).unwrap();
+        self.command_for(&["serve"])
+    }
+
+    fn command_for(&self, arguments: &[&str]) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_consign"));
-        command.arg("serve").arg("--config").arg(file).envs(self.variables.clone()).current_dir(self.dir.path());
+        fs::write(self.file("consign.toml"), &self.toml).unwrap();
         command
+            .args(arguments)
+            .args(["--config", "consign.toml"])
+            .envs(self.variables.clone())
+            .current_dir(self.dir.path());
+        command
+    }
+
+    /// In the folder where commands run.
+    pub fn file(&self, name: &str) -> PathBuf {
+        self.dir.path().join(name)
+    }
+
+    pub async fn run(&self, arguments: &[&str]) -> Ran {
+        Ran::of(self.command_for(arguments)).await
     }
 
     /// For a gateway that must not start. Returns what it said.
     pub async fn refusal(&self) -> String {
-        let output = tokio::process::Command::from(self.command()).kill_on_drop(true).output();
-        let output = tokio::time::timeout(super::PATIENCE, output).await.expect("it started").unwrap();
-        assert!(matches!(output.status.code(), Some(1 | 2)), "{output:?}");
-        String::from_utf8(output.stderr).unwrap()
+        self.run(&["serve"]).await.fails("").said
     }
 
     /// How many messages a start finds in the journal.
@@ -100,22 +155,34 @@ impl Setup {
 
     /// Waits only until it listens.
     pub async fn launch(&self) -> Gateway {
+        let mut gateway = self.spawn();
+        gateway.listening().await;
+        gateway
+    }
+
+    pub fn spawn(&self) -> Gateway {
         let mut child = self.command().stderr(Stdio::piped()).spawn().unwrap();
         let log = Arc::new(Mutex::new(String::new()));
         let (lines, sink) = (BufReader::new(child.stderr.take().unwrap()).lines(), log.clone());
         thread::spawn(move || lines.map_while(Result::ok).for_each(|line| *sink.lock() += &format!("{line}\n")));
-        let mut gateway = Gateway { setup: self.clone(), http: Http::new(""), child, log };
-        let line = gateway.logged("listening").await;
-        let address = match serde_json::from_str::<Value>(&line) {
-            Ok(json) => text(&json["address"]).to_owned(),
-            Err(_) => line.split("address=").nth(1).unwrap().split(' ').next().unwrap().to_owned(),
-        };
-        gateway.http = Http::new(&address);
-        gateway
+        Gateway { setup: self.clone(), http: Http::new(""), child, log }
     }
 }
 
 impl Gateway {
+    pub async fn listening(&mut self) {
+        let line = self.logged("listening").await;
+        let address = match serde_json::from_str::<Value>(&line) {
+            Ok(json) => text(&json["address"]).to_owned(),
+            Err(_) => line.split("address=").nth(1).unwrap().split(' ').next().unwrap().to_owned(),
+        };
+        self.http = Http::new(&address);
+    }
+
+    pub fn is_running(&mut self) -> bool {
+        self.child.try_wait().unwrap().is_none()
+    }
+
     pub async fn connected(&self) {
         eventually("the broker is ready", async || self.get("/readyz?broker=default").await.status == 200).await;
     }
@@ -149,7 +216,7 @@ impl Gateway {
     }
 
     pub async fn exited(&mut self) -> ExitStatus {
-        eventually("the gateway exits", async || self.child.try_wait().unwrap().is_some()).await;
+        eventually("the gateway exits", async || !self.is_running()).await;
         self.child.wait().unwrap()
     }
 

@@ -93,6 +93,21 @@ impl Http {
         self.get(&format!("/v1/queues/{queue}/dead?{query}")).await.expect(200)["messages"].as_array().unwrap().clone()
     }
 
+    pub async fn message(&self, id: &str) -> Value {
+        self.get(&format!("/v1/messages/{id}")).await.expect(200)
+    }
+
+    pub async fn becomes(&self, id: &str, state: &str) -> Value {
+        eventually(&format!("{id} is {state}"), async || self.message(id).await["state"] == state).await;
+        self.message(id).await
+    }
+
+    /// The ids on the first page.
+    pub async fn listed(&self, query: &str) -> Vec<String> {
+        let page = self.get(&format!("/v1/messages?{query}")).await.expect(200);
+        page["messages"].as_array().unwrap().iter().map(|message| text(&message["id"]).into()).collect()
+    }
+
     pub async fn json(&self, path: &str, body: Value) -> Answer {
         self.post(path, &[], body.to_string()).await
     }

@@ -3,6 +3,7 @@ mod gateway;
 mod http;
 mod proxy;
 mod rabbit;
+mod sink;
 
 use std::{
     collections::{HashMap, HashSet},
@@ -11,12 +12,13 @@ use std::{
 };
 
 pub use amqp::{Amqp, body, gateway_id, table};
-pub use gateway::{Gateway, Setup, pb};
+pub use gateway::{Gateway, Ran, Setup, consign, pb};
 pub use http::{Answer, Http, Load};
 pub use proxy::Proxy;
 pub use rabbit::Node;
 use rand::{RngCore, SeedableRng, rngs::StdRng};
 pub use serde_json::{Value, json};
+pub use sink::Sink;
 
 /// Only a failing test waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(90);
@@ -85,6 +87,14 @@ pub fn failure<T: std::fmt::Debug>(
         tonic_types::StatusExt::get_details_error_info(&status).unwrap_or_else(|| panic!("{status} has no ErrorInfo"));
     assert_eq!((status.code(), info.reason.as_str()), (code, reason), "{status}");
     info.metadata
+}
+
+/// A gateway whose link to the shared broker is cut, with one declared queue.
+pub async fn offline_gateway(setup: impl FnOnce(Setup) -> Setup) -> (Proxy, Gateway, String) {
+    let (proxy, queue) = (Proxy::start().await, unique("offline"));
+    proxy.cut();
+    let gateway = setup(Setup::on(&proxy.url()).toml(&format!("[[queues]]\nname = '{queue}'"))).launch().await;
+    (proxy, gateway, queue)
 }
 
 /// The config for a queue and a direct exchange of the same name, bound by the key `routed`.

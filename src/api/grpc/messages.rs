@@ -1,0 +1,84 @@
+//! The journal's messages, and filters, to and from their protobuf forms.
+
+use crate::{
+    error::Result,
+    gateway::{DeadSelection, Search, Selection},
+    journal::{Found, Status, Time},
+    message::ShortText,
+    proto::{self, v1},
+};
+
+/// Both filter messages have these fields.
+macro_rules! selection {
+    ($filter:ident) => {
+        Selection {
+            ids: Some($filter.ids).filter(|ids| !ids.is_empty()),
+            message_id: $filter.message_id,
+            correlation_id: $filter.correlation_id,
+            idempotency_key: $filter.idempotency_key,
+            header: $filter.header,
+            header_value: $filter.header_value,
+            since: proto::optional_time("since", $filter.since)?,
+            until: proto::optional_time("until", $filter.until)?,
+        }
+    };
+}
+
+pub fn dead_selection(filter: Option<v1::DeadLetterFilter>) -> Result<DeadSelection> {
+    let filter = filter.unwrap_or_default();
+    Ok((selection!(filter), filter.cause))
+}
+
+pub fn search(broker: String, state: String, filter: Option<v1::MessageFilter>) -> Result<Search> {
+    let (filter, state) = (filter.unwrap_or_default(), Some(state).filter(|state| !state.is_empty()));
+    Ok(Search { broker, state, selection: selection!(filter), queue: filter.queue, exchange: filter.exchange })
+}
+
+impl From<Status> for v1::MessageStatus {
+    fn from(status: Status) -> Self {
+        let time = |time: Option<Time>| time.map(|time| proto::timestamp(time.get()));
+        let (state, Status { id, facts, progress }) = (status.state(), status);
+        Self {
+            id: id.to_string(),
+            state: state.name().into(),
+            attempts: progress.attempts,
+            resends: progress.resends,
+            last_error: progress.last_error.unwrap_or_default(),
+            accepted_at: time(Some(facts.accepted_at)),
+            deliver_at: time(facts.deliver_at),
+            expires_at: time(facts.expires_at()),
+            failed_at: time(progress.failed_at),
+            next_attempt_at: time(progress.next_attempt_at),
+            confirmed_at: time(progress.confirmed_at),
+            overdue_at: time(progress.overdue_at),
+            finished_at: time(progress.finished_at),
+            size: facts.body_bytes,
+            broker: facts.broker,
+            queue: facts.queue.unwrap_or_default(),
+            exchange: facts.exchange.unwrap_or_default(),
+            routing_key: facts.routing_key,
+            message_id: facts.message_id.unwrap_or_default(),
+            correlation_id: facts.correlation_id.unwrap_or_default(),
+            idempotency_key: facts.idempotency_key.unwrap_or_default(),
+            ..Self::default()
+        }
+    }
+}
+
+impl From<Found> for v1::MessageStatus {
+    fn from(Found { status, message }: Found) -> Self {
+        let Some(message) = message else { return status.into() };
+        let (own, text) =
+            (message.properties, |text: Option<ShortText>| text.as_deref().unwrap_or_default().to_owned());
+        Self {
+            content_type: text(own.content_type),
+            content_encoding: text(own.content_encoding),
+            reply_to: text(own.reply_to),
+            r#type: text(own.kind),
+            priority: own.priority.map(u32::from),
+            headers: proto::fields(&own.headers),
+            body: message.body,
+            ..status.into()
+        }
+    }
+}

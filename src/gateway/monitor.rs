@@ -1,0 +1,149 @@
+//! Looks for what deserves an alert.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use bytesize::ByteSize;
+use tokio::time::{sleep, timeout};
+
+use super::Gateway;
+use crate::{
+    config::Config,
+    journal::{State, Usage},
+    message::{QueueName, duration::show},
+    telemetry::{
+        alerts::{Alerts, Condition, Subject},
+        spawn_vital,
+    },
+};
+
+const LOOK_EVERY: Duration = Duration::from_millis(500);
+const COUNT_EVERY: Duration = Duration::from_secs(2);
+/// Between two counts, so that thousands of queues cost the broker little.
+const COUNT_GAP: Duration = Duration::from_millis(20);
+
+type Holding = BTreeMap<Subject, Condition>;
+
+pub struct Monitor {
+    gateway: Arc<Gateway>,
+    alerts: Alerts,
+    link_after: Duration,
+    dead_letters: usize,
+    max_size: ByteSize,
+    spare_size: ByteSize,
+    troubled_since: HashMap<String, Instant>,
+    troubles_seen: HashMap<(String, State), u64>,
+}
+
+impl Monitor {
+    pub fn spawn(gateway: &Arc<Gateway>, config: &Config, alerts: Alerts) {
+        let monitor = Self {
+            gateway: gateway.clone(),
+            alerts,
+            link_after: config.alerts.link_after,
+            dead_letters: config.alerts.dead_letters,
+            max_size: config.journal.max_size,
+            spare_size: config.journal.spare_size,
+            troubled_since: HashMap::new(),
+            troubles_seen: HashMap::new(),
+        };
+        for name in gateway.backends.keys() {
+            spawn_vital(count_dead_letters(gateway.clone(), name.clone()));
+        }
+        spawn_vital(monitor.run());
+    }
+
+    async fn run(mut self) {
+        while let Ok(usage) = self.gateway.journal.usage().await
+            && !self.gateway.draining.is_cancelled()
+        {
+            let (mut holding, now) = (Holding::new(), Instant::now());
+            self.messages(&usage, &mut holding);
+            self.room(&usage, &mut holding);
+            self.brokers(now, &mut holding);
+            self.alerts.review(&holding, now);
+            sleep(LOOK_EVERY).await;
+        }
+    }
+
+    fn messages(&mut self, usage: &Usage, holding: &mut Holding) {
+        for (broker, counts) in &usage.tally.brokers {
+            for (state, count) in [(State::Parked, counts.parked), (State::Overdue, counts.overdue)] {
+                let key = (broker.clone(), state);
+                let trouble = usage.troubles.get(&key);
+                let events = trouble.map_or(0, |trouble| trouble.count);
+                // One that was sent again at once is in no count, and still alerts.
+                if self.troubles_seen.insert(key, events).unwrap_or(0) < events || count > 0 {
+                    let latest =
+                        trouble.map(|trouble| format!("; the latest was {}", trouble.latest)).unwrap_or_default();
+                    let detail = format!("{count} {state} now{latest}; see GET /v1/messages?state={state}");
+                    holding.insert((state.name(), format!("broker {broker:?}")), Condition { detail, events });
+                }
+            }
+        }
+    }
+
+    fn room(&self, Usage { tally, free, floor, .. }: &Usage, holding: &mut Holding) {
+        let mut hold =
+            |alert, setting: &str, detail| holding.insert((alert, setting.into()), Condition { detail, events: 0 });
+        let nearly = |used: u64, limit: u64| used >= limit - limit / 5;
+        for (setting, used, limit) in [
+            ("journal.max_size", tally.bytes(), self.max_size),
+            ("journal.spare_size", tally.spare_bytes, self.spare_size),
+        ] {
+            if nearly(used, limit.as_u64()) {
+                hold("journal-full", setting, format!("{} of {limit} is in use", ByteSize(used)));
+            }
+        }
+        if *free < floor.saturating_mul(2) {
+            let detail =
+                format!("{} of the disk is free, and publishes are refused at {}", ByteSize(*free), ByteSize(*floor));
+            hold("journal-full", "journal.min_free", detail);
+        }
+        let (keys, limit) = (tally.keys(), self.gateway.limits.keys);
+        if nearly(keys, limit) {
+            hold("keys-full", "limits.keys", format!("{keys} of {limit} idempotency keys are in use"));
+        }
+    }
+
+    fn brokers(&mut self, now: Instant, holding: &mut Holding) {
+        for (name, backend) in &self.gateway.backends {
+            let subject = format!("broker {name:?}");
+            match backend.broker.trouble() {
+                None => drop(self.troubled_since.remove(name)),
+                Some((blocked, cause)) => {
+                    if now - *self.troubled_since.entry(name.clone()).or_insert(now) >= self.link_after {
+                        let detail = format!("for over {}: {cause}", show(self.link_after));
+                        let alert = if blocked { "link-blocked" } else { "link-down" };
+                        holding.insert((alert, subject.clone()), Condition { detail, events: 0 });
+                    }
+                }
+            }
+            for (queue, count) in backend.dead_counts.lock().iter().filter(|(_, count)| **count > self.dead_letters) {
+                let detail =
+                    format!("{count} dead letters; the threshold is {} (alerts.dead_letters)", self.dead_letters);
+                holding.insert(("dead-letters", format!("{queue} of {subject}")), Condition { detail, events: 0 });
+            }
+        }
+    }
+}
+
+/// A queue stays watched while it has dead letters. A count that fails leaves the last one standing.
+async fn count_dead_letters(gateway: Arc<Gateway>, name: String) {
+    let backend = &gateway.backends[&name];
+    while gateway.draining.run_until_cancelled(sleep(COUNT_EVERY)).await.is_some() {
+        let mut queues = backend.known_queues();
+        queues.extend(backend.dead_counts.lock().keys().cloned().chain([QueueName::due()]));
+        for queue in queues {
+            match timeout(COUNT_EVERY, backend.dead_letters.settled_count(&queue)).await {
+                Ok(Some(0)) => drop(backend.dead_counts.lock().remove(&queue)),
+                Ok(Some(count)) => drop(backend.dead_counts.lock().insert(queue, count)),
+                _ => {}
+            }
+            sleep(COUNT_GAP).await;
+        }
+    }
+}

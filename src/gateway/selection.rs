@@ -1,0 +1,69 @@
+//! Filters and paging, for dead letters and for the journal's messages.
+
+use jiff::Timestamp;
+
+use super::Gateway;
+use crate::{
+    error::{Error, Result},
+    message::Filter,
+};
+
+const DEFAULT_PAGE: usize = 100;
+
+/// A filter as either protocol received it.
+#[derive(Default, PartialEq)]
+pub struct Selection {
+    pub ids: Option<Vec<String>>,
+    pub message_id: Option<String>,
+    pub correlation_id: Option<String>,
+    pub idempotency_key: Option<String>,
+    pub header: Option<String>,
+    pub header_value: Option<String>,
+    pub since: Option<Timestamp>,
+    pub until: Option<Timestamp>,
+}
+
+pub struct Paging<'a> {
+    pub max: Option<u32>,
+    /// What the caller's protocol can take in one answer.
+    pub max_bytes: usize,
+    pub cursor: &'a str,
+}
+
+/// How many of those that match an operation is for.
+pub struct Extent {
+    pub all: bool,
+    pub max: Option<u32>,
+}
+
+impl Extent {
+    /// Acting on everything takes saying so.
+    pub(super) fn limit(&self, filtered: bool) -> Result<usize> {
+        match (self.all, filtered, self.max) {
+            (false, false, _) => Err(Error::invalid("say which messages: give ids, a filter, or all: true")),
+            (true, true, _) => Err(Error::invalid("all: it cannot go with ids or a filter")),
+            (_, _, Some(0)) => Err(Error::invalid("max: give at least 1")),
+            (_, _, max) => Ok(max.map_or(usize::MAX, |max| max as usize)),
+        }
+    }
+}
+
+impl Gateway {
+    pub(super) fn page_size(&self, paging: &Paging) -> Result<usize> {
+        let max = paging.max.map_or(DEFAULT_PAGE.min(self.limits.batch), |max| max as usize);
+        self.check_max(max).map(|()| max)
+    }
+
+    pub(super) fn filter(&self, selection: Selection) -> Result<Filter> {
+        let Selection { ids, message_id, correlation_id, idempotency_key, header, header_value, since, until } =
+            selection;
+        if header.is_some() != header_value.is_some() {
+            return Err(Error::invalid("give header and header_value together"));
+        }
+        if let Some(ids) = &ids {
+            self.check_count("ids", ids.len())?;
+        }
+        let ids = ids.map(|ids| ids.iter().map(|id| id.trim().to_lowercase()).collect());
+        Ok(Filter { ids, message_id, correlation_id, idempotency_key, header: header.zip(header_value), since, until })
+    }
+}

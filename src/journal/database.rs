@@ -1,0 +1,298 @@
+//! sled, and the upkeep that keeps its memory and files small.
+
+use std::{io, mem, path::Path, thread};
+
+use bytesize::MIB;
+
+use super::{
+    disk::{Blob, Disk, Slice, Source, Tree},
+    folder::Folder,
+    record::{TALLY_KEY, damaged},
+    store::read_tally,
+    watchdog::Pulse,
+};
+
+/// Part of the disk format.
+const FANOUT: usize = 64;
+const CACHE_BYTES: usize = 16 * MIB as usize;
+const SLICE_ENTRIES: usize = 512;
+const SLICE_BYTES: usize = 4 * MIB as usize;
+/// What an entry takes in sled's memory besides its value.
+const ENTRY_BYTES: u64 = 64;
+/// sled never evicts a leaf that was written since it opened, so it is reopened at this many bytes of them.
+const REOPEN_AT: u64 = 32 * MIB;
+/// Rebuilding stops the writer and holds everything in memory, so only a journal this small is rebuilt.
+const REBUILD_UP_TO: u64 = 64 * MIB;
+
+#[derive(Clone)]
+pub struct Trees {
+    trees: Vec<sled::Tree<FANOUT>>,
+    db: sled::Db<FANOUT>,
+}
+
+pub struct Database {
+    /// `None` only while it is being reopened.
+    trees: Option<Trees>,
+    pub folder: Folder,
+    pulse: Pulse,
+    /// Keys with this id or a later one were written since sled was opened.
+    first_new: Option<[u8; 16]>,
+    /// An estimate of the bytes that sled cannot evict.
+    pinned: u64,
+    /// Writes under older ids since the last flush, and their bytes.
+    old_writes: (u64, u64),
+}
+
+impl Trees {
+    pub fn open(path: &Path) -> io::Result<Self> {
+        let config = sled::Config::new().path(path).flush_every_ms(None).cache_capacity_bytes(CACHE_BYTES);
+        let open = || {
+            let db: sled::Db<FANOUT> = config.zstd_compression_level(-7).open()?;
+            let trees = Tree::ALL.iter().map(|tree| db.open_tree(tree.name())).collect::<io::Result<_>>()?;
+            Ok(Self { trees, db })
+        };
+        // Opening waits for jobs on the current rayon pool, which on the writer's pool of one would never run.
+        thread::scope(|scope| scope.spawn(open).join()).map_err(|_| damaged("sled cannot read it"))?
+    }
+
+    /// sled does not store the leaf of a tree that was never written to. Once its cache has evicted that leaf, every
+    /// read of the tree spins for ever.
+    fn open_for_writing(path: &Path) -> io::Result<Self> {
+        let opened = Self::open(path)?;
+        for tree in &opened.trees {
+            tree.insert([], [].as_slice())?;
+            tree.remove([])?;
+        }
+        Ok(opened)
+    }
+
+    pub fn tree(&self, tree: Tree) -> &sled::Tree<FANOUT> {
+        &self.trees[tree as usize]
+    }
+}
+
+/// Takes a slice's worth. On an error, the slice has what came before it.
+pub fn fill(slice: &mut Slice, entries: impl Iterator<Item = io::Result<(Blob, Blob)>>) -> io::Result<()> {
+    let mut bytes = 0;
+    for entry in entries {
+        let (key, value) = entry?;
+        if slice.entries.len() == SLICE_ENTRIES || bytes >= SLICE_BYTES {
+            slice.next = Some(key);
+            break;
+        }
+        bytes += value.len();
+        slice.entries.push((key, value));
+    }
+    Ok(())
+}
+
+impl Database {
+    pub fn open(folder: Folder, pulse: Pulse) -> io::Result<Self> {
+        let trees = Some(pulse.during(|| Trees::open_for_writing(&folder.database()))?);
+        let mut database = Self { trees, folder, pulse, first_new: None, pinned: 0, old_writes: (0, 0) };
+        let flushes = read_tally(&mut database)?.map_or(0, |tally| tally.flushes);
+        database.folder.check_flushes(flushes)?;
+        Ok(database)
+    }
+
+    fn call<T>(&self, call: impl FnOnce(&Trees) -> io::Result<T>) -> io::Result<T> {
+        self.pulse.during(|| call(self.trees.as_ref().expect("a failed reopening ends the process")))
+    }
+
+    /// Notes that an entry of `old` bytes now has `new` bytes.
+    fn wrote(&mut self, tree: Tree, key: &[u8], old: Option<usize>, new: Option<usize>) {
+        let [old, new] = [old, new].map(|size| size.map_or(0, |size| size as u64 + ENTRY_BYTES));
+        let id = if tree == Tree::Timers { key.last_chunk() } else { key.first_chunk() };
+        if self.first_new.is_none() && tree == Tree::Untried && new > 0 && key != TALLY_KEY {
+            self.first_new = id.copied();
+        }
+        if key == TALLY_KEY || (self.first_new.is_some() && id >= self.first_new.as_ref()) {
+            self.pinned = (self.pinned + new).saturating_sub(old);
+        } else {
+            self.old_writes = (self.old_writes.0 + 1, self.old_writes.1 + old.max(new));
+        }
+    }
+
+    /// Call it only with everything flushed.
+    pub fn release_memory(&mut self) -> io::Result<()> {
+        if self.pinned >= REOPEN_AT { self.reopen(|_| Ok(())) } else { Ok(()) }
+    }
+
+    /// sled does not shrink a file that it has emptied. When more than `slack` bytes are lost that way, this copies
+    /// the `live` bytes into a new database. Call it only with everything flushed.
+    pub fn release_disk(&mut self, live: u64, slack: u64) -> io::Result<()> {
+        let wasteful = live <= REBUILD_UP_TO && self.call(|trees| trees.db.size_on_disk())? > 4 * live + slack;
+        if !wasteful || self.folder.free_space()? < 3 * live + MIB {
+            return Ok(());
+        }
+        self.call(|trees| {
+            let replacement = Trees::open_for_writing(&self.folder.replacement())?;
+            for (from, to) in trees.trees.iter().zip(&replacement.trees) {
+                for entry in from.iter() {
+                    let (key, value) = entry?;
+                    to.insert(key, value)?;
+                }
+            }
+            // Dropping it after a failure would flush again, and hang.
+            replacement.db.flush().map(drop).inspect_err(|_| mem::forget(replacement))
+        })?;
+        self.reopen(Folder::swap)
+    }
+
+    fn reopen(&mut self, while_closed: impl FnOnce(&Folder) -> io::Result<()>) -> io::Result<()> {
+        self.trees = Some(self.pulse.during(|| {
+            self.trees = None;
+            while_closed(&self.folder)?;
+            Trees::open_for_writing(&self.folder.database())
+        })?);
+        (self.first_new, self.pinned) = (None, 0);
+        Ok(())
+    }
+}
+
+impl Source for Database {
+    fn get(&mut self, tree: Tree, key: &[u8]) -> io::Result<Option<Blob>> {
+        self.call(|trees| trees.tree(tree).get(key))
+    }
+}
+
+// Writes use `insert` and `remove`: `apply_batch` leaks memory for every record.
+impl Disk for Database {
+    fn insert(&mut self, tree: Tree, key: &[u8], value: &[u8]) -> io::Result<()> {
+        let old = self.call(|trees| trees.tree(tree).insert(key, value))?;
+        self.wrote(tree, key, old.map(|old| old.len()), Some(value.len()));
+        Ok(())
+    }
+
+    fn remove(&mut self, tree: Tree, key: &[u8]) -> io::Result<Option<Blob>> {
+        let old = self.call(|trees| trees.tree(tree).remove(key))?;
+        self.wrote(tree, key, old.as_ref().map(|old| old.len()), None);
+        Ok(old)
+    }
+
+    fn range(&mut self, tree: Tree, first: &[u8], last: &[u8]) -> io::Result<Slice> {
+        let mut slice = Slice::default();
+        self.call(|trees| fill(&mut slice, trees.tree(tree).range(first..=last)))?;
+        // The cache never hears of what a short-lived iterator read, and so never evicts it. Timers are read again and
+        // again, but each is counted when it is removed.
+        if tree != Tree::Timers {
+            self.pinned += slice.entries.iter().map(|(_, value)| value.len() as u64 + ENTRY_BYTES).sum::<u64>();
+        }
+        Ok(slice)
+    }
+
+    fn flush(&mut self, number: u64) -> io::Result<()> {
+        self.folder.make_room()?;
+        let stats = self.call(|trees| trees.db.flush())?;
+        self.folder.note_flush(number)?;
+        // A write under an old id pins whatever else its leaf holds.
+        let (keys, bytes) = mem::take(&mut self.old_writes);
+        self.pinned += keys.min(stats.objects_flushed) * FANOUT as u64 * bytes.checked_div(keys).unwrap_or(0);
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use jiff::Timestamp;
+    use rand::{RngCore, SeedableRng, rngs::StdRng};
+
+    use super::*;
+    use crate::{
+        journal::{
+            record::{CHUNK_BYTES, Content},
+            status::{Facts, Progress, State, Status},
+            store::{Store, read_content},
+        },
+        message::{Message, tests::sample},
+    };
+
+    fn open(path: &Path) -> Store<Database> {
+        Store::open(Database::open(Folder::open(path, None).unwrap(), Pulse::default()).unwrap(), |_| Ok(())).unwrap()
+    }
+
+    fn noise(size: usize) -> Message {
+        let mut body = vec![0; size];
+        StdRng::seed_from_u64(size as u64).fill_bytes(&mut body);
+        sample("orders", body)
+    }
+
+    fn add(store: &mut Store<Database>, message: &Message) -> Status {
+        let (id, facts) = (store.next_id(Timestamp::now()), Facts::of("default", message));
+        let status = Status { id, facts, progress: Progress::default() };
+        store.add(status.clone(), Some(Content::of(message))).unwrap();
+        status
+    }
+
+    fn park(store: &mut Store<Database>, status: &Status) -> Status {
+        let parked =
+            Status { progress: Progress { state: State::Parked.into(), ..Progress::default() }, ..status.clone() };
+        store.replace(status, Some(&parked)).unwrap();
+        parked
+    }
+
+    #[test]
+    fn bodies_around_the_chunk_size_read_back_and_leave_nothing_behind() {
+        let dir = tempfile::tempdir().unwrap();
+        let mut store = open(dir.path());
+        let messages = [0, 1, CHUNK_BYTES, CHUNK_BYTES + 1, 2 * CHUNK_BYTES, 70 * CHUNK_BYTES + 5].map(noise);
+        let statuses = messages.each_ref().map(|message| add(&mut store, message));
+        store.flush().unwrap();
+        drop(store);
+
+        let mut store = open(dir.path());
+        for (status, message) in statuses.into_iter().zip(messages) {
+            assert_eq!(read_content(&mut store.disk, &status, true).unwrap(), Content::of(&message));
+            let parked = park(&mut store, &status);
+            assert_eq!(read_content(&mut store.disk, &parked, true).unwrap(), Content::of(&message));
+            store.replace(&parked, None).unwrap();
+        }
+        store.flush().unwrap();
+        let entries = store.disk.call(|trees| Ok(trees.trees.iter().map(|tree| tree.iter().count()).sum::<usize>()));
+        assert_eq!((store.tally().bytes(), store.tally().records(), entries.unwrap()), (0, 0, 1));
+    }
+
+    #[test]
+    fn ids_ascend_after_a_restart_with_an_empty_journal_and_an_earlier_clock() {
+        let dir = tempfile::tempdir().unwrap();
+        let mut store = open(dir.path());
+        let first = add(&mut store, &noise(1));
+        store.replace(&first, None).unwrap();
+        store.flush().unwrap();
+        drop(store);
+        assert!(open(dir.path()).next_id(Timestamp::UNIX_EPOCH) > first.id);
+    }
+
+    #[test]
+    fn a_backlog_larger_than_the_cache_reads_back_beside_empty_trees() {
+        let dir = tempfile::tempdir().unwrap();
+        let (mut store, message) = (open(dir.path()), sample("orders", vec![0; 1024]));
+        let ids: Vec<_> = (0..25_000).map(|_| add(&mut store, &message).id).collect();
+        store.flush().unwrap();
+        drop(store);
+
+        // The fault is an endless loop.
+        let (mut store, (done, finished)) = (open(dir.path()), std::sync::mpsc::channel());
+        let absent = store.next_id(Timestamp::now());
+        let mut found = move |id| store.status(id).unwrap().is_some() && store.status(absent).unwrap().is_none();
+        thread::spawn(move || done.send(ids.into_iter().step_by(8).all(&mut found)));
+        assert_eq!(finished.recv_timeout(std::time::Duration::from_secs(90)), Ok(true));
+    }
+
+    #[test]
+    fn disk_space_comes_back_and_what_is_live_stays() {
+        let dir = tempfile::tempdir().unwrap();
+        let mut store = open(dir.path());
+        let statuses: Vec<_> = (0..100).map(|_| add(&mut store, &noise(100_000))).collect();
+        let parked = park(&mut store, &statuses[99]);
+        store.flush().unwrap();
+        statuses[..99].iter().for_each(|status| store.replace(status, None).unwrap());
+        store.flush().unwrap();
+
+        let live = store.tally().bytes();
+        store.disk.release_disk(live, MIB).unwrap();
+        assert!(store.disk.call(|trees| trees.db.size_on_disk()).unwrap() < 2 * MIB);
+        assert_eq!(store.status(parked.id).unwrap().as_ref(), Some(&parked));
+        assert_eq!(read_content(&mut store.disk, &parked, true).unwrap(), Content::of(&noise(100_000)));
+    }
+}

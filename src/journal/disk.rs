@@ -1,0 +1,74 @@
+//! What the journal needs of a database, so that tests can run it on one that crashes on demand.
+
+use std::io;
+
+pub type Blob = sled::InlineArray;
+
+/// [`super::record`] says what each holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Tree {
+    Untried,
+    Retrying,
+    Parked,
+    Tracked,
+    Overdue,
+    Finished,
+    Contents,
+    Chunks,
+    Keys,
+    Timers,
+}
+
+/// Part of a range. `next` is the first key that was left out.
+#[derive(Default)]
+pub struct Slice {
+    pub entries: Vec<(Blob, Blob)>,
+    pub next: Option<Blob>,
+}
+
+pub trait Source {
+    fn get(&mut self, tree: Tree, key: &[u8]) -> io::Result<Option<Blob>>;
+}
+
+pub trait Disk: Source {
+    fn insert(&mut self, tree: Tree, key: &[u8], value: &[u8]) -> io::Result<()>;
+    fn remove(&mut self, tree: Tree, key: &[u8]) -> io::Result<Option<Blob>>;
+    /// The first entries from `first` to `last`. Call it only with everything flushed.
+    fn range(&mut self, tree: Tree, first: &[u8], last: &[u8]) -> io::Result<Slice>;
+    /// Makes every write so far durable, all or none. `number` counts the journal's flushes.
+    fn flush(&mut self, number: u64) -> io::Result<()>;
+}
+
+impl Tree {
+    pub const ALL: [Self; 10] = [
+        Self::Untried,
+        Self::Retrying,
+        Self::Parked,
+        Self::Tracked,
+        Self::Overdue,
+        Self::Finished,
+        Self::Contents,
+        Self::Chunks,
+        Self::Keys,
+        Self::Timers,
+    ];
+
+    /// A message is in exactly one of these.
+    pub const SHELVES: [Self; 6] =
+        [Self::Untried, Self::Finished, Self::Tracked, Self::Retrying, Self::Parked, Self::Overdue];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Untried => "untried",
+            Self::Retrying => "retrying",
+            Self::Parked => "parked",
+            Self::Tracked => "tracked",
+            Self::Overdue => "overdue",
+            Self::Finished => "finished",
+            Self::Contents => "contents",
+            Self::Chunks => "chunks",
+            Self::Keys => "keys",
+            Self::Timers => "timers",
+        }
+    }
+}

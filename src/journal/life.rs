@@ -1,0 +1,247 @@
+//! The states of a message, and what moves it between them. Nothing here reads a clock or a disk.
+//!
+//! | From | To | On |
+//! | --- | --- | --- |
+//! | pending | confirmed | the broker's confirm |
+//! | pending | parked | the last failed attempt |
+//! | confirmed, with a spare | overdue, or pending again | its deadline |
+//! | parked, overdue | pending | a retry |
+//! | pending, parked, overdue | cancelled, expired | a cancel; the end of its `ttl` |
+//! | any | consumed, dead | word from a consumer, which may come before the confirm |
+//!
+//! A message that needs nothing more from the gateway is *finished*: its content goes at once, its key at the end of
+//! the key window, and its status at the end of the retention.
+
+use std::time::Duration;
+
+use super::{
+    disk::Tree,
+    status::{State, Status, Time},
+};
+use crate::error::{Code, Error, Result};
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Change {
+    Confirmed,
+    /// With no `retry_at` it is parked.
+    Failed {
+        error: String,
+        retry_at: Option<Time>,
+    },
+    /// Its callers are told this, and nothing of it stays.
+    Refused(Error),
+    Expired,
+    Cancelled,
+    Retried,
+    Consumed,
+    Dead,
+    /// The time of [`Status::deadline`] has come.
+    DeadlinePassed,
+    /// The time of [`Status::timer`] has come.
+    TimerFired,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Lifetimes {
+    pub key_window: Duration,
+    pub retention: Duration,
+}
+
+impl Status {
+    /// What it becomes; `None` when it is forgotten. Only a cancel or a retry can be an error: any other change that
+    /// comes too late has no effect.
+    pub(super) fn after(&self, change: &Change, lifetimes: Lifetimes, now: Time) -> Result<Option<Self>> {
+        use State::*;
+        let (state, mut next) = (self.state(), self.clone());
+        let waiting = matches!(state, Pending | Parked | Overdue);
+        let expired = self.facts.expires_at().is_some_and(|expiry| expiry <= now);
+        match change {
+            Change::Refused(_) => return Ok(None),
+            Change::Confirmed => {
+                next.progress.attempts = next.progress.attempts.saturating_add(1);
+                next.progress.confirmed_at = Some(now);
+                match (state, self.facts.track_ms.map(Duration::from_millis)) {
+                    (Pending, Some(within)) => {
+                        next.decide(Confirmed, lifetimes, now);
+                        next.progress.overdue_at = Some(now.max(self.facts.deliver_at.unwrap_or(now)).plus(within));
+                    }
+                    // The ttl can end while a send is on its way.
+                    (Pending, None) | (Expired, _) => next.finish(Confirmed, lifetimes, now),
+                    _ => {}
+                }
+            }
+            Change::Failed { error, retry_at } if state == Pending => {
+                let progress = &mut next.progress;
+                progress.attempts = progress.attempts.saturating_add(1);
+                progress.failures = progress.failures.saturating_add(1);
+                (progress.last_error, progress.failed_at) = (Some(error.clone()), Some(now));
+                progress.next_attempt_at = *retry_at;
+                progress.set_state(if retry_at.is_some() { Pending } else { Parked });
+            }
+            Change::Expired if waiting => next.finish(Expired, lifetimes, now),
+            Change::Cancelled if waiting => next.finish(Cancelled, lifetimes, now),
+            Change::Cancelled if !matches!(state, Cancelled | Expired) => {
+                return Err(Code::MessageInFlight.with(format!("it is too late to cancel: the message is {state}")));
+            }
+            Change::Retried if !waiting => {
+                let detail = format!("the message is {state}; only a pending, parked or overdue one can be retried");
+                return Err(Code::MessageDecided.with(detail));
+            }
+            Change::Retried if self.tree() != Tree::Untried => next.send_again(now),
+            Change::Consumed if state != Consumed => next.finish(Consumed, lifetimes, now),
+            Change::Dead if !matches!(state, Consumed | Dead) => next.finish(Dead, lifetimes, now),
+            Change::DeadlinePassed if self.deadline().is_some_and(|deadline| deadline <= now) => match expired {
+                true => next.finish(Expired, lifetimes, now),
+                false if self.progress.resends < self.facts.max_resends => next.send_again(now),
+                false => next.progress.set_state(Overdue),
+            },
+            Change::TimerFired => {
+                if waiting && expired {
+                    next.finish(Expired, lifetimes, now);
+                }
+                if next.progress.key_until.is_some_and(|end| end <= now) {
+                    next.facts.fingerprint = None;
+                }
+                if !next.is_held() && next.facts.fingerprint.is_none() && next.progress.forget_at <= Some(now) {
+                    return Ok(None);
+                }
+            }
+            _ => {}
+        }
+        Ok(Some(next))
+    }
+
+    /// When a message that the broker has becomes overdue.
+    pub(super) fn deadline(&self) -> Option<Time> {
+        (self.tree() == Tree::Tracked).then(|| self.progress.overdue_at.unwrap_or_default())
+    }
+
+    /// When its ttl, its key or its retention next ends.
+    pub(super) fn timer(&self) -> Option<Time> {
+        let key = self.facts.fingerprint.as_ref().map(|_| self.progress.key_until);
+        match self.tree() {
+            Tree::Finished => key.unwrap_or(self.progress.forget_at).or(Some(Time::default())),
+            Tree::Tracked => key.flatten(),
+            _ => key.flatten().into_iter().chain(self.facts.expires_at()).min(),
+        }
+    }
+
+    fn send_again(&mut self, now: Time) {
+        let from_spare = matches!(self.state(), State::Confirmed | State::Overdue);
+        let progress = &mut self.progress;
+        progress.resends = progress.resends.saturating_add(from_spare.into());
+        (progress.failures, progress.next_attempt_at, progress.overdue_at) = (0, Some(now), None);
+        progress.set_state(State::Pending);
+    }
+
+    fn decide(&mut self, state: State, lifetimes: Lifetimes, now: Time) {
+        self.progress.set_state(state);
+        self.progress.next_attempt_at = None;
+        if self.facts.fingerprint.is_some() {
+            self.progress.key_until.get_or_insert(now.plus(lifetimes.key_window));
+        }
+    }
+
+    fn finish(&mut self, state: State, lifetimes: Lifetimes, now: Time) {
+        self.decide(state, lifetimes, now);
+        let progress = &mut self.progress;
+        (progress.overdue_at, progress.finished_at) = (None, Some(now));
+        progress.forget_at = Some(now.plus(lifetimes.retention));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::{
+        journal::status::{Facts, Progress},
+        message::{MessageId, Tracking, tests::sample},
+    };
+
+    const LIFETIMES: Lifetimes = Lifetimes { key_window: Duration::from_secs(20), retention: Duration::from_secs(10) };
+
+    fn accepted(ttl: Option<u64>, max_resends: Option<u32>) -> Status {
+        let mut message = sample("orders", vec![]);
+        message.properties.idempotency_key = Some("key".into());
+        message.ttl = ttl.map(Duration::from_secs);
+        message.tracking = max_resends.map(|max_resends| Tracking { within: Duration::from_secs(5), max_resends });
+        Status { id: MessageId::MIN, facts: Facts::of("default", &message), progress: Progress::default() }
+    }
+
+    fn any_change() -> impl Strategy<Value = Change> {
+        let failed = |retry_at| Change::Failed { error: "no".into(), retry_at };
+        use Change::*;
+        let (again, parked) = (failed(Some(Time::default())), failed(None));
+        prop::sample::select(vec![
+            Confirmed,
+            again,
+            parked,
+            Cancelled,
+            Retried,
+            Consumed,
+            Dead,
+            DeadlinePassed,
+            TimerFired,
+            TimerFired,
+        ])
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn no_key_or_content_goes_early_and_no_timer_fires_in_vain(
+            ttl in prop::option::of(1..30u64),
+            max_resends in prop::option::of(0..2u32),
+            steps in prop::collection::vec((any_change(), 0..9u64), 0..20),
+        ) {
+            let mut status = accepted(ttl, max_resends);
+            let (mut now, mut decided_at) = (status.facts.accepted_at, None);
+            for (change, seconds) in steps {
+                now = now.plus(Duration::from_secs(seconds));
+                let Ok(next) = status.after(&change, LIFETIMES, now) else { continue };
+                if next.as_ref().is_none_or(|it| it.facts.live_key().is_none()) {
+                    prop_assert!(decided_at.is_some_and(|at: Time| at.plus(LIFETIMES.key_window) <= now));
+                }
+                let Some(next) = next else {
+                    prop_assert!(status.progress.finished_at.is_some_and(|at| at.plus(LIFETIMES.retention) <= now));
+                    break;
+                };
+                prop_assert!(status.is_held() || !next.is_held());
+                match change {
+                    Change::TimerFired => prop_assert!(next.timer().is_none_or(|at| at > now)),
+                    Change::DeadlinePassed => prop_assert!(next.deadline().is_none_or(|at| at > now)),
+                    _ => {}
+                }
+                prop_assert!(next.is_held() || next.timer().is_some(), "it would stay for ever");
+                if !matches!(next.state(), State::Pending | State::Parked) {
+                    decided_at.get_or_insert(now);
+                }
+                status = next;
+            }
+        }
+
+        #[test]
+        fn a_lost_message_is_resent_exactly_max_resends_times(max_resends in 0..5u32) {
+            let mut status = accepted(None, Some(max_resends));
+            let mut now = status.facts.accepted_at;
+            while status.state() == State::Pending {
+                status = status.after(&Change::Confirmed, LIFETIMES, now).unwrap().unwrap();
+                prop_assert_eq!(&status.after(&Change::DeadlinePassed, LIFETIMES, now).unwrap().unwrap(), &status);
+                now = now.plus(Duration::from_secs(5));
+                status = status.after(&Change::DeadlinePassed, LIFETIMES, now).unwrap().unwrap();
+            }
+            prop_assert_eq!((status.state(), status.progress.attempts), (State::Overdue, max_resends + 1));
+        }
+    }
+
+    #[test]
+    fn an_ack_before_the_confirm_counts() {
+        let (status, now) = (accepted(None, Some(1)), Time::default());
+        let consumed = status.after(&Change::Consumed, LIFETIMES, now).unwrap().unwrap();
+        let confirmed = consumed.after(&Change::Confirmed, LIFETIMES, now).unwrap().unwrap();
+        assert_eq!((confirmed.state(), confirmed.deadline(), confirmed.is_held()), (State::Consumed, None, false));
+    }
+}

@@ -1,0 +1,100 @@
+//! The real writer on a disk in memory, stepped by a test.
+
+use std::{
+    collections::BTreeMap,
+    io,
+    sync::mpsc::{self, Receiver},
+};
+
+use jiff::Timestamp;
+
+use super::{
+    Command, Journal, Status, Tally,
+    disk::{Blob, Disk, Slice, Source, Tree},
+    store::Store,
+    writer::Writer,
+};
+use crate::{config::Config, message::MessageId};
+
+#[derive(Clone, Default)]
+pub struct Memory {
+    written: BTreeMap<(Tree, Vec<u8>), Blob>,
+    flushed: BTreeMap<(Tree, Vec<u8>), Blob>,
+}
+
+pub struct Simulated {
+    pub journal: Journal,
+    writer: Writer<Memory>,
+    inbox: Receiver<Command>,
+}
+
+impl Source for Memory {
+    fn get(&mut self, tree: Tree, key: &[u8]) -> io::Result<Option<Blob>> {
+        Ok(self.written.get(&(tree, key.into())).cloned())
+    }
+}
+
+impl Disk for Memory {
+    fn insert(&mut self, tree: Tree, key: &[u8], value: &[u8]) -> io::Result<()> {
+        self.written.insert((tree, key.into()), value.into());
+        Ok(())
+    }
+
+    fn remove(&mut self, tree: Tree, key: &[u8]) -> io::Result<Option<Blob>> {
+        Ok(self.written.remove(&(tree, key.into())))
+    }
+
+    /// Two at a time, so that every reader has to resume.
+    fn range(&mut self, tree: Tree, first: &[u8], last: &[u8]) -> io::Result<Slice> {
+        let range = self.written.range((tree, first.into())..=(tree, last.into()));
+        let mut entries = range.map(|((_, key), value)| (key.as_slice().into(), value.clone()));
+        Ok(Slice { entries: entries.by_ref().take(2).collect(), next: entries.next().map(|(key, _)| key) })
+    }
+
+    fn flush(&mut self, _: u64) -> io::Result<()> {
+        self.flushed = self.written.clone();
+        Ok(())
+    }
+}
+
+impl Simulated {
+    pub fn open(disk: Memory, config: &Config) -> Self {
+        let (store, (commands, inbox)) = (Store::open(disk, |_| Ok(())).unwrap(), mpsc::channel());
+        let journal = Journal { commands, origins: store.tally().origins().into() };
+        Self { journal, writer: Writer::new(store, config.into()), inbox }
+    }
+
+    pub fn tally(&self) -> &Tally {
+        self.writer.store.tally()
+    }
+
+    /// What a power cut would leave now.
+    pub fn survivor(&self) -> Memory {
+        let flushed = &self.writer.store.disk.flushed;
+        Memory { written: flushed.clone(), flushed: flushed.clone() }
+    }
+
+    pub fn durable(&self, id: MessageId) -> Option<Status> {
+        Store::open(self.survivor(), |_| Ok(())).unwrap().status(id).unwrap()
+    }
+
+    /// Applies one command. False if there was none.
+    pub fn apply(&mut self, now: Timestamp) -> bool {
+        self.inbox.try_recv().map(|command| self.writer.apply(command, now).unwrap()).is_ok()
+    }
+
+    /// The flush that nobody waits for.
+    pub fn flush(&mut self) {
+        self.writer.store.flush().unwrap();
+    }
+
+    pub fn answer(&mut self, now: Timestamp) {
+        self.writer.commit().unwrap();
+        self.writer.speak(now).unwrap();
+    }
+
+    pub fn chores(&mut self, now: Timestamp) {
+        self.writer.tidy();
+        self.writer.fire_timers(now).unwrap();
+    }
+}

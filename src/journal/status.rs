@@ -1,0 +1,237 @@
+//! What the journal knows of one message besides its content. These types are both the disk format and the export's.
+
+use std::{fmt, io, time::Duration};
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use serde_with::{TryFromInto, base64::Base64, serde_as, skip_serializing_none};
+
+use super::{disk::Tree, keys, record::damaged};
+use crate::message::{Destination, ExchangeName, Message, MessageId, QueueName, later};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Status {
+    pub id: MessageId,
+    pub facts: Facts,
+    pub progress: Progress,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, prost::Enumeration, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum State {
+    Pending = 0,
+    Parked = 1,
+    Confirmed = 2,
+    Overdue = 3,
+    Consumed = 4,
+    Dead = 5,
+    Cancelled = 6,
+    Expired = 7,
+}
+
+/// A time to the millisecond.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, prost::Message, Serialize, Deserialize)]
+#[serde(from = "Timestamp", into = "Timestamp")]
+pub struct Time {
+    #[prost(int64, tag = "1")]
+    millis: i64,
+}
+
+/// What was settled at acceptance.
+#[serde_as]
+#[skip_serializing_none]
+#[derive(Clone, PartialEq, prost::Message, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Facts {
+    #[prost(string, tag = "1")]
+    pub broker: String,
+    /// The name of the token that published it.
+    #[prost(string, tag = "2")]
+    pub owner: String,
+    #[prost(string, optional, tag = "3")]
+    pub queue: Option<String>,
+    #[prost(string, optional, tag = "4")]
+    pub exchange: Option<String>,
+    #[prost(string, tag = "5")]
+    pub routing_key: String,
+    #[prost(message, required, tag = "6")]
+    pub accepted_at: Time,
+    #[prost(message, optional, tag = "7")]
+    pub deliver_at: Option<Time>,
+    #[prost(uint64, optional, tag = "8")]
+    pub ttl_ms: Option<u64>,
+    #[prost(string, optional, tag = "9")]
+    pub message_id: Option<String>,
+    #[prost(string, optional, tag = "10")]
+    pub correlation_id: Option<String>,
+    #[prost(string, optional, tag = "11")]
+    pub idempotency_key: Option<String>,
+    /// Of the destination and body. It is set for as long as the key lasts.
+    #[prost(bytes = "vec", optional, tag = "12")]
+    #[serde_as(as = "Option<Base64>")]
+    pub fingerprint: Option<Vec<u8>>,
+    #[prost(uint32, tag = "13")]
+    pub body_bytes: u32,
+    #[prost(uint32, tag = "14")]
+    pub weight: u32,
+    #[prost(uint64, optional, tag = "15")]
+    pub track_ms: Option<u64>,
+    #[prost(uint32, tag = "16")]
+    pub max_resends: u32,
+}
+
+/// What has happened since. The default is a message that has had no verdict.
+#[serde_as]
+#[skip_serializing_none]
+#[derive(Clone, PartialEq, prost::Message, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Progress {
+    #[prost(enumeration = "State", tag = "1")]
+    #[serde_as(as = "TryFromInto<State>")]
+    pub state: i32,
+    /// Sends that got a verdict.
+    #[prost(uint32, tag = "2")]
+    pub attempts: u32,
+    /// Failed attempts since it was accepted, retried by hand or resent.
+    #[prost(uint32, tag = "3")]
+    pub failures: u32,
+    /// How often it was sent from its spare.
+    #[prost(uint32, tag = "4")]
+    pub resends: u32,
+    #[prost(string, optional, tag = "5")]
+    pub last_error: Option<String>,
+    #[prost(message, optional, tag = "6")]
+    pub failed_at: Option<Time>,
+    #[prost(message, optional, tag = "7")]
+    pub next_attempt_at: Option<Time>,
+    #[prost(message, optional, tag = "8")]
+    pub confirmed_at: Option<Time>,
+    #[prost(message, optional, tag = "9")]
+    pub overdue_at: Option<Time>,
+    #[prost(message, optional, tag = "10")]
+    pub finished_at: Option<Time>,
+    #[prost(message, optional, tag = "11")]
+    pub key_until: Option<Time>,
+    #[prost(message, optional, tag = "12")]
+    pub forget_at: Option<Time>,
+}
+
+impl From<Timestamp> for Time {
+    fn from(time: Timestamp) -> Self {
+        Self { millis: time.as_millisecond() }
+    }
+}
+
+impl From<Time> for Timestamp {
+    fn from(time: Time) -> Self {
+        Self::from_millisecond(time.millis).unwrap_or(Self::MAX)
+    }
+}
+
+impl Time {
+    pub fn get(self) -> Timestamp {
+        self.into()
+    }
+
+    #[must_use]
+    pub(super) fn plus(self, duration: Duration) -> Self {
+        later(self.get(), duration).into()
+    }
+
+    /// Bytes that sort as the times do.
+    pub(super) fn to_bytes(self) -> [u8; 8] {
+        self.millis.max(0).to_be_bytes()
+    }
+
+    pub(super) fn from_bytes(bytes: [u8; 8]) -> Self {
+        Self { millis: i64::from_be_bytes(bytes) }
+    }
+}
+
+impl State {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Pending => "pending",
+            Self::Parked => "parked",
+            Self::Confirmed => "confirmed",
+            Self::Overdue => "overdue",
+            Self::Consumed => "consumed",
+            Self::Dead => "dead",
+            Self::Cancelled => "cancelled",
+            Self::Expired => "expired",
+        }
+    }
+}
+
+impl fmt::Display for State {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+impl Facts {
+    pub(super) fn of(broker: &str, message: &Message) -> Self {
+        let (queue, exchange) = match &message.destination {
+            Destination::Queue(queue) => (Some(String::from(&**queue)), None),
+            Destination::Exchange(exchange) => (None, Some(String::from(&**exchange))),
+        };
+        let properties = &message.properties;
+        Self {
+            broker: broker.into(),
+            owner: String::from(&*message.owner),
+            queue,
+            exchange,
+            routing_key: String::from(&*message.routing_key),
+            accepted_at: message.accepted_at.into(),
+            deliver_at: message.deliver_at.map(Time::from),
+            ttl_ms: message.ttl.map(|ttl| ttl.as_millis() as u64),
+            message_id: properties.message_id.as_deref().map(String::from),
+            correlation_id: properties.correlation_id.as_deref().map(String::from),
+            idempotency_key: properties.idempotency_key.clone(),
+            fingerprint: properties.idempotency_key.as_ref().map(|_| keys::fingerprint(broker, message).into()),
+            body_bytes: message.body.len() as u32,
+            weight: message.weight().try_into().unwrap_or(u32::MAX),
+            track_ms: message.tracking.map(|tracking| tracking.within.as_millis() as u64),
+            max_resends: message.tracking.map_or(0, |tracking| tracking.max_resends),
+        }
+    }
+
+    pub fn destination(&self) -> io::Result<Destination> {
+        let destination = match &self.queue {
+            Some(queue) => QueueName::new(queue).map(Destination::Queue),
+            None => ExchangeName::new(self.exchange.as_deref().unwrap_or_default()).map(Destination::Exchange),
+        };
+        destination.map_err(damaged)
+    }
+
+    pub fn expires_at(&self) -> Option<Time> {
+        self.ttl_ms.map(|ttl| self.deliver_at.unwrap_or(self.accepted_at).plus(Duration::from_millis(ttl)))
+    }
+
+    /// `None` once the key's window is over.
+    pub(super) fn live_key(&self) -> Option<keys::Digest> {
+        self.fingerprint.as_ref().and(self.idempotency_key.as_ref()).map(|key| keys::digest(&self.owner, key))
+    }
+}
+
+impl Status {
+    pub fn state(&self) -> State {
+        self.progress.state()
+    }
+
+    /// Whether the journal has its headers and body.
+    pub fn is_held(&self) -> bool {
+        self.tree() != Tree::Finished
+    }
+
+    pub(super) fn tree(&self) -> Tree {
+        match self.state() {
+            State::Pending if self.progress.next_attempt_at.is_none() => Tree::Untried,
+            State::Pending => Tree::Retrying,
+            State::Parked => Tree::Parked,
+            State::Confirmed if self.progress.finished_at.is_none() => Tree::Tracked,
+            State::Overdue => Tree::Overdue,
+            _ => Tree::Finished,
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! The journal's totals. They are written with every flush, so that opening reads no messages.
+
+use std::collections::BTreeMap;
+
+use prost::Message as _;
+
+use super::{Status, disk::Tree};
+use crate::message::MessageId;
+
+/// What a status takes on disk beyond its own bytes: its key, its timer and its idempotency key's digest.
+const STATUS_OVERHEAD: u64 = 96;
+
+#[derive(Clone, PartialEq, prost::Message)]
+pub struct Tally {
+    #[prost(bytes = "vec", tag = "1")]
+    pub(super) last_id: Vec<u8>,
+    #[prost(uint64, tag = "2")]
+    pub(super) flushes: u64,
+    /// The name by which consumers find this journal, then the names of those that were imported into it.
+    #[prost(bytes = "vec", repeated, tag = "3")]
+    pub(super) origins: Vec<Vec<u8>>,
+    /// Of untracked messages that are not finished.
+    #[prost(uint64, tag = "4")]
+    pub message_bytes: u64,
+    /// Of tracked messages that are not finished.
+    #[prost(uint64, tag = "5")]
+    pub spare_bytes: u64,
+    /// Of finished messages.
+    #[prost(uint64, tag = "6")]
+    pub history_bytes: u64,
+    #[prost(btree_map = "string, message", tag = "7")]
+    pub brokers: BTreeMap<String, Counts>,
+    /// By token name.
+    #[prost(btree_map = "string, message", tag = "8")]
+    pub owners: BTreeMap<String, Holdings>,
+}
+
+#[derive(Clone, Copy, PartialEq, prost::Message)]
+pub struct Counts {
+    #[prost(uint64, tag = "1")]
+    pub pending: u64,
+    #[prost(uint64, tag = "2")]
+    pub parked: u64,
+    /// Confirmed, with a spare.
+    #[prost(uint64, tag = "3")]
+    pub tracked: u64,
+    #[prost(uint64, tag = "4")]
+    pub overdue: u64,
+    #[prost(uint64, tag = "5")]
+    pub finished: u64,
+}
+
+#[derive(Clone, Copy, PartialEq, prost::Message)]
+pub struct Holdings {
+    #[prost(uint64, tag = "1")]
+    pub message_bytes: u64,
+    #[prost(uint64, tag = "2")]
+    pub spare_bytes: u64,
+    #[prost(uint64, tag = "3")]
+    pub keys: u64,
+}
+
+fn entry<'a, T: Default>(map: &'a mut BTreeMap<String, T>, name: &str) -> &'a mut T {
+    if !map.contains_key(name) {
+        map.insert(name.into(), T::default());
+    }
+    map.get_mut(name).expect("it was just inserted")
+}
+
+impl Counts {
+    pub fn held(&self) -> u64 {
+        self.pending + self.parked + self.tracked + self.overdue
+    }
+}
+
+impl Tally {
+    /// What counts against `journal.max_size`.
+    pub fn bytes(&self) -> u64 {
+        self.message_bytes + self.history_bytes
+    }
+
+    pub fn keys(&self) -> u64 {
+        self.owners.values().map(|holdings| holdings.keys).sum()
+    }
+
+    pub fn records(&self) -> u64 {
+        self.brokers.values().map(|counts| counts.held() + counts.finished).sum()
+    }
+
+    pub fn origins(&self) -> Vec<MessageId> {
+        self.origins.iter().filter_map(|bytes| MessageId::from_bytes(bytes)).collect()
+    }
+
+    /// Counts a message in, or with `sign` -1 out.
+    pub(super) fn count(&mut self, status: &Status, sign: i64) {
+        let add = |total: &mut u64, amount: u64| *total = total.saturating_add_signed(sign * amount.cast_signed());
+        let Status { facts, progress, .. } = status;
+        let (counts, owner) = (entry(&mut self.brokers, &facts.broker), entry(&mut self.owners, &facts.owner));
+        add(&mut owner.keys, facts.fingerprint.is_some().into());
+        let count = match status.tree() {
+            Tree::Untried | Tree::Retrying => &mut counts.pending,
+            Tree::Parked => &mut counts.parked,
+            Tree::Tracked => &mut counts.tracked,
+            Tree::Overdue => &mut counts.overdue,
+            _ => {
+                add(&mut counts.finished, 1);
+                let bytes = (facts.encoded_len() + progress.encoded_len()) as u64;
+                return add(&mut self.history_bytes, bytes + STATUS_OVERHEAD);
+            }
+        };
+        add(count, 1);
+        let totals = match facts.track_ms {
+            Some(_) => [&mut self.spare_bytes, &mut owner.spare_bytes],
+            None => [&mut self.message_bytes, &mut owner.message_bytes],
+        };
+        totals.into_iter().for_each(|total| add(total, facts.weight.into()));
+    }
+
+    pub(super) fn prune(&mut self) {
+        self.brokers.retain(|_, counts| *counts != Counts::default());
+        self.owners.retain(|_, holdings| *holdings != Holdings::default());
+    }
+}

@@ -1,0 +1,231 @@
+//! Looking at, checking, exporting and importing the journal of a gateway that is stopped.
+
+mod import;
+mod salvage;
+
+use std::{
+    collections::BTreeMap,
+    io::{self, Write},
+    path::Path,
+};
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
+
+pub use import::import;
+
+use self::salvage::Salvage;
+use super::{
+    State, Status, Tally,
+    disk::{Source, Tree},
+    folder::Folder,
+    record::{Content, decode_status},
+    status::{Facts, Progress},
+    store::{read_content, read_tally, timer_keys},
+};
+use crate::message::MessageId;
+
+const EXPORT_FORMAT: &str = "consign-journal";
+const EXPORT_VERSION: u32 = 1;
+/// More faults than this are counted but not described.
+const MAX_FAULTS: usize = 1000;
+/// More combinations of broker, destination and state than this are summed up under `*`.
+const MAX_GROUPS: usize = 10_000;
+
+/// An export is a header, a line for each message, and a trailer, by which one that was cut short is known.
+#[derive(Serialize, Deserialize)]
+struct Header {
+    format: String,
+    version: u32,
+    #[serde(default)]
+    origins: Vec<MessageId>,
+}
+
+#[skip_serializing_none]
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Line {
+    id: MessageId,
+    facts: Facts,
+    progress: Progress,
+    content: Option<Content>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Trailer {
+    messages: u64,
+    faults: u64,
+}
+
+/// What reading a whole journal found.
+#[derive(Default, Serialize)]
+pub struct Survey {
+    pub messages: u64,
+    pub keys: u64,
+    pub groups: Vec<Group>,
+    pub fault_count: u64,
+    pub faults: Vec<String>,
+}
+
+#[derive(Serialize)]
+pub struct Group {
+    pub broker: String,
+    pub destination: String,
+    pub state: State,
+    pub messages: u64,
+    /// Of the bodies that the journal holds.
+    pub bytes: u64,
+    pub oldest: Timestamp,
+}
+
+/// Hears how many messages have been read, and of how many if that is known.
+pub type Onlooker<'a> = &'a mut dyn FnMut(u64, Option<u64>);
+
+impl Survey {
+    fn fault(&mut self, fault: String) {
+        self.fault_count += 1;
+        if self.faults.len() < MAX_FAULTS {
+            self.faults.push(fault);
+        }
+    }
+}
+
+/// Reads each message's status.
+pub fn inspect(dir: &Path, onlooker: Onlooker) -> io::Result<Survey> {
+    Reader::open(dir)?.walk(onlooker, |_, _| Ok(Ok(())))
+}
+
+/// Reads everything, and checks it against the keys, timers and totals.
+pub fn verify(dir: &Path, onlooker: Onlooker) -> io::Result<Survey> {
+    Reader::open(dir)?.walk(onlooker, |disk, status| Ok(check(disk, status)))
+}
+
+/// Writes every message that can be read whole.
+pub fn export(dir: &Path, mut out: impl Write, onlooker: Onlooker) -> io::Result<Survey> {
+    let reader = Reader::open(dir)?;
+    let origins = reader.tally.as_ref().map(Tally::origins).unwrap_or_default();
+    write_line(&mut out, &Header { format: EXPORT_FORMAT.into(), version: EXPORT_VERSION, origins })?;
+    let survey = reader.walk(onlooker, |disk, status| {
+        let Status { id, facts, progress } = status.clone();
+        match status.is_held().then(|| read_content(disk, status, true)).transpose() {
+            Ok(content) => write_line(&mut out, &Line { id, facts, progress, content }).map(Ok),
+            Err(error) => Ok(Err(error)),
+        }
+    })?;
+    write_line(&mut out, &Trailer { messages: survey.messages, faults: survey.fault_count })?;
+    out.flush()?;
+    Ok(survey)
+}
+
+fn write_line(out: &mut impl Write, line: &impl Serialize) -> io::Result<()> {
+    serde_json::to_writer(&mut *out, line)?;
+    out.write_all(b"\n")
+}
+
+fn check(disk: &mut Salvage, status: &Status) -> io::Result<()> {
+    if status.is_held() {
+        read_content(disk, status, true)?.into_message(&status.facts)?;
+    }
+    if let Some(key) = status.facts.live_key()
+        && disk.get(Tree::Keys, &status.id.to_bytes())?.as_deref() != Some(&key)
+    {
+        return Err(io::Error::other("its idempotency key is not in the index"));
+    }
+    for key in timer_keys(status).into_iter().flatten() {
+        disk.get(Tree::Timers, &key)?.ok_or_else(|| io::Error::other("its timer is missing"))?;
+    }
+    Ok(())
+}
+
+struct Reader {
+    disk: Salvage,
+    tally: Option<Tally>,
+    survey: Survey,
+    _lock: Folder,
+}
+
+impl Reader {
+    fn open(dir: &Path) -> io::Result<Self> {
+        let folder = Folder::existing(dir)?;
+        let (mut disk, mut survey) = (Salvage::open(folder.database())?, Survey::default());
+        let tally =
+            read_tally(&mut disk).inspect_err(|error| survey.fault(format!("the totals cannot be read: {error}")));
+        if let Err(error) =
+            tally.as_ref().map_or(Ok(()), |it| folder.check_flushes(it.as_ref().map_or(0, |it| it.flushes)))
+        {
+            survey.fault(error.to_string());
+        }
+        Ok(Self { disk, tally: tally.ok().flatten(), survey, _lock: folder })
+    }
+
+    /// An inner error from `visit` is a fault of that message; an outer one ends the walk.
+    fn walk(
+        self,
+        onlooker: Onlooker,
+        mut visit: impl FnMut(&mut Salvage, &Status) -> io::Result<io::Result<()>>,
+    ) -> io::Result<Survey> {
+        let Self { mut disk, tally, mut survey, _lock } = self;
+        let (mut seen, mut groups) = (Tally::default(), BTreeMap::new());
+        let total = tally.as_ref().map(Tally::records);
+        for tree in Tree::SHELVES {
+            let gaps = disk.each(tree, &mut |disk, key, value| {
+                let status = match decode_status(key, value) {
+                    Ok(status) => status,
+                    Err(error) => {
+                        survey.fault(format!("a record in {} cannot be read: {error}", tree.name()));
+                        return Ok(());
+                    }
+                };
+                seen.count(&status, 1);
+                match visit(disk, &status)? {
+                    Ok(()) => {
+                        survey.messages += 1;
+                        group(&mut groups, &status);
+                    }
+                    Err(error) => survey.fault(format!("message {} ({}): {error}", status.id, status.state())),
+                }
+                onlooker(survey.messages, total);
+                Ok(())
+            })?;
+            gaps.into_iter().for_each(|gap| survey.fault(gap));
+        }
+        seen.prune();
+        if let Some(tally) = tally {
+            let expected = Tally { last_id: Vec::new(), flushes: 0, origins: Vec::new(), ..tally };
+            if seen != expected {
+                let held = |tally: &Tally| tally.brokers.values().map(|counts| counts.held()).sum::<u64>();
+                survey.fault(format!(
+                    "the totals disagree: {} records were found, {} of them unfinished, and there should be {} and {}",
+                    seen.records(),
+                    held(&seen),
+                    expected.records(),
+                    held(&expected)
+                ));
+            }
+        }
+        Ok(Survey { keys: seen.keys(), groups: groups.into_values().collect(), ..survey })
+    }
+}
+
+fn group(groups: &mut BTreeMap<(String, String, State), Group>, status: &Status) {
+    let Status { facts, .. } = status;
+    let mut key =
+        (facts.broker.clone(), facts.destination().map(|it| it.to_string()).unwrap_or_default(), status.state());
+    if groups.len() >= MAX_GROUPS && !groups.contains_key(&key) {
+        key.1 = "*".into();
+    }
+    let accepted_at = facts.accepted_at.get();
+    let group = groups.entry(key).or_insert_with_key(|(broker, destination, state)| Group {
+        broker: broker.clone(),
+        destination: destination.clone(),
+        state: *state,
+        messages: 0,
+        bytes: 0,
+        oldest: accepted_at,
+    });
+    group.messages += 1;
+    group.bytes += if status.is_held() { facts.body_bytes.into() } else { 0 };
+    group.oldest = group.oldest.min(accepted_at);
+}

@@ -1,0 +1,189 @@
+//! Reading a database that may be damaged.
+//!
+//! After one failed read sled fails every read, so it is reopened. It cannot name the leaf after a damaged one, so a
+//! tree is read from both ends, and what lies between is probed. Each call runs on another thread, in case it spins.
+
+use std::{
+    io::{self, ErrorKind},
+    panic::{AssertUnwindSafe, catch_unwind},
+    path::PathBuf,
+    sync::mpsc,
+    time::Duration,
+};
+
+use backon::{BlockingRetryable, ConstantBuilder};
+use rayon::{ThreadPool, ThreadPoolBuilder};
+
+use crate::{
+    journal::{
+        database::{Trees, fill},
+        disk::{Blob, Slice, Source, Tree},
+        record::damaged,
+    },
+    message::MessageId,
+};
+
+const READ_LIMIT: Duration = Duration::from_secs(5);
+const OPEN_LIMIT: Duration = Duration::from_secs(120);
+/// Each read that never returns keeps one of them.
+const THREADS: usize = 16;
+/// As in the writer: sled never evicts what a short-lived iterator read.
+const REOPEN_AT: usize = 64 << 20;
+/// One millisecond, as a difference between ids.
+const MILLISECOND: u128 = 1 << 80;
+
+pub struct Salvage {
+    path: PathBuf,
+    /// `None` while it is closed.
+    trees: Option<Trees>,
+    /// The handle that each call borrows. One that hangs keeps it.
+    lent: Option<Trees>,
+    pool: ThreadPool,
+    read_bytes: usize,
+    hung: usize,
+}
+
+type Visit<'a> = &'a mut dyn FnMut(&mut Salvage, &[u8], &[u8]) -> io::Result<()>;
+
+fn show(key: u128) -> MessageId {
+    MessageId::from_bytes(&key.to_be_bytes()).expect("an id has 16 bytes")
+}
+
+impl Salvage {
+    pub fn open(path: PathBuf) -> io::Result<Self> {
+        let pool = ThreadPoolBuilder::new().num_threads(THREADS).build().map_err(io::Error::other)?;
+        let mut salvage = Self { path, trees: None, lent: None, pool, read_bytes: 0, hung: 0 };
+        salvage.call(|_| Ok(()))?;
+        Ok(salvage)
+    }
+
+    /// Visits every entry that can be read, in no set order. Returns a description of each stretch that cannot.
+    pub fn each(&mut self, tree: Tree, visit: Visit) -> io::Result<Vec<String>> {
+        let (mut stretches, mut gaps) = (vec![(0, u128::MAX)], Vec::new());
+        while let Some((first, last)) = stretches.pop() {
+            let Some((first, _)) = self.sweep(tree, (first, last), false, visit)? else { continue };
+            let Some((last, error)) = self.sweep(tree, (first, last), true, visit)? else { continue };
+            match self.probe(tree, first, last, &error) {
+                Some(readable) => stretches.extend([(readable, last), (first, readable - 1)]),
+                None => gaps.push(format!(
+                    "{} messages with ids from {} to {} cannot be read: {error}",
+                    tree.name(),
+                    show(first),
+                    show(last)
+                )),
+            }
+        }
+        Ok(gaps)
+    }
+
+    /// Reads from one end. If an error stops it, returns the nearest key that it has not covered.
+    fn sweep(
+        &mut self,
+        tree: Tree,
+        (mut first, mut last): (u128, u128),
+        backwards: bool,
+        visit: Visit,
+    ) -> io::Result<Option<(u128, io::Error)>> {
+        while first <= last {
+            let (slice, result) = self.slice(tree, first, last, backwards);
+            for (key, value) in &slice.entries {
+                visit(self, key, value)?;
+                let key = u128::from_be_bytes(key.first_chunk().copied().unwrap_or_default());
+                (first, last) = if backwards { (first, key.saturating_sub(1)) } else { (key.saturating_add(1), last) };
+            }
+            match result {
+                Err(error) => return Ok(Some((if backwards { last } else { first }, error))),
+                Ok(()) if slice.next.is_none() => break,
+                Ok(()) => {}
+            }
+        }
+        Ok(None)
+    }
+
+    /// Looks for a readable leaf inside a stretch whose ends are not, at growing distances from each.
+    fn probe(&mut self, tree: Tree, first: u128, last: u128, cause: &io::Error) -> Option<u128> {
+        let steps =
+            (0..16).map(|power| MILLISECOND << (2 * power)).take_while(|step| *step < last.saturating_sub(first));
+        let mut keys =
+            steps.flat_map(|step| [first + step, last - step]).filter(|_| cause.kind() != ErrorKind::TimedOut);
+        keys.find(|key| self.get(tree, &key.to_be_bytes()).is_ok())
+    }
+
+    fn slice(&mut self, tree: Tree, first: u128, last: u128, backwards: bool) -> (Slice, io::Result<()>) {
+        let read = self.call(move |trees| {
+            let (entries, mut slice) =
+                (trees.tree(tree).range(first.to_be_bytes()..=last.to_be_bytes()), Slice::default());
+            let result = if backwards { fill(&mut slice, entries.rev()) } else { fill(&mut slice, entries) };
+            Ok((slice, result))
+        });
+        let (slice, result) = read.unwrap_or_else(|error| (Slice::default(), Err(error)));
+        self.read_bytes += slice.entries.iter().map(|(_, value)| value.len() + 64).sum::<usize>();
+        // A read that hangs keeps the database locked, until an error ends it.
+        if result.as_ref().map_or_else(
+            |error| error.kind() != ErrorKind::TimedOut,
+            |()| self.read_bytes > REOPEN_AT && self.hung == 0,
+        ) {
+            self.close();
+        }
+        (slice, result)
+    }
+
+    fn close(&mut self) {
+        let trees = (self.trees.take(), self.lent.take());
+        (self.read_bytes, self.hung) = (0, 0);
+        let _ = self.within(READ_LIMIT, || {
+            drop(trees);
+            Ok(())
+        });
+    }
+
+    fn call<T: Send + 'static>(
+        &mut self,
+        call: impl FnOnce(&Trees) -> io::Result<T> + Send + 'static,
+    ) -> io::Result<T> {
+        if self.hung >= THREADS / 2 {
+            return Err(io::Error::new(ErrorKind::TimedOut, "too many reads have hung"));
+        }
+        let trees = match self.lent.take().or_else(|| self.trees.clone()) {
+            Some(trees) => trees,
+            None => {
+                let open = || {
+                    let path = self.path.clone();
+                    self.within(OPEN_LIMIT, move || Trees::open(&path))
+                };
+                let pauses = ConstantBuilder::new().with_delay(Duration::from_millis(100)).with_max_times(20);
+                let opened = open.retry(pauses).sleep(std::thread::sleep).when(|it| it.kind() == ErrorKind::WouldBlock);
+                self.trees.insert(opened.call()?).clone()
+            }
+        };
+        let result = self.within(READ_LIMIT, move || Ok((call(&trees), trees))).and_then(|(result, trees)| {
+            self.lent = Some(trees);
+            result
+        });
+        match result.as_ref().map_err(io::Error::kind) {
+            Ok(_) => {}
+            Err(ErrorKind::TimedOut) => self.hung += 1,
+            Err(_) => self.close(),
+        }
+        result
+    }
+
+    fn within<T: Send + 'static>(
+        &self,
+        limit: Duration,
+        call: impl FnOnce() -> io::Result<T> + Send + 'static,
+    ) -> io::Result<T> {
+        let (answer, answered) = mpsc::channel();
+        self.pool.spawn(move || {
+            let _ = answer.send(catch_unwind(AssertUnwindSafe(call)).unwrap_or_else(|_| Err(damaged("sled panicked"))));
+        });
+        answered.recv_timeout(limit).unwrap_or_else(|_| Err(io::Error::new(ErrorKind::TimedOut, "sled hangs")))
+    }
+}
+
+impl Source for Salvage {
+    fn get(&mut self, tree: Tree, key: &[u8]) -> io::Result<Option<Blob>> {
+        let key = key.to_vec();
+        self.call(move |trees| trees.tree(tree).get(key))
+    }
+}

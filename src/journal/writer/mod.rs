@@ -1,0 +1,221 @@
+//! What each command does. Answers are collected, and spoken only after the flush that makes them true.
+//!
+//! Nothing here reads a clock or waits, so model tests drive it step by step.
+
+mod append;
+mod read;
+
+use std::{collections::HashMap, io, sync::Arc};
+
+use jiff::Timestamp;
+
+use super::{
+    Callback, Command, Listener, Read, Rules, State, Status, Trouble,
+    disk::{Disk, Tree},
+    life::Change,
+    status::Time,
+    store::Store,
+    watch::{Ruling, Watch},
+};
+use crate::{
+    error::{Code, Result},
+    message::MessageId,
+};
+
+/// The bytes free on the volume, and how many of them must stay so.
+#[derive(Clone, Copy, Default)]
+pub struct Space {
+    pub free: u64,
+    pub floor: u64,
+}
+
+pub struct Writer<D> {
+    pub store: Store<D>,
+    pub space: Space,
+    /// The bytes appended since the last commit.
+    pub appended: u64,
+    /// Whether the last append was refused for want of room.
+    pub full: bool,
+    pub closed: bool,
+    rules: Rules,
+    watches: HashMap<MessageId, Watch>,
+    listeners: HashMap<Arc<str>, Listener>,
+    troubles: HashMap<(String, State), Trouble>,
+    /// Where a pass over the timers that are due goes on, and whether it has had to skip one.
+    timer_pass: Option<((Time, MessageId), bool)>,
+    answers: Vec<Callback<()>>,
+    reads: Vec<Read>,
+}
+
+impl<D: Disk> Writer<D> {
+    pub fn new(store: Store<D>, rules: Rules) -> Self {
+        Self {
+            store,
+            space: Space { free: u64::MAX, floor: 0 },
+            appended: 0,
+            full: false,
+            closed: false,
+            rules,
+            watches: HashMap::new(),
+            listeners: HashMap::new(),
+            troubles: HashMap::new(),
+            timer_pass: None,
+            answers: Vec::new(),
+            reads: Vec::new(),
+        }
+    }
+
+    pub fn apply(&mut self, command: Command, now: Timestamp) -> io::Result<()> {
+        match command {
+            Command::Append(append, done) => {
+                let entries = self.append(append, now)?;
+                self.answer(|| done(entries));
+            }
+            Command::Change(id, change, done) => {
+                let result = self.change(id, &change, now.into())?;
+                if let Some(done) = done {
+                    self.answer(|| done(result));
+                }
+            }
+            Command::Read(read) => self.reads.push(read),
+            Command::Listen(broker, listener) => drop(self.listeners.insert(broker, listener)),
+            Command::Close(done) => {
+                self.closed = true;
+                let watches = std::mem::take(&mut self.watches);
+                self.answer(|| {
+                    watches.into_values().for_each(|watch| _ = watch.rule(Ruling::Reached(State::Pending, None)));
+                    done(());
+                });
+            }
+        }
+        Ok(())
+    }
+
+    /// Flushes if anyone waits for that.
+    pub fn commit(&mut self) -> io::Result<()> {
+        if !self.answers.is_empty() || self.reads.iter().any(|read| !matches!(read, Read::Load(..))) {
+            self.store.flush()?;
+        }
+        self.appended = 0;
+        Ok(())
+    }
+
+    /// Call it straight after [`Self::commit`].
+    pub fn speak(&mut self, now: Timestamp) -> io::Result<()> {
+        self.answers.drain(..).for_each(|answer| answer(()));
+        std::mem::take(&mut self.reads).into_iter().try_for_each(|read| self.read(read, now.into()))
+    }
+
+    pub fn has_answers(&self) -> bool {
+        !self.answers.is_empty()
+    }
+
+    fn answer(&mut self, answer: impl FnOnce() + Send + 'static) {
+        self.answers.push(Box::new(|()| answer()));
+    }
+
+    /// The message as it now is, or as it last was if it has gone.
+    fn change(&mut self, id: MessageId, change: &Change, now: Time) -> io::Result<Result<Status>> {
+        let Some(old) = self.store.status(id)? else {
+            return Ok(Err(Code::MessageNotFound.with(format!("the journal has no message {id}"))));
+        };
+        let mut new = match old.after(change, self.rules.lifetimes, now) {
+            Ok(new) if new.as_ref() == Some(&old) => return Ok(Ok(old)),
+            Ok(new) => new,
+            Err(error) => return Ok(Err(error)),
+        };
+        let ruling = match (change, &new) {
+            (Change::Refused(error), _) => Some(Ruling::Refused(error.clone())),
+            (_, Some(new)) if new.state() != State::Pending => Some(ruling(new)),
+            _ => None,
+        };
+        if let Some(ruling) = ruling
+            && let Some(watch) = self.watches.remove(&id)
+        {
+            // With a key, a confirm is flushed before it is spoken, so that no crash can repeat the message after that.
+            if *change != Change::Confirmed || old.facts.idempotency_key.is_some() {
+                self.answer(move || _ = watch.rule(ruling));
+            } else if watch.rule(ruling) && old.facts.track_ms.is_none() {
+                new = None;
+            }
+        }
+        self.store.replace(&old, new.as_ref())?;
+        if let Some(new) = &new {
+            self.announce(&old, new, change);
+        }
+        Ok(Ok(new.unwrap_or(old)))
+    }
+
+    fn announce(&mut self, old: &Status, new: &Status, change: &Change) {
+        let Status { id, facts, progress } = new;
+        let (broker, to) = (facts.broker.as_str(), || facts.destination().ok().map(tracing::field::display));
+        if let Some(due) = progress.next_attempt_at.filter(|_| progress.next_attempt_at != old.progress.next_attempt_at)
+            && let Some(listener) = self.listeners.get(broker)
+        {
+            listener(due.get());
+        }
+        let trouble = match new.state() {
+            state if state == old.state() => return,
+            State::Parked => {
+                let (attempts, error) = (progress.attempts, progress.last_error.as_deref());
+                tracing::error!(%id, broker, to = to(), attempts, error, "message parked: it waits to be retried or cancelled");
+                State::Parked
+            }
+            State::Expired => return tracing::warn!(%id, broker, to = to(), "a message's ttl ran out; it is not sent"),
+            state @ (State::Overdue | State::Pending) if *change == Change::DeadlinePassed => {
+                tracing::warn!(%id, broker, to = to(), resending = state == State::Pending, "message overdue");
+                State::Overdue
+            }
+            _ => return,
+        };
+        let count = self.troubles.get(&(broker.into(), trouble)).map_or(0, |trouble| trouble.count);
+        self.troubles.insert((broker.into(), trouble), Trouble { count: count + 1, latest: *id });
+    }
+
+    /// Fires some of the timers that are due. True if there are more.
+    pub fn fire_timers(&mut self, now: Timestamp) -> io::Result<bool> {
+        let now = Time::from(now);
+        if self.timer_pass.is_none() && self.store.next_timer.take_if(|next| *next <= now).is_none() {
+            return Ok(false);
+        }
+        let (from, mut skipped) = self.timer_pass.take().unwrap_or(((Time::default(), MessageId::MIN), false));
+        let mut resume = None;
+        for (at, id) in self.store.timers("", from)?.into_iter().filter(|timer| *timer != from) {
+            if at > now {
+                self.store.next_timer = self.store.next_timer.into_iter().chain([at]).min();
+                resume = None;
+                break;
+            }
+            // While its caller waits, a message whose ttl has ended may still be refused, or be in flight.
+            if self.watches.get(&id).is_some_and(Watch::is_with_dispatcher) {
+                skipped = true;
+            } else {
+                self.change(id, &Change::TimerFired, now)?.ok();
+            }
+            resume = Some((at, id));
+        }
+        self.timer_pass = resume.map(|resume| (resume, skipped));
+        if skipped && resume.is_none() {
+            self.store.next_timer = Some(now);
+        }
+        Ok(resume.is_some())
+    }
+
+    /// Forgets finished messages from `first` on, ahead of their time, apart from those whose keys last. Returns where
+    /// to go on.
+    pub fn shed_history(&mut self, first: MessageId) -> io::Result<Option<MessageId>> {
+        let (statuses, next) = self.store.list(Tree::Finished, first..=MessageId::MAX)?;
+        for status in statuses.iter().filter(|status| status.facts.fingerprint.is_none()) {
+            self.store.replace(status, None)?;
+        }
+        Ok(next)
+    }
+
+    pub fn tidy(&mut self) {
+        self.watches.retain(|_, watch| !watch.is_abandoned());
+    }
+}
+
+fn ruling(status: &Status) -> Ruling {
+    Ruling::Reached(status.state(), status.progress.last_error.clone().filter(|_| status.state() == State::Parked))
+}

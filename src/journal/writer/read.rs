@@ -1,0 +1,92 @@
+//! The commands that look at the trees.
+
+use std::io;
+
+use super::Writer;
+use crate::{
+    journal::{
+        Change, Found, Head, Page, Read, Shelf, State, Status, Usage,
+        disk::{Disk, Tree},
+        status::Time,
+        store::read_content,
+    },
+    message::MessageId,
+};
+
+impl<D: Disk> Writer<D> {
+    pub(super) fn read(&mut self, read: Read, now: Time) -> io::Result<()> {
+        match read {
+            Read::Scan { broker, shelf, ids, done } => {
+                let tree = match shelf {
+                    Shelf::Untried => Tree::Untried,
+                    Shelf::Retrying => Tree::Retrying,
+                };
+                let (statuses, next) = self.store.list(tree, ids)?;
+                let heads = statuses.iter().filter(|status| status.facts.broker == *broker).map(head);
+                done(Page { items: heads.collect::<io::Result<_>>()?, next });
+            }
+            Read::Load(ids, done) => {
+                done(ids.into_iter().map(|id| Ok((id, self.find(id)?))).collect::<io::Result<_>>()?);
+            }
+            Read::Find(id, done) => done(self.find(id)?),
+            Read::List(state, first, done) => done(self.list(state, first)?),
+            Read::Deadlines { broker, until, done } => {
+                let mut timers = self.store.timers(&broker, (Time::default(), MessageId::MIN))?;
+                timers.retain(|(at, _)| *at <= until.min(now));
+                for (_, id) in &timers {
+                    self.change(*id, &Change::DeadlinePassed, now)?.ok();
+                }
+                done(timers.len());
+            }
+            Read::Usage(done) => done(Usage {
+                tally: self.store.tally().clone(),
+                free: self.space.free,
+                floor: self.space.floor,
+                troubles: self.troubles.clone(),
+            }),
+        }
+        Ok(())
+    }
+
+    fn find(&mut self, id: MessageId) -> io::Result<Option<Found>> {
+        self.store.status(id)?.map(|status| self.with_message(status, true)).transpose()
+    }
+
+    fn with_message(&mut self, status: Status, whole: bool) -> io::Result<Found> {
+        let mut content = status.is_held().then(|| read_content(&mut self.store.disk, &status, whole)).transpose()?;
+        content.iter_mut().filter(|_| !whole).for_each(|content| content.body = Default::default());
+        Ok(Found { message: content.map(|content| content.into_message(&status.facts)).transpose()?, status })
+    }
+
+    fn list(&mut self, state: State, first: MessageId) -> io::Result<Page<Found>> {
+        /// Headers can be large, and a page is in memory all at once.
+        const PAGE_BYTES: usize = 8 << 20;
+        let trees: &[Tree] = match state {
+            State::Pending => &[Tree::Untried, Tree::Retrying],
+            State::Parked => &[Tree::Parked],
+            _ => &[Tree::Overdue],
+        };
+        let (mut statuses, mut next) = (Vec::new(), None);
+        for tree in trees {
+            let (more, rest) = self.store.list(*tree, first..=MessageId::MAX)?;
+            statuses.extend(more);
+            next = next.into_iter().chain(rest).min();
+        }
+        statuses.sort_by_key(|status| status.id);
+        let (mut items, mut bytes) = (Vec::new(), 0);
+        for status in statuses {
+            if bytes > PAGE_BYTES || next.is_some_and(|next| next <= status.id) {
+                next = next.into_iter().chain([status.id]).min();
+                break;
+            }
+            bytes += status.facts.weight.saturating_sub(status.facts.body_bytes) as usize;
+            items.push(self.with_message(status, false)?);
+        }
+        Ok(Page { items, next })
+    }
+}
+
+fn head(Status { id, facts, progress }: &Status) -> io::Result<Head> {
+    let due = progress.next_attempt_at.map(Time::get);
+    Ok(Head { id: *id, destination: facts.destination()?, weight: facts.weight as usize, due })
+}

@@ -1,0 +1,305 @@
+//! The real outbox, dispatcher and journal, between callers, an operator and a broker that a seed drives.
+//!
+//! Each history is played once as it is, and once more with a power cut after each of its steps.
+
+use std::{
+    collections::{BTreeMap, HashSet, VecDeque},
+    sync::Arc,
+    time::Duration,
+};
+
+use bytesize::ByteSize;
+use futures_util::{FutureExt, future::BoxFuture};
+use jiff::Timestamp;
+use parking_lot::Mutex;
+use proptest::prelude::*;
+use tokio::sync::{mpsc, oneshot};
+
+use super::{
+    Admission, Outbox, Verdict,
+    dispatcher::{Dispatcher, Event},
+    submission::Kept,
+};
+use crate::{
+    broker::Outcome,
+    config::Config,
+    error::{Code, Error, Result},
+    journal::{
+        Change, State, Status,
+        simulated::{Memory, Simulated},
+    },
+    message::{Message, MessageId, later, tests::sample},
+};
+
+#[derive(Clone, Copy, Debug)]
+enum Step {
+    Publish {
+        key: Option<u8>,
+        wait: bool,
+    },
+    /// One of the waiting callers reaches its deadline, or hangs up.
+    TimeOut(usize),
+    HangUp(usize),
+    Apply,
+    Flush,
+    Answer,
+    Dispatch,
+    /// Applies, answers and dispatches until nothing moves.
+    Settle,
+    Broker(Reply),
+    Link(bool),
+    Cancel(usize),
+    Retry(usize),
+    Wait,
+    PowerCut,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Reply {
+    Confirm,
+    Return,
+    /// One queue of several takes it.
+    PartialNack,
+    Silence {
+        delivered: bool,
+    },
+}
+
+struct Caller {
+    body: u8,
+    deadline: Option<oneshot::Sender<()>>,
+    verdicts: BoxFuture<'static, Option<Vec<Verdict>>>,
+}
+
+/// All that a power cut takes.
+struct Process {
+    journal: Simulated,
+    outbox: Outbox,
+    dispatcher: Dispatcher,
+    inbox: mpsc::UnboundedReceiver<Event>,
+    sends: Arc<Mutex<VecDeque<(MessageId, u8)>>>,
+    callers: Vec<Caller>,
+    cancels: Vec<BoxFuture<'static, Result<Status>>>,
+}
+
+/// A body stands for one thing that a caller wants sent: all requests with one key have the same, and no others do.
+struct World {
+    config: Config,
+    now: Timestamp,
+    process: Process,
+    next_body: u8,
+    /// Requests by body that have not been refused.
+    unrefused: BTreeMap<u8, usize>,
+    told: Vec<(u8, Kept)>,
+    delivered: Vec<(MessageId, u8)>,
+    /// Those that must never be sent again.
+    sealed: HashSet<MessageId>,
+    cancelled: HashSet<MessageId>,
+    faults: bool,
+}
+
+impl Process {
+    fn start(disk: Memory, config: &Config) -> Self {
+        let journal = Simulated::open(disk, config);
+        let (outbox, inbox) = Outbox::new("default".into(), journal.journal.clone(), Admission::new(ByteSize::mib(1)));
+        let sends = Arc::new(Mutex::new(VecDeque::new()));
+        let line = sends.clone();
+        let sender = Box::new(move |id, message: &Message, _| line.lock().push_back((id, message.body[0])));
+        let recovered = journal.tally().brokers.values().any(|counts| counts.pending > 0);
+        let dispatcher = Dispatcher::new(&outbox, sender, config.publish, recovered);
+        Self { journal, outbox, dispatcher, inbox, sends, callers: Vec::new(), cancels: Vec::new() }
+    }
+}
+
+impl World {
+    fn new() -> Self {
+        let mut config = Config::default();
+        config.publish.max_attempts = 2;
+        let mut world = Self {
+            process: Process::start(Memory::default(), &config),
+            config,
+            now: sample("q", vec![]).accepted_at,
+            next_body: 100,
+            unrefused: BTreeMap::new(),
+            told: Vec::new(),
+            delivered: Vec::new(),
+            sealed: HashSet::new(),
+            cancelled: HashSet::new(),
+            faults: false,
+        };
+        world.step(Step::Link(true));
+        world
+    }
+
+    fn step(&mut self, step: Step) {
+        let (process, now) = (&mut self.process, self.now);
+        let (waiting, known) = (process.callers.len(), self.told.len());
+        match step {
+            Step::Publish { key, wait } => self.publish(key, wait),
+            Step::TimeOut(n) if waiting > 0 => drop(process.callers[n % waiting].deadline.take()),
+            Step::HangUp(n) if waiting > 0 => drop(process.callers.remove(n % waiting)),
+            Step::Apply => drop(process.journal.apply(now)),
+            Step::Flush => process.journal.flush(),
+            Step::Answer => process.journal.answer(now),
+            Step::Dispatch => drop(self.dispatch()),
+            Step::Settle => self.settle(),
+            Step::Broker(reply) => self.reply(reply),
+            Step::Link(up) => process.dispatcher.set_link(up, now),
+            Step::Cancel(n) if known > 0 => {
+                process.cancels.push(process.outbox.cancel(self.told[n % known].1.id).boxed())
+            }
+            Step::Retry(n) if known > 0 => process.journal.journal.record(self.told[n % known].1.id, Change::Retried),
+            Step::Wait => {
+                self.now = later(now, Duration::from_millis(1100));
+                process.journal.chores(self.now);
+            }
+            Step::PowerCut => {
+                self.delivered.extend(process.sends.lock().drain(..));
+                self.process = Process::start(self.process.journal.survivor(), &self.config);
+                self.process.dispatcher.set_link(true, now);
+                self.faults = true;
+            }
+            _ => {}
+        }
+        self.listen();
+    }
+
+    fn publish(&mut self, key: Option<u8>, wait: bool) {
+        self.next_body += 1;
+        let body = key.unwrap_or(self.next_body);
+        let mut message = sample("q", vec![body]);
+        message.properties.idempotency_key = key.map(|key| key.to_string());
+        let (deadline, reached) = oneshot::channel();
+        let verdicts = self.process.outbox.submit(vec![(message, None)], wait).unwrap().verdicts_by(reached.map(drop));
+        self.process.callers.push(Caller { body, deadline: Some(deadline), verdicts: verdicts.boxed() });
+        *self.unrefused.entry(body).or_default() += 1;
+    }
+
+    fn dispatch(&mut self) -> bool {
+        let Process { dispatcher, inbox, sends, journal, .. } = &mut self.process;
+        let before = sends.lock().len();
+        let handled = inbox.try_recv().map(|event| dispatcher.handle(event, self.now)).is_ok();
+        dispatcher.advance(self.now);
+        for (id, _) in sends.lock().iter().skip(before) {
+            assert!(journal.durable(*id).is_some(), "{id} was sent before it was flushed");
+            assert!(!self.sealed.contains(id), "{id} was sent after its last word");
+        }
+        handled
+    }
+
+    fn settle(&mut self) {
+        for _ in 0..1000 {
+            let mut moved = self.dispatch();
+            moved |= self.process.journal.apply(self.now);
+            self.process.journal.answer(self.now);
+            self.listen();
+            if !moved && self.process.inbox.is_empty() {
+                return;
+            }
+        }
+        panic!("it never comes to rest");
+    }
+
+    fn reply(&mut self, reply: Reply) {
+        let Some((id, body)) = self.process.sends.lock().pop_front() else { return };
+        let (outcome, delivered) = match reply {
+            Reply::Confirm => (Outcome::Confirmed, true),
+            Reply::Return => (Outcome::Refused(Code::Unroutable.with("no")), false),
+            Reply::PartialNack => (Outcome::Faulted(Error::invalid("no")), true),
+            Reply::Silence { delivered } => (Outcome::Unknown { suspect: false }, delivered),
+        };
+        self.faults |= delivered && outcome != Outcome::Confirmed;
+        self.delivered.extend(delivered.then_some((id, body)));
+        self.process.outbox.events.send(Event::Sent(id, outcome)).unwrap();
+    }
+
+    /// Checks each answer at the moment when it is spoken.
+    fn listen(&mut self) {
+        let Process { callers, cancels, journal, .. } = &mut self.process;
+        callers.retain_mut(|caller| {
+            let Some(verdicts) = (&mut caller.verdicts).now_or_never() else { return true };
+            let verdict = verdicts.unwrap().remove(0);
+            let Some(kept @ Kept { id, state, .. }) = verdict.kept else {
+                *self.unrefused.get_mut(&caller.body).unwrap() -= 1;
+                return false;
+            };
+            let delivered = self.delivered.iter().any(|(other, _)| *other == id);
+            assert!(state != State::Confirmed || delivered, "{id} is confirmed, and the broker does not have it");
+            assert!(delivered || journal.durable(id).is_some(), "{id} is {state}, and is not on the disk");
+            self.sealed.extend((state == State::Confirmed && verdict.keyed).then_some(id));
+            self.told.push((caller.body, kept));
+            false
+        });
+        cancels.retain_mut(|cancel| match cancel.now_or_never() {
+            Some(Ok(Status { id, .. })) => {
+                self.sealed.insert(id);
+                self.cancelled.insert(id);
+                false
+            }
+            unfinished => unfinished.is_none(),
+        });
+    }
+
+    /// Lets everything through, and checks who ended up with what.
+    fn finish(mut self) {
+        self.step(Step::Link(true));
+        for round in 0..6 {
+            self.step(Step::Wait);
+            self.settle();
+            while !self.process.sends.lock().is_empty() {
+                self.reply(Reply::Confirm);
+                self.settle();
+            }
+            (0..if round == 2 { self.told.len() } else { 0 }).for_each(|n| self.step(Step::Retry(n)));
+        }
+        assert!(self.process.callers.is_empty(), "a caller never got its verdict");
+        assert!(self.process.journal.tally().brokers.values().all(|counts| counts.pending == 0), "a message is stuck");
+        for (body, Kept { id, .. }) in &self.told {
+            assert!(self.delivered.contains(&(*id, *body)) || self.cancelled.contains(id), "{id} was lost");
+            assert!(self.told.iter().all(|(other, kept)| other != body || kept.id == *id), "one key has two ids");
+        }
+        for (id, body) in &self.delivered {
+            assert!(self.unrefused[body] > 0, "{id} was refused, and delivered");
+            let copies: Vec<_> = self.delivered.iter().filter(|(_, other)| other == body).collect();
+            assert!(copies.iter().all(|(other, _)| other == id), "one message arrived under two ids");
+            assert!(self.faults || copies.len() == 1, "{id} was repeated with no fault");
+        }
+    }
+}
+
+fn any_step() -> impl Strategy<Value = Step> {
+    use Reply::*;
+    let replies = vec![
+        Confirm,
+        Confirm,
+        Return,
+        Return,
+        Return,
+        PartialNack,
+        Silence { delivered: true },
+        Silence { delivered: false },
+    ];
+    prop_oneof![
+        5 => (prop::option::weighted(0.7, 0..2u8), prop::bool::weighted(0.7)).prop_map(|(key, wait)| Step::Publish { key, wait }),
+        9 => prop::sample::select(vec![Step::Apply, Step::Apply, Step::Flush, Step::Answer, Step::Dispatch, Step::Dispatch]),
+        5 => Just(Step::Settle),
+        5 => prop::sample::select(replies).prop_map(Step::Broker),
+        1 => prop::bool::weighted(0.6).prop_map(Step::Link),
+        2 => Just(Step::Wait),
+        3 => (0..4usize, 0..9usize).prop_map(|(kind, n)| [Step::TimeOut, Step::HangUp, Step::Cancel, Step::Retry][kind](n)),
+    ]
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 150, ..crate::seeded() })]
+
+    #[test]
+    fn the_keeper_rule_holds_with_a_power_cut_at_any_step(steps in prop::collection::vec(any_step(), 10..45)) {
+        for cut in (0..=steps.len()).map(Some).chain([None]) {
+            let (mut world, (before, after)) = (World::new(), steps.split_at(cut.unwrap_or(0)));
+            let history = before.iter().copied().chain(cut.map(|_| Step::PowerCut)).chain(after.iter().copied());
+            history.for_each(|step| world.step(step));
+            world.finish();
+        }
+    }
+}

@@ -1,0 +1,156 @@
+//! Telling a journal what became of its tracked messages, and finding those of which no word has come.
+//!
+//! A tracked message names its journal, its *origin*. Whichever gateway takes its ack or makes its dead letter writes
+//! that to its own journal if it is the origin, and otherwise sends a note to the origin's queue in the broker. The
+//! origin reads that queue to its end before it calls anything overdue, so a note counts however long it waited.
+
+mod notes;
+
+use std::{sync::Arc, time::Duration};
+
+use futures_util::future::{join_all, try_join_all};
+use jiff::Timestamp;
+use tokio::{
+    sync::Semaphore,
+    task::JoinHandle,
+    time::{sleep, timeout},
+};
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+
+use crate::{
+    broker::{Broker, Inlet, LinkState, Outcome, Outgoing},
+    error::{Code, Result},
+    journal::{Change, Journal},
+    message::{MessageId, QueueName},
+    telemetry::spawn_vital,
+};
+
+const LISTEN_EVERY: Duration = Duration::from_millis(250);
+const NOTES_AT_ONCE: usize = 64;
+/// How long a consumer's answer waits for a note's confirm. The note goes on trying after that.
+const NOTE_WAIT: Duration = Duration::from_secs(2);
+/// Messages whose notes are waiting for the broker. Past this they are dropped, and their messages become overdue.
+const MAX_UNSENT: usize = 100_000;
+
+/// Word that a tracked message needs no spare any more.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Mark {
+    pub origin: MessageId,
+    pub id: MessageId,
+    pub dead: bool,
+}
+
+#[derive(Clone)]
+pub struct Tracker {
+    broker: Arc<Broker>,
+    journal: Journal,
+    unsent: Arc<Semaphore>,
+    senders: TaskTracker,
+}
+
+impl Tracker {
+    pub fn new(broker: Arc<Broker>, journal: Journal) -> Self {
+        Self { broker, journal, unsent: Arc::new(Semaphore::new(MAX_UNSENT)), senders: TaskTracker::new() }
+    }
+
+    /// Calls `done` when the marks are safe, or will take long to be.
+    pub fn report(&self, marks: Vec<Mark>, done: impl FnOnce() + Send + 'static) {
+        let tracker = self.clone();
+        self.senders.spawn(async move {
+            let (own, mut others): (Vec<_>, Vec<_>) =
+                marks.into_iter().partition(|mark| tracker.journal.origins().contains(&mark.origin));
+            if tracker.record(&own).await.is_err() {
+                others.extend(own);
+            }
+            others.sort_by_key(|mark| mark.origin);
+            let notes = others.chunk_by(|one, other| one.origin == other.origin);
+            let sent = join_all(notes.map(|marks| tracker.senders.spawn(tracker.clone().send(marks.into()))));
+            // Consumers are what clears a memory alarm, so they must not wait on one.
+            let mut link = tracker.broker.publishing();
+            tokio::select! {
+                _ = timeout(NOTE_WAIT, sent) => {}
+                _ = link.wait_for(|state| *state != LinkState::Up) => {}
+            }
+            done();
+        });
+    }
+
+    /// Waits for the notes that are still on their way.
+    pub async fn close(&self) {
+        self.senders.close();
+        self.senders.wait().await;
+    }
+
+    /// For marks of one origin.
+    async fn send(self, marks: Vec<Mark>) {
+        let Ok(_room) = self.unsent.try_acquire_many(marks.len().try_into().unwrap_or(u32::MAX)) else {
+            return tracing::warn!(
+                messages = marks.len(),
+                "too many tracking notes are waiting; these will look overdue"
+            );
+        };
+        let note = Outgoing::note(QueueName::notes(marks[0].origin), notes::write(&marks).into());
+        let mut alone = false;
+        loop {
+            match self.broker.place(&note, alone).await {
+                Outcome::Confirmed => return,
+                outcome => alone = outcome == Outcome::Unknown { suspect: true },
+            }
+            sleep(LISTEN_EVERY).await;
+        }
+    }
+
+    async fn record(&self, marks: &[Mark]) -> Result<()> {
+        let change =
+            |mark: &Mark| self.journal.change(mark.id, if mark.dead { Change::Dead } else { Change::Consumed });
+        // A message that has been forgotten needs no word.
+        let changes: Vec<_> = marks.iter().map(change).collect();
+        let results = changes.into_iter().map(async |change| match change.await {
+            Err(error) if error.code != Code::MessageNotFound => Err(error),
+            _ => Ok(()),
+        });
+        try_join_all(results).await.map(drop)
+    }
+
+    /// Reads this journal's notes and acts on its deadlines, until `draining`.
+    pub fn listen(&self, draining: CancellationToken) -> JoinHandle<()> {
+        let tracker = self.clone();
+        spawn_vital(async move {
+            let mut inlets = Vec::new();
+            while draining.run_until_cancelled(sleep(LISTEN_EVERY)).await.is_some() {
+                if let Some(Err(error)) = draining.run_until_cancelled(tracker.catch_up(&mut inlets)).await {
+                    inlets.clear();
+                    if !matches!(error.code, Code::BrokerUnavailable | Code::QueueNotFound | Code::ShuttingDown) {
+                        tracing::error!(%error, "tracking notes cannot be read, so nothing becomes overdue");
+                        draining.run_until_cancelled(sleep(Duration::from_secs(10))).await;
+                    }
+                }
+            }
+        })
+    }
+
+    async fn catch_up(&self, inlets: &mut Vec<Inlet>) -> Result<()> {
+        for origin in &self.journal.origins()[inlets.len()..] {
+            inlets.push(self.broker.notes_inlet(&QueueName::notes(*origin)).await?);
+        }
+        let began = Timestamp::now();
+        for (inlet, origin) in inlets.iter_mut().zip(self.journal.origins()) {
+            let mut left = inlet.count().await?;
+            while left > 0 {
+                let taken = inlet.take(left.min(NOTES_AT_ONCE) as u16).await?;
+                if taken.is_empty() {
+                    return Ok(());
+                }
+                let marks: Vec<Mark> = taken.iter().flat_map(|note| notes::read(*origin, note.body())).collect();
+                self.record(&marks).await?;
+                inlet.ack(&taken.iter().map(|note| note.tag()).collect::<Vec<_>>()).await?;
+                left = left.saturating_sub(taken.len());
+            }
+        }
+        // During an alarm, other gateways' notes cannot reach the queue.
+        while *self.broker.publishing().borrow() == LinkState::Up
+            && self.journal.pass_deadlines(self.broker.name().clone(), began).await? > 0
+        {}
+        Ok(())
+    }
+}
