@@ -14,13 +14,17 @@ pub struct Error {
     pub detail: String,
     /// Whether sending the same request again is both useful and free of duplicates.
     pub retryable: bool,
+    /// The seconds to wait, if the code is transient.
+    pub retry_after: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Code {
     InvalidRequest,
     LeaseTooLong,
+    Unauthenticated,
     Forbidden,
+    RequestTimeout,
     RouteNotFound,
     MethodNotAllowed,
     QueueNotFound,
@@ -35,6 +39,7 @@ pub enum Code {
     IdempotencyConflict,
     MessageExpired,
     MessageCancelled,
+    RateLimited,
     TooManyLeases,
     OutcomeUnknown,
     UndecodableMessage,
@@ -53,6 +58,8 @@ impl Code {
         match self {
             Self::InvalidRequest => ("invalid-request", Http::BAD_REQUEST, Grpc::InvalidArgument),
             Self::LeaseTooLong => ("lease-too-long", Http::BAD_REQUEST, Grpc::InvalidArgument),
+            Self::Unauthenticated => ("unauthenticated", Http::UNAUTHORIZED, Grpc::Unauthenticated),
+            Self::RequestTimeout => ("request-timeout", Http::REQUEST_TIMEOUT, Grpc::DeadlineExceeded),
             Self::Forbidden => ("forbidden", Http::FORBIDDEN, Grpc::PermissionDenied),
             Self::RouteNotFound => ("route-not-found", Http::NOT_FOUND, Grpc::Unimplemented),
             Self::MethodNotAllowed => ("method-not-allowed", Http::METHOD_NOT_ALLOWED, Grpc::Unimplemented),
@@ -68,6 +75,7 @@ impl Code {
             Self::IdempotencyConflict => ("idempotency-conflict", Http::UNPROCESSABLE_ENTITY, Grpc::FailedPrecondition),
             Self::MessageCancelled => ("message-cancelled", Http::UNPROCESSABLE_ENTITY, Grpc::FailedPrecondition),
             Self::MessageExpired => ("message-expired", Http::UNPROCESSABLE_ENTITY, Grpc::FailedPrecondition),
+            Self::RateLimited => ("rate-limited", Http::TOO_MANY_REQUESTS, Grpc::ResourceExhausted),
             Self::TooManyLeases => ("too-many-leases", Http::TOO_MANY_REQUESTS, Grpc::ResourceExhausted),
             Self::OutcomeUnknown => ("outcome-unknown", Http::BAD_GATEWAY, Grpc::Unknown),
             Self::UndecodableMessage => ("undecodable-message", Http::BAD_GATEWAY, Grpc::Internal),
@@ -98,7 +106,7 @@ impl Code {
     }
 
     pub fn with(self, detail: impl Into<String>) -> Error {
-        Error { code: self, detail: detail.into(), retryable: self.is_transient() }
+        Error { code: self, detail: detail.into(), retryable: self.is_transient(), retry_after: 1 }
     }
 }
 

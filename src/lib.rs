@@ -8,14 +8,18 @@ mod error;
 mod message;
 
 mod proto;
+mod quota;
 mod telemetry;
+mod tls;
 
+mod access;
 mod journal;
 
 mod broker;
 
-mod delay;
 mod tracking;
+
+mod delay;
 
 mod consume;
 mod publish;

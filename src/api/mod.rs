@@ -1,17 +1,54 @@
 //! The wire formats.
 
+mod answer;
+mod connection;
+mod door;
 mod grpc;
 mod http;
+mod upload;
 
-use std::sync::Arc;
+use bytesize::ByteSize;
 
-use axum::Router;
+pub use connection::{Connection, Health};
+pub use door::Door;
 
-use crate::{error::Error, gateway::Gateway, publish::Verdict};
+use self::door::Admitted;
+use crate::{
+    config::Limits,
+    error::{Code, Error, Result},
+    publish::Verdict,
+};
 
-/// Every route of both protocols.
-pub async fn router(gateway: Arc<Gateway>) -> Router {
-    http::router(gateway.clone()).merge(grpc::router(gateway).await).fallback(http::no_route)
+/// The most that a request's body, or one message of a stream, may be.
+#[derive(Clone, Copy)]
+struct Limit {
+    size: ByteSize,
+    field: &'static str,
+    source: &'static str,
+}
+
+impl Limit {
+    fn message(limits: &Limits) -> Self {
+        Self { size: limits.body, field: "body", source: "limits.body" }
+    }
+
+    fn batch(limits: &Limits) -> Self {
+        Self { size: limits.request, field: "request", source: "limits.request" }
+    }
+
+    /// Lists of tiny items grow a hundredfold when they are decoded, and only a publish has a use for more.
+    fn small(limits: &Limits) -> Self {
+        let fixed = Self { size: ByteSize::mib(1), field: "request", source: "for a request that publishes nothing" };
+        if limits.request <= fixed.size { Self::batch(limits) } else { fixed }
+    }
+
+    fn check(self, bytes: u64) -> Result<()> {
+        let Self { size, field, source } = self;
+        if bytes > size.as_u64() {
+            return Err(Code::TooLarge.with(format!("{field}: it is larger than the limit of {size} ({source})")));
+        }
+        Ok(())
+    }
 }
 
 /// The failure that stands for a request with several items, if any failed.

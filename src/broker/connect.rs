@@ -5,20 +5,21 @@ use std::{sync::Arc, time::Duration};
 use amq_protocol::{
     frame::{AMQPFrame, parse_frame},
     protocol::{AMQPClass, connection::AMQPMethod},
+    tcp::{AMQPUriTcpExt, OwnedIdentity, OwnedTLSConfig},
 };
+use futures_util::{AsyncReadExt, AsyncWriteExt};
 use lapin::{
     Connection, ConnectionProperties, ErrorKind,
+    runtime::default_runtime,
     uri::{AMQPScheme, AMQPUri},
 };
-use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
-    net::TcpStream,
-    time::timeout,
-};
+use parking_lot::Mutex;
+use tokio::time::timeout;
 
 use crate::{
-    config::{ConfigError, Url},
+    config::{self, BrokerTls, ConfigError, Url},
     error::{Code, Error},
+    tls::{Pem, check_identity},
 };
 
 /// A dead peer is noticed after two of these. lapin's default would take two minutes.
@@ -42,7 +43,7 @@ pub const INTERNAL_ERROR: u16 = 541;
 pub struct Nodes(pub(super) Arc<[Node]>);
 
 #[derive(Clone)]
-pub(super) struct Node(AMQPUri);
+pub(super) struct Node(AMQPUri, Arc<Mutex<OwnedTLSConfig>>);
 
 /// Why a request to the broker failed.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -56,26 +57,56 @@ pub struct Fault {
 }
 
 impl Nodes {
-    pub fn parse(broker: &str, urls: &[Url]) -> Result<Self, ConfigError> {
+    pub fn parse(name: &str, broker: &config::Broker) -> Result<Self, ConfigError> {
+        let tls = Arc::new(Mutex::new(read_tls(&format!("brokers.{name}.tls"), &broker.tls)?));
         let parse = |(index, url): (usize, &Url)| {
-            Node::parse(url).map_err(|cause| ConfigError(format!("brokers.{broker}.urls[{index}]: {cause}")))
+            let node = Node::parse(url, tls.clone()).and_then(|node| match node.0.scheme {
+                AMQPScheme::AMQP if broker.tls != BrokerTls::default() => {
+                    Err("with tls set, it must start with amqps://".into())
+                }
+                _ => Ok(node),
+            });
+            node.map_err(|cause| ConfigError(format!("brokers.{name}.urls[{index}]: {cause}")))
         };
-        urls.iter().enumerate().map(parse).collect::<Result<_, _>>().map(Self)
+        broker.urls.iter().enumerate().map(parse).collect::<Result<_, _>>().map(Self)
+    }
+
+    /// New connections use the certificates of `other`.
+    pub fn renew(&self, other: &Self) {
+        *self.0[0].1.lock() = other.0[0].tls();
     }
 }
 
-impl Node {
-    fn parse(url: &Url) -> Result<Self, String> {
-        let mut uri: AMQPUri = url.0.parse()?;
-        if uri.scheme == AMQPScheme::AMQPS {
-            return Err("this release cannot use amqps://".into());
+fn read_tls(setting: &str, files: &BrokerTls) -> Result<OwnedTLSConfig, ConfigError> {
+    let read = |name, path: &Option<std::path::PathBuf>| {
+        path.as_deref().map(|path| Pem::read(&format!("{setting}.{name}"), path)).transpose()
+    };
+    let ca = read("ca", &files.ca)?;
+    ca.as_ref().map(Pem::roots).transpose()?;
+    let identity = match (read("cert", &files.cert)?, read("key", &files.key)?) {
+        (Some(cert), Some(key)) => {
+            check_identity(&cert, &key)?;
+            Some(OwnedIdentity::PKCS8 { pem: cert.text.into(), key: key.text.into() })
         }
+        (None, None) => None,
+        _ => return Err(ConfigError(format!("{setting}: give cert and key together"))),
+    };
+    Ok(OwnedTLSConfig { identity, cert_chain: ca.map(|ca| ca.text) })
+}
+
+impl Node {
+    fn parse(url: &Url, tls: Arc<Mutex<OwnedTLSConfig>>) -> Result<Self, String> {
+        let mut uri: AMQPUri = url.0.parse()?;
         // The URI spec reads a trailing slash as the vhost "", which RabbitMQ cannot have.
         if uri.vhost.is_empty() {
             uri.vhost = "/".into();
         }
         uri.query.heartbeat.get_or_insert(HEARTBEAT_SECONDS);
-        Ok(Self(uri))
+        Ok(Self(uri, tls))
+    }
+
+    fn tls(&self) -> OwnedTLSConfig {
+        self.1.lock().clone()
     }
 
     /// Host and port, with no credentials.
@@ -85,16 +116,21 @@ impl Node {
 
     pub async fn connect(&self, purpose: &str) -> Result<Connection, Fault> {
         let properties = ConnectionProperties::default().with_connection_name(format!("consign {purpose}").into());
-        within(CONNECT_TIMEOUT, Connection::connect_uri(self.0.clone(), properties)).await
+        let connecting =
+            Connection::connect_uri_with_config(self.0.clone(), properties, self.tls(), default_runtime()?);
+        within(CONNECT_TIMEOUT, connecting).await
     }
 
     /// RabbitMQ's major and minor version. lapin discards the greeting that holds it, so this reads one of its own.
     pub async fn version(&self) -> Option<(u32, u32)> {
         let greeting = async {
-            let mut socket = TcpStream::connect(self.address()).await.ok()?;
+            let (tls, runtime) = (self.tls(), default_runtime().ok()?);
+            let mut socket = self.0.connect_with_config_async(tls.as_ref(), &runtime).await.ok()?;
             socket.write_all(b"AMQP\0\0\x09\x01").await.ok()?;
-            let (mut socket, mut bytes) = (socket.take(1 << 16), Vec::new());
-            while socket.read_buf(&mut bytes).await.ok()? > 0 {
+            socket.flush().await.ok()?;
+            let (mut socket, mut bytes, mut part) = (socket.take(1 << 16), Vec::new(), [0; 1024]);
+            while let count @ 1.. = socket.read(&mut part).await.ok()? {
+                bytes.extend_from_slice(&part[..count]);
                 if let Ok((_, frame)) = parse_frame(bytes.as_slice()) {
                     return Some(frame);
                 }

@@ -101,7 +101,7 @@ impl Inlet {
     /// How many messages are ready.
     pub async fn count(&mut self) -> Result<usize> {
         loop {
-            let counted = inspect(&self.pipe, &self.queue).await;
+            let counted = inspect(&self.pipe.channel, &self.queue).await;
             let ready = counted.map_err(|fault| self.explain(&fault))?.ready;
             if self.last_requeue.is_none_or(|(at, count)| ready >= count || at.elapsed() >= REQUEUE_SETTLING) {
                 self.last_requeue = None;
@@ -247,7 +247,7 @@ impl Inlet {
         for _ in 0..if fault.code == Some(INTERNAL_ERROR) { DELETION_CHECKS } else { 0 } {
             sleep(SILENCE).await;
             if let Ok(pipe) = self.link.open().await
-                && let Err(missing @ Fault { code: Some(NOT_FOUND), .. }) = inspect(&pipe, &self.queue).await
+                && let Err(missing @ Fault { code: Some(NOT_FOUND), .. }) = inspect(&pipe.channel, &self.queue).await
             {
                 return self.explain(&missing);
             }

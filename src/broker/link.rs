@@ -93,6 +93,15 @@ struct Supervisor {
 }
 
 impl LinkState {
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Starting => "starting",
+            Self::Up => "up",
+            Self::Blocked => "blocked",
+            Self::Down(_) => "down",
+        }
+    }
+
     pub fn trouble(&self) -> Option<String> {
         match self {
             Self::Up => None,
@@ -237,7 +246,7 @@ impl Link {
 }
 
 impl Role {
-    fn name(self) -> &'static str {
+    pub fn name(self) -> &'static str {
         match self {
             Self::Publish => "publish",
             Self::Consume => "consume",

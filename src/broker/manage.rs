@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use lapin::{
-    ExchangeKind,
+    Channel, ExchangeKind,
     options::{
         ExchangeDeclareOptions, ExchangeDeleteOptions, QueueDeclareOptions, QueueDeleteOptions, QueuePurgeOptions,
     },
@@ -41,10 +41,15 @@ pub struct Manager {
     idle: Mutex<Vec<Pipe>>,
 }
 
-pub(super) async fn inspect(pipe: &Pipe, queue: &QueueName) -> Result<Depth, Fault> {
+pub(super) async fn inspect(channel: &Channel, queue: &QueueName) -> Result<Depth, Fault> {
     let options = QueueDeclareOptions { passive: true, ..Default::default() };
-    let queue = call(pipe.channel.queue_declare((**queue).into(), options, FieldTable::default())).await?;
+    let queue = call(channel.queue_declare((**queue).into(), options, FieldTable::default())).await?;
     Ok(Depth { ready: queue.message_count() as usize, consumers: queue.consumer_count() as usize })
+}
+
+pub(super) async fn find_exchange(channel: &Channel, exchange: &ExchangeName) -> Result<(), Fault> {
+    let options = ExchangeDeclareOptions { passive: true, ..Default::default() };
+    call(channel.exchange_declare((**exchange).into(), ExchangeKind::Direct, options, FieldTable::default())).await
 }
 
 /// `None` if it does not exist.
@@ -66,16 +71,13 @@ impl Manager {
 
     pub async fn depth(&self, queue: &QueueName) -> Result<Depth> {
         let (_turn, pipe) = self.borrow().await?;
-        let result = inspect(&pipe, queue).await;
+        let result = inspect(&pipe.channel, queue).await;
         self.finish(pipe, result)
     }
 
     pub async fn find_exchange(&self, exchange: &ExchangeName) -> Result<()> {
         let (_turn, pipe) = self.borrow().await?;
-        let options = ExchangeDeclareOptions { passive: true, ..Default::default() };
-        let declare =
-            pipe.channel.exchange_declare((**exchange).into(), ExchangeKind::Direct, options, FieldTable::default());
-        let result = call(declare).await;
+        let result = find_exchange(&pipe.channel, exchange).await;
         self.finish(pipe, result)
     }
 

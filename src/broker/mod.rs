@@ -10,11 +10,13 @@ mod manage;
 mod outgoing;
 mod proof;
 mod publisher;
+mod survey;
 mod topology;
 mod waits;
 
 use std::{sync::Arc, time::Duration};
 
+use parking_lot::RwLock;
 use tokio::sync::{oneshot, watch};
 
 pub use connect::Nodes;
@@ -24,6 +26,7 @@ pub use link::LinkState;
 pub use manage::{Manager, if_present};
 pub use outgoing::Outgoing;
 pub use publisher::{Outcome, Publisher};
+pub use survey::survey;
 
 use self::{
     inlet::Terms,
@@ -31,7 +34,7 @@ use self::{
     outgoing::Made,
 };
 use crate::{
-    config::{self, Topology},
+    config::{self, QueuePolicy, Topology},
     error::{Code, Error, Result},
     message::{Destination, Headers, QueueName},
 };
@@ -40,7 +43,10 @@ use crate::{
 /// connection that publishes, acks included.
 pub struct Broker {
     name: Arc<str>,
+    nodes: Nodes,
     topology: Arc<Topology>,
+    /// As last reloaded. Only its policies are used.
+    policies: RwLock<Topology>,
     publishing: Link,
     consuming: Link,
     publisher: Publisher,
@@ -61,7 +67,9 @@ impl Broker {
             publisher: Publisher::spawn(publishing.clone(), &config.publish),
             consumer_timeout: config.brokers[name].consumer_timeout,
             publishing,
+            policies: RwLock::new(Topology::clone(&topology)),
             topology,
+            nodes,
         }
     }
 
@@ -71,6 +79,20 @@ impl Broker {
 
     pub fn topology(&self) -> &Topology {
         &self.topology
+    }
+
+    pub fn policy(&self, queue: &QueueName) -> QueuePolicy {
+        // The broker has the queue's TTL as it was declared.
+        QueuePolicy { message_ttl: self.topology.policy(queue).message_ttl, ..self.policies.read().policy(queue) }
+    }
+
+    pub fn tracks_any(&self) -> bool {
+        self.policies.read().tracks_any()
+    }
+
+    pub fn reload(&self, config: &config::Config, nodes: &Nodes) {
+        *self.policies.write() = config.topology(&self.name);
+        self.nodes.renew(nodes);
     }
 
     pub fn publisher(&self) -> &Publisher {
@@ -158,7 +180,7 @@ impl Broker {
 
     /// On the consuming link, which is not up before the topology is declared.
     async fn find_queue(&self, queue: &QueueName) -> Result<()> {
-        let found = async { manage::inspect(&self.consuming.open().await?, queue).await }.await;
+        let found = async { manage::inspect(&self.consuming.open().await?.channel, queue).await }.await;
         found.map(drop).map_err(|fault| fault.explain(&self.name))
     }
 
@@ -181,10 +203,16 @@ impl Broker {
         Inlet::open(self.consuming.clone(), self.name.clone(), queue.clone(), terms).await
     }
 
+    /// Each link's role and state.
+    pub fn links(&self) -> [(&'static str, LinkState); 3] {
+        let links =
+            [(Role::Publish, &self.publishing), (Role::Consume, &self.consuming), (Role::Manage, self.manager.link())];
+        links.map(|(role, link)| (role.name(), link.state()))
+    }
+
     /// What is wrong with the first link that is not up, and whether that is an alarm.
     pub fn trouble(&self) -> Option<(bool, String)> {
-        let states = [&self.publishing, &self.consuming, self.manager.link()].map(Link::state);
-        states.into_iter().find_map(|state| Some((state == LinkState::Blocked, state.trouble()?)))
+        self.links().into_iter().find_map(|(_, state)| Some((state == LinkState::Blocked, state.trouble()?)))
     }
 
     /// Whether every link is up, with the configured topology in place.

@@ -142,6 +142,10 @@ impl Outgoing {
         if due > now { self.waiting(until(due, now)) } else { self }
     }
 
+    pub fn is_dead_letter(&self) -> bool {
+        matches!(self.makes, Some(Made::DeadLetters))
+    }
+
     /// False if it is on its way to a wait or to the dead letters already.
     pub fn can_wait(&self) -> bool {
         self.makes.is_none()

@@ -1,6 +1,6 @@
 //! Declares the configured exchanges, queues and bindings, on a connection that is thrown away afterwards.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
 use lapin::{
     Channel, Connection, ExchangeKind,
@@ -9,7 +9,9 @@ use lapin::{
 
 use super::{
     connect::{Fault, Node, call},
-    fields, waits,
+    fields,
+    manage::{find_exchange, inspect},
+    waits,
 };
 use crate::{
     config::{Binding, Exchange, Queue, QueueType, Topology},
@@ -52,7 +54,7 @@ pub(super) async fn declare(node: &Node, topology: &Topology) -> Result<Vec<Stri
     Ok(conflicts)
 }
 
-fn steps(topology: &Topology) -> Vec<Step<'_>> {
+pub fn steps(topology: &Topology) -> Vec<Step<'_>> {
     let mut steps: Vec<Step> = topology.exchanges.iter().map(Step::Exchange).collect();
     for queue in topology.queues.values().filter(|queue| queue.declare) {
         let dead_letters = dead_letter_step(queue).filter(|_| !lists_dead_letters(topology, queue));
@@ -61,6 +63,33 @@ fn steps(topology: &Topology) -> Vec<Step<'_>> {
     steps.append(&mut waiting_steps());
     steps.extend(topology.bindings.iter().map(Step::Binding));
     steps
+}
+
+/// What the config uses and does not declare.
+pub enum Foreign {
+    Queue(QueueName),
+    Exchange(Exchange),
+}
+
+impl Foreign {
+    /// Good for [`Step::find`] only.
+    pub fn step(&self) -> Step<'_> {
+        match self {
+            Self::Queue(name) => Step::Queue(name.clone(), Headers::new()),
+            Self::Exchange(exchange) => Step::Exchange(exchange),
+        }
+    }
+}
+
+pub fn undeclared(topology: &Topology) -> Vec<Foreign> {
+    let declared: BTreeSet<String> = steps(topology).iter().map(Step::subject).collect();
+    let queues: BTreeSet<_> = topology.queues.keys().chain(topology.bindings.iter().map(|it| &it.queue)).collect();
+    let alternates = topology.exchanges.iter().filter_map(|it| it.alternate.as_ref());
+    let exchanges: BTreeSet<_> = topology.bindings.iter().map(|it| &it.exchange).chain(alternates).collect();
+    let exchanges =
+        exchanges.into_iter().map(|name| Foreign::Exchange(Exchange::new(name.clone(), None, None, Headers::new())));
+    let used = queues.into_iter().cloned().map(Foreign::Queue).chain(exchanges);
+    used.filter(|it| !declared.contains(&it.step().subject())).collect()
 }
 
 pub fn consumer_timeout(arguments: &Headers) -> Duration {
@@ -124,13 +153,14 @@ pub fn queue_step(queue: &Queue) -> Step<'static> {
     Step::Queue(queue.name.clone(), arguments)
 }
 
-/// `consign.due`, and the wait queues that end in it.
+/// `consign.due`, its dead-letter queue, and the wait queues that end in it.
 pub fn waiting_steps() -> Vec<Step<'static>> {
     let wait = |level| {
         let arguments = expiring_arguments(QueueType::Quorum, Some(&QueueName::due()), Some(waits::length(level)));
         Step::Queue(QueueName::wait(level), arguments)
     };
-    [plain_step(QueueName::due(), QueueType::Quorum)].into_iter().chain((0..waits::LEVELS).map(wait)).collect()
+    let plain = [QueueName::due()].into_iter().chain(QueueName::due().dead_letters());
+    plain.map(|name| plain_step(name, QueueType::Quorum)).chain((0..waits::LEVELS).map(wait)).collect()
 }
 
 fn expiring_arguments(kind: QueueType, target: Option<&QueueName>, ttl: Option<Duration>) -> Headers {
@@ -168,6 +198,15 @@ impl Step<'_> {
         }
     }
 
+    /// Checks that it exists. AMQP cannot do that for a binding.
+    pub async fn find(&self, channel: &Channel) -> Result<(), Fault> {
+        match self {
+            Self::Exchange(exchange) => find_exchange(channel, &exchange.name).await,
+            Self::Queue(name, _) => inspect(channel, name).await.map(drop),
+            Self::Binding(_) => Ok(()),
+        }
+    }
+
     /// The setting in which what exists differs, if that is why the broker refused.
     pub fn difference(&self, fault: &Fault) -> Option<String> {
         let (argument, _) = fault.text.split_once("inequivalent arg '")?.1.split_once('\'')?;
@@ -176,7 +215,7 @@ impl Step<'_> {
         Some(format!("{} exists with a different `{setting}` ({fault})", self.subject()))
     }
 
-    fn explain(&self, fault: &Fault) -> String {
+    pub fn explain(&self, fault: &Fault) -> String {
         let remedy = match self {
             Self::Queue(..) => "list it with declare = false",
             _ => "leave it out",
@@ -187,7 +226,7 @@ impl Step<'_> {
         }
     }
 
-    fn subject(&self) -> String {
+    pub fn subject(&self) -> String {
         match self {
             Self::Exchange(exchange) => exchange.name.to_string(),
             Self::Queue(name, _) => name.to_string(),

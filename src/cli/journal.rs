@@ -47,7 +47,7 @@ enum Tool {
         /// A file that does not exist yet [default: standard output].
         file: Option<PathBuf>,
     },
-    /// Add an export's messages to a journal, which is made if it is missing. Repeating it adds nothing twice.
+    /// Add an export's messages to a journal, which is made if it is missing. Those that it has are skipped.
     Import {
         /// The export [default: standard input].
         file: Option<PathBuf>,

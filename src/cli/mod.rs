@@ -1,6 +1,8 @@
 //! The command line.
 
+mod check;
 mod journal;
+mod token;
 
 use std::{io, path::PathBuf, process::ExitCode};
 
@@ -15,11 +17,16 @@ use crate::{
 #[derive(Parser)]
 #[command(name = "consign", version)]
 enum Command {
-    /// Run the gateway until SIGTERM or Ctrl-C.
+    /// Run the gateway until SIGTERM or Ctrl-C. SIGHUP reloads tokens, certificates and queue policy.
     ///
     /// With no file it listens on 127.0.0.1:8470, uses a local broker, and keeps its journal in ./consign-data.
     /// Any setting can come from the environment, as in CONSIGN__JOURNAL__DIR=/var/lib/consign.
     Serve(ConfigFile),
+    /// Check the settings, and compare each broker with them. It changes nothing.
+    Check(check::CheckArgs),
+    /// Make tokens.
+    #[command(subcommand)]
+    Token(token::TokenCommand),
     /// Inspect, verify, export or import the journal of a gateway that is stopped.
     Journal(journal::JournalArgs),
 }
@@ -58,8 +65,7 @@ impl From<StartError> for Failure {
 
 /// Runs the `consign` command with the process's arguments.
 pub fn run() -> ExitCode {
-    #[expect(deprecated, reason = "the other provider needs a C library that takes minutes to build")]
-    let _ = rustls::crypto::ring::default_provider().install_default();
+    crate::tls::init();
     match obey(Command::parse()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
@@ -71,7 +77,9 @@ pub fn run() -> ExitCode {
 
 fn obey(command: Command) -> Result<(), Failure> {
     match command {
-        Command::Serve(file) => Ok(server::serve(&file.load()?)?),
+        Command::Serve(file) => Ok(server::serve(file.config.as_deref())?),
+        Command::Check(arguments) => check::run(arguments),
+        Command::Token(command) => token::run(command),
         Command::Journal(arguments) => journal::run(arguments),
     }
 }

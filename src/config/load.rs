@@ -47,7 +47,7 @@ impl Config {
             let dotted = key.replace('[', ".").replace(']', "");
             let source = sources.iter().find(|(path, _)| path.starts_with(&dotted) || dotted.starts_with(path));
             let source = source.map(|(_, name)| format!(" (from {name})")).unwrap_or_default();
-            ConfigError(format!("{key}{source}: {}", without_urls(error.inner().message())))
+            ConfigError(format!("{key}{source}: {}", without_secrets(&key, error.inner().message())))
         })?;
         config.check()?;
         Ok(config)
@@ -77,9 +77,21 @@ fn child<'a>(parent: &'a mut Value, key: &str) -> Option<&'a mut Value> {
     }
 }
 
-fn without_urls(message: &str) -> String {
-    let parts: Vec<&str> = message.split('"').map(|part| if part.contains("://") { "…" } else { part }).collect();
+/// serde quotes the value that it could not use.
+fn without_secrets(key: &str, message: &str) -> String {
+    let hidden = |(index, part): (usize, &str)| part.contains("://") || (index % 2 == 1 && key.starts_with("tokens"));
+    let parts: Vec<&str> = message.split('"').enumerate().map(|part| if hidden(part) { "…" } else { part.1 }).collect();
     parts.join("\"")
+}
+
+/// A list of strings, or one by itself.
+pub fn one_or_many<'de, D: Deserializer<'de>, T: From<String>>(deserializer: D) -> Result<Vec<T>, D::Error> {
+    let items = match Value::deserialize(deserializer)? {
+        Value::Array(items) => items,
+        one => vec![one],
+    };
+    let texts: Option<_> = items.iter().map(|item| Some(item.as_str()?.to_owned().into())).collect();
+    texts.ok_or_else(|| D::Error::custom("expected a list of strings, each in quotes"))
 }
 
 /// A list of URLs, or one string of them with commas between, as an environment variable would give.
@@ -171,6 +183,13 @@ mod tests {
             ("[[queues]]\nname = 'q'\narguments = { x-queue-type = 'classic' }", "use type"),
             ("[[queues]]\nname = 'q'\ndeclare = false\nmax_length = 1", "declare = false"),
             ("listen = '0.0.0.0:8470'", "allow_anonymous"),
+            ("tokens = 'hunter2'", "tokens"),
+            ("tokens = [{ name = 'a', secrets = [['hunter2']] }]", "tokens[0].secrets"),
+            ("tokens = [{ name = 'a' }, { name = 'a' }]", "listed twice"),
+            ("tokens = [{ name = 'a', grants = [{ allow = ['publish'] }] }]", "grants[0]: give a queue or an exchange"),
+            ("tokens = [{ name = 'a', grants = [{ queue = 'q', allow = ['read'] }] }]", "expected publish"),
+            ("tokens = [{ name = 'a', share = 50 }]", "share"),
+            ("alerts.webhook = 'ftp://h/hunter2'", "alerts.webhook"),
             ("listen = 8470", "an address and a port"),
             ("publish.backoff.multiplier = nan", "multiplier"),
             ("\n[brokers.default]\nurls = [\"amqp://u:hunter2@h]", "line 3"),

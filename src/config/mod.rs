@@ -1,6 +1,8 @@
 //! Settings: their shape, their defaults, and the checks that run before any port is bound.
 
+mod access;
 mod backoff;
+mod limits;
 mod load;
 mod policy;
 mod topology;
@@ -10,14 +12,15 @@ use std::{collections::BTreeMap, fmt, net::SocketAddr, path::PathBuf, time::Dura
 use bytesize::ByteSize;
 use serde::Deserialize;
 
+pub use access::{BrokerTls, Grant, ListenerTls, Right, Token};
 pub use backoff::Backoff;
+pub use limits::{Limits, MAX_BATCH, MAX_HEADER_DEPTH};
 pub use policy::{DeadLetter, QueuePolicy};
 pub use topology::{Binding, Exchange, Queue, QueueType, Topology};
 
-use crate::message::{MessageLimits, duration};
+use crate::message::duration;
 
 pub const DEFAULT_BROKER: &str = "default";
-pub const MAX_HEADER_DEPTH: usize = 30;
 
 #[derive(Debug, PartialEq, thiserror::Error)]
 #[error("{0}")]
@@ -29,6 +32,12 @@ pub struct Config {
     #[serde(deserialize_with = "load::address")]
     pub listen: SocketAddr,
     pub allow_anonymous: bool,
+    #[serde(deserialize_with = "load::one_or_many")]
+    pub allowed_hosts: Vec<String>,
+    pub public_metrics: bool,
+    pub tls: Option<ListenerTls>,
+    pub tokens: Vec<Token>,
+    pub traces: Traces,
     #[serde(deserialize_with = "duration::deserialize")]
     pub shutdown_grace: Duration,
     pub log: Log,
@@ -93,6 +102,15 @@ pub struct Alerts {
     pub dead_letters: usize,
 }
 
+#[derive(Debug, Deserialize, PartialEq)]
+#[serde(default, deny_unknown_fields)]
+pub struct Traces {
+    pub endpoint: Option<Url>,
+    pub service_name: String,
+    /// The part of the traces that start here that is kept.
+    pub sample: f64,
+}
+
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
 #[serde(default, deny_unknown_fields)]
 pub struct Publish {
@@ -107,29 +125,6 @@ pub struct Publish {
     pub key_window: Duration,
 }
 
-#[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
-#[serde(default, deny_unknown_fields)]
-pub struct Limits {
-    pub body: ByteSize,
-    pub request: ByteSize,
-    pub batch: usize,
-    pub headers: ByteSize,
-    pub header_depth: usize,
-    #[serde(deserialize_with = "duration::deserialize")]
-    pub wait: Duration,
-    #[serde(deserialize_with = "duration::deserialize")]
-    pub timeout: Duration,
-    #[serde(deserialize_with = "duration::deserialize")]
-    pub lease: Duration,
-    #[serde(deserialize_with = "duration::deserialize")]
-    pub delay: Duration,
-    pub keys: u64,
-    pub leases: usize,
-    pub leased_size: ByteSize,
-    pub in_flight_size: ByteSize,
-    pub active_queues: usize,
-}
-
 #[derive(Clone, Debug, Deserialize, PartialEq)]
 #[serde(default, deny_unknown_fields)]
 pub struct Broker {
@@ -138,6 +133,7 @@ pub struct Broker {
     /// The broker's own `consumer_timeout`, which AMQP does not reveal.
     #[serde(deserialize_with = "duration::deserialize")]
     pub consumer_timeout: Duration,
+    pub tls: BrokerTls,
 }
 
 /// It may hold a password, so it never prints.
@@ -162,6 +158,11 @@ impl Default for Config {
         Self {
             listen: ([127, 0, 0, 1], 8470).into(),
             allow_anonymous: false,
+            allowed_hosts: Vec::new(),
+            public_metrics: false,
+            tls: None,
+            tokens: Vec::new(),
+            traces: Traces::default(),
             shutdown_grace: Duration::from_secs(20),
             log: Log::default(),
             journal: Journal::default(),
@@ -196,6 +197,12 @@ impl Default for Journal {
     }
 }
 
+impl Default for Traces {
+    fn default() -> Self {
+        Self { endpoint: None, service_name: "consign".into(), sample: 1.0 }
+    }
+}
+
 impl Default for Alerts {
     fn default() -> Self {
         Self {
@@ -219,69 +226,22 @@ impl Default for Publish {
     }
 }
 
-impl Default for Limits {
-    fn default() -> Self {
-        Self {
-            body: ByteSize::mib(4),
-            request: ByteSize::mib(16),
-            batch: 1000,
-            headers: ByteSize::kib(64),
-            header_depth: 16,
-            wait: Duration::from_secs(60),
-            timeout: Duration::from_secs(60),
-            lease: Duration::from_secs(12 * 3600),
-            delay: duration::YEAR,
-            keys: 5_000_000,
-            leases: 100_000,
-            leased_size: ByteSize::mib(256),
-            in_flight_size: ByteSize::mib(256),
-            active_queues: 10_000,
-        }
-    }
-}
-
 impl Default for Broker {
     fn default() -> Self {
         Self {
             urls: vec![Url("amqp://guest:guest@127.0.0.1:5672/%2f".into())],
             consumer_timeout: Duration::from_secs(30 * 60),
+            tls: BrokerTls::default(),
         }
-    }
-}
-
-impl Limits {
-    pub fn message(&self) -> MessageLimits {
-        MessageLimits { body: self.body, headers: self.headers, header_depth: self.header_depth, delay: self.delay }
-    }
-
-    fn check(&self) -> Result<(), ConfigError> {
-        for (key, count) in [
-            ("batch", self.batch),
-            ("keys", self.keys as usize),
-            ("leases", self.leases),
-            ("active_queues", self.active_queues),
-        ] {
-            require(count > 0, format_args!("limits.{key} must be at least 1"))?;
-        }
-        for (key, time) in [("wait", self.wait), ("timeout", self.timeout), ("lease", self.lease)] {
-            check_duration(format_args!("limits.{key}"), time)?;
-        }
-        require(self.delay <= duration::YEAR * 100, "limits.delay must be at most 100 years")?;
-        require(self.body <= self.request, "limits.body must not be above limits.request")?;
-        require(self.request <= ByteSize::gib(1), "limits.request must be at most 1GiB")?;
-        require(self.request <= self.in_flight_size, "limits.request must not be above limits.in_flight_size")?;
-        require(self.leased_size.as_u64() > 0, "limits.leased_size must be above 0")?;
-        require(self.headers <= ByteSize::kib(112), "limits.headers must be at most 112KiB, to fit one AMQP frame")?;
-        require((1..=MAX_HEADER_DEPTH).contains(&self.header_depth), "limits.header_depth must be between 1 and 30")
     }
 }
 
 impl Config {
     fn check(&self) -> Result<(), ConfigError> {
         require(
-            self.allow_anonymous || self.listen.ip().to_canonical().is_loopback(),
+            self.allow_anonymous || !self.tokens.is_empty() || self.listen.ip().to_canonical().is_loopback(),
             format_args!(
-                "listen = \"{}\" lets anyone on the network publish and consume; listen on loopback, or set \
+                "listen = \"{}\" lets anyone on the network publish and consume; add [[tokens]], listen on loopback, or set \
                  allow_anonymous = true",
                 self.listen
             ),
@@ -315,7 +275,36 @@ impl Config {
             require(!broker.urls.is_empty(), format_args!("brokers.{name}.urls is empty"))?;
             check_duration(format_args!("brokers.{name}.consumer_timeout"), broker.consumer_timeout)?;
         }
+        self.traces.endpoint.as_ref().map_or(Ok(()), |url| url.check_http("traces.endpoint"))?;
+        require((0.0..=1.0).contains(&self.traces.sample), "traces.sample must be between 0 and 1")?;
+        self.check_tokens()?;
         self.check_topology()
+    }
+
+    /// The settings that differ in `new` and that a reload does not apply.
+    pub fn needing_restart(&self, new: &Self) -> Vec<&'static str> {
+        let brokers = |config: &Self| -> Vec<_> {
+            config.brokers.iter().map(|(name, it)| (name.clone(), it.urls.clone(), it.consumer_timeout)).collect()
+        };
+        let queues = |config: &Self| -> Vec<_> {
+            config.queues.iter().filter(|it| it.declare).map(Queue::without_policy).collect()
+        };
+        let same = [
+            ("listen", self.listen == new.listen),
+            ("shutdown_grace", self.shutdown_grace == new.shutdown_grace),
+            ("log", self.log == new.log),
+            ("journal", self.journal == new.journal),
+            ("publish", self.publish == new.publish),
+            ("limits", self.limits == new.limits),
+            ("alerts", self.alerts == new.alerts),
+            ("traces", self.traces == new.traces),
+            ("brokers", brokers(self) == brokers(new)),
+            (
+                "the topology",
+                queues(self) == queues(new) && self.exchanges == new.exchanges && self.bindings == new.bindings,
+            ),
+        ];
+        same.into_iter().filter(|(_, same)| !same).map(|(name, _)| name).collect()
     }
 }
 

@@ -11,8 +11,8 @@ use serde::{
 };
 
 use super::{
-    Config, ConfigError, DEFAULT_BROKER, DeadLetter, QueuePolicy, backoff::Partial, check_duration, load::any_case,
-    require,
+    Config, ConfigError, DeadLetter, QueuePolicy, access::default_broker, backoff::Partial, check_duration,
+    load::any_case, require,
 };
 use crate::error::Error;
 use crate::message::{ExchangeName, Headers, QueueName, ShortText, duration::Written, headers_from_json};
@@ -84,10 +84,6 @@ pub struct Binding {
     pub arguments: Headers,
 }
 
-fn default_broker() -> String {
-    DEFAULT_BROKER.into()
-}
-
 fn topic() -> String {
     "topic".into()
 }
@@ -149,6 +145,11 @@ impl Queue {
             track: None,
             max_resends: None,
         }
+    }
+
+    pub(super) fn without_policy(&self) -> Self {
+        let Self { name, broker, kind, max_length, message_ttl, arguments, .. } = self.clone();
+        Self { broker, kind, max_length, message_ttl, arguments, ..Self::named(name) }
     }
 
     fn policy(&self, defaults: QueuePolicy) -> QueuePolicy {

@@ -219,12 +219,6 @@ impl DeadLetters {
                 if failed > 0 { Err(Code::BrokerRefused.with(refusal)) } else { Ok(()) }
             };
             removal.error = work.await.err();
-            tracing::info!(
-                queue = &*queue,
-                count = removal.count,
-                "dead letters {}",
-                if redrive { "redriven" } else { "discarded" }
-            );
             Ok(removal)
         })
         .await
@@ -236,10 +230,10 @@ impl DeadLetters {
         Ok(if_present(self.0.broker.manager().depth(&dead_letters).await)?.map(|depth| depth.ready))
     }
 
-    /// `None` if the broker cannot say, or a scan may be holding some.
-    pub async fn settled_count(&self, queue: &QueueName) -> Option<usize> {
+    /// As [`Self::count`], or `None` if the broker cannot say, or a scan may be holding some.
+    pub async fn settled_count(&self, queue: &QueueName) -> Option<Option<usize>> {
         let _turn = self.0.lock(queue).try_lock().ok()?;
-        self.count(queue).await.ok().map(Option::unwrap_or_default)
+        self.count(queue).await.ok()
     }
 
     /// Deletes the dead-letter queue of a queue that is gone, if it is the gateway's and holds nothing.
@@ -283,7 +277,7 @@ impl Shared {
         let dead_letters = queue.dead_letters().map_err(|error| error.at("the dead-letter queue's name"))?;
         let Some(mut inlet) = if_present(self.broker.dead_letter_inlet(&dead_letters).await)? else {
             self.broker.manager().depth(queue).await?;
-            if self.broker.topology().policy(queue).dead_letter == config::DeadLetter::Broker {
+            if self.broker.policy(queue).dead_letter == config::DeadLetter::Broker {
                 return Err(Error::invalid(format!(
                     "{queue} has dead_letter = \"broker\": its dead letters go to its own exchange"
                 )));

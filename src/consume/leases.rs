@@ -10,7 +10,10 @@ use std::{
 use tokio::time::Instant;
 
 use super::Receipt;
-use crate::error::{Code, Error};
+use crate::{
+    error::{Code, Error},
+    quota::Tenant,
+};
 
 /// For how long, and for how many, a settled receipt may be settled the same way again.
 pub const REMEMBER_FOR: Duration = Duration::from_secs(60);
@@ -48,7 +51,7 @@ pub struct Leases<T> {
 
 pub fn stale() -> Error {
     Code::LeaseExpired
-        .with("this lease has ended, or is not from this queue; the message will be, or was, delivered again")
+        .with("this lease has ended, or is not of this queue and token; the message will be, or was, delivered again")
 }
 
 impl<T> Default for Leases<T> {
@@ -76,8 +79,8 @@ impl<T> Leases<T> {
         self.deadlines.first().map(|(ends, _)| *ends)
     }
 
-    pub fn grant(&mut self, item: T, ends: Instant, ceiling: Instant) -> Receipt {
-        let receipt = Receipt::random();
+    pub fn grant(&mut self, holder: Tenant, item: T, ends: Instant, ceiling: Instant) -> Receipt {
+        let receipt = Receipt::random(holder);
         self.deadlines.insert((ends, receipt));
         self.live.insert(receipt, Lease { item, ends, ceiling });
         receipt
@@ -187,7 +190,7 @@ mod tests {
                 let picked = (!known.is_empty()).then(|| pick.index(known.len()));
                 match (step, picked.map(|index| &mut known[index])) {
                     (0..=3, _) => if let Some(message) = ready.pop_front() {
-                        let receipt = leases.grant(message, at(now + ticks), at(now + CEILING));
+                        let receipt = leases.grant(Tenant::WHOLE, message, at(now + ticks), at(now + CEILING));
                         known.push(Known { receipt, message, ends: now + ticks, ceiling: now + CEILING, settled: None, lost: false });
                     },
                     (4..=5, Some(lease)) => {

@@ -35,6 +35,7 @@ use crate::{
     config::Limits,
     error::{Code, Error, Result},
     message::QueueName,
+    quota::Tenant,
     telemetry::spawn_vital,
     tracking::Tracker,
 };
@@ -46,6 +47,7 @@ pub struct Pull {
     pub max_bytes: usize,
     pub wait: Duration,
     pub visibility: Duration,
+    pub tenant: Tenant,
 }
 
 #[derive(Debug)]
@@ -63,6 +65,18 @@ pub enum Action {
     Nack { delay: Option<Duration>, reason: String },
     Release,
     Reject { reason: String },
+}
+
+impl Action {
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Ack => "ack",
+            Self::Extend(_) => "extend",
+            Self::Nack { .. } => "nack",
+            Self::Release => "release",
+            Self::Reject { .. } => "reject",
+        }
+    }
 }
 
 /// What became of one receipt. An extended lease has a new end.
@@ -119,6 +133,7 @@ impl Consumers {
         pull: Pull,
         slots: Option<OwnedSemaphorePermit>,
     ) -> Result<Vec<Leased>> {
+        let pull = Pull { max: pull.max.min(self.0.budget.room(pull.tenant)?.0), ..pull };
         let (reply, mut answer) = oneshot::channel();
         let waiter = Waiter::new(pull, slots, reply);
         let ticket = waiter.ticket;

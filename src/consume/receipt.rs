@@ -1,31 +1,34 @@
-use std::{fmt, str::FromStr};
+use std::fmt;
 
-use crate::error::{Error, quoted};
+use crate::{
+    error::{Error, quoted},
+    quota::Tenant,
+};
 
-/// The unguessable name of one lease. It means nothing once the channel that held the lease is gone.
+/// The unguessable name of one lease. It means nothing once the channel that held the lease is gone, or in the hands of
+/// another tenant.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Receipt(u128);
+pub struct Receipt {
+    number: u128,
+    holder: u64,
+}
 
 impl Receipt {
-    pub(super) fn random() -> Self {
-        Self(rand::random())
+    pub(super) fn random(holder: Tenant) -> Self {
+        Self { number: rand::random(), holder: holder.id }
+    }
+
+    pub fn parse(text: &str, holder: Tenant) -> Result<Self, Error> {
+        let number = u128::from_str_radix(text.trim(), 16).ok().filter(|_| text.trim().len() == 32);
+        let cause =
+            || Error::invalid(format!("{} is not a receipt; send the `receipt` of a pulled message", quoted(text)));
+        number.map(|number| Self { number, holder: holder.id }).ok_or_else(cause)
     }
 }
 
 impl fmt::Display for Receipt {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:032x}", self.0)
-    }
-}
-
-impl FromStr for Receipt {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self, Error> {
-        let number = u128::from_str_radix(text.trim(), 16).ok().filter(|_| text.trim().len() == 32);
-        let cause =
-            || Error::invalid(format!("{} is not a receipt; send the `receipt` of a pulled message", quoted(text)));
-        number.map(Self).ok_or_else(cause)
+        write!(f, "{:032x}", self.number)
     }
 }
 
@@ -40,9 +43,10 @@ mod tests {
 
         #[test]
         fn a_receipt_reads_back_and_a_cut_one_does_not(number in prop_oneof![0..99u128, any::<u128>()], cut in 0..32usize) {
-            let text = Receipt(number).to_string();
-            prop_assert_eq!(text.parse(), Ok(Receipt(number)));
-            prop_assert!(text[..cut].parse::<Receipt>().is_err());
+            let receipt = Receipt { number, holder: Tenant::WHOLE.id };
+            let text = receipt.to_string();
+            prop_assert_eq!(Receipt::parse(&text, Tenant::WHOLE), Ok(receipt));
+            prop_assert!(Receipt::parse(&text[..cut], Tenant::WHOLE).is_err());
         }
     }
 }

@@ -4,7 +4,11 @@
 //! wait or to its destination, acking it after the copy's confirm. Waits that ended in their destinations would all
 //! stall behind one that is full.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    ops::ControlFlow::{self, Break, Continue},
+    sync::Arc,
+    time::Duration,
+};
 
 use futures_util::{FutureExt, StreamExt, stream::FuturesUnordered};
 use jiff::Timestamp;
@@ -20,6 +24,7 @@ use crate::{
     error::{Code, Error, Result},
     message::{Cause, Death, Destination, QueueName, until},
     telemetry::spawn_vital,
+    tracking::{Mark, Tracker},
 };
 
 const PREFETCH: u16 = 256;
@@ -30,10 +35,10 @@ const UNDECODABLE_PAUSE: Duration = Duration::from_secs(60);
 const CLOSING_COPIES: Duration = Duration::from_secs(2);
 
 /// Moves due messages until `draining`. The task ends when those in hand are settled.
-pub fn spawn(broker: Arc<Broker>, settings: Publish, draining: CancellationToken) -> JoinHandle<()> {
+pub fn spawn(broker: Arc<Broker>, tracker: Tracker, settings: Publish, draining: CancellationToken) -> JoinHandle<()> {
     spawn_vital(async move {
         while !draining.is_cancelled() {
-            let Err(error) = consume(&broker, &settings, &draining).await else { continue };
+            let Err(error) = consume(&broker, &tracker, &settings, &draining).await else { continue };
             let pause = match error.code {
                 Code::BrokerUnavailable | Code::QueueNotFound => TRY_EVERY,
                 code => {
@@ -46,14 +51,14 @@ pub fn spawn(broker: Arc<Broker>, settings: Publish, draining: CancellationToken
     })
 }
 
-async fn consume(broker: &Broker, settings: &Publish, draining: &CancellationToken) -> Result<()> {
+async fn consume(broker: &Broker, tracker: &Tracker, settings: &Publish, draining: &CancellationToken) -> Result<()> {
     let Some(mut inlet) = draining.run_until_cancelled(broker.due_inlet()).await.transpose()? else { return Ok(()) };
     inlet.watch(PREFETCH).await?;
     let mut moves = FuturesUnordered::new();
     loop {
         tokio::select! {
             delivery = inlet.next() => match delivery? {
-                Some(delivery) => moves.push(move_on(broker, settings, delivery)),
+                Some(delivery) => moves.push(move_on(broker, tracker, settings, delivery)),
                 // The queue was deleted.
                 None => return Ok(()),
             },
@@ -76,44 +81,49 @@ async fn consume(broker: &Broker, settings: &Publish, draining: &CancellationTok
 }
 
 /// Ends when a copy of the message is confirmed somewhere.
-async fn move_on(broker: &Broker, settings: &Publish, delivery: Delivery) -> Tag {
-    loop {
-        let Some(fallback) = try_destination(broker, settings, &delivery).await else { return delivery.tag() };
-        if broker.place(&fallback, false).await == Outcome::Confirmed {
-            return delivery.tag();
+async fn move_on(broker: &Broker, tracker: &Tracker, settings: &Publish, delivery: Delivery) -> Tag {
+    let dead = loop {
+        match try_destination(broker, settings, &delivery).await {
+            Break(dead) => break dead,
+            Continue(copy) if broker.place(&copy, false).await == Outcome::Confirmed => break copy.is_dead_letter(),
+            Continue(_) => sleep(TRY_EVERY).await,
         }
-        sleep(TRY_EVERY).await;
+    };
+    if let Some(mark) = Mark::of(&delivery, true).filter(|_| dead) {
+        tracker.report(vec![mark], || {});
     }
+    delivery.tag()
 }
 
-/// `None` if the destination took the message. Otherwise the copy for a wait or a dead-letter queue.
-async fn try_destination(broker: &Broker, settings: &Publish, delivery: &Delivery) -> Option<Outgoing> {
+/// Breaks if the message is placed, with whether as a dead letter. Otherwise gives the copy for a wait or a dead-letter
+/// queue.
+async fn try_destination(broker: &Broker, settings: &Publish, delivery: &Delivery) -> ControlFlow<bool, Outgoing> {
     let now = Timestamp::now();
     let death = |cause, reason: &str| Death::new(cause, reason, delivery.failed_attempts(), now);
     let due_letters = QueueName::due().dead_letters().expect("the name is short");
     let Some(Waited { onward, destination, due, nacks, expires_at }) = delivery.waited() else {
-        return Some(
+        return Continue(
             delivery.copy(&QueueName::due()).dead(due_letters, &death(Cause::Undeliverable, "it names no destination")),
         );
     };
     if due > now {
-        return Some(onward.waiting(until(due, now)));
+        return Continue(onward.waiting(until(due, now)));
     }
     let stranded = |onward: Outgoing, death: Death| {
         tracing::warn!(to = %destination, reason = death.reason, "a waiting message became a dead letter of consign.due");
-        Some(onward.by_way_of(QueueName::due()).dead(due_letters.clone(), &death))
+        Continue(onward.by_way_of(QueueName::due()).dead(due_letters.clone(), &death))
     };
 
     if expires_at.is_some_and(|expiry| expiry <= now) {
         match &destination {
             // It is sent with no time left, and the queue's own dead-lettering takes it.
-            Destination::Queue(queue) if broker.topology().policy(queue).dead_letter == DeadLetter::Broker => {}
+            Destination::Queue(queue) if broker.policy(queue).dead_letter == DeadLetter::Broker => {}
             Destination::Queue(queue) => {
                 let Ok(dead_letters) = queue.dead_letters() else { return stranded(onward, death(Cause::Expired, "")) };
                 return match broker.place(&onward.clone().dead(dead_letters, &death(Cause::Expired, "")), false).await {
-                    Outcome::Confirmed => None,
+                    Outcome::Confirmed => Break(true),
                     Outcome::Refused(_) => stranded(onward, death(Cause::Expired, "")),
-                    _ => Some(onward.waiting(TRY_EVERY)),
+                    _ => Continue(onward.waiting(TRY_EVERY)),
                 };
             }
             Destination::Exchange(_) => return stranded(onward, death(Cause::Expired, "")),
@@ -124,7 +134,7 @@ async fn try_destination(broker: &Broker, settings: &Publish, delivery: &Deliver
         outcome = broker.place(&onward, true).await;
     }
     match outcome {
-        Outcome::Confirmed => None,
+        Outcome::Confirmed => Break(false),
         Outcome::Refused(error @ Error { code, .. }) if code != Code::BrokerRefused => {
             stranded(onward, death(Cause::Undeliverable, &error.to_string()))
         }
@@ -133,9 +143,9 @@ async fn try_destination(broker: &Broker, settings: &Publish, delivery: &Deliver
             nacks if nacks >= settings.max_attempts => {
                 stranded(onward, death(Cause::Undeliverable, &error.to_string()))
             }
-            nacks => Some(onward.with_nacks(nacks).waiting(settings.backoff.after(nacks))),
+            nacks => Continue(onward.with_nacks(nacks).waiting(settings.backoff.after(nacks))),
         },
         // The longer it has been overdue, the longer the pause.
-        _ => Some(onward.waiting((until(now, due) / 4).min(MAX_PAUSE))),
+        _ => Continue(onward.waiting((until(now, due) / 4).min(MAX_PAUSE))),
     }
 }

@@ -1,9 +1,12 @@
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
+use futures_util::{Stream, StreamExt, TryStreamExt, stream};
 use tokio::time::Instant;
 
-use super::{Backend, Gateway, at_most, queue_name};
+use super::{Backend, Client, at_most, queue_name};
 use crate::{
+    access::Target,
+    config::Right,
     consume::{Action, Leased, Pull, Receipt, Settled, Subscription},
     error::{Error, Result},
     message::{Death, QueueName},
@@ -37,32 +40,35 @@ pub enum Settle {
     Reject { reason: String },
 }
 
-impl Gateway {
+impl Client {
     pub async fn pull(&self, broker: &str, queue: &str, request: PullRequest, ack: &[String]) -> Result<Pulled> {
-        let (backend, queue) = (self.backend(broker)?, queue_name(queue)?);
+        let (queue, began) = (queue_name(queue)?, SystemTime::now());
+        let backend = self.enter_queue(Right::Consume, broker, &queue)?;
         let max = request.max.unwrap_or(1) as usize;
         self.check_max(max)?;
         let wait = at_most("wait", request.wait.unwrap_or_default(), self.limits.wait)?;
         let visibility = backend.visibility(&queue, request.visibility)?;
         if !ack.is_empty() {
             self.check_count("ack", ack.len())?;
-            let results = backend.settle(&queue, ack, Action::Ack).await;
+            let results = self.end_leases(backend, &queue, ack, Action::Ack).await;
             if results.iter().any(Result::is_err) {
                 return Ok(Pulled::AckFailed(results));
             }
         }
         let wait =
             request.deadline.map_or(wait, |deadline| wait.min(deadline.saturating_duration_since(Instant::now())));
-        let pull = Pull { max, max_bytes: request.max_bytes, wait, visibility };
+        let pull = Pull { max, max_bytes: request.max_bytes, wait, visibility, tenant: self.tenant() };
         match backend.consumers.pull(&queue, pull).await {
             Err(error) if !ack.is_empty() => Ok(Pulled::OnlyAcked(error)),
-            result => result.map(Pulled::Messages),
+            result => result.inspect(|leases| self.trace_leases(&queue, began, leases)).map(Pulled::Messages),
         }
     }
 
     /// One result for each receipt, in order.
     pub async fn settle(&self, broker: &str, queue: &str, receipts: &[String], how: Settle) -> Result<Vec<Settled>> {
         let (backend, queue) = (self.backend(broker)?, queue_name(queue)?);
+        // Settling is never held to a rate: it is what frees the gateway.
+        self.require(Right::Consume, backend, Target::Queue(&queue))?;
         self.check_count("receipts", receipts.len())?;
         let action = match how {
             Settle::Ack => Action::Ack,
@@ -74,17 +80,18 @@ impl Gateway {
             Settle::Release => Action::Release,
             Settle::Reject { reason } => Action::Reject { reason: Death::shorten(&reason).into() },
         };
-        Ok(backend.settle(&queue, receipts, action).await)
+        Ok(self.end_leases(backend, &queue, receipts, action).await)
     }
 
-    /// `request.max` is the window. Returns the first leases too.
+    /// `request.max` is the window. It pulls only when it is polled, so a client that stops reading stops leasing.
     pub async fn subscribe(
         &self,
         broker: &str,
         queue: &str,
         request: PullRequest,
-    ) -> Result<(Subscription, Vec<Leased>)> {
-        let (backend, queue) = (self.backend(broker)?, queue_name(queue)?);
+    ) -> Result<impl Stream<Item = Result<Vec<Leased>>> + use<>> {
+        let queue = queue_name(queue)?;
+        let backend = self.enter_queue(Right::Consume, broker, &queue)?;
         let window = request.max.map_or(self.limits.leases.min(DEFAULT_OUTSTANDING), |max| max as usize);
         if window > self.limits.leases {
             return Err(Error::invalid(format!(
@@ -93,29 +100,52 @@ impl Gateway {
             )));
         }
         let visibility = backend.visibility(&queue, request.visibility)?;
-        let pull = Pull { max: self.limits.batch, max_bytes: request.max_bytes, wait: Duration::ZERO, visibility };
-        Subscription::start(backend.consumers.clone(), queue, pull, window).await
+        let (max, max_bytes) = (self.limits.batch, request.max_bytes);
+        let pull = Pull { max, max_bytes, wait: Duration::ZERO, visibility, tenant: self.tenant() };
+        let (subscription, first) = Subscription::start(backend.consumers.clone(), queue.clone(), pull, window).await?;
+        let next = async |(client, subscription): (Self, Subscription)| {
+            let leases = tokio::select! { biased; error = client.revoked() => Err(error), leases = subscription.next() => leases }?;
+            Ok(Some((leases, (client, subscription))))
+        };
+        let (rest, client) = (stream::try_unfold((self.clone(), subscription), next), self.clone());
+        let batches = stream::iter((!first.is_empty()).then_some(Ok(first))).chain(rest);
+        Ok(batches.inspect_ok(move |leases| client.trace_leases(&queue, SystemTime::now(), leases)))
+    }
+
+    fn trace_leases(&self, queue: &QueueName, began: SystemTime, leases: &[Leased]) {
+        if let Some(trace) = self.trace().filter(|_| !leases.is_empty()) {
+            trace.received(queue, began, leases.iter().map(|lease| &lease.message.properties.headers));
+        }
+    }
+
+    async fn end_leases(
+        &self,
+        backend: &Backend,
+        queue: &QueueName,
+        receipts: &[String],
+        action: Action,
+    ) -> Vec<Settled> {
+        let span = self.trace().and_then(|trace| trace.settling(action.name(), queue));
+        let parsed: Vec<Result<Receipt>> =
+            receipts.iter().map(|receipt| Receipt::parse(receipt, self.tenant())).collect();
+        let valid = parsed.iter().flatten().copied().collect();
+        let mut answers = backend.consumers.settle(queue, valid, action).await.into_iter();
+        let answer = |receipt: Result<_>| receipt.and_then(|_| answers.next().expect("one result for each receipt"));
+        let results: Vec<Settled> = parsed.into_iter().map(answer).collect();
+        span.into_iter()
+            .for_each(|span| span.end_batch(results.len(), results.iter().find_map(|it| it.as_ref().err())));
+        results
     }
 }
 
 impl Backend {
     fn visibility(&self, queue: &QueueName, asked: Option<Duration>) -> Result<Duration> {
         match asked {
-            None => Ok(self.broker.topology().policy(queue).visibility),
+            None => Ok(self.broker.policy(queue).visibility),
             Some(asked) if asked < Duration::from_millis(1) => {
                 Err(Error::invalid("visibility: it must be at least 1ms"))
             }
             Some(asked) => Ok(asked),
         }
-    }
-
-    async fn settle(&self, queue: &QueueName, receipts: &[String], action: Action) -> Vec<Settled> {
-        let parsed: Vec<Result<Receipt>> = receipts.iter().map(|receipt| receipt.parse()).collect();
-        let valid = parsed.iter().flatten().copied().collect();
-        let mut results = self.consumers.settle(queue, valid, action).await.into_iter();
-        parsed
-            .into_iter()
-            .map(|receipt| receipt.and_then(|_| results.next().expect("one result for each receipt")))
-            .collect()
     }
 }

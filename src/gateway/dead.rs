@@ -1,7 +1,8 @@
 //! Dead letters.
 
-use super::{Extent, Gateway, Paging, Selection, topology::inspectable_queue};
+use super::{Client, Extent, Paging, Selection, topology::inspectable_queue};
 use crate::{
+    config::Right,
     consume::{DeadFilter, Page, Removal},
     error::Result,
 };
@@ -9,7 +10,7 @@ use crate::{
 /// The usual filter, and a cause of death.
 pub type DeadSelection = (Selection, Option<String>);
 
-impl Gateway {
+impl Client {
     pub async fn dead_letters(
         &self,
         broker: &str,
@@ -17,10 +18,11 @@ impl Gateway {
         which: DeadSelection,
         paging: Paging<'_>,
     ) -> Result<Page> {
+        let queue = inspectable_queue(queue)?;
+        let dead_letters = &self.enter_queue(Right::Inspect, broker, &queue)?.dead_letters;
         let max = self.page_size(&paging)?;
         let cursor = Some(paging.cursor).filter(|cursor| !cursor.is_empty()).map(str::parse).transpose()?;
-        let dead_letters = &self.backend(broker)?.dead_letters;
-        dead_letters.list(inspectable_queue(queue)?, self.dead_filter(which)?, cursor, max, paging.max_bytes).await
+        dead_letters.list(queue, self.dead_filter(which)?, cursor, max, paging.max_bytes).await
     }
 
     pub async fn remove_dead_letters(
@@ -31,9 +33,19 @@ impl Gateway {
         extent: Extent,
         redrive: bool,
     ) -> Result<Removal> {
+        let queue = inspectable_queue(queue)?;
+        let backend = self.enter_queue(Right::Manage, broker, &queue)?;
         let max = extent.limit(which != DeadSelection::default())?;
         let filter = self.dead_filter(which)?;
-        self.backend(broker)?.dead_letters.remove(inspectable_queue(queue)?, filter, max, redrive).await
+        let mut audit = self.audit(if redrive { "redrive" } else { "discard" }, backend.broker.name(), &queue);
+        match backend.dead_letters.remove(queue, filter, max, redrive).await {
+            Ok(removal) => {
+                audit.reaches(removal.count);
+                let _ = audit.ends(removal.error.clone().map_or(Ok(()), Err));
+                Ok(removal)
+            }
+            failed => audit.ends(failed),
+        }
     }
 
     fn dead_filter(&self, (selection, cause): DeadSelection) -> Result<DeadFilter> {

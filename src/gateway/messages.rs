@@ -5,10 +5,12 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use tokio::time::Instant;
 
-use super::{Extent, Gateway, Paging, Selection};
+use super::{Client, Extent, Paging, Selection};
 use crate::{
+    access::{Keys, Target},
+    config::Right,
     error::{Code, Error, Result, quoted},
-    journal::{Change, Found, Page, State, Status},
+    journal::{Change, Facts, Found, Page, State, Status},
     message::{Filter, MessageId, passes},
 };
 
@@ -33,6 +35,12 @@ struct Sieve {
     filter: Filter,
 }
 
+impl Search {
+    pub fn is_filtered(&self) -> bool {
+        self.queue.is_some() || self.exchange.is_some() || self.selection != Selection::default()
+    }
+}
+
 impl Sieve {
     fn admits(&self, Found { status: Status { id, facts, .. }, message }: &Found) -> bool {
         passes(&self.broker, Some(&facts.broker))
@@ -51,10 +59,28 @@ fn listable(state: &str) -> Result<State> {
     named.ok_or_else(|| Error::invalid(format!("state: expected pending, parked or overdue, not {}", quoted(state))))
 }
 
-impl Gateway {
+impl Client {
     pub async fn message(&self, broker: &str, id: &str) -> Result<Found> {
+        self.enter_somewhere(&[Right::Inspect, Right::Publish])?;
+        self.find(Right::Inspect, broker, id).await
+    }
+
+    /// A token may also look at what it published, while it may still publish there.
+    fn may_touch(&self, right: Right, facts: &Facts) -> bool {
+        let target = match &facts.queue {
+            Some(queue) => Target::Queue(queue),
+            None => Target::Exchange(facts.exchange.as_deref().unwrap_or_default(), Keys::One(&facts.routing_key)),
+        };
+        let (token, own) = (self.token(), right == Right::Inspect && facts.owner == *self.token().name);
+        token.may(right, &facts.broker, target) || (own && token.may(Right::Publish, &facts.broker, target))
+    }
+
+    async fn find(&self, right: Right, broker: &str, id: &str) -> Result<Found> {
         let (broker, id) = (self.named_broker(broker)?, id.parse().map_err(|error: Error| error.at("id"))?);
         let found = self.journal.find(id).await?.filter(|found| passes(&broker, Some(&found.status.facts.broker)));
+        if found.as_ref().is_some_and(|found| !self.may_touch(right, &found.status.facts)) {
+            return Err(self.token().forbidden(format_args!("{} the destination of message {id}", right.name())));
+        }
         found.ok_or_else(|| {
             Code::MessageNotFound.with(format!(
                 "there is no record of message {id}; one is kept, for journal.retention, only if the message had a key, \
@@ -65,6 +91,7 @@ impl Gateway {
 
     /// In the order of acceptance.
     pub async fn messages(&self, search: Search, paging: Paging<'_>) -> Result<Page<Found>> {
+        self.enter_somewhere(&[Right::Inspect, Right::Publish])?;
         let state = listable(search.state.as_deref().unwrap_or_default())?;
         let (sieve, max, give_up) = (self.sieve(search)?, self.page_size(&paging)?, Instant::now() + SEARCH_FOR);
         let mut next = Some(match paging.cursor {
@@ -75,7 +102,9 @@ impl Gateway {
         while let Some(first) = next.filter(|_| Instant::now() < give_up) {
             let page = self.journal.list(state, first).await?;
             next = page.next;
-            for found in page.items.into_iter().filter(|found| sieve.admits(found)) {
+            for found in
+                page.items.into_iter().filter(|it| self.may_touch(Right::Inspect, &it.status.facts) && sieve.admits(it))
+            {
                 bytes += 2048 + found.status.facts.weight.saturating_sub(found.status.facts.body_bytes) as usize;
                 if items.len() == max || (bytes > paging.max_bytes && !items.is_empty()) {
                     return Ok(Page { items, next: Some(found.status.id) });
@@ -87,48 +116,48 @@ impl Gateway {
     }
 
     pub async fn retry_message(&self, broker: &str, id: &str) -> Result<Status> {
-        let Status { id, facts, .. } = self.message(broker, id).await?.status;
+        self.enter_somewhere(&[Right::Manage])?;
+        let Status { id, facts, .. } = self.find(Right::Manage, broker, id).await?.status;
         self.backend(&facts.broker)?;
-        let status = self.journal.change(id, Change::Retried).await?;
-        tracing::info!(%id, "message retried");
-        Ok(status)
+        let audit = self.audit("retry", &facts.broker, format_args!("message {id}"));
+        audit.ends(self.journal.change(id, Change::Retried).await)
     }
 
     /// With no state, it is for those that are parked or overdue. Returns how many.
-    pub async fn retry_messages(&self, search: Search, mut extent: Extent) -> Result<usize> {
+    pub async fn retry_messages(&self, search: Search, extent: Extent) -> Result<usize> {
+        self.enter_somewhere(&[Right::Manage])?;
         let state = search.state.as_deref().map(listable).transpose()?;
-        let filtered = search.queue.is_some() || search.exchange.is_some() || search.selection != Selection::default();
-        extent.all |= state.is_some() && !filtered;
-        let (max, sieve, mut count) = (extent.limit(filtered)?, self.sieve(search)?, 0);
+        let (max, sieve, mut count) = (extent.limit(search.is_filtered())?, self.sieve(search)?, 0);
+        let mut audit = self.audit("retry", sieve.broker.as_deref().unwrap_or("*"), "the messages that match");
         for state in state.map_or(vec![State::Parked, State::Overdue], |state| vec![state]) {
             let mut next = Some(MessageId::MIN);
             while let Some(first) = next.filter(|_| count < max) {
                 let page = self.journal.list(state, first).await?;
-                let sendable =
-                    |found: &&Found| sieve.admits(found) && self.backends.contains_key(&found.status.facts.broker);
+                let sendable = |found: &&Found| {
+                    let facts = &found.status.facts;
+                    self.may_touch(Right::Manage, facts)
+                        && self.backends.contains_key(&facts.broker)
+                        && sieve.admits(found)
+                };
                 let chosen = page.items.iter().filter(sendable).take(max - count);
                 let retries: Vec<_> =
                     chosen.map(|found| self.journal.change(found.status.id, Change::Retried)).collect();
                 count += join_all(retries).await.iter().flatten().count();
+                audit.reaches(count);
                 next = page.next;
             }
         }
-        tracing::info!(count, "messages retried");
-        Ok(count)
+        audit.counts(Ok(count))
     }
 
     pub async fn cancel_message(&self, broker: &str, id: &str) -> Result<Status> {
-        let Status { id, facts, .. } = self.message(broker, id).await?.status;
-        let status = match self.backends.get(&facts.broker) {
+        self.enter_somewhere(&[Right::Manage])?;
+        let Status { id, facts, .. } = self.find(Right::Manage, broker, id).await?.status;
+        let audit = self.audit("cancel", &facts.broker, format_args!("message {id}"));
+        audit.ends(match self.backends.get(&facts.broker) {
             Some(backend) => backend.outbox.cancel(id).await,
             None => self.journal.change(id, Change::Cancelled).await,
-        }?;
-        tracing::info!(%id, "message cancelled");
-        Ok(status)
-    }
-
-    fn named_broker(&self, name: &str) -> Result<Option<String>> {
-        (!name.is_empty()).then(|| self.backend(name).map(|_| name.to_owned())).transpose()
+        })
     }
 
     fn sieve(&self, Search { broker, queue, exchange, selection, .. }: Search) -> Result<Sieve> {

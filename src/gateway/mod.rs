@@ -1,29 +1,40 @@
 //! The operations as callers see them. HTTP and gRPC only translate to and from these.
 
+mod client;
 mod consume;
 mod dead;
 mod messages;
 mod monitor;
 mod publish;
+mod routes;
 mod selection;
+mod status;
 mod topology;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use futures_util::future::join_all;
+use jiff::Timestamp;
 use parking_lot::Mutex;
-use tokio::{task::JoinHandle, time::timeout};
+use tokio::{
+    sync::watch,
+    task::JoinHandle,
+    time::{sleep, timeout},
+};
 use tokio_util::sync::CancellationToken;
 
+pub use client::{Arrival, Client};
 pub use consume::{PullRequest, Pulled, Settle};
 pub use dead::DeadSelection;
 pub use messages::Search;
 pub use monitor::Monitor;
 pub use publish::{PublishOptions, Publishing};
 pub use selection::{Extent, Paging, Selection};
+pub use status::Status;
 pub use topology::{LIST_NOTE, QueueState, exchange_name, queue_name};
 
 use crate::{
+    access::Access,
     broker::{Broker, Nodes},
     config::{Config, DEFAULT_BROKER, Limits},
     consume::{Budget, Consumers, DeadLetters},
@@ -31,17 +42,33 @@ use crate::{
     error::{Code, Error, Result, quoted},
     journal::{Journal, Tally},
     message::{QueueName, duration::show},
-    publish::{Admission, Outbox},
+    publish::Outbox,
+    quota::Meter,
+    telemetry::metrics::METRICS,
     tracking::Tracker,
 };
 
 /// How long handing leases back may take, after the grace period.
 const HAND_BACK: Duration = Duration::from_secs(5);
 
+/// The limits on what has yet to reach an operation, or has left one.
+pub struct Meters {
+    pub connections: Meter,
+    pub streams: Meter,
+    pub memory: Meter,
+}
+
 pub struct Gateway {
+    pub meters: Meters,
     limits: Limits,
+    access: watch::Sender<Access>,
     journal: Journal,
-    admission: Admission,
+    /// Messages in memory on their way to a verdict.
+    admission: Meter,
+    budget: Budget,
+    /// Those that are firing.
+    alerts: Mutex<Vec<status::Alert>>,
+    started_at: Timestamp,
     backends: BTreeMap<String, Backend>,
     draining: CancellationToken,
 }
@@ -53,14 +80,21 @@ struct Backend {
     dead_letters: DeadLetters,
     known: Mutex<topology::Known>,
     tracker: Tracker,
-    /// The queues that had dead letters when they were last counted.
-    dead_counts: Mutex<BTreeMap<QueueName, usize>>,
+    /// As last counted.
+    depths: Mutex<BTreeMap<QueueName, monitor::Depths>>,
     /// The tasks that move due messages and read tracking notes.
     tasks: Mutex<Vec<JoinHandle<()>>>,
 }
 
 impl Gateway {
-    pub fn start(config: &Config, nodes: BTreeMap<String, Nodes>, journal: Journal, recovered: &Tally) -> Self {
+    pub fn start(
+        config: &Config,
+        access: Access,
+        nodes: BTreeMap<String, Nodes>,
+        connections: usize,
+        journal: Journal,
+        recovered: &Tally,
+    ) -> Self {
         for (broker, counts) in recovered.brokers.iter().filter(|(_, counts)| counts.held() > 0) {
             let messages = counts.held();
             if nodes.contains_key(broker) {
@@ -74,7 +108,9 @@ impl Gateway {
             }
         }
         let (limits, draining) = (config.limits, CancellationToken::new());
-        let (admission, budget) = (Admission::new(limits.in_flight_size), Budget::new(&limits));
+        let admission =
+            Meter::bytes(limits.in_flight_size, Code::Overloaded, "of publishes in flight (limits.in_flight_size)");
+        let budget = Budget::new(&limits);
         let backend = |(name, nodes): (String, Nodes)| {
             let broker = Arc::new(Broker::start(&name, nodes, config));
             let counts = recovered.brokers.get(&name).copied().unwrap_or_default();
@@ -83,14 +119,49 @@ impl Gateway {
             let consumers = Consumers::new(broker.clone(), tracker.clone(), budget.clone(), limits, draining.clone());
             let dead_letters = DeadLetters::new(broker.clone(), draining.clone());
             let known = Mutex::new(topology::Known::new(broker.topology()));
-            let mut tasks = vec![delay::spawn(broker.clone(), config.publish, draining.clone())];
-            if broker.topology().tracks_any() || recovered.spare_bytes > 0 {
-                tasks.push(tracker.listen(draining.clone()));
-            }
-            let (tasks, dead_counts) = (Mutex::new(tasks), Mutex::default());
-            (name, Backend { broker, outbox, consumers, dead_letters, known, tracker, dead_counts, tasks })
+            let mover = delay::spawn(broker.clone(), tracker.clone(), config.publish, draining.clone());
+            let tasks = Mutex::new(vec![mover, tracker.listen(recovered.spare_bytes > 0, draining.clone())]);
+            // Configured queues get their labels first, and every counter that an alert may watch starts at 0.
+            broker.topology().queues.keys().for_each(|queue| drop(METRICS.queue(&name, queue)));
+            ["confirmed", "pending"].into_iter().for_each(|outcome| drop(METRICS.publishes(&name, outcome)));
+            let depths = Mutex::default();
+            (name, Backend { broker, outbox, consumers, dead_letters, known, tracker, depths, tasks })
         };
-        Self { backends: nodes.into_iter().map(backend).collect(), limits, journal, admission, draining }
+        Self {
+            backends: nodes.into_iter().map(backend).collect(),
+            meters: Meters {
+                connections: Meter::count(connections, Code::Overloaded, "connections (limits.connections)"),
+                streams: Meter::count(limits.streams, Code::Overloaded, "requests in progress (limits.streams)"),
+                memory: Meter::bytes(
+                    limits.request_memory,
+                    Code::Overloaded,
+                    "of request memory (limits.request_memory)",
+                ),
+            },
+            access: watch::Sender::new(access),
+            alerts: Mutex::default(),
+            started_at: Timestamp::now(),
+            limits,
+            journal,
+            admission,
+            budget,
+            draining,
+        }
+    }
+
+    pub fn has_tokens(&self) -> bool {
+        self.access.borrow().has_tokens()
+    }
+
+    pub fn has_public_metrics(&self) -> bool {
+        self.access.borrow().nobody().monitor
+    }
+
+    pub fn reload(&self, config: &Config, access: Access, nodes: &BTreeMap<String, Nodes>) {
+        self.access.send_replace(access);
+        for (name, backend) in &self.backends {
+            nodes.get(name).inspect(|nodes| backend.broker.reload(config, nodes));
+        }
     }
 
     pub fn limits(&self) -> &Limits {
@@ -102,12 +173,6 @@ impl Gateway {
         self.draining.cancelled().await;
     }
 
-    /// Ready means started and not draining. With a broker named, it also means that its links and topology are up.
-    pub fn ready(&self, broker: Option<&str>) -> Result<()> {
-        self.admitting()?;
-        broker.map_or(Ok(()), |name| self.backend(name)?.broker.check())
-    }
-
     /// The ordered shutdown. Settling goes on until the leases are handed back.
     pub async fn shut_down(&self, grace: Duration) {
         self.draining.cancel();
@@ -115,7 +180,9 @@ impl Gateway {
         let in_flight = async {
             join_all(outboxes().map(Outbox::drain)).await;
             // What was still being journalled then has been sent since.
-            self.admission.idle().await;
+            while self.admission.used() > 0 {
+                sleep(Duration::from_millis(5)).await;
+            }
             join_all(outboxes().map(Outbox::drain)).await;
         };
         if timeout(grace, in_flight).await.is_err() {
@@ -140,12 +207,17 @@ impl Gateway {
         })
     }
 
+    /// For an operation that covers every broker unless one is named.
+    fn named_broker(&self, name: &str) -> Result<Option<String>> {
+        (!name.is_empty()).then(|| self.backend(name).map(|_| name.to_owned())).transpose()
+    }
+
     /// Asking for too many is a wrong field, not a request that is too large.
     fn check_max(&self, max: usize) -> Result<()> {
         self.check_count("max", max).map_err(|error| Error::invalid(error.detail))
     }
 
-    fn check_count(&self, field: &str, count: usize) -> Result<()> {
+    pub fn check_count(&self, field: &str, count: usize) -> Result<()> {
         match count {
             0 => Err(Error::invalid(format!("{field}: give at least 1"))),
             _ if count > self.limits.batch => Err(Code::TooLarge

@@ -9,8 +9,9 @@ use std::{
 use bytesize::ByteSize;
 use tokio::time::{sleep, timeout};
 
-use super::Gateway;
+use super::{Gateway, status::Alert};
 use crate::{
+    broker::if_present,
     config::Config,
     journal::{State, Usage},
     message::{QueueName, duration::show},
@@ -23,7 +24,16 @@ use crate::{
 const LOOK_EVERY: Duration = Duration::from_millis(500);
 const COUNT_EVERY: Duration = Duration::from_secs(2);
 /// Between two counts, so that thousands of queues cost the broker little.
-const COUNT_GAP: Duration = Duration::from_millis(20);
+const COUNT_GAP: Duration = Duration::from_millis(10);
+
+/// Asking for a queue that is missing closes a channel, and leaves an error in the broker's log.
+const MISSING_FOR: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Copy, Default)]
+pub struct Depths {
+    pub ready: usize,
+    pub dead: usize,
+}
 
 type Holding = BTreeMap<Subject, Condition>;
 
@@ -32,8 +42,6 @@ pub struct Monitor {
     alerts: Alerts,
     link_after: Duration,
     dead_letters: usize,
-    max_size: ByteSize,
-    spare_size: ByteSize,
     troubled_since: HashMap<String, Instant>,
     troubles_seen: HashMap<(String, State), u64>,
 }
@@ -45,13 +53,11 @@ impl Monitor {
             alerts,
             link_after: config.alerts.link_after,
             dead_letters: config.alerts.dead_letters,
-            max_size: config.journal.max_size,
-            spare_size: config.journal.spare_size,
             troubled_since: HashMap::new(),
             troubles_seen: HashMap::new(),
         };
         for name in gateway.backends.keys() {
-            spawn_vital(count_dead_letters(gateway.clone(), name.clone()));
+            spawn_vital(count_queues(gateway.clone(), name.clone()));
         }
         spawn_vital(monitor.run());
     }
@@ -65,6 +71,8 @@ impl Monitor {
             self.room(&usage, &mut holding);
             self.brokers(now, &mut holding);
             self.alerts.review(&holding, now);
+            let alerts = holding.into_iter().map(|((alert, subject), it)| Alert { alert, subject, detail: it.detail });
+            *self.gateway.alerts.lock() = alerts.collect();
             sleep(LOOK_EVERY).await;
         }
     }
@@ -77,8 +85,9 @@ impl Monitor {
                 let events = trouble.map_or(0, |trouble| trouble.count);
                 // One that was sent again at once is in no count, and still alerts.
                 if self.troubles_seen.insert(key, events).unwrap_or(0) < events || count > 0 {
-                    let latest =
-                        trouble.map(|trouble| format!("; the latest was {}", trouble.latest)).unwrap_or_default();
+                    let latest = trouble
+                        .map(|trouble| format!(", {events} since the start; the latest was {}", trouble.latest))
+                        .unwrap_or_default();
                     let detail = format!("{count} {state} now{latest}; see GET /v1/messages?state={state}");
                     holding.insert((state.name(), format!("broker {broker:?}")), Condition { detail, events });
                 }
@@ -86,13 +95,13 @@ impl Monitor {
         }
     }
 
-    fn room(&self, Usage { tally, free, floor, .. }: &Usage, holding: &mut Holding) {
+    fn room(&self, Usage { tally, rules, free, floor, .. }: &Usage, holding: &mut Holding) {
         let mut hold =
             |alert, setting: &str, detail| holding.insert((alert, setting.into()), Condition { detail, events: 0 });
         let nearly = |used: u64, limit: u64| used >= limit - limit / 5;
         for (setting, used, limit) in [
-            ("journal.max_size", tally.bytes(), self.max_size),
-            ("journal.spare_size", tally.spare_bytes, self.spare_size),
+            ("journal.max_size", tally.bytes(), rules.max_size),
+            ("journal.spare_size", tally.spare_bytes, rules.spare_size),
         ] {
             if nearly(used, limit.as_u64()) {
                 hold("journal-full", setting, format!("{} of {limit} is in use", ByteSize(used)));
@@ -122,7 +131,9 @@ impl Monitor {
                     }
                 }
             }
-            for (queue, count) in backend.dead_counts.lock().iter().filter(|(_, count)| **count > self.dead_letters) {
+            for (queue, Depths { dead: count, .. }) in
+                backend.depths.lock().iter().filter(|(_, it)| it.dead > self.dead_letters)
+            {
                 let detail =
                     format!("{count} dead letters; the threshold is {} (alerts.dead_letters)", self.dead_letters);
                 holding.insert(("dead-letters", format!("{queue} of {subject}")), Condition { detail, events: 0 });
@@ -132,16 +143,31 @@ impl Monitor {
 }
 
 /// A queue stays watched while it has dead letters. A count that fails leaves the last one standing.
-async fn count_dead_letters(gateway: Arc<Gateway>, name: String) {
-    let backend = &gateway.backends[&name];
+async fn count_queues(gateway: Arc<Gateway>, name: String) {
+    let (backend, mut missing) = (&gateway.backends[&name], HashMap::<(QueueName, bool), Instant>::new());
     while gateway.draining.run_until_cancelled(sleep(COUNT_EVERY)).await.is_some() {
         let mut queues = backend.known_queues();
-        queues.extend(backend.dead_counts.lock().keys().cloned().chain([QueueName::due()]));
-        for queue in queues {
-            match timeout(COUNT_EVERY, backend.dead_letters.settled_count(&queue)).await {
-                Ok(Some(0)) => drop(backend.dead_counts.lock().remove(&queue)),
-                Ok(Some(count)) => drop(backend.dead_counts.lock().insert(queue, count)),
-                _ => {}
+        backend
+            .depths
+            .lock()
+            .retain(|queue, depths| depths.dead > 0 || queues.contains(queue) || *queue == QueueName::due());
+        queues.extend(backend.depths.lock().keys().cloned().chain([QueueName::due()]));
+        missing.retain(|_, since| since.elapsed() < MISSING_FOR);
+        for key @ (queue, dead) in
+            queues.into_iter().flat_map(|queue| [(queue.clone(), false), (queue, true)]).collect::<Vec<_>>().iter()
+        {
+            if missing.contains_key(key) {
+                continue;
+            }
+            let count = match dead {
+                true => timeout(COUNT_EVERY, backend.dead_letters.settled_count(queue)).await.ok().flatten(),
+                false => if_present(backend.broker.manager().depth(queue).await.map(|depth| depth.ready)).ok(),
+            };
+            if let Some(count) = count.filter(|_| backend.broker.trouble().is_none_or(|(blocked, _)| blocked)) {
+                missing.extend(count.is_none().then(|| (key.clone(), Instant::now())));
+                let mut all = backend.depths.lock();
+                let depths = all.entry(queue.clone()).or_default();
+                *if *dead { &mut depths.dead } else { &mut depths.ready } = count.unwrap_or(0);
             }
             sleep(COUNT_GAP).await;
         }

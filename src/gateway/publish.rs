@@ -1,13 +1,16 @@
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use tokio::time::{Instant, timeout_at};
 
-use super::{Backend, Gateway, at_most};
+use super::{Backend, Client, at_most};
 use crate::{
+    access::{Keys, Target},
+    config::Right,
     error::{Code, Error, Result},
     message::{Destination, Draft, Message, idempotency_key},
     publish::{Submission, Verdict},
+    telemetry::{metrics::METRICS, traces::Span},
 };
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -29,6 +32,9 @@ pub struct PublishOptions {
 pub struct Publishing {
     submission: Submission,
     deadline: Instant,
+    broker: Arc<str>,
+    /// One for each message, or none.
+    spans: Vec<Span>,
 }
 
 impl PublishOptions {
@@ -37,9 +43,24 @@ impl PublishOptions {
     }
 }
 
+fn outcome(verdict: &Verdict) -> &'static str {
+    match (&verdict.error, verdict.kept) {
+        (Some(error), _) => error.code.name(),
+        (None, Some(kept)) if kept.duplicate => "duplicate",
+        (None, _) => verdict.state(),
+    }
+}
+
 impl Publishing {
     pub async fn all(self) -> Vec<Verdict> {
-        self.submission.verdicts(self.deadline).await
+        let verdicts = self.submission.verdicts(self.deadline).await;
+        for alike in verdicts.chunk_by(|one, other| outcome(one) == outcome(other)) {
+            METRICS.publishes(&self.broker, outcome(&alike[0])).inc_by(alike.len() as u64);
+        }
+        for (span, verdict) in self.spans.into_iter().zip(&verdicts) {
+            span.end_send(verdict.kept.map(|kept| kept.id), verdict.error.as_ref());
+        }
+        verdicts
     }
 
     /// For a single message.
@@ -48,13 +69,13 @@ impl Publishing {
     }
 }
 
-impl Gateway {
+impl Client {
     pub fn default_timeout(&self) -> Duration {
         DEFAULT_TIMEOUT.min(self.limits.timeout)
     }
 
     pub async fn publish(&self, draft: Draft, options: &PublishOptions) -> Result<Publishing> {
-        let mut message = draft.validate(self.limits.message(), Timestamp::now())?;
+        let mut message = self.accept(draft, self.backend(&options.broker)?, Timestamp::now())?;
         if let Some(key) = options.key()?
             && *message.properties.idempotency_key.get_or_insert_with(|| key.clone()) != key
         {
@@ -70,11 +91,12 @@ impl Gateway {
         options: &PublishOptions,
     ) -> Result<Publishing> {
         self.check_count("messages", drafts.len())?;
+        let backend = self.backend(&options.broker)?;
         // Headers that a request shares among its messages can make it far larger in memory than on the wire.
         let (now, mut room) = (Timestamp::now(), 2 * self.limits.request.as_u64() as usize + 1024 * drafts.len());
         let (mut messages, key) = (Vec::with_capacity(drafts.len()), options.key()?);
         for (index, draft) in drafts.enumerate() {
-            let message = draft.and_then(|draft| draft.validate(self.limits.message(), now));
+            let message = draft.and_then(|draft| self.accept(draft, backend, now));
             let mut message = message.map_err(|error| error.at(format_args!("messages[{index}]")))?;
             room = room.checked_sub(message.weight()).ok_or_else(|| {
                 Code::TooLarge.with(
@@ -89,7 +111,17 @@ impl Gateway {
         self.submit(messages, options).await
     }
 
-    async fn submit(&self, messages: Vec<Message>, options: &PublishOptions) -> Result<Publishing> {
+    fn accept(&self, draft: Draft, backend: &Backend, now: Timestamp) -> Result<Message> {
+        let message = draft.validate(self.limits.message(), now)?;
+        let (target, tracking) = match &message.destination {
+            Destination::Queue(queue) => (Target::Queue(queue), backend.broker.policy(queue).tracking()),
+            Destination::Exchange(exchange) => (Target::Exchange(exchange, Keys::One(&message.routing_key)), None),
+        };
+        self.require(Right::Publish, backend, target)?;
+        Ok(Message { owner: self.token().name.clone(), tracking, ..message })
+    }
+
+    async fn submit(&self, mut messages: Vec<Message>, options: &PublishOptions) -> Result<Publishing> {
         let backend = self.backend(&options.broker)?;
         let timeout = match (options.timeout, options.deadline) {
             (Some(timeout), _) => at_most("timeout", timeout, self.limits.timeout)?,
@@ -99,17 +131,19 @@ impl Gateway {
         let deadline = Instant::now() + timeout;
         let deadline = options.deadline.map_or(deadline, |given| given.min(deadline));
 
-        let missing = backend.missing_destinations(&messages, deadline).await;
-        let prepare = |mut message: Message| {
-            if let Destination::Queue(queue) = &message.destination {
-                message.tracking = backend.broker.topology().policy(queue).tracking();
-            }
-            let barred = message.deliver_at.and(missing.get(&message.destination)).cloned();
+        // A key is looked up before any limit applies, so the journal makes these refusals.
+        let too_fast = self.token().spend(messages.len()).err();
+        let missing =
+            if too_fast.is_some() { BTreeMap::new() } else { backend.missing_destinations(&messages, deadline).await };
+        self.admitting()?;
+        let spans = messages.iter_mut().filter_map(Span::sending).collect();
+        let with_bar = |message: Message| {
+            let barred = too_fast.as_ref().or(message.deliver_at.and(missing.get(&message.destination))).cloned();
             (message, barred)
         };
-        self.admitting()?;
-        let submission = backend.outbox.submit(messages.into_iter().map(prepare).collect(), !options.respond_async)?;
-        Ok(Publishing { submission, deadline })
+        let messages = messages.into_iter().map(with_bar).collect();
+        let submission = backend.outbox.submit(messages, self.tenant(), !options.respond_async);
+        Ok(Publishing { submission, deadline, broker: backend.broker.name().clone(), spans })
     }
 }
 

@@ -2,10 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Backend, Gateway};
+use super::{Backend, Client};
 use crate::{
+    access::{Keys, Target},
     broker::if_present,
-    config::{Binding, ConfigError, Exchange, Queue, QueuePolicy, Topology},
+    config::{Binding, ConfigError, Exchange, Queue, QueuePolicy, Right, Topology},
     error::{Error, Result},
     message::{ExchangeName, QueueName, check_table, check_text},
 };
@@ -43,6 +44,10 @@ impl Known {
     }
 }
 
+fn ends(binding: &Binding) -> [Target<'_>; 2] {
+    [Target::Exchange(&binding.exchange, Keys::One(&binding.routing_key)), Target::Queue(&binding.queue)]
+}
+
 fn invalid(error: ConfigError) -> Error {
     Error::invalid(error.0)
 }
@@ -59,10 +64,16 @@ pub fn exchange_name(name: &str) -> Result<ExchangeName> {
     ExchangeName::new(name).map_err(|error| error.at("exchange"))
 }
 
-impl Gateway {
+impl Client {
+    /// A list shows what the token may inspect.
+    fn lister(&self, broker: &str) -> Result<&Backend> {
+        self.enter_somewhere(&[Right::Inspect]).and_then(|()| self.backend(broker))
+    }
+
     pub async fn queues(&self, broker: &str) -> Result<Vec<QueueState>> {
-        let backend = self.backend(broker)?;
-        let names = backend.known_queues();
+        let backend = self.lister(broker)?;
+        let mut names = backend.known_queues();
+        names.retain(|name| self.may(Right::Inspect, backend, Target::Queue(name)));
         let mut queues = Vec::with_capacity(names.len());
         for name in names {
             queues.push(if_present(backend.queue_state(&name).await)?.unwrap_or_else(|| backend.absent_queue(&name)));
@@ -71,12 +82,14 @@ impl Gateway {
     }
 
     pub async fn queue(&self, broker: &str, name: &str) -> Result<QueueState> {
-        self.backend(broker)?.queue_state(&inspectable_queue(name)?).await
+        let name = inspectable_queue(name)?;
+        self.enter_queue(Right::Inspect, broker, &name)?.queue_state(&name).await
     }
 
     /// Also says whether it is new.
     pub async fn declare_queue(&self, broker: &str, queue: Queue) -> Result<(QueueState, bool)> {
-        let backend = self.backend(broker)?;
+        let backend = self.enter_queue(Right::Manage, broker, &queue.name)?;
+        self.check_dead_lettering(backend, &queue)?;
         queue.check().map_err(invalid)?;
         check_table(&queue.arguments).map_err(|error| error.at("arguments"))?;
         let created = if_present(backend.broker.manager().depth(&queue.name).await)?.is_none();
@@ -91,10 +104,10 @@ impl Gateway {
 
     /// Returns how many ready messages went with it.
     pub async fn delete_queue(&self, broker: &str, name: &str) -> Result<usize> {
-        let (backend, name) = (self.backend(broker)?, queue_name(name)?);
-        let manager = backend.broker.manager();
-        let count = manager.delete_queue(&name).await?;
-        tracing::info!(queue = &*name, count, "queue deleted");
+        let name = queue_name(name)?;
+        let backend = self.enter_queue(Right::Manage, broker, &name)?;
+        let audit = self.audit("delete", backend.broker.name(), &name);
+        let count = audit.counts(backend.broker.manager().delete_queue(&name).await)?;
         backend.consumers.emptied(&name, true).await;
         {
             let mut known = backend.known.lock();
@@ -106,20 +119,24 @@ impl Gateway {
     }
 
     pub async fn purge_queue(&self, broker: &str, name: &str) -> Result<usize> {
-        let (backend, name) = (self.backend(broker)?, queue_name(name)?);
-        let count = backend.broker.manager().purge(&name).await?;
-        tracing::info!(queue = &*name, count, "queue purged");
+        let name = queue_name(name)?;
+        let backend = self.enter_queue(Right::Manage, broker, &name)?;
+        let audit = self.audit("purge", backend.broker.name(), &name);
+        let count = audit.counts(backend.broker.manager().purge(&name).await)?;
         backend.consumers.emptied(&name, false).await;
         Ok(count)
     }
 
     pub fn exchanges(&self, broker: &str) -> Result<Vec<Exchange>> {
-        Ok(self.backend(broker)?.known.lock().exchanges.values().cloned().collect())
+        let backend = self.lister(broker)?;
+        let visible = |it: &&Exchange| self.may(Right::Inspect, backend, Target::Exchange(&it.name, Keys::None));
+        Ok(backend.known.lock().exchanges.values().filter(visible).cloned().collect())
     }
 
     /// The type is empty for an exchange that the gateway did not declare, because AMQP does not reveal it.
     pub async fn exchange(&self, broker: &str, name: &str) -> Result<Exchange> {
-        let (backend, name) = (self.backend(broker)?, exchange_name(name)?);
+        let name = exchange_name(name)?;
+        let backend = self.enter(Right::Inspect, broker, Target::Exchange(&name, Keys::None))?;
         backend.broker.manager().find_exchange(&name).await?;
         let known = backend.known.lock().exchanges.get(&name).cloned();
         Ok(known.unwrap_or_else(|| Exchange::new(name, Some(""), None, BTreeMap::new())))
@@ -127,7 +144,8 @@ impl Gateway {
 
     /// Returns whether it is new.
     pub async fn declare_exchange(&self, broker: &str, exchange: &Exchange) -> Result<bool> {
-        let backend = self.backend(broker)?;
+        let backend = self.enter(Right::Manage, broker, Target::Exchange(&exchange.name, Keys::All))?;
+        self.check_forwarding(backend, exchange)?;
         exchange.check().map_err(invalid)?;
         check_table(&exchange.arguments).map_err(|error| error.at("arguments"))?;
         let created = if_present(backend.broker.manager().find_exchange(&exchange.name).await)?.is_none();
@@ -140,9 +158,10 @@ impl Gateway {
     }
 
     pub async fn delete_exchange(&self, broker: &str, name: &str) -> Result<()> {
-        let (backend, name) = (self.backend(broker)?, exchange_name(name)?);
-        backend.broker.manager().delete_exchange(&name).await?;
-        tracing::info!(exchange = &*name, "exchange deleted");
+        let name = exchange_name(name)?;
+        let backend = self.enter(Right::Manage, broker, Target::Exchange(&name, Keys::All))?;
+        let audit = self.audit("delete", backend.broker.name(), &name);
+        audit.ends(backend.broker.manager().delete_exchange(&name).await)?;
         let mut known = backend.known.lock();
         known.exchanges.remove(&name);
         known.bindings.retain(|binding| binding.exchange != name);
@@ -150,16 +169,25 @@ impl Gateway {
     }
 
     pub fn bindings(&self, broker: &str) -> Result<Vec<Binding>> {
-        Ok(self.backend(broker)?.known.lock().bindings.clone())
+        let backend = self.lister(broker)?;
+        let visible = |it: &&Binding| ends(it).into_iter().all(|end| self.may(Right::Inspect, backend, end));
+        Ok(backend.known.lock().bindings.iter().filter(visible).cloned().collect())
     }
 
     /// Makes the binding, or with `bound` false removes it.
     pub async fn set_binding(&self, broker: &str, binding: &Binding, bound: bool) -> Result<()> {
-        let backend = self.backend(broker)?;
+        let [exchange, queue] = ends(binding);
+        let backend = self.enter(Right::Manage, broker, exchange)?;
+        self.require(Right::Manage, backend, queue)?;
         check_text(&binding.routing_key).map_err(|error| error.at("routing_key"))?;
         check_table(&binding.arguments).map_err(|error| error.at("arguments"))?;
         let manager = backend.broker.manager();
-        if bound { manager.bind(binding).await } else { manager.unbind(binding).await }?;
+        if bound {
+            manager.bind(binding).await?;
+        } else {
+            let audit = self.audit("unbind", backend.broker.name(), format_args!("{queue} from {exchange}"));
+            audit.ends(manager.unbind(binding).await)?;
+        }
         let mut known = backend.known.lock();
         known.bindings.retain(|other| !other.same_as(binding));
         if bound && known.bindings.len() < MAX_KNOWN {
@@ -178,7 +206,7 @@ impl Backend {
 
     fn absent_queue(&self, name: &QueueName) -> QueueState {
         let (topology, name) = (self.broker.topology(), name.clone());
-        let (configured, policy) = (topology.queues.contains_key(&name), topology.policy(&name));
+        let (configured, policy) = (topology.queues.contains_key(&name), self.broker.policy(&name));
         QueueState { name, configured, exists: false, ready: 0, leased: 0, dead: 0, consumers: 0, policy }
     }
 

@@ -1,6 +1,6 @@
 //! sled, and the upkeep that keeps its memory and files small.
 
-use std::{io, mem, path::Path, thread};
+use std::{io, mem, path::Path, thread, time::Instant};
 
 use bytesize::MIB;
 
@@ -11,6 +11,7 @@ use super::{
     store::read_tally,
     watchdog::Pulse,
 };
+use crate::telemetry::metrics::METRICS;
 
 /// Part of the disk format.
 const FANOUT: usize = 64;
@@ -44,8 +45,13 @@ pub struct Database {
 }
 
 impl Trees {
-    pub fn open(path: &Path) -> io::Result<Self> {
-        let config = sled::Config::new().path(path).flush_every_ms(None).cache_capacity_bytes(CACHE_BYTES);
+    /// A flush also moves leaves to compact the files, and hangs on one that is damaged.
+    pub fn open_for_reading(path: &Path) -> io::Result<Self> {
+        Self::open(path, sled::Config { target_heap_file_fill_ratio: 0.0, ..sled::Config::new() })
+    }
+
+    fn open(path: &Path, config: sled::Config) -> io::Result<Self> {
+        let config = config.path(path).flush_every_ms(None).cache_capacity_bytes(CACHE_BYTES);
         let open = || {
             let db: sled::Db<FANOUT> = config.zstd_compression_level(-7).open()?;
             let trees = Tree::ALL.iter().map(|tree| db.open_tree(tree.name())).collect::<io::Result<_>>()?;
@@ -58,7 +64,7 @@ impl Trees {
     /// sled does not store the leaf of a tree that was never written to. Once its cache has evicted that leaf, every
     /// read of the tree spins for ever.
     fn open_for_writing(path: &Path) -> io::Result<Self> {
-        let opened = Self::open(path)?;
+        let opened = Self::open(path, sled::Config::new())?;
         for tree in &opened.trees {
             tree.insert([], [].as_slice())?;
             tree.remove([])?;
@@ -183,7 +189,9 @@ impl Disk for Database {
 
     fn flush(&mut self, number: u64) -> io::Result<()> {
         self.folder.make_room()?;
+        let began = Instant::now();
         let stats = self.call(|trees| trees.db.flush())?;
+        METRICS.journal_flush.observe(began.elapsed().as_secs_f64());
         self.folder.note_flush(number)?;
         // A write under an old id pins whatever else its leaf holds.
         let (keys, bytes) = mem::take(&mut self.old_writes);

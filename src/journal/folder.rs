@@ -3,7 +3,7 @@
 use std::{
     fs::{self, File, TryLockError},
     io::{self, ErrorKind, Write},
-    os::unix::fs::FileExt as _,
+    os::unix::fs::{DirBuilderExt, FileExt as _},
     path::{Path, PathBuf},
 };
 
@@ -31,7 +31,7 @@ pub struct Folder {
 
 impl Folder {
     pub fn open(path: &Path, min_free: Option<ByteSize>) -> io::Result<Self> {
-        fs::create_dir_all(path)?;
+        fs::DirBuilder::new().recursive(true).mode(0o700).create(path)?;
         let mut folder = Self::lock(path)?;
         folder.floor = min_free.map_or(DEFAULT_FLOOR.min(fs4::total_space(path)? / 10), |size| size.as_u64());
         folder.free_space()?;

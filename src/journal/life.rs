@@ -20,6 +20,9 @@ use super::{
 };
 use crate::error::{Code, Error, Result};
 
+/// After an outage, consumers get up to this long to catch up before anything is overdue.
+const CATCH_UP: Duration = Duration::from_secs(300);
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum Change {
     Confirmed,
@@ -35,8 +38,8 @@ pub enum Change {
     Retried,
     Consumed,
     Dead,
-    /// The time of [`Status::deadline`] has come.
-    DeadlinePassed,
+    /// The time of [`Status::deadline`] has come, and consumers have been able to ack since the time given.
+    DeadlinePassed(Time),
     /// The time of [`Status::timer`] has come.
     TimerFired,
 }
@@ -62,7 +65,7 @@ impl Status {
                 next.progress.confirmed_at = Some(now);
                 match (state, self.facts.track_ms.map(Duration::from_millis)) {
                     (Pending, Some(within)) => {
-                        next.decide(Confirmed, lifetimes, now);
+                        next.decide(Confirmed);
                         next.progress.overdue_at = Some(now.max(self.facts.deliver_at.unwrap_or(now)).plus(within));
                     }
                     // The ttl can end while a send is on its way.
@@ -90,16 +93,21 @@ impl Status {
             Change::Retried if self.tree() != Tree::Untried => next.send_again(now),
             Change::Consumed if state != Consumed => next.finish(Consumed, lifetimes, now),
             Change::Dead if !matches!(state, Consumed | Dead) => next.finish(Dead, lifetimes, now),
-            Change::DeadlinePassed if self.deadline().is_some_and(|deadline| deadline <= now) => match expired {
-                true => next.finish(Expired, lifetimes, now),
-                false if self.progress.resends < self.facts.max_resends => next.send_again(now),
-                false => next.progress.set_state(Overdue),
-            },
+            Change::DeadlinePassed(serving_since) if self.deadline().is_some_and(|deadline| deadline <= now) => {
+                let caught_up =
+                    serving_since.plus(Duration::from_millis(self.facts.track_ms.unwrap_or(0)).min(CATCH_UP));
+                match expired {
+                    _ if caught_up > now => next.progress.overdue_at = Some(caught_up),
+                    true => next.finish(Expired, lifetimes, now),
+                    false if self.progress.resends < self.facts.max_resends => next.send_again(now),
+                    false => next.progress.set_state(Overdue),
+                }
+            }
             Change::TimerFired => {
                 if waiting && expired {
                     next.finish(Expired, lifetimes, now);
                 }
-                if next.progress.key_until.is_some_and(|end| end <= now) {
+                if !next.is_held() && next.progress.key_until <= Some(now) {
                     next.facts.fingerprint = None;
                 }
                 if !next.is_held() && next.facts.fingerprint.is_none() && next.progress.forget_at <= Some(now) {
@@ -118,11 +126,11 @@ impl Status {
 
     /// When its ttl, its key or its retention next ends.
     pub(super) fn timer(&self) -> Option<Time> {
-        let key = self.facts.fingerprint.as_ref().map(|_| self.progress.key_until);
         match self.tree() {
-            Tree::Finished => key.unwrap_or(self.progress.forget_at).or(Some(Time::default())),
-            Tree::Tracked => key.flatten(),
-            _ => key.flatten().into_iter().chain(self.facts.expires_at()).min(),
+            Tree::Finished if self.facts.fingerprint.is_some() => Some(self.progress.key_until.unwrap_or_default()),
+            Tree::Finished => Some(self.progress.forget_at.unwrap_or_default()),
+            Tree::Tracked => None,
+            _ => self.facts.expires_at(),
         }
     }
 
@@ -134,16 +142,16 @@ impl Status {
         progress.set_state(State::Pending);
     }
 
-    fn decide(&mut self, state: State, lifetimes: Lifetimes, now: Time) {
+    fn decide(&mut self, state: State) {
         self.progress.set_state(state);
         self.progress.next_attempt_at = None;
-        if self.facts.fingerprint.is_some() {
-            self.progress.key_until.get_or_insert(now.plus(lifetimes.key_window));
-        }
     }
 
     fn finish(&mut self, state: State, lifetimes: Lifetimes, now: Time) {
-        self.decide(state, lifetimes, now);
+        self.decide(state);
+        if self.facts.fingerprint.is_some() {
+            self.progress.key_until = Some(now.plus(lifetimes.key_window));
+        }
         let progress = &mut self.progress;
         (progress.overdue_at, progress.finished_at) = (None, Some(now));
         progress.forget_at = Some(now.plus(lifetimes.retention));
@@ -182,7 +190,7 @@ mod tests {
             Retried,
             Consumed,
             Dead,
-            DeadlinePassed,
+            DeadlinePassed(Time::default()),
             TimerFired,
             TimerFired,
         ])
@@ -212,11 +220,11 @@ mod tests {
                 prop_assert!(status.is_held() || !next.is_held());
                 match change {
                     Change::TimerFired => prop_assert!(next.timer().is_none_or(|at| at > now)),
-                    Change::DeadlinePassed => prop_assert!(next.deadline().is_none_or(|at| at > now)),
+                    Change::DeadlinePassed(_) => prop_assert!(next.deadline().is_none_or(|at| at > now)),
                     _ => {}
                 }
                 prop_assert!(next.is_held() || next.timer().is_some(), "it would stay for ever");
-                if !matches!(next.state(), State::Pending | State::Parked) {
+                if !next.is_held() {
                     decided_at.get_or_insert(now);
                 }
                 status = next;
@@ -229,12 +237,21 @@ mod tests {
             let mut now = status.facts.accepted_at;
             while status.state() == State::Pending {
                 status = status.after(&Change::Confirmed, LIFETIMES, now).unwrap().unwrap();
-                prop_assert_eq!(&status.after(&Change::DeadlinePassed, LIFETIMES, now).unwrap().unwrap(), &status);
+                prop_assert_eq!(&status.after(&Change::DeadlinePassed(Time::default()), LIFETIMES, now).unwrap().unwrap(), &status);
                 now = now.plus(Duration::from_secs(5));
-                status = status.after(&Change::DeadlinePassed, LIFETIMES, now).unwrap().unwrap();
+                status = status.after(&Change::DeadlinePassed(Time::default()), LIFETIMES, now).unwrap().unwrap();
             }
             prop_assert_eq!((status.state(), status.progress.attempts), (State::Overdue, max_resends + 1));
         }
+    }
+
+    #[test]
+    fn an_outage_does_not_count_against_consumers() {
+        let status = accepted(None, Some(1));
+        let confirmed = status.after(&Change::Confirmed, LIFETIMES, status.facts.accepted_at).unwrap().unwrap();
+        let back = status.facts.accepted_at.plus(Duration::from_secs(3600));
+        let waiting = confirmed.after(&Change::DeadlinePassed(back), LIFETIMES, back).unwrap().unwrap();
+        assert_eq!((waiting.state(), waiting.deadline()), (State::Confirmed, Some(back.plus(Duration::from_secs(5)))));
     }
 
     #[test]

@@ -55,6 +55,7 @@ use crate::{
     config::Config,
     error::{Error, Result},
     message::{Destination, Message, MessageId},
+    quota::Tenant,
 };
 
 type Callback<T> = Box<dyn FnOnce(T) + Send>;
@@ -68,8 +69,8 @@ pub struct Journal {
 
 #[derive(Clone, Copy)]
 pub struct Rules {
-    max_size: ByteSize,
-    spare_size: ByteSize,
+    pub max_size: ByteSize,
+    pub spare_size: ByteSize,
     max_keys: u64,
     lifetimes: Lifetimes,
 }
@@ -79,6 +80,8 @@ pub struct Append {
     pub offers: Vec<Offer>,
     /// The caller waits for a ruling, and the messages may still be refused.
     pub wait: bool,
+    /// Whose share they count against.
+    pub tenant: Tenant,
 }
 
 pub struct Offer {
@@ -133,6 +136,7 @@ pub struct Found {
 
 pub struct Usage {
     pub tally: Tally,
+    pub rules: Rules,
     /// The bytes free on the volume, and how many must stay so.
     pub free: u64,
     pub floor: u64,
@@ -159,7 +163,7 @@ pub enum Read {
     Load(Vec<MessageId>, Callback<Vec<(MessageId, Option<Found>)>>),
     Find(MessageId, Callback<Option<Found>>),
     List(State, MessageId, Callback<Page<Found>>),
-    Deadlines { broker: Arc<str>, until: Time, done: Callback<usize> },
+    Deadlines { broker: Arc<str>, since: Time, until: Time, done: Callback<usize> },
     Usage(Callback<Usage>),
 }
 
@@ -255,9 +259,10 @@ impl Journal {
         self.ask(|done| Command::Read(Read::List(state, first, done))).await
     }
 
-    /// Acts on some of a broker's tracking deadlines up to `until`, and says on how many.
-    pub async fn pass_deadlines(&self, broker: Arc<str>, until: Timestamp) -> Result<usize> {
-        self.ask(|done| Command::Read(Read::Deadlines { broker, until: until.into(), done })).await
+    /// Acts on some of a broker's tracking deadlines up to `until`, and says on how many. Consumers have been able
+    /// to ack from `since` on.
+    pub async fn pass_deadlines(&self, broker: Arc<str>, since: Timestamp, until: Timestamp) -> Result<usize> {
+        self.ask(|done| Command::Read(Read::Deadlines { broker, since: since.into(), until: until.into(), done })).await
     }
 
     pub async fn usage(&self) -> Result<Usage> {

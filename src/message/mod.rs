@@ -18,7 +18,7 @@ pub use death::{Cause, Death};
 pub use draft::{Draft, MessageLimits, check_headers, check_table, check_text, idempotency_key};
 pub use filter::{Filter, passes};
 pub use id::MessageId;
-pub use name::{Destination, ExchangeName, QueueName, ShortText};
+pub use name::{Destination, ExchangeName, QueueName, ShortText, is_reserved};
 pub use value::{Headers, Value, headers_from_json, headers_to_json};
 
 /// Header names with this prefix belong to the gateway.

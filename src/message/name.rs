@@ -40,6 +40,10 @@ impl ShortText {
     }
 }
 
+pub fn is_reserved(name: &str) -> bool {
+    name.starts_with(RESERVED_PREFIX)
+}
+
 fn name(text: &str) -> Result<ShortText> {
     if text.is_empty() {
         return Err(Error::invalid("the name is empty"));
@@ -48,7 +52,7 @@ fn name(text: &str) -> Result<ShortText> {
     if text.contains(char::is_control) {
         return Err(Error::invalid(format!("{} contains a control character", quoted(text))));
     }
-    if text.starts_with(RESERVED_PREFIX) {
+    if is_reserved(text) {
         return Err(Code::Forbidden.with(format!("names that start with {RESERVED_PREFIX:?} are the gateway's own")));
     }
     ShortText::new(text)
@@ -89,6 +93,10 @@ impl QueueName {
 
 impl ExchangeName {
     pub fn new(text: &str) -> Result<Self> {
+        // RabbitMQ's name for the default exchange, which reaches every queue.
+        if text == "amq.default" {
+            return Err(Code::Forbidden.with("the default exchange is closed; name the queue instead"));
+        }
         name(text).map(Self)
     }
 }

@@ -16,7 +16,6 @@ use tokio::sync::{mpsc, oneshot};
 
 use super::{
     Outbox, TIDY_EVERY,
-    admission::Permit,
     backlog::{Backlog, Load},
     rule::{self, Step},
 };
@@ -26,6 +25,7 @@ use crate::{
     error::{Code, Error, Result},
     journal::{Change, Found, Head, Journal, Page, Ruling, State, Status, Watch},
     message::{Message, MessageId, later},
+    quota::Portion,
 };
 
 const SHARE: Load = Load { messages: 1024, bytes: 4 * MIB as usize };
@@ -38,7 +38,7 @@ pub enum Event {
     Journalled {
         id: MessageId,
         message: Arc<Message>,
-        permit: Permit,
+        permit: Portion,
         watch: Option<Watch>,
     },
     Sent(MessageId, Outcome),
@@ -57,7 +57,7 @@ struct Held {
     failures: Option<u32>,
     maybe_delivered: bool,
     /// `None` when the backlog accounts for its memory instead.
-    caller: Option<(Watch, Permit)>,
+    caller: Option<(Watch, Portion)>,
 }
 
 pub struct Dispatcher {
@@ -148,7 +148,7 @@ impl Dispatcher {
         self.link_is_up && !self.draining
     }
 
-    fn accept(&mut self, id: MessageId, message: Arc<Message>, permit: Permit, watch: Option<Watch>) {
+    fn accept(&mut self, id: MessageId, message: Arc<Message>, permit: Portion, watch: Option<Watch>) {
         if watch.is_none() {
             let head = Head { id, destination: message.destination.clone(), weight: message.weight(), due: None };
             if !self.link_is_up {

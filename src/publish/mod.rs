@@ -1,6 +1,5 @@
 //! From an accepted message to its verdict: journal it, send it, and keep it until someone else does.
 
-mod admission;
 mod backlog;
 mod dispatcher;
 #[cfg(test)]
@@ -13,20 +12,20 @@ use std::{sync::Arc, time::Duration};
 use jiff::Timestamp;
 use tokio::{
     sync::{mpsc, oneshot, watch},
-    time::sleep,
+    time::{Instant, sleep},
 };
 
-pub use admission::Admission;
 pub use submission::{Submission, Verdict};
 
 use self::dispatcher::{Dispatcher, Event, Sender};
 use crate::{
-    broker::{Broker, LinkState, Outgoing},
+    broker::{Broker, LinkState, Outcome, Outgoing},
     config,
     error::{Error, Result},
     journal::{Append, Journal, Offer, Status},
     message::{Message, MessageId, until},
-    telemetry::spawn_vital,
+    quota::{Meter, Tenant},
+    telemetry::{metrics::METRICS, spawn_vital},
 };
 
 /// How often to look for callers that have stopped waiting.
@@ -36,7 +35,7 @@ const TIDY_EVERY: Duration = Duration::from_millis(200);
 pub struct Outbox {
     broker: Arc<str>,
     journal: Journal,
-    admission: Admission,
+    admission: Meter,
     /// Bounded by admission permits and the backlog's bounds: every event concerns messages that count against one.
     events: mpsc::UnboundedSender<Event>,
 }
@@ -46,24 +45,28 @@ impl Outbox {
     pub fn start(
         broker: &Broker,
         journal: Journal,
-        admission: Admission,
+        admission: Meter,
         settings: config::Publish,
         recovered: bool,
     ) -> Self {
         let (outbox, inbox) = Self::new(broker.name().clone(), journal, admission);
         let (publisher, events, origin) =
             (broker.publisher().clone(), outbox.events.clone(), outbox.journal.origins()[0]);
+        let confirms = METRICS.confirms(broker.name());
         let sender: Sender = Box::new(move |id, message, alone| {
-            let events = events.clone();
+            let (events, confirms, began) = (events.clone(), confirms.clone(), Instant::now());
             publisher.send(Outgoing::new(id, message, origin), alone, move |outcome| {
-                _ = events.send(Event::Sent(id, outcome))
+                if outcome == Outcome::Confirmed {
+                    confirms.observe(began.elapsed().as_secs_f64());
+                }
+                let _ = events.send(Event::Sent(id, outcome));
             });
         });
         spawn_vital(run(Dispatcher::new(&outbox, sender, settings, recovered), inbox, broker.publishing()));
         outbox
     }
 
-    fn new(broker: Arc<str>, journal: Journal, admission: Admission) -> (Self, mpsc::UnboundedReceiver<Event>) {
+    fn new(broker: Arc<str>, journal: Journal, admission: Meter) -> (Self, mpsc::UnboundedReceiver<Event>) {
         let (events, inbox) = mpsc::unbounded_channel();
         let dues = events.clone();
         journal.listen(broker.clone(), move |due| _ = dues.send(Event::Due(due)));
@@ -72,25 +75,30 @@ impl Outbox {
 
     /// Takes messages in the order of the calls. With `wait`, they may still be refused one by one. One that comes with
     /// an error is refused with it, unless its key is known.
-    pub fn submit(&self, messages: Vec<(Message, Option<Error>)>, wait: bool) -> Result<Submission> {
+    pub fn submit(&self, messages: Vec<(Message, Option<Error>)>, tenant: Tenant, wait: bool) -> Submission {
         let keyed: Vec<bool> =
             messages.iter().map(|(message, _)| message.properties.idempotency_key.is_some()).collect();
-        let permits = messages.iter().map(|(message, _)| self.admission.admit(message)).collect::<Result<Vec<_>>>();
-        let (permits, overloaded) = match permits {
+        let permits = messages.iter().map(|(message, _)| self.admission.take(tenant, message.weight() as u64));
+        let (permits, overloaded) = match permits.collect::<Result<Vec<_>>>() {
             Ok(permits) => (permits, None),
-            Err(error) if keyed.contains(&true) => (Vec::new(), Some(error)),
-            Err(error) => return Err(error),
+            Err(error) => (Vec::new(), Some(error)),
         };
+        let (answer, journalled) = oneshot::channel();
+        let bar = |barred: &Option<Error>| barred.as_ref().or(overloaded.as_ref()).cloned();
+        if !keyed.contains(&true) && messages.iter().all(|(_, barred)| barred.is_some() || overloaded.is_some()) {
+            let _ = answer.send(messages.iter().filter_map(|(_, barred)| bar(barred)).map(Err).collect());
+            return Submission { journalled, keyed, wait };
+        }
         let (messages, offers): (Vec<_>, _) = messages
             .into_iter()
             .map(|(message, barred)| {
                 let message = Arc::new(message);
-                (message.clone(), Offer::new(&self.broker, message, barred.or_else(|| overloaded.clone())))
+                (message.clone(), Offer::new(&self.broker, message, bar(&barred)))
             })
             .unzip();
-        let ((answer, journalled), events) = (oneshot::channel(), self.events.clone());
+        let events = self.events.clone();
 
-        self.journal.append(Append { offers, wait }, move |entries| {
+        self.journal.append(Append { offers, wait, tenant }, move |entries| {
             for ((entry, message), permit) in entries.iter().zip(messages).zip(permits) {
                 if let Some(entry) = entry.as_ref().ok().filter(|entry| !entry.duplicate) {
                     let watch = entry.waiting.as_ref().map(|waiting| waiting.watch());
@@ -99,7 +107,7 @@ impl Outbox {
             }
             let _ = answer.send(entries);
         });
-        Ok(Submission { journalled, keyed, wait })
+        Submission { journalled, keyed, wait }
     }
 
     /// Fails if the message is on its way to the broker.

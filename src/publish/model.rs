@@ -16,7 +16,7 @@ use proptest::prelude::*;
 use tokio::sync::{mpsc, oneshot};
 
 use super::{
-    Admission, Outbox, Verdict,
+    Outbox, Verdict,
     dispatcher::{Dispatcher, Event},
     submission::Kept,
 };
@@ -29,6 +29,7 @@ use crate::{
         simulated::{Memory, Simulated},
     },
     message::{Message, MessageId, later, tests::sample},
+    quota::{Meter, Tenant},
 };
 
 #[derive(Clone, Copy, Debug)]
@@ -101,7 +102,11 @@ struct World {
 impl Process {
     fn start(disk: Memory, config: &Config) -> Self {
         let journal = Simulated::open(disk, config);
-        let (outbox, inbox) = Outbox::new("default".into(), journal.journal.clone(), Admission::new(ByteSize::mib(1)));
+        let (outbox, inbox) = Outbox::new(
+            "default".into(),
+            journal.journal.clone(),
+            Meter::bytes(ByteSize::mib(1), Code::Overloaded, ""),
+        );
         let sends = Arc::new(Mutex::new(VecDeque::new()));
         let line = sends.clone();
         let sender = Box::new(move |id, message: &Message, _| line.lock().push_back((id, message.body[0])));
@@ -170,7 +175,8 @@ impl World {
         let mut message = sample("q", vec![body]);
         message.properties.idempotency_key = key.map(|key| key.to_string());
         let (deadline, reached) = oneshot::channel();
-        let verdicts = self.process.outbox.submit(vec![(message, None)], wait).unwrap().verdicts_by(reached.map(drop));
+        let verdicts =
+            self.process.outbox.submit(vec![(message, None)], Tenant::WHOLE, wait).verdicts_by(reached.map(drop));
         self.process.callers.push(Caller { body, deadline: Some(deadline), verdicts: verdicts.boxed() });
         *self.unrefused.entry(body).or_default() += 1;
     }

@@ -1,34 +1,64 @@
-//! One port for HTTP/1.1, HTTP/2 and gRPC.
+//! One port for HTTP/1.1, HTTP/2 and gRPC, with or without TLS.
 
-use std::{io, net::SocketAddr, time::Duration};
+use std::{convert::Infallible, io, net::SocketAddr, pin::pin, sync::Arc, time::Duration};
 
-use axum::Router;
+use axum::body::Body;
+use futures_util::FutureExt;
+use hyper::{Request, body::Incoming, service::service_fn};
 use hyper_util::{
     rt::{TokioExecutor, TokioIo},
-    server::{conn::auto::Builder, graceful::GracefulShutdown},
-    service::TowerToHyperService,
+    server::conn::auto::Builder,
 };
+use rustls::ServerConfig;
 use tokio::{
-    net::{TcpListener, TcpSocket},
+    io::{AsyncRead, AsyncWrite},
+    net::{TcpListener, TcpSocket, TcpStream},
+    sync::{Semaphore, watch},
     time::{sleep, timeout},
 };
+use tokio_rustls::TlsAcceptor;
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-/// Far above `limits.headers`, so that oversized headers still reach the code that can name the limit.
-const MAX_HEAD_BYTES: u32 = 1 << 20;
+use super::socket::Socket;
+use crate::{
+    api::{Connection, Door, Health},
+    config::Limits,
+    gateway::Gateway,
+    quota::Tenant,
+};
+
+/// Above `limits.headers`, so that oversized headers still reach the code that can name the limit.
+const MAX_HEAD_BYTES: u32 = 512 << 10;
+/// A quarter of the connection's window, so that a stream that is not being read leaves room for the others.
+const STREAM_WINDOW: u32 = 256 << 10;
 const BACKLOG: u32 = 4096;
+/// This many connections past the limit are told so. Any more are closed unanswered.
+pub const OVERFLOW: usize = 128;
 const LAST_ANSWERS: Duration = Duration::from_secs(2);
+
+pub type Tls = Option<Arc<ServerConfig>>;
 
 pub struct Listener {
     socket: TcpListener,
-    connections: GracefulShutdown,
+    closing: CancellationToken,
+    connections: TaskTracker,
+}
+
+struct Server {
+    builder: Builder<TokioExecutor>,
+    door: Door,
+    limits: Limits,
+    closing: CancellationToken,
 }
 
 impl Listener {
     pub fn bind(address: SocketAddr) -> io::Result<Self> {
         let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
         socket.set_reuseaddr(true)?;
+        // A long poll or a stream whose peer has vanished ends in the end.
+        socket.set_keepalive(true)?;
         socket.bind(address)?;
-        Ok(Self { socket: socket.listen(BACKLOG)?, connections: GracefulShutdown::new() })
+        Ok(Self { socket: socket.listen(BACKLOG)?, closing: CancellationToken::new(), connections: TaskTracker::new() })
     }
 
     pub fn address(&self) -> io::Result<SocketAddr> {
@@ -36,29 +66,83 @@ impl Listener {
     }
 
     /// Never ends.
-    pub async fn accept(&mut self, router: Router) {
+    pub async fn accept(&self, gateway: &Gateway, door: Door, tls: watch::Receiver<Tls>) {
         let mut builder = Builder::new(TokioExecutor::new());
         builder.http1().max_buf_size(MAX_HEAD_BYTES as usize);
-        builder.http2().max_header_list_size(MAX_HEAD_BYTES).max_concurrent_streams(1024);
+        builder
+            .http2()
+            .max_header_list_size(MAX_HEAD_BYTES)
+            .max_concurrent_streams(1024)
+            .initial_stream_window_size(STREAM_WINDOW);
+        let server = Arc::new(Server { builder, door, limits: *gateway.limits(), closing: self.closing.clone() });
+        let overflow = Arc::new(Semaphore::new(OVERFLOW));
         loop {
-            match self.socket.accept().await {
-                Ok((stream, _)) => {
-                    let _ = stream.set_nodelay(true);
-                    let connection =
-                        builder.serve_connection(TokioIo::new(stream), TowerToHyperService::new(router.clone()));
-                    tokio::spawn(self.connections.watch(connection.into_owned()));
-                }
+            let (stream, peer) = match self.socket.accept().await {
+                Ok(accepted) => accepted,
                 Err(error) => {
                     tracing::warn!(%error, "cannot accept a connection");
                     sleep(Duration::from_millis(100)).await;
+                    continue;
                 }
-            }
+            };
+            let place = gateway.meters.connections.take(Tenant::WHOLE, 1);
+            let Ok(extra) = place.is_err().then(|| overflow.clone().try_acquire_owned()).transpose() else { continue };
+            let connection = Connection::new(gateway, peer, place.as_ref().err().cloned());
+            let serving = server.clone().open(stream, tls.borrow().clone(), connection);
+            self.connections.spawn(serving.map(move |()| drop((place, extra))));
         }
     }
 
     /// Lets the answers that are on their way go out.
     pub async fn close(self) {
         drop(self.socket);
-        let _ = timeout(LAST_ANSWERS, self.connections.shutdown()).await;
+        self.closing.cancel();
+        self.connections.close();
+        let _ = timeout(LAST_ANSWERS, self.connections.wait()).await;
+    }
+}
+
+impl Server {
+    async fn open(self: Arc<Self>, stream: TcpStream, tls: Tls, connection: Arc<Connection>) {
+        let _ = stream.set_nodelay(true);
+        let Some(tls) = tls else { return self.serve(stream, connection).await };
+        // Boxed, so that a connection without TLS does not pay for its state.
+        let secured = async {
+            match timeout(self.limits.silence, TlsAcceptor::from(tls).accept(stream)).await {
+                Ok(Ok(stream)) => self.serve(stream, connection).await,
+                Ok(Err(error)) => tracing::debug!(peer = %connection.peer, %error, "a TLS handshake failed"),
+                Err(_) => {}
+            }
+        };
+        Box::pin(secured).await;
+    }
+
+    async fn serve(&self, stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static, connection: Arc<Connection>) {
+        let (door, own) = (self.door.clone(), connection.clone());
+        let handle = move |request: Request<Incoming>| {
+            door.clone().handle(request.map(Body::new), own.clone()).map(Ok::<_, Infallible>)
+        };
+        let socket = TokioIo::new(Socket { stream, connection: connection.clone() });
+        let mut serving = pin!(self.builder.serve_connection(socket, service_fn(handle)));
+        let (Limits { silence, transfer, idle, .. }, mut asked_to_leave) = (self.limits, false);
+        // One closing token would be locked by every connection at each of its wake-ups.
+        let closing = self.closing.child_token();
+        loop {
+            let health = tokio::select! {
+                biased;
+                _ = &mut serving => return,
+                () = closing.cancelled(), if !asked_to_leave => Health::Idle,
+                () = sleep(silence.min(transfer).min(idle) / 4) => connection.health(&self.limits),
+            };
+            match health {
+                Health::Stuck(cause) => return tracing::debug!(peer = %connection.peer, cause, "closing a connection"),
+                Health::Idle if asked_to_leave => return,
+                Health::Fine if connection.refusal.is_none() => {}
+                _ => {
+                    asked_to_leave = true;
+                    serving.as_mut().graceful_shutdown();
+                }
+            }
+        }
     }
 }

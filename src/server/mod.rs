@@ -1,20 +1,36 @@
-//! Start-up and ordered shutdown.
+//! Start-up, reloading and ordered shutdown.
 
 mod listener;
+mod settings;
+mod socket;
 
-use std::{collections::BTreeMap, io, net::SocketAddr, path::PathBuf, sync::Arc};
+use std::{
+    io,
+    net::SocketAddr,
+    path::{Path, PathBuf},
+    sync::Arc,
+};
 
-use tokio::signal::unix::{SignalKind, signal};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::{
+    signal::unix::{SignalKind, signal},
+    sync::watch,
+    task::block_in_place,
+};
 
-use self::listener::Listener;
+pub use settings::Credentials;
+
+use self::listener::{Listener, OVERFLOW, Tls};
 use crate::{
-    api,
-    broker::Nodes,
+    api::Door,
     config::{Config, ConfigError},
     gateway::{Gateway, Monitor},
     journal::Journal,
-    telemetry::{self, alerts::Alerts},
+    telemetry::{self, alerts::Alerts, metrics::METRICS, traces},
 };
+
+/// File descriptors that connections must leave for the journal and the broker links.
+const OWN_FILES: u64 = 512;
 
 #[derive(Debug, thiserror::Error)]
 pub enum StartError {
@@ -29,36 +45,79 @@ pub enum StartError {
 }
 
 /// Serves until SIGTERM or SIGINT.
-pub fn serve(config: &Config) -> Result<(), StartError> {
-    let nodes = config.brokers.iter().map(|(name, broker)| Ok((name.clone(), Nodes::parse(name, &broker.urls)?)));
-    let nodes = nodes.collect::<Result<_, ConfigError>>()?;
+pub fn serve(file: Option<&Path>) -> Result<(), StartError> {
+    let config = Config::load(file)?;
     telemetry::init(&config.log);
+    let credentials = Credentials::load(&config)?;
+    traces::init(&config.traces)?;
     let runtime = tokio::runtime::Runtime::new()?;
-    let result = runtime.block_on(run(config, nodes));
+    let result = runtime.block_on(run(file, &config, credentials));
     // A connection that the broker has blocked never finishes closing.
     runtime.shutdown_background();
+    traces::shut_down();
     result
 }
 
-async fn run(config: &Config, nodes: BTreeMap<String, Nodes>) -> Result<(), StartError> {
+/// As many as `wanted`, if the process may have enough files open.
+fn affordable_connections(wanted: usize) -> usize {
+    let Rlimit { maximum, .. } = getrlimit(Resource::Nofile);
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+    let files = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+    let connections = (wanted as u64).min(files.saturating_sub(OWN_FILES + OVERFLOW as u64).max(16)) as usize;
+    if connections < wanted {
+        tracing::warn!(files, connections, "the limit on open files allows fewer connections than limits.connections");
+    }
+    connections
+}
+
+async fn run(file: Option<&Path>, config: &Config, credentials: Credentials) -> Result<(), StartError> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut hang_up = signal(SignalKind::hangup())?;
+    let connections = affordable_connections(config.limits.connections);
     let alerts = Alerts::start(&config.alerts).map_err(|error| ConfigError(format!("alerts.webhook: {error:?}")))?;
     let (journal, recovered) =
         Journal::open(config).map_err(|error| StartError::Journal(config.journal.dir.clone(), error))?;
-    let mut listener = Listener::bind(config.listen).map_err(|error| StartError::Listen(config.listen, error))?;
-    let gateway = Arc::new(Gateway::start(config, nodes, journal, &recovered));
+    let listener = Listener::bind(config.listen).map_err(|error| StartError::Listen(config.listen, error))?;
+    let Credentials { access, tls, nodes } = credentials;
+    let gateway = Arc::new(Gateway::start(config, access, nodes, connections, journal, &recovered));
     Monitor::spawn(&gateway, config, alerts);
-    let router = api::router(gateway.clone()).await;
-    tracing::info!(address = %listener.address()?, version = env!("CARGO_PKG_VERSION"), "listening");
+    let (door, tls) = (Door::new(gateway.clone()).await, watch::Sender::new(tls));
+    if !config.tokens.is_empty() && config.tls.is_none() && !config.listen.ip().to_canonical().is_loopback() {
+        tracing::warn!("tokens cross the network in the clear; set [tls], unless a proxy in front has it");
+    }
+    tracing::info!(address = %listener.address()?, tls = config.tls.is_some(), version = env!("CARGO_PKG_VERSION"), "listening");
 
     // The listener goes on accepting during the shutdown, so that callers can settle and are told why they cannot publish.
     let life = async {
-        tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
+        loop {
+            tokio::select! {
+                _ = terminate.recv() => break,
+                _ = interrupt.recv() => break,
+                _ = hang_up.recv() => block_in_place(|| reload(file, config, &gateway, &tls)),
+            }
+        }
         tracing::info!("shutting down");
         gateway.shut_down(config.shutdown_grace).await;
     };
-    tokio::select! { () = life => {}, () = listener.accept(router) => {} }
+    tokio::select! { () = life => {}, () = listener.accept(&gateway, door, tls.subscribe()) => {} }
     listener.close().await;
     tracing::info!("stopped");
     Ok(())
+}
+
+fn reload(file: Option<&Path>, running: &Config, gateway: &Gateway, tls: &watch::Sender<Tls>) {
+    let reread = settings::reread(file, gateway.has_tokens(), running.tls.is_some());
+    METRICS.count_reload(reread.is_ok());
+    match reread {
+        Err(error) => tracing::error!(%error, "the settings were not reloaded; the old ones stay"),
+        Ok((config, credentials)) => {
+            gateway.reload(&config, credentials.access, &credentials.nodes);
+            tls.send_replace(credentials.tls);
+            let waiting = running.needing_restart(&config).join(", ");
+            if !waiting.is_empty() {
+                tracing::warn!(settings = waiting, "these changes take effect only after a restart");
+            }
+            tracing::info!(tokens = config.tokens.len(), "tokens, certificates and queue policy are reloaded");
+        }
+    }
 }

@@ -1,6 +1,8 @@
-//! Logs, alerts, and stopping the process when it can no longer keep its promises.
+//! Logs, alerts, metrics, traces, and stopping the process when it can no longer keep its promises.
 
 pub mod alerts;
+pub mod metrics;
+pub mod traces;
 
 use std::{
     io::{self, IsTerminal},
@@ -13,6 +15,9 @@ use tracing_subscriber::{filter::Targets, fmt, prelude::*};
 
 use crate::config::{Log, LogFormat, LogLevel};
 
+/// The target of audit lines, which are written at every log level.
+pub const AUDIT: &str = "audit";
+
 pub fn init(settings: &Log) {
     let level = match settings.level {
         LogLevel::Error => Level::ERROR,
@@ -21,7 +26,8 @@ pub fn init(settings: &Log) {
         LogLevel::Debug => Level::DEBUG,
     };
     // Other libraries stay silent: at their lower levels they print frames, with bodies and passwords.
-    let targets = Targets::new().with_target("consign", level).with_target("sled", Level::ERROR);
+    let targets =
+        Targets::new().with_target("consign", level).with_target(AUDIT, Level::INFO).with_target("sled", Level::ERROR);
     let layer = fmt::layer().with_target(false).with_writer(io::stderr);
     let layer = match settings.format {
         LogFormat::Plain => layer.with_ansi(io::stderr().is_terminal()).boxed(),

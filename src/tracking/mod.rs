@@ -18,7 +18,7 @@ use tokio::{
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use crate::{
-    broker::{Broker, Inlet, LinkState, Outcome, Outgoing},
+    broker::{Broker, Delivery, Inlet, LinkState, Outcome, Outgoing},
     error::{Code, Result},
     journal::{Change, Journal},
     message::{MessageId, QueueName},
@@ -38,6 +38,12 @@ pub struct Mark {
     pub origin: MessageId,
     pub id: MessageId,
     pub dead: bool,
+}
+
+impl Mark {
+    pub fn of(delivery: &Delivery, dead: bool) -> Option<Self> {
+        delivery.tracked().map(|(origin, id)| Self { origin, id, dead })
+    }
 }
 
 #[derive(Clone)]
@@ -112,14 +118,19 @@ impl Tracker {
         try_join_all(results).await.map(drop)
     }
 
-    /// Reads this journal's notes and acts on its deadlines, until `draining`.
-    pub fn listen(&self, draining: CancellationToken) -> JoinHandle<()> {
+    /// Reads this journal's notes and acts on its deadlines, until `draining`. It begins once a queue is tracked, or
+    /// at once if it is `needed` for what the journal already holds.
+    pub fn listen(&self, mut needed: bool, draining: CancellationToken) -> JoinHandle<()> {
         let tracker = self.clone();
         spawn_vital(async move {
-            let mut inlets = Vec::new();
+            let (mut inlets, mut serving_since) = (Vec::new(), None);
             while draining.run_until_cancelled(sleep(LISTEN_EVERY)).await.is_some() {
-                if let Some(Err(error)) = draining.run_until_cancelled(tracker.catch_up(&mut inlets)).await {
-                    inlets.clear();
+                needed = needed || tracker.broker.tracks_any();
+                if needed
+                    && let Some(Err(error)) =
+                        draining.run_until_cancelled(tracker.catch_up(&mut inlets, &mut serving_since)).await
+                {
+                    (inlets, serving_since) = (Vec::new(), None);
                     if !matches!(error.code, Code::BrokerUnavailable | Code::QueueNotFound | Code::ShuttingDown) {
                         tracing::error!(%error, "tracking notes cannot be read, so nothing becomes overdue");
                         draining.run_until_cancelled(sleep(Duration::from_secs(10))).await;
@@ -129,7 +140,7 @@ impl Tracker {
         })
     }
 
-    async fn catch_up(&self, inlets: &mut Vec<Inlet>) -> Result<()> {
+    async fn catch_up(&self, inlets: &mut Vec<Inlet>, serving_since: &mut Option<Timestamp>) -> Result<()> {
         for origin in &self.journal.origins()[inlets.len()..] {
             inlets.push(self.broker.notes_inlet(&QueueName::notes(*origin)).await?);
         }
@@ -148,9 +159,12 @@ impl Tracker {
             }
         }
         // During an alarm, other gateways' notes cannot reach the queue.
-        while *self.broker.publishing().borrow() == LinkState::Up
-            && self.journal.pass_deadlines(self.broker.name().clone(), began).await? > 0
-        {}
+        if self.broker.trouble().is_some() {
+            *serving_since = None;
+            return Ok(());
+        }
+        let since = *serving_since.get_or_insert(began);
+        while self.journal.pass_deadlines(self.broker.name().clone(), since, began).await? > 0 {}
         Ok(())
     }
 }

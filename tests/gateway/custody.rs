@@ -88,7 +88,9 @@ async fn lists_page_and_filter_and_a_retry_takes_all_that_match() {
     let amqp = Amqp::shared().await;
     amqp.bind(&name, &name, "late").await;
     let retry = async |body| gateway.json("/v1/messages/retry", body).await;
-    retry(json!({})).await.problem(400, "invalid-request", "all: true");
+    for body in [json!({}), json!({"state": "parked", "all": false})] {
+        retry(body).await.problem(400, "invalid-request", "all: true");
+    }
     assert_eq!(retry(json!({"header": "odd", "header_value": "true"})).await.expect(200)["count"], 300);
     assert_eq!(retry(json!({"ids": [ids[0], ids[1]]})).await.expect(200)["count"], 1);
     assert_eq!(retry(json!({"state": "parked", "max": 9})).await.expect(200)["count"], 9);

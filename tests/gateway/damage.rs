@@ -144,6 +144,20 @@ async fn an_export_saves_what_lies_around_and_between_damaged_leaves() {
 }
 
 #[tokio::test]
+async fn a_slab_that_is_emptied_is_named_at_once() {
+    let (original, bodies) = backlog(2, 100).await;
+    let slabs =
+        files(&original.journal().join("db/slabs")).into_iter().filter(|file| file.metadata().unwrap().len() > 0);
+    for slab in slabs.map(|file| format!("slabs/{}", file.file_name().unwrap().display())) {
+        let setup = harmed(&original, "format", |_| {});
+        fs::write(setup.journal().join("db").join(&slab), "").unwrap();
+        let (saved, ran) = salvage(&setup, &bodies).await;
+        eprintln!("SLAB {slab} {saved} {}", ran.said.lines().last().unwrap());
+        assert!(!ran.said.contains("hangs"), "{slab}: {saved} saved, and {}", ran.said);
+    }
+}
+
+#[tokio::test]
 async fn a_journal_that_hangs_ends_the_process() {
     let setup = Setup::on(&Proxy::dead_url().await).set("journal.stall_after", "500ms");
     // Opening a pipe that nobody writes to never returns.

@@ -126,3 +126,29 @@ async fn spares_have_a_budget_of_their_own() {
     gateway.settle(&tracked, "ack", &[gateway.pull_one(&tracked, "1m").await]).await.expect(200);
     gateway.publish(&tracked, noise(2, 10_000)).await;
 }
+
+#[tokio::test]
+async fn a_key_lasts_while_there_is_a_spare_and_cancelling_the_spare_is_no_refusal() {
+    let queue = unique("spare");
+    let setup = Setup::new().toml(&format!("[[queues]]\nname = '{queue}'\ntrack = '300ms'"));
+    for (window, cancel) in [("1ms", false), ("1h", true)] {
+        let gateway = setup.clone().in_new_folder().set("publish.key_window", window).start().await;
+        let send =
+            async || gateway.post(&format!("/v1/queues/{queue}/messages"), &[("Idempotency-Key", "k")], "x").await;
+        let id = text(&send().await.expect(201)["id"]).to_owned();
+        gateway.becomes(&id, "overdue").await;
+        if cancel {
+            gateway.send("DELETE", &format!("/v1/messages/{id}"), json!({})).await.expect(200);
+        }
+        assert_eq!(send().await.expect(201)["id"], id);
+    }
+}
+
+#[tokio::test]
+async fn a_message_that_dies_in_a_wait_is_dead() {
+    let (gateway, _) = isolated("queues = [{ name = 'q', track = '1h' }]").await;
+    let published = gateway.post("/v1/queues/q/messages?ttl=2s", &[], "x").await.expect(201);
+    let receipts = [gateway.pull_one("q", "1m").await["receipt"].clone()];
+    gateway.on("q", "nack", json!({"receipts": receipts, "delay": "1m"})).await.expect(200);
+    gateway.becomes(text(&published["id"]), "dead").await;
+}

@@ -4,13 +4,13 @@ use super::{
     MAX_ANSWER_BYTES, Service,
     consume::received,
     messages::{dead_selection, search},
-    status,
+    open, status,
 };
 use crate::{
     config::{Binding, Exchange, Queue, QueueType},
     consume::{DeadLetter, Removal},
     error::Result,
-    gateway::{Extent, LIST_NOTE, Paging, QueueState, exchange_name, queue_name},
+    gateway::{self, Extent, LIST_NOTE, Paging, QueueState, exchange_name, queue_name},
     message::{ShortText, duration::Written},
     proto::{self, v1},
 };
@@ -19,45 +19,56 @@ type Reply<T> = Result<Response<T>, Status>;
 
 #[tonic::async_trait]
 impl v1::admin_service_server::AdminService for Service {
+    async fn get_status(&self, request: Request<v1::GetStatusRequest>) -> Reply<v1::GetStatusResponse> {
+        let (client, request) = open(request);
+        Ok(status_message(client.status(&request.broker).await?).into())
+    }
+
     async fn list_queues(&self, request: Request<v1::ListQueuesRequest>) -> Reply<v1::ListQueuesResponse> {
-        let queues = self.0.queues(&request.get_ref().broker).await?.iter().map(queue_message).collect();
+        let (client, request) = open(request);
+        let queues = client.queues(&request.broker).await?.iter().map(queue_message).collect();
         Ok(v1::ListQueuesResponse { queues, note: LIST_NOTE.into() }.into())
     }
 
     async fn get_queue(&self, request: Request<v1::GetQueueRequest>) -> Reply<v1::GetQueueResponse> {
-        let v1::GetQueueRequest { queue, broker } = request.get_ref();
-        Ok(v1::GetQueueResponse { queue: Some(queue_message(&self.0.queue(broker, queue).await?)) }.into())
+        let (client, request) = open(request);
+        let v1::GetQueueRequest { queue, broker } = &request;
+        Ok(v1::GetQueueResponse { queue: Some(queue_message(&client.queue(broker, queue).await?)) }.into())
     }
 
     async fn declare_queue(&self, request: Request<v1::DeclareQueueRequest>) -> Reply<v1::DeclareQueueResponse> {
-        let request = request.into_inner();
+        let (client, request) = open(request);
         let mut queue = Queue::named(queue_name(&request.queue)?);
         queue.kind = QueueType::parse(&request.r#type)?;
         queue.max_length = request.max_length;
         queue.message_ttl = proto::duration("message_ttl", request.message_ttl)?.map(Written);
         queue.arguments = proto::headers(request.arguments)?;
-        let (state, created) = self.0.declare_queue(&request.broker, queue).await?;
+        let (state, created) = client.declare_queue(&request.broker, queue).await?;
         Ok(v1::DeclareQueueResponse { queue: Some(queue_message(&state)), created }.into())
     }
 
     async fn delete_queue(&self, request: Request<v1::DeleteQueueRequest>) -> Reply<v1::DeleteQueueResponse> {
-        let v1::DeleteQueueRequest { queue, broker } = request.get_ref();
-        Ok(v1::DeleteQueueResponse { count: self.0.delete_queue(broker, queue).await? as u64 }.into())
+        let (client, request) = open(request);
+        let v1::DeleteQueueRequest { queue, broker } = &request;
+        Ok(v1::DeleteQueueResponse { count: client.delete_queue(broker, queue).await? as u64 }.into())
     }
 
     async fn purge_queue(&self, request: Request<v1::PurgeQueueRequest>) -> Reply<v1::PurgeQueueResponse> {
-        let v1::PurgeQueueRequest { queue, broker } = request.get_ref();
-        Ok(v1::PurgeQueueResponse { count: self.0.purge_queue(broker, queue).await? as u64 }.into())
+        let (client, request) = open(request);
+        let v1::PurgeQueueRequest { queue, broker } = &request;
+        Ok(v1::PurgeQueueResponse { count: client.purge_queue(broker, queue).await? as u64 }.into())
     }
 
     async fn list_exchanges(&self, request: Request<v1::ListExchangesRequest>) -> Reply<v1::ListExchangesResponse> {
-        let exchanges = self.0.exchanges(&request.get_ref().broker)?.iter().map(exchange_message).collect();
+        let (client, request) = open(request);
+        let exchanges = client.exchanges(&request.broker)?.iter().map(exchange_message).collect();
         Ok(v1::ListExchangesResponse { exchanges, note: LIST_NOTE.into() }.into())
     }
 
     async fn get_exchange(&self, request: Request<v1::GetExchangeRequest>) -> Reply<v1::GetExchangeResponse> {
-        let v1::GetExchangeRequest { exchange, broker } = request.get_ref();
-        Ok(v1::GetExchangeResponse { exchange: Some(exchange_message(&self.0.exchange(broker, exchange).await?)) }
+        let (client, request) = open(request);
+        let v1::GetExchangeRequest { exchange, broker } = &request;
+        Ok(v1::GetExchangeResponse { exchange: Some(exchange_message(&client.exchange(broker, exchange).await?)) }
             .into())
     }
 
@@ -65,33 +76,36 @@ impl v1::admin_service_server::AdminService for Service {
         &self,
         request: Request<v1::DeclareExchangeRequest>,
     ) -> Reply<v1::DeclareExchangeResponse> {
-        let v1::DeclareExchangeRequest { exchange, broker } = request.into_inner();
+        let (client, request) = open(request);
+        let v1::DeclareExchangeRequest { exchange, broker } = request;
         let v1::Exchange { name, r#type, alternate, arguments } = exchange.unwrap_or_default();
         let alternate = given(&alternate).map(exchange_name).transpose().map_err(|error| error.at("alternate"))?;
         let exchange = Exchange::new(exchange_name(&name)?, given(&r#type), alternate, proto::headers(arguments)?);
-        let created = self.0.declare_exchange(&broker, &exchange).await?;
+        let created = client.declare_exchange(&broker, &exchange).await?;
         Ok(v1::DeclareExchangeResponse { exchange: Some(exchange_message(&exchange)), created }.into())
     }
 
     async fn delete_exchange(&self, request: Request<v1::DeleteExchangeRequest>) -> Reply<v1::DeleteExchangeResponse> {
-        self.0.delete_exchange(&request.get_ref().broker, &request.get_ref().exchange).await?;
+        let (client, request) = open(request);
+        client.delete_exchange(&request.broker, &request.exchange).await?;
         Ok(v1::DeleteExchangeResponse {}.into())
     }
 
     async fn list_bindings(&self, request: Request<v1::ListBindingsRequest>) -> Reply<v1::ListBindingsResponse> {
-        let bindings = self.0.bindings(&request.get_ref().broker)?.iter().map(binding_message).collect();
+        let (client, request) = open(request);
+        let bindings = client.bindings(&request.broker)?.iter().map(binding_message).collect();
         Ok(v1::ListBindingsResponse { bindings, note: LIST_NOTE.into() }.into())
     }
 
     async fn declare_binding(&self, request: Request<v1::DeclareBindingRequest>) -> Reply<v1::DeclareBindingResponse> {
-        let request = request.into_inner();
-        self.0.set_binding(&request.broker, &binding(request.binding)?, true).await?;
+        let (client, request) = open(request);
+        client.set_binding(&request.broker, &binding(request.binding)?, true).await?;
         Ok(v1::DeclareBindingResponse {}.into())
     }
 
     async fn delete_binding(&self, request: Request<v1::DeleteBindingRequest>) -> Reply<v1::DeleteBindingResponse> {
-        let request = request.into_inner();
-        self.0.set_binding(&request.broker, &binding(request.binding)?, false).await?;
+        let (client, request) = open(request);
+        client.set_binding(&request.broker, &binding(request.binding)?, false).await?;
         Ok(v1::DeleteBindingResponse {}.into())
     }
 
@@ -99,8 +113,9 @@ impl v1::admin_service_server::AdminService for Service {
         &self,
         request: Request<v1::ListDeadLettersRequest>,
     ) -> Reply<v1::ListDeadLettersResponse> {
-        let v1::ListDeadLettersRequest { queue, broker, filter, max, cursor } = request.into_inner();
-        let page = self.0.dead_letters(&broker, &queue, dead_selection(filter)?, paging(max, &cursor)).await?;
+        let (client, request) = open(request);
+        let v1::ListDeadLettersRequest { queue, broker, filter, max, cursor } = request;
+        let page = client.dead_letters(&broker, &queue, dead_selection(filter)?, paging(max, &cursor)).await?;
         let (messages, next) =
             (page.letters.into_iter().map(letter_message).collect(), page.next.map(|next| next.to_string()));
         Ok(v1::ListDeadLettersResponse { messages, next: next.unwrap_or_default(), truncated: page.truncated }.into())
@@ -110,9 +125,10 @@ impl v1::admin_service_server::AdminService for Service {
         &self,
         request: Request<v1::RedriveDeadLettersRequest>,
     ) -> Reply<v1::RedriveDeadLettersResponse> {
-        let v1::RedriveDeadLettersRequest { queue, broker, filter, all, max } = request.into_inner();
+        let (client, request) = open(request);
+        let v1::RedriveDeadLettersRequest { queue, broker, filter, all, max } = request;
         let removal =
-            self.0.remove_dead_letters(&broker, &queue, dead_selection(filter)?, extent(all, max), true).await?;
+            client.remove_dead_letters(&broker, &queue, dead_selection(filter)?, extent(all, max), true).await?;
         removed(&removal).map(|(count, truncated)| v1::RedriveDeadLettersResponse { count, truncated }.into())
     }
 
@@ -120,33 +136,38 @@ impl v1::admin_service_server::AdminService for Service {
         &self,
         request: Request<v1::DiscardDeadLettersRequest>,
     ) -> Reply<v1::DiscardDeadLettersResponse> {
-        let v1::DiscardDeadLettersRequest { queue, broker, filter, all, max } = request.into_inner();
+        let (client, request) = open(request);
+        let v1::DiscardDeadLettersRequest { queue, broker, filter, all, max } = request;
         let removal =
-            self.0.remove_dead_letters(&broker, &queue, dead_selection(filter)?, extent(all, max), false).await?;
+            client.remove_dead_letters(&broker, &queue, dead_selection(filter)?, extent(all, max), false).await?;
         removed(&removal).map(|(count, truncated)| v1::DiscardDeadLettersResponse { count, truncated }.into())
     }
 
     async fn list_messages(&self, request: Request<v1::ListMessagesRequest>) -> Reply<v1::ListMessagesResponse> {
-        let v1::ListMessagesRequest { state, broker, filter, max, cursor } = request.into_inner();
-        let page = self.0.messages(search(broker, state, filter)?, paging(max, &cursor)).await?;
+        let (client, request) = open(request);
+        let v1::ListMessagesRequest { state, broker, filter, max, cursor } = request;
+        let page = client.messages(search(broker, state, filter)?, paging(max, &cursor)).await?;
         let next = page.next.map(|next| next.to_string()).unwrap_or_default();
         Ok(v1::ListMessagesResponse { messages: page.items.into_iter().map(Into::into).collect(), next }.into())
     }
 
     async fn retry_message(&self, request: Request<v1::RetryMessageRequest>) -> Reply<v1::RetryMessageResponse> {
-        let v1::RetryMessageRequest { id, broker } = request.get_ref();
-        Ok(v1::RetryMessageResponse { message: Some(self.0.retry_message(broker, id).await?.into()) }.into())
+        let (client, request) = open(request);
+        let v1::RetryMessageRequest { id, broker } = &request;
+        Ok(v1::RetryMessageResponse { message: Some(client.retry_message(broker, id).await?.into()) }.into())
     }
 
     async fn retry_messages(&self, request: Request<v1::RetryMessagesRequest>) -> Reply<v1::RetryMessagesResponse> {
-        let v1::RetryMessagesRequest { state, broker, filter, all, max } = request.into_inner();
-        let count = self.0.retry_messages(search(broker, state, filter)?, extent(all, max)).await?;
+        let (client, request) = open(request);
+        let v1::RetryMessagesRequest { state, broker, filter, all, max } = request;
+        let count = client.retry_messages(search(broker, state, filter)?, extent(all, max)).await?;
         Ok(v1::RetryMessagesResponse { count: count as u64 }.into())
     }
 
     async fn cancel_message(&self, request: Request<v1::CancelMessageRequest>) -> Reply<v1::CancelMessageResponse> {
-        let v1::CancelMessageRequest { id, broker } = request.get_ref();
-        Ok(v1::CancelMessageResponse { message: Some(self.0.cancel_message(broker, id).await?.into()) }.into())
+        let (client, request) = open(request);
+        let v1::CancelMessageRequest { id, broker } = &request;
+        Ok(v1::CancelMessageResponse { message: Some(client.cancel_message(broker, id).await?.into()) }.into())
     }
 }
 
@@ -172,6 +193,47 @@ fn removed(removal: &Removal) -> Result<(u64, bool), Status> {
     match &removal.error {
         Some(error) => Err(status::with_facts(error, [("count".into(), removal.count.to_string())])),
         None => Ok((removal.count as u64, removal.truncated)),
+    }
+}
+
+fn status_message(status: gateway::Status) -> v1::GetStatusResponse {
+    let journal = status.journal;
+    let brokers = status.brokers.into_iter().map(|it| v1::BrokerStatus {
+        name: it.name,
+        links: it.links,
+        alarm: it.alarm,
+        problem: it.problem.unwrap_or_default(),
+        pending: it.pending,
+        parked: it.parked,
+        tracked: it.tracked,
+        overdue: it.overdue,
+    });
+    let alerts = status.alerts.into_iter().map(|it| v1::Alert {
+        alert: it.alert.into(),
+        subject: it.subject,
+        detail: it.detail,
+    });
+    v1::GetStatusResponse {
+        version: status.version.into(),
+        started_at: Some(proto::timestamp(status.started_at)),
+        draining: status.draining,
+        connections: status.connections,
+        streams: status.streams,
+        request_bytes: status.request_bytes,
+        leases: status.leases,
+        journal: Some(v1::JournalStatus {
+            bytes: journal.bytes,
+            max_bytes: journal.max_bytes,
+            spare_bytes: journal.spare_bytes,
+            max_spare_bytes: journal.max_spare_bytes,
+            free_bytes: journal.free_bytes,
+            min_free_bytes: journal.min_free_bytes,
+            keys: journal.keys,
+            max_keys: journal.max_keys,
+            oldest_pending_at: journal.oldest_pending_at.map(proto::timestamp),
+        }),
+        brokers: brokers.collect(),
+        alerts: alerts.collect(),
     }
 }
 

@@ -1,10 +1,7 @@
-use futures_util::{
-    StreamExt,
-    stream::{self, BoxStream},
-};
+use futures_util::{StreamExt, TryStreamExt, stream::BoxStream};
 use tonic::{Request, Response, Status};
 
-use super::{MAX_ANSWER_BYTES, Service, deadline, status};
+use super::{MAX_ANSWER_BYTES, Service, deadline, open, status};
 use crate::{
     api::Failure,
     broker::Received,
@@ -17,7 +14,7 @@ use crate::{
 #[tonic::async_trait]
 impl v1::consume_service_server::ConsumeService for Service {
     async fn pull(&self, request: Request<v1::PullRequest>) -> Result<Response<v1::PullResponse>, Status> {
-        let (deadline, request) = (deadline(request.metadata()), request.into_inner());
+        let (deadline, (client, request)) = (deadline(request.metadata()), open(request));
         let pull = PullRequest {
             max: Some(request.max).filter(|max| *max > 0),
             max_bytes: MAX_ANSWER_BYTES,
@@ -25,7 +22,7 @@ impl v1::consume_service_server::ConsumeService for Service {
             deadline,
             visibility: proto::duration("visibility", request.visibility)?,
         };
-        let leases = match self.0.pull(&request.broker, &request.queue, pull, &request.ack).await? {
+        let leases = match client.pull(&request.broker, &request.queue, pull, &request.ack).await? {
             Pulled::Messages(leases) => leases,
             Pulled::OnlyAcked(error) => return Err(status::with_facts(&error, [("acked".into(), "true".into())])),
             Pulled::AckFailed(results) => {
@@ -37,34 +34,39 @@ impl v1::consume_service_server::ConsumeService for Service {
     }
 
     async fn ack(&self, request: Request<v1::AckRequest>) -> Result<Response<v1::AckResponse>, Status> {
-        let v1::AckRequest { queue, broker, receipts } = request.into_inner();
-        let results = self.0.settle(&broker, &queue, &receipts, Settle::Ack).await?;
+        let (client, request) = open(request);
+        let v1::AckRequest { queue, broker, receipts } = request;
+        let results = client.settle(&broker, &queue, &receipts, Settle::Ack).await?;
         settled("receipts", receipts, &results, "AckResponse", |results| v1::AckResponse { results })
     }
 
     async fn extend(&self, request: Request<v1::ExtendRequest>) -> Result<Response<v1::ExtendResponse>, Status> {
-        let v1::ExtendRequest { queue, broker, receipts, visibility } = request.into_inner();
+        let (client, request) = open(request);
+        let v1::ExtendRequest { queue, broker, receipts, visibility } = request;
         let how = Settle::Extend { visibility: proto::duration("visibility", visibility)? };
-        let results = self.0.settle(&broker, &queue, &receipts, how).await?;
+        let results = client.settle(&broker, &queue, &receipts, how).await?;
         settled("receipts", receipts, &results, "ExtendResponse", |results| v1::ExtendResponse { results })
     }
 
     async fn nack(&self, request: Request<v1::NackRequest>) -> Result<Response<v1::NackResponse>, Status> {
-        let v1::NackRequest { queue, broker, receipts, delay, reason } = request.into_inner();
+        let (client, request) = open(request);
+        let v1::NackRequest { queue, broker, receipts, delay, reason } = request;
         let how = Settle::Nack { delay: proto::duration("delay", delay)?, reason };
-        let results = self.0.settle(&broker, &queue, &receipts, how).await?;
+        let results = client.settle(&broker, &queue, &receipts, how).await?;
         settled("receipts", receipts, &results, "NackResponse", |results| v1::NackResponse { results })
     }
 
     async fn release(&self, request: Request<v1::ReleaseRequest>) -> Result<Response<v1::ReleaseResponse>, Status> {
-        let v1::ReleaseRequest { queue, broker, receipts } = request.into_inner();
-        let results = self.0.settle(&broker, &queue, &receipts, Settle::Release).await?;
+        let (client, request) = open(request);
+        let v1::ReleaseRequest { queue, broker, receipts } = request;
+        let results = client.settle(&broker, &queue, &receipts, Settle::Release).await?;
         settled("receipts", receipts, &results, "ReleaseResponse", |results| v1::ReleaseResponse { results })
     }
 
     async fn reject(&self, request: Request<v1::RejectRequest>) -> Result<Response<v1::RejectResponse>, Status> {
-        let v1::RejectRequest { queue, broker, receipts, reason } = request.into_inner();
-        let results = self.0.settle(&broker, &queue, &receipts, Settle::Reject { reason }).await?;
+        let (client, request) = open(request);
+        let v1::RejectRequest { queue, broker, receipts, reason } = request;
+        let results = client.settle(&broker, &queue, &receipts, Settle::Reject { reason }).await?;
         settled("receipts", receipts, &results, "RejectResponse", |results| v1::RejectResponse { results })
     }
 
@@ -74,18 +76,15 @@ impl v1::consume_service_server::ConsumeService for Service {
         &self,
         request: Request<v1::SubscribeRequest>,
     ) -> Result<Response<Self::SubscribeStream>, Status> {
-        let v1::SubscribeRequest { queue, broker, max_outstanding, visibility } = request.into_inner();
+        let (client, request) = open(request);
+        let v1::SubscribeRequest { queue, broker, max_outstanding, visibility } = request;
         let (max, visibility) =
             (Some(max_outstanding).filter(|max| *max > 0), proto::duration("visibility", visibility)?);
         let pull = PullRequest { max, max_bytes: MAX_ANSWER_BYTES, wait: None, deadline: None, visibility };
-        let (subscription, first) = self.0.subscribe(&broker, &queue, pull).await?;
-        // It pulls only when the transport asks for more, so a client that stops reading stops leasing.
-        let rest =
-            stream::try_unfold(subscription, async |subscription| Ok(Some((subscription.next().await?, subscription))));
-        let batches = stream::iter((!first.is_empty()).then_some(Ok(first))).chain(rest);
+        let batches = client.subscribe(&broker, &queue, pull).await?;
         let response =
             |leases: Vec<Leased>| v1::SubscribeResponse { messages: leases.into_iter().map(leased).collect() };
-        Ok(batches.map(move |batch: Result<_, Status>| batch.map(response)).boxed().into())
+        Ok(batches.map_ok(response).err_into().boxed().into())
     }
 }
 

@@ -2,19 +2,20 @@
 
 mod admin;
 mod consume;
+mod input;
 mod messages;
 mod publish;
 mod status;
 
 use std::{sync::Arc, time::Duration};
 
-use axum::Router;
+use axum::{Router, extract::Request, http::HeaderMap, middleware::map_request};
 use tokio::time::Instant;
 use tonic::{metadata::MetadataMap, server::NamedService};
 use tonic_health::ServingStatus;
 
 use crate::{
-    gateway::Gateway,
+    gateway::{Client, Gateway},
     proto::{
         DESCRIPTORS,
         v1::{
@@ -29,7 +30,24 @@ use crate::{
 const MAX_ANSWER_BYTES: usize = 3 << 20;
 
 #[derive(Clone)]
-struct Service(Arc<Gateway>);
+struct Service;
+
+pub fn is_grpc(headers: &HeaderMap) -> bool {
+    headers.get("content-type").is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc"))
+}
+
+/// A call's caller, and its message.
+fn open<T>(request: tonic::Request<T>) -> (Client, T) {
+    let (_, mut extensions, message) = request.into_parts();
+    (extensions.remove().expect("every request comes through the door"), message)
+}
+
+async fn limit_input(request: Request) -> Request {
+    let (parts, body) = request.into_parts();
+    let client = parts.extensions.get().cloned().expect("every request comes through the door");
+    let body = input::limited(body, client, parts.uri.path());
+    Request::from_parts(parts, body)
+}
 
 pub async fn router(gateway: Arc<Gateway>) -> Router {
     let (reporter, health) = tonic_health::server::health_reporter();
@@ -44,7 +62,6 @@ pub async fn router(gateway: Arc<Gateway>) -> Router {
         }
     };
     report(ServingStatus::Serving).await;
-    let (limit, service) = (gateway.limits().request.as_u64() as usize, Service(gateway.clone()));
     tokio::spawn(async move {
         gateway.draining().await;
         report(ServingStatus::NotServing).await;
@@ -55,20 +72,18 @@ pub async fn router(gateway: Arc<Gateway>) -> Router {
             .register_encoded_file_descriptor_set(DESCRIPTORS)
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
-    route(PublishServiceServer::new(service.clone()).max_decoding_message_size(limit))
-        .merge(route(AdminServiceServer::new(service.clone()).max_decoding_message_size(limit)))
-        .merge(route(ConsumeServiceServer::new(service).max_decoding_message_size(limit)))
-        .layer(axum::middleware::map_response(
-            move |response| async move { status::explain_oversized(response, limit) },
-        ))
+    route(PublishServiceServer::new(Service).max_decoding_message_size(usize::MAX))
+        .merge(route(AdminServiceServer::new(Service)))
+        .merge(route(ConsumeServiceServer::new(Service)))
         .merge(route(health))
         .merge(route(reflection().build_v1().expect("the descriptors were built with the binary")))
         .merge(route(reflection().build_v1alpha().expect("the descriptors were built with the binary")))
+        .route_layer(map_request(limit_input))
 }
 
 fn route<S>(service: S) -> Router
 where
-    S: tonic::codegen::Service<axum::extract::Request, Error = std::convert::Infallible> + NamedService,
+    S: tonic::codegen::Service<Request, Error = std::convert::Infallible> + NamedService,
     S: Clone + Send + Sync + 'static,
     S::Response: axum::response::IntoResponse,
     S::Future: Send,

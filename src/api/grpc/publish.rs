@@ -1,5 +1,3 @@
-use std::sync::Arc;
-
 use futures_util::{
     FutureExt, StreamExt,
     future::{BoxFuture, ready},
@@ -9,11 +7,11 @@ use prost::Message as _;
 use tokio::{sync::mpsc, time::Instant};
 use tonic::{Request, Response, Status, Streaming, metadata::MetadataMap};
 
-use super::{MAX_ANSWER_BYTES, Service, deadline, status};
+use super::{MAX_ANSWER_BYTES, Service, deadline, open, status};
 use crate::{
     api::Failure,
     error::{Error, Result},
-    gateway::{Gateway, PublishOptions, Publishing},
+    gateway::{Client, PublishOptions, Publishing},
     message::{Draft, Headers, Value},
     proto::{self, v1},
     publish::Verdict,
@@ -78,9 +76,9 @@ fn result(verdict @ Verdict { kept, error, .. }: &Verdict) -> v1::PublishResult 
 #[tonic::async_trait]
 impl v1::publish_service_server::PublishService for Service {
     async fn publish(&self, request: Request<v1::PublishRequest>) -> Result<Response<v1::PublishResponse>, Status> {
-        let (call, request) = (Call::new(request.metadata())?, request.into_inner());
+        let (call, (client, request)) = (Call::new(request.metadata())?, open(request));
         let options = call.options(request.broker, request.timeout, request.respond_async)?;
-        let verdict = self.0.publish(call.draft(request.message)?, &options).await?.one().await;
+        let verdict = client.publish(call.draft(request.message)?, &options).await?.one().await;
         let v1::PublishResult { id, state, duplicate, deliver_at, .. } = result(&verdict);
         match verdict.error {
             Some(error) if verdict.kept.is_none() => Err(error.into()),
@@ -96,8 +94,9 @@ impl v1::publish_service_server::PublishService for Service {
         &self,
         request: Request<v1::GetMessageRequest>,
     ) -> Result<Response<v1::GetMessageResponse>, Status> {
-        let v1::GetMessageRequest { id, broker } = request.get_ref();
-        let mut message = v1::MessageStatus::from(self.0.message(broker, id).await?);
+        let (client, request) = open(request);
+        let v1::GetMessageRequest { id, broker } = &request;
+        let mut message = v1::MessageStatus::from(client.message(broker, id).await?);
         if message.body.len() > MAX_ANSWER_BYTES {
             message.body.clear();
         }
@@ -108,7 +107,7 @@ impl v1::publish_service_server::PublishService for Service {
         &self,
         request: Request<v1::PublishBatchRequest>,
     ) -> Result<Response<v1::PublishBatchResponse>, Status> {
-        let (call, request) = (Call::new(request.metadata())?, request.into_inner());
+        let (call, (client, request)) = (Call::new(request.metadata())?, open(request));
         let mut options = call.options(request.broker, request.timeout, request.respond_async)?;
         if let key @ Some(_) = Some(request.idempotency_key).filter(|key| !key.is_empty()) {
             if options.key.is_some() && options.key != key {
@@ -117,7 +116,7 @@ impl v1::publish_service_server::PublishService for Service {
             options.key = key;
         }
         let drafts = request.messages.into_iter().map(|message| call.draft(Some(message)));
-        let verdicts = self.0.publish_batch(drafts, &options).await?.all().await;
+        let verdicts = client.publish_batch(drafts, &options).await?.all().await;
         let response = v1::PublishBatchResponse { results: verdicts.iter().map(result).collect() };
         let errors = verdicts.iter().map(|it| it.error.as_ref());
         status::all_or_first_failure(Failure::of_batch(&verdicts), errors, ("PublishBatchResponse", response))
@@ -136,25 +135,30 @@ impl v1::publish_service_server::PublishService for Service {
             );
         }
         let (answers, mut outbox) = mpsc::channel(STREAM_MESSAGES);
-        tokio::spawn(pipeline(self.0.clone(), call, request.into_inner(), answers));
+        let (client, requests) = open(request);
+        tokio::spawn(pipeline(client, call, requests, answers));
         Ok(stream::poll_fn(move |context| outbox.poll_recv(context)).boxed().into())
     }
 }
 
 /// Ends when the caller has finished and every verdict is out. Dropping a verdict leaves its message with the gateway.
 async fn pipeline(
-    gateway: Arc<Gateway>,
+    client: Client,
     call: Call,
     mut requests: Streaming<v1::PublishStreamRequest>,
     answers: mpsc::Sender<Result<v1::PublishStreamResponse, Status>>,
 ) {
     let mut pending: FuturesUnordered<BoxFuture<(u64, usize, Verdict)>> = FuturesUnordered::new();
     let mut pending_bytes = 0;
-    let mut draining = std::pin::pin!(gateway.draining());
+    let mut stopped = std::pin::pin!(async {
+        tokio::select! { () = client.draining() => Error::shutting_down(), error = client.revoked() => error }
+    });
     let mut end: Option<Result<(), Status>> = None;
     while end.is_none() || !pending.is_empty() {
         let room = pending.len() < STREAM_MESSAGES && pending_bytes < STREAM_BYTES;
         tokio::select! {
+            biased;
+            error = &mut stopped, if end.is_none() => end = Some(Err(error.into())),
             Some((sequence, bytes, verdict)) = pending.next() => {
                 pending_bytes -= bytes;
                 let v1::PublishResult { id, state, duplicate, error, deliver_at } = result(&verdict);
@@ -166,7 +170,7 @@ async fn pipeline(
             request = requests.message(), if room && end.is_none() => match request {
                 Ok(Some(request)) => {
                     let (sequence, bytes) = (request.sequence, request.encoded_len());
-                    let verdict = match submit(&gateway, &call, request).await {
+                    let verdict = match submit(&client, &call, request).await {
                         Ok(publishing) => publishing.one().left_future(),
                         Err(error) => ready(error.into()).right_future(),
                     };
@@ -174,12 +178,8 @@ async fn pipeline(
                     pending.push(verdict.map(move |verdict| (sequence, bytes, verdict)).boxed());
                 }
                 Ok(None) => end = Some(Ok(())),
-                Err(error) if error.code() == tonic::Code::OutOfRange => {
-                    end = Some(Err(status::oversized(gateway.limits().request.as_u64() as usize)));
-                }
                 Err(error) => end = Some(Err(error)),
             },
-            () = &mut draining, if end.is_none() => end = Some(Err(Error::shutting_down().into())),
         }
     }
     if let Some(Err(status)) = end {
@@ -187,8 +187,8 @@ async fn pipeline(
     }
 }
 
-async fn submit(gateway: &Gateway, call: &Call, request: v1::PublishStreamRequest) -> Result<Publishing> {
+async fn submit(client: &Client, call: &Call, request: v1::PublishStreamRequest) -> Result<Publishing> {
     let mut options = call.options(request.broker, request.timeout, request.respond_async)?;
-    options.timeout.get_or_insert(gateway.default_timeout());
-    gateway.publish(call.draft(request.message)?, &options).await
+    options.timeout.get_or_insert(client.default_timeout());
+    client.publish(call.draft(request.message)?, &options).await
 }

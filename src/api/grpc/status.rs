@@ -2,17 +2,12 @@
 
 use std::collections::HashMap;
 
-use axum::response::Response;
-use bytesize::ByteSize;
 use prost::Message;
 use prost_types::Any;
 use tonic::Status;
 use tonic_types::pb::ErrorInfo;
 
-use crate::{
-    api::Failure,
-    error::{Code, Error},
-};
+use crate::{api::Failure, error::Error, telemetry::metrics::METRICS};
 
 /// Many clients refuse more than 8 KiB of trailers, and would then lose the whole status.
 const MAX_ATTACHED_BYTES: usize = 3000;
@@ -51,21 +46,10 @@ pub fn all_or_first_failure<'a, T: Message>(
     Err(build(&error, retryable, facts.collect(), attached))
 }
 
-/// tonic refuses an oversized request before any handler runs, with a code that is not the contract's.
-pub fn explain_oversized(response: Response, limit: usize) -> Response {
-    match Status::from_header_map(response.headers()) {
-        Some(status) if status.code() == tonic::Code::OutOfRange => oversized(limit).into_http(),
-        _ => response,
-    }
-}
-
-pub fn oversized(limit: usize) -> Status {
-    let limit = ByteSize(limit as u64);
-    Code::TooLarge.with(format!("request: it is larger than the limit of {limit} (limits.request)")).into()
-}
-
 fn build(error: &Error, retryable: bool, mut metadata: HashMap<String, String>, attached: Option<Any>) -> Status {
     metadata.insert("retryable".into(), retryable.to_string());
+    metadata.extend(error.code.is_transient().then(|| ("retry_after".into(), error.retry_after.to_string())));
+    METRICS.count_error(error.code.name());
     let info = ErrorInfo { reason: error.code.name().into(), domain: "consign".into(), metadata };
     let details = [any("google.rpc.ErrorInfo", &info)].into_iter().chain(attached).collect();
     let status = tonic_types::Status { code: error.code.grpc().into(), message: error.to_string(), details };

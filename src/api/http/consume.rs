@@ -1,6 +1,6 @@
 use std::{borrow::Cow, time::Duration};
 
-use axum::{extract::State, http::StatusCode, response::Response};
+use axum::{Extension, http::StatusCode, response::Response};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -17,7 +17,7 @@ use crate::{
     broker::Received,
     consume::{Leased, Settled},
     error::Result,
-    gateway::{Gateway, PullRequest, Pulled, Settle},
+    gateway::{Client, PullRequest, Pulled, Settle},
     message::{Properties, duration::Written, headers_to_json},
 };
 
@@ -166,17 +166,17 @@ impl<'a> LeaseView<'a> {
     }
 }
 
-pub async fn pull(State(gateway): Shared, mut input: Input) -> Result<Response> {
+pub async fn pull(Extension(client): Shared, mut input: Input) -> Result<Response> {
     let (BrokerQuery { broker }, body): (_, PullBody) = (input.query()?, input.json()?);
     let request = PullRequest {
         max: body.max,
-        max_bytes: gateway.limits().request.as_u64() as usize,
+        max_bytes: client.limits().request.as_u64() as usize,
         wait: body.wait.map(Duration::from),
         deadline: None,
         visibility: body.visibility.map(Duration::from),
     };
     let ack = body.ack.unwrap_or_default();
-    Ok(match gateway.pull(&broker, &input.name().await?, request, &ack).await? {
+    Ok(match client.pull(&broker, &input.name().await?, request, &ack).await? {
         Pulled::Messages(leases) => {
             let messages = leases.iter().map(|lease| LeaseView::new(lease, body.body_encoding)).collect();
             output::json(StatusCode::OK, &Messages { messages })
@@ -189,20 +189,20 @@ pub async fn pull(State(gateway): Shared, mut input: Input) -> Result<Response> 
     })
 }
 
-pub async fn ack(State(gateway): Shared, input: Input) -> Result<Response> {
+pub async fn ack(Extension(client): Shared, input: Input) -> Result<Response> {
     let ReceiptsBody { receipts } = input.json()?;
-    settle(&gateway, input, receipts, Settle::Ack).await
+    settle(&client, input, receipts, Settle::Ack).await
 }
 
-pub async fn extend(State(gateway): Shared, input: Input) -> Result<Response> {
+pub async fn extend(Extension(client): Shared, input: Input) -> Result<Response> {
     let ExtendBody { receipts, visibility } = input.json()?;
-    settle(&gateway, input, receipts, Settle::Extend { visibility: visibility.map(Duration::from) }).await
+    settle(&client, input, receipts, Settle::Extend { visibility: visibility.map(Duration::from) }).await
 }
 
-pub async fn nack(State(gateway): Shared, input: Input) -> Result<Response> {
+pub async fn nack(Extension(client): Shared, input: Input) -> Result<Response> {
     let NackBody { receipts, delay, reason } = input.json()?;
     settle(
-        &gateway,
+        &client,
         input,
         receipts,
         Settle::Nack { delay: delay.map(Duration::from), reason: reason.unwrap_or_default() },
@@ -210,19 +210,19 @@ pub async fn nack(State(gateway): Shared, input: Input) -> Result<Response> {
     .await
 }
 
-pub async fn release(State(gateway): Shared, input: Input) -> Result<Response> {
+pub async fn release(Extension(client): Shared, input: Input) -> Result<Response> {
     let ReceiptsBody { receipts } = input.json()?;
-    settle(&gateway, input, receipts, Settle::Release).await
+    settle(&client, input, receipts, Settle::Release).await
 }
 
-pub async fn reject(State(gateway): Shared, input: Input) -> Result<Response> {
+pub async fn reject(Extension(client): Shared, input: Input) -> Result<Response> {
     let RejectBody { receipts, reason } = input.json()?;
-    settle(&gateway, input, receipts, Settle::Reject { reason: reason.unwrap_or_default() }).await
+    settle(&client, input, receipts, Settle::Reject { reason: reason.unwrap_or_default() }).await
 }
 
-async fn settle(gateway: &Gateway, mut input: Input, receipts: Vec<String>, how: Settle) -> Result<Response> {
+async fn settle(client: &Client, mut input: Input, receipts: Vec<String>, how: Settle) -> Result<Response> {
     let BrokerQuery { broker } = input.query()?;
-    let results = gateway.settle(&broker, &input.name().await?, &receipts, how).await?;
+    let results = client.settle(&broker, &input.name().await?, &receipts, how).await?;
     Ok(settled("receipts", &receipts, &results))
 }
 

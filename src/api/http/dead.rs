@@ -1,4 +1,4 @@
-use axum::{extract::State, http::StatusCode, response::Response};
+use axum::{Extension, http::StatusCode, response::Response};
 use jiff::Timestamp;
 use serde::Serialize;
 use serde_with::skip_serializing_none;
@@ -13,7 +13,7 @@ use super::{
 use crate::{
     consume::DeadLetter,
     error::Result,
-    gateway::{Extent, Gateway, Paging},
+    gateway::{Client, Extent, Paging},
 };
 
 filtered!(
@@ -73,32 +73,32 @@ impl<'a> LetterView<'a> {
     }
 }
 
-pub async fn list(State(gateway): Shared, mut input: Input) -> Result<Response> {
+pub async fn list(Extension(client): Shared, mut input: Input) -> Result<Response> {
     let query: ListQuery = input.query()?;
     let selection = query.selection(query.id.clone().map(|id| vec![id]));
     let ListQuery { broker, max, cursor, body_encoding, cause, .. } = query;
-    let paging = Paging { max, max_bytes: gateway.limits().request.as_u64() as usize, cursor: &cursor };
-    let page = gateway.dead_letters(&broker, &input.name().await?, (selection, cause), paging).await?;
+    let paging = Paging { max, max_bytes: client.limits().request.as_u64() as usize, cursor: &cursor };
+    let page = client.dead_letters(&broker, &input.name().await?, (selection, cause), paging).await?;
     let messages = page.letters.iter().map(|letter| LetterView::new(letter, body_encoding)).collect();
     let view =
         PageView { messages, next: page.next.map(|next| next.to_string()), truncated: page.truncated.then_some(true) };
     Ok(output::json(StatusCode::OK, &view))
 }
 
-pub async fn redrive(State(gateway): Shared, input: Input) -> Result<Response> {
-    remove(&gateway, input, true).await
+pub async fn redrive(Extension(client): Shared, input: Input) -> Result<Response> {
+    remove(&client, input, true).await
 }
 
-pub async fn discard(State(gateway): Shared, input: Input) -> Result<Response> {
-    remove(&gateway, input, false).await
+pub async fn discard(Extension(client): Shared, input: Input) -> Result<Response> {
+    remove(&client, input, false).await
 }
 
-async fn remove(gateway: &Gateway, mut input: Input, redrive: bool) -> Result<Response> {
+async fn remove(client: &Client, mut input: Input, redrive: bool) -> Result<Response> {
     let BrokerQuery { broker } = input.query()?;
     let body: RemoveBody = input.json()?;
     let extent = Extent { all: body.all.unwrap_or_default(), max: body.max };
     let which = (body.selection(body.ids.clone()), body.cause);
-    let removal = gateway.remove_dead_letters(&broker, &input.name().await?, which, extent, redrive).await?;
+    let removal = client.remove_dead_letters(&broker, &input.name().await?, which, extent, redrive).await?;
     let count = Count { count: removal.count, truncated: removal.truncated.then_some(true) };
     Ok(match &removal.error {
         Some(error) => output::problem(error, error.retryable, count),

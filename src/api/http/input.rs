@@ -1,69 +1,83 @@
 //! Reading a request. Every failure becomes a problem document that names its cause.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use axum::{
-    body::Body,
     extract::{FromRequest, FromRequestParts, Path, Request},
     http::{HeaderMap, header::EXPECT, request::Parts},
 };
 use bytes::{Bytes, BytesMut};
-use bytesize::ByteSize;
 use http_body_util::{BodyExt, Limited};
 use hyper::body::Body as _;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use crate::{
+    api::{Limit, upload::Upload},
     error::{Code, Error, Result, quoted},
-    gateway::Gateway,
+    gateway::Client,
+    quota::Portion,
 };
 
 /// How much of a refused upload is read and thrown away, and for how long.
 const DISCARD_BYTES: usize = 64 << 20;
 const DISCARD_FOR: Duration = Duration::from_secs(5);
 
-/// A request with its whole body. With `RAW`, the body is one message and has that limit.
-pub struct Input<const RAW: bool = false> {
+/// What a request's body is, which decides its limit.
+pub const SMALL: u8 = 0;
+pub const MESSAGE: u8 = 1;
+pub const BATCH: u8 = 2;
+
+/// A request with its whole body.
+pub struct Input<const KIND: u8 = SMALL> {
     parts: Parts,
     pub body: Bytes,
+    _held: Portion,
 }
 
-impl<const RAW: bool> FromRequest<Arc<Gateway>> for Input<RAW> {
+impl<const KIND: u8> FromRequest<()> for Input<KIND> {
     type Rejection = Error;
 
-    async fn from_request(request: Request, gateway: &Arc<Gateway>) -> Result<Self> {
-        let (name, limit) = if RAW { ("body", gateway.limits().body) } else { ("request", gateway.limits().request) };
-        let (parts, mut body) = request.into_parts();
-        match read(&mut body, limit).await? {
-            Some(body) => Ok(Self { parts, body }),
-            None => {
-                discard(Request::from_parts(parts, body));
-                Err(Code::TooLarge.with(format!("{name}: it is larger than the limit of {limit} (limits.{name})")))
+    async fn from_request(request: Request, (): &()) -> Result<Self> {
+        let (parts, body) = request.into_parts();
+        let client: Client = parts.extensions.get().cloned().expect("every request comes through the door");
+        let limit = [Limit::small, Limit::message, Limit::batch][usize::from(KIND)](client.limits());
+        let mut upload = Upload::new(body, client);
+        match read(&mut upload, limit).await {
+            Ok(body) => Ok(Self { parts, body, _held: upload.held }),
+            Err(error) if error.code == Code::RequestTimeout => Err(error),
+            Err(error) => {
+                discard(Request::from_parts(parts, upload.body));
+                Err(error)
             }
         }
     }
 }
 
-/// `None` as soon as the body is known to be too large.
-async fn read(body: &mut Body, limit: ByteSize) -> Result<Option<Bytes>> {
+/// It fails as soon as the body is known to be too large.
+async fn read(upload: &mut Upload, limit: Limit) -> Result<Bytes> {
     let mut bytes = BytesMut::new();
-    while bytes.len() as u64 + body.size_hint().lower().min(u64::MAX / 2) <= limit.as_u64() {
-        let Some(frame) = body.frame().await else { return Ok(Some(bytes.freeze())) };
-        let frame = frame.map_err(|error| Error::invalid(format!("the upload was cut short or malformed: {error}")))?;
-        bytes.extend_from_slice(&frame.into_data().unwrap_or_default());
+    loop {
+        limit.check(upload.body.size_hint().lower().saturating_add(bytes.len() as u64))?;
+        if upload.body.is_end_stream() {
+            return Ok(bytes.freeze());
+        }
+        let Some(part) = upload.next().await? else { return Ok(bytes.freeze()) };
+        upload.hold(part.len())?;
+        bytes.extend_from_slice(&part);
     }
-    Ok(None)
 }
 
 /// Closing on unread bytes resets the connection, and a client that is still writing would never see the answer.
 pub fn discard(request: Request) {
     if !request.headers().contains_key(EXPECT) {
-        let mut body = Limited::new(request.into_body(), DISCARD_BYTES);
-        tokio::spawn(tokio::time::timeout(DISCARD_FOR, async move { while let Some(Ok(_)) = body.frame().await {} }));
+        // Its extensions say that the connection is still busy with it.
+        let mut request = request.map(|body| Limited::new(body, DISCARD_BYTES));
+        let read_all = async move { while let Some(Ok(_)) = request.body_mut().frame().await {} };
+        tokio::spawn(tokio::time::timeout(DISCARD_FOR, read_all));
     }
 }
 
-impl<const RAW: bool> Input<RAW> {
+impl<const KIND: u8> Input<KIND> {
     pub fn headers(&self) -> &HeaderMap {
         &self.parts.headers
     }

@@ -1,6 +1,6 @@
 use std::borrow::Cow;
 
-use axum::{extract::State, http::StatusCode, response::Response};
+use axum::{Extension, http::StatusCode, response::Response};
 use serde::Serialize;
 use serde_json::json;
 use serde_with::skip_serializing_none;
@@ -124,40 +124,41 @@ impl<'a> From<&'a Found> for StatusView<'a> {
     }
 }
 
-pub async fn get(State(gateway): Shared, mut input: Input) -> Result<Response> {
+pub async fn get(Extension(client): Shared, mut input: Input) -> Result<Response> {
     let query: GetQuery = input.query()?;
-    let found = gateway.message(&query.broker, &input.name().await?).await?;
+    let found = client.message(&query.broker, &input.name().await?).await?;
     let (body, body_encoding) = found.message.as_ref().map(|it| body_view(&it.body, query.body_encoding)).unzip();
     Ok(output::json(StatusCode::OK, &StatusView { body, body_encoding, ..(&found).into() }))
 }
 
-pub async fn list(State(gateway): Shared, input: Input) -> Result<Response> {
+pub async fn list(Extension(client): Shared, input: Input) -> Result<Response> {
     let query: ListQuery = input.query()?;
     let (selection, ListQuery { broker, state, max, cursor, queue, exchange, .. }) = (query.selection(None), query);
-    let paging = Paging { max, max_bytes: gateway.limits().request.as_u64() as usize, cursor: &cursor };
-    let page = gateway.messages(Search { broker, state, queue, exchange, selection }, paging).await?;
+    let paging = Paging { max, max_bytes: client.limits().request.as_u64() as usize, cursor: &cursor };
+    let page = client.messages(Search { broker, state, queue, exchange, selection }, paging).await?;
     Ok(output::json(
         StatusCode::OK,
         &PageView { messages: page.items.iter().map(Into::into).collect(), next: page.next },
     ))
 }
 
-pub async fn retry(State(gateway): Shared, mut input: Input) -> Result<Response> {
+pub async fn retry(Extension(client): Shared, mut input: Input) -> Result<Response> {
     let BrokerQuery { broker } = input.query()?;
-    let status = gateway.retry_message(&broker, &input.name().await?).await?;
+    let status = client.retry_message(&broker, &input.name().await?).await?;
     Ok(output::json(StatusCode::OK, &StatusView::from(&status)))
 }
 
-pub async fn retry_all(State(gateway): Shared, input: Input) -> Result<Response> {
+pub async fn retry_all(Extension(client): Shared, input: Input) -> Result<Response> {
     let (BrokerQuery { broker }, body): (_, RetryBody) = (input.query()?, input.json()?);
     let (selection, RetryBody { state, all, max, queue, exchange, .. }) = (body.selection(body.ids.clone()), body);
-    let extent = Extent { all: all.unwrap_or_default(), max };
-    let count = gateway.retry_messages(Search { broker, state, queue, exchange, selection }, extent).await?;
+    let search = Search { broker, state, queue, exchange, selection };
+    let all = all.unwrap_or(search.state.is_some() && !search.is_filtered());
+    let count = client.retry_messages(search, Extent { all, max }).await?;
     Ok(output::json(StatusCode::OK, &json!({ "count": count })))
 }
 
-pub async fn cancel(State(gateway): Shared, mut input: Input) -> Result<Response> {
+pub async fn cancel(Extension(client): Shared, mut input: Input) -> Result<Response> {
     let BrokerQuery { broker } = input.query()?;
-    let status = gateway.cancel_message(&broker, &input.name().await?).await?;
+    let status = client.cancel_message(&broker, &input.name().await?).await?;
     Ok(output::json(StatusCode::OK, &StatusView::from(&status)))
 }

@@ -1,5 +1,6 @@
 //! The HTTP routes.
 
+mod bounds;
 mod consume;
 mod dead;
 mod filter;
@@ -7,27 +8,26 @@ mod input;
 mod messages;
 mod output;
 mod publish;
+mod status;
 mod topology;
 
-use std::sync::Arc;
-
 use axum::{
-    Router,
-    extract::{Request, State},
-    http::StatusCode,
+    Extension, Router,
+    extract::Request,
     response::{IntoResponse, Response},
     routing::{get, post},
 };
 use serde::Deserialize;
-use serde_json::json;
 
-use self::input::Input;
+pub use input::discard;
+
+use super::grpc::is_grpc;
 use crate::{
-    error::{Code, Error, Result, quoted},
-    gateway::Gateway,
+    error::{Code, Error, quoted},
+    gateway::Client,
 };
 
-type Shared = State<Arc<Gateway>>;
+type Shared = Extension<Client>;
 
 /// The query of a route that takes nothing else.
 #[derive(Deserialize)]
@@ -37,10 +37,12 @@ struct BrokerQuery {
     broker: String,
 }
 
-pub fn router(gateway: Arc<Gateway>) -> Router {
+pub fn router() -> Router {
     Router::new()
-        .route("/healthz", get(healthz))
-        .route("/readyz", get(readyz))
+        .route("/healthz", get(status::healthz))
+        .route("/readyz", get(status::readyz))
+        .route("/metrics", get(status::metrics))
+        .route("/v1/status", get(status::status))
         .route("/v1/publish", post(publish::batch))
         .route("/v1/exchanges/{exchange}/messages", post(publish::to_exchange))
         .route("/v1/queues/{queue}/messages", post(publish::to_queue))
@@ -67,22 +69,11 @@ pub fn router(gateway: Arc<Gateway>) -> Router {
         )
         .route("/v1/bindings", get(topology::bindings).put(topology::declare_binding).delete(topology::delete_binding))
         .method_not_allowed_fallback(wrong_method)
-        .with_state(gateway)
-}
-
-async fn healthz() -> Response {
-    output::json(StatusCode::OK, &json!({ "status": "ok" }))
-}
-
-async fn readyz(State(gateway): Shared, input: Input) -> Result<Response> {
-    let BrokerQuery { broker } = input.query()?;
-    gateway.ready(Some(broker.as_str()).filter(|name| !name.is_empty()))?;
-    Ok(output::json(StatusCode::OK, &json!({ "status": "ready" })))
 }
 
 pub async fn no_route(request: Request) -> Response {
     let path = quoted(request.uri().path());
-    if request.headers().get("content-type").is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc")) {
+    if is_grpc(request.headers()) {
         return tonic::Status::unimplemented(format!("there is no service at {path}")).into_http();
     }
     input::discard(request);

@@ -3,13 +3,13 @@
 use axum::{
     http::{
         HeaderValue, StatusCode,
-        header::{CONTENT_TYPE, RETRY_AFTER},
+        header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE},
     },
     response::{IntoResponse, Response},
 };
 use serde::Serialize;
 
-use crate::{api::Failure, error::Error};
+use crate::{api::Failure, error::Error, telemetry::metrics::METRICS};
 
 /// An error inside `results`.
 #[derive(Serialize)]
@@ -53,8 +53,12 @@ pub fn problem(error: &Error, retryable: bool, more: impl Serialize) -> Response
     let mut response = json(status, &body);
     response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/problem+json"));
     if error.code.is_transient() {
-        response.headers_mut().insert(RETRY_AFTER, HeaderValue::from_static("1"));
+        response.headers_mut().insert(RETRY_AFTER, error.retry_after.into());
     }
+    if status == StatusCode::UNAUTHORIZED {
+        response.headers_mut().insert(WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+    }
+    METRICS.count_error(error.code.name());
     response
 }
 

@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use axum::{
-    extract::State,
+    Extension,
     http::{HeaderValue, StatusCode},
     response::Response,
 };
@@ -12,21 +12,25 @@ use base64::{
 use bytes::Bytes;
 use jiff::Timestamp;
 use serde::{Deserialize, Deserializer, Serialize};
-use serde_json::{Map, value::RawValue};
+use serde_json::value::RawValue;
 use serde_with::skip_serializing_none;
 
 use super::{
     Shared,
-    input::{BodyEncoding, Input, json_object},
+    bounds::{Capped, depth},
+    input::{BATCH, BodyEncoding, Input, MESSAGE, json_object},
     output::{self, ItemError},
 };
 use crate::{
     api::Failure,
-    error::{Error, Result},
-    gateway::{Gateway, PublishOptions},
+    error::{Code, Error, Result},
+    gateway::{Client, PublishOptions},
     message::{Draft, Headers, MessageId, Value, duration::Written, headers_from_json, time::WrittenTime},
     publish::Verdict,
 };
+
+const MAX_HEADERS_JSON: usize = 1 << 20;
+const MAX_JSON_DEPTH: usize = 128;
 
 const BASE64: GeneralPurpose = GeneralPurpose::new(
     &alphabet::STANDARD,
@@ -60,7 +64,7 @@ struct BatchQuery {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Batch {
-    messages: Vec<BatchMessage>,
+    messages: Capped<BatchMessage>,
     timeout: Option<Written>,
 }
 
@@ -76,7 +80,8 @@ struct BatchMessage {
     json: Option<Box<RawValue>>,
     content_type: Option<String>,
     content_encoding: Option<String>,
-    headers: Option<Map<String, serde_json::Value>>,
+    /// Parsed only once its size is known to be sane.
+    headers: Option<Box<RawValue>>,
     idempotency_key: Option<String>,
     message_id: Option<String>,
     correlation_id: Option<String>,
@@ -115,17 +120,17 @@ impl<'a> From<&'a Verdict> for Answer<'a> {
     }
 }
 
-pub async fn to_queue(State(gateway): Shared, mut input: Input<true>) -> Result<Response> {
+pub async fn to_queue(Extension(client): Shared, mut input: Input<MESSAGE>) -> Result<Response> {
     let draft = Draft { queue: input.name().await?, ..Draft::default() };
-    single(&gateway, input, draft).await
+    single(&client, input, draft).await
 }
 
-pub async fn to_exchange(State(gateway): Shared, mut input: Input<true>) -> Result<Response> {
+pub async fn to_exchange(Extension(client): Shared, mut input: Input<MESSAGE>) -> Result<Response> {
     let draft = Draft { exchange: input.name().await?, ..Draft::default() };
-    single(&gateway, input, draft).await
+    single(&client, input, draft).await
 }
 
-async fn single(gateway: &Gateway, input: Input<true>, destination: Draft) -> Result<Response> {
+async fn single(client: &Client, input: Input<MESSAGE>, destination: Draft) -> Result<Response> {
     let query: MessageQuery = input.query()?;
     let options = options(&input, query.broker, query.timeout)?;
     let draft = Draft {
@@ -144,7 +149,7 @@ async fn single(gateway: &Gateway, input: Input<true>, destination: Draft) -> Re
         body: input.body,
         ..destination
     };
-    let verdict = gateway.publish(draft, &options).await?.one().await;
+    let verdict = client.publish(draft, &options).await?.one().await;
     let answer = Answer { error: None, ..Answer::from(&verdict) };
     match &verdict.error {
         Some(error) if verdict.kept.is_none() => Err(error.clone()),
@@ -153,7 +158,7 @@ async fn single(gateway: &Gateway, input: Input<true>, destination: Draft) -> Re
     }
 }
 
-pub async fn batch(State(gateway): Shared, input: Input) -> Result<Response> {
+pub async fn batch(Extension(client): Shared, input: Input<BATCH>) -> Result<Response> {
     let (query, batch): (BatchQuery, Batch) = (input.query()?, input.json()?);
     if query.timeout.zip(batch.timeout).is_some_and(|(one, other)| one != other) {
         return Err(Error::invalid("timeout: the query and the body disagree; give it once"));
@@ -161,13 +166,14 @@ pub async fn batch(State(gateway): Shared, input: Input) -> Result<Response> {
     let options = options(&input, query.broker, query.timeout.or(batch.timeout))?;
     let shared = message_headers(&input)?;
     drop(input);
-    let drafts = batch.messages.into_iter().map(|message| message.into_draft(&shared));
-    let verdicts = gateway.publish_batch(drafts, &options).await?.all().await;
+    client.check_count("messages", batch.messages.count)?;
+    let drafts = batch.messages.items.into_iter().map(|message| message.into_draft(&shared));
+    let verdicts = client.publish_batch(drafts, &options).await?.all().await;
     let answers = verdicts.iter().map(Answer::from).collect();
     Ok(with_preference(output::results(success(&verdicts), Failure::of_batch(&verdicts), answers)))
 }
 
-fn options<const RAW: bool>(input: &Input<RAW>, broker: String, timeout: Option<Written>) -> Result<PublishOptions> {
+fn options<const KIND: u8>(input: &Input<KIND>, broker: String, timeout: Option<Written>) -> Result<PublishOptions> {
     let key = input.headers().contains_key("idempotency-key").then(|| input.header("Idempotency-Key")).transpose()?;
     let lists = input.headers().get_all("prefer").iter().filter_map(|value| value.to_str().ok());
     let respond_async =
@@ -193,7 +199,7 @@ fn with_preference(mut response: Response) -> Response {
 }
 
 /// The message headers that the request's headers give: trace context, CloudEvents attributes and `Consign-Headers`.
-fn message_headers<const RAW: bool>(input: &Input<RAW>) -> Result<Headers> {
+fn message_headers<const KIND: u8>(input: &Input<KIND>) -> Result<Headers> {
     let mut headers = Headers::new();
     for name in input.headers().keys().map(|name| name.as_str()) {
         if name == "traceparent" || name.starts_with("ce-") {
@@ -223,13 +229,24 @@ impl BatchMessage {
                 text.retain(|it| !it.is_ascii_whitespace());
                 BASE64.decode(text).map_err(|error| Error::invalid(format!("body: it is not base64: {error}")))?.into()
             }
+            (None, Some(json), None) if depth(json.get()) > MAX_JSON_DEPTH => {
+                return Err(Code::TooLarge
+                    .with(format!("json: it is nested over {MAX_JSON_DEPTH} levels deep; send it as body")));
+            }
             (None, Some(json), None) => String::from(Box::<str>::from(json)).into(),
             (None, Some(_), Some(_)) => return Err(Error::invalid("body_encoding: it applies to body, not to json")),
             (Some(_), Some(_), _) => return Err(Error::invalid("give body or json, not both")),
             (None, None, _) => return Err(Error::invalid("give body or json; an empty message has \"body\": \"\"")),
         };
         let mut headers = shared.clone();
-        headers.extend(headers_from_json(self.headers.unwrap_or_default()).map_err(|error| error.at("headers"))?);
+        match self.headers.as_deref().map(RawValue::get) {
+            Some(own) if own.len() > MAX_HEADERS_JSON => {
+                return Err(Code::TooLarge.with("headers: they are far above limits.headers"));
+            }
+            Some(own) => headers
+                .extend(headers_from_json(json_object("headers", own.as_bytes())?).map_err(|it| it.at("headers"))?),
+            None => {}
+        }
         Ok(Draft {
             queue: self.queue.unwrap_or_default(),
             exchange: self.exchange.unwrap_or_default(),

@@ -1,4 +1,4 @@
-use axum::{extract::State, http::StatusCode, response::Response};
+use axum::{Extension, http::StatusCode, response::Response};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
@@ -6,7 +6,7 @@ use super::{BrokerQuery, Shared, input::Input, output};
 use crate::{
     config::{Binding, Exchange, Queue, QueueType},
     error::{Error, Result},
-    gateway::{Gateway, LIST_NOTE, QueueState, exchange_name, queue_name},
+    gateway::{Client, LIST_NOTE, QueueState, exchange_name, queue_name},
     message::{
         ExchangeName, Headers, QueueName, ShortText,
         duration::{Written, show},
@@ -113,70 +113,70 @@ fn binding_view(binding: &Binding) -> Value {
     json!({ "exchange": &*binding.exchange, "queue": &*binding.queue, "routing_key": &*binding.routing_key, "arguments": arguments })
 }
 
-pub async fn queues(State(gateway): Shared, input: Input) -> Result<Response> {
-    list("queues", gateway.queues(&input.query::<BrokerQuery>()?.broker).await?.iter().map(queue_view))
+pub async fn queues(Extension(client): Shared, input: Input) -> Result<Response> {
+    list("queues", client.queues(&input.query::<BrokerQuery>()?.broker).await?.iter().map(queue_view))
 }
 
-pub async fn queue(State(gateway): Shared, input: Input) -> Result<Response> {
+pub async fn queue(Extension(client): Shared, input: Input) -> Result<Response> {
     let (broker, name) = subject(input).await?;
-    ok(&queue_view(&gateway.queue(&broker, &name).await?))
+    ok(&queue_view(&client.queue(&broker, &name).await?))
 }
 
-pub async fn declare_queue(State(gateway): Shared, mut input: Input) -> Result<Response> {
+pub async fn declare_queue(Extension(client): Shared, mut input: Input) -> Result<Response> {
     let (BrokerQuery { broker }, body): (_, QueueBody) = (input.query()?, input.json()?);
     let mut queue = Queue::named(queue_name(&input.name().await?)?);
     queue.kind = QueueType::parse(&body.kind.unwrap_or_default())?;
     (queue.max_length, queue.message_ttl, queue.arguments) =
         (body.max_length, body.message_ttl, arguments(body.arguments)?);
-    let (state, created) = gateway.declare_queue(&broker, queue).await?;
+    let (state, created) = client.declare_queue(&broker, queue).await?;
     declared(created, &queue_view(&state))
 }
 
-pub async fn delete_queue(State(gateway): Shared, input: Input) -> Result<Response> {
+pub async fn delete_queue(Extension(client): Shared, input: Input) -> Result<Response> {
     let (broker, name) = subject(input).await?;
-    ok(&json!({ "count": gateway.delete_queue(&broker, &name).await? }))
+    ok(&json!({ "count": client.delete_queue(&broker, &name).await? }))
 }
 
-pub async fn purge_queue(State(gateway): Shared, input: Input) -> Result<Response> {
+pub async fn purge_queue(Extension(client): Shared, input: Input) -> Result<Response> {
     let (broker, name) = subject(input).await?;
-    ok(&json!({ "count": gateway.purge_queue(&broker, &name).await? }))
+    ok(&json!({ "count": client.purge_queue(&broker, &name).await? }))
 }
 
-pub async fn exchanges(State(gateway): Shared, input: Input) -> Result<Response> {
-    list("exchanges", gateway.exchanges(&input.query::<BrokerQuery>()?.broker)?.iter().map(exchange_view))
+pub async fn exchanges(Extension(client): Shared, input: Input) -> Result<Response> {
+    list("exchanges", client.exchanges(&input.query::<BrokerQuery>()?.broker)?.iter().map(exchange_view))
 }
 
-pub async fn exchange(State(gateway): Shared, input: Input) -> Result<Response> {
+pub async fn exchange(Extension(client): Shared, input: Input) -> Result<Response> {
     let (broker, name) = subject(input).await?;
-    ok(&exchange_view(&gateway.exchange(&broker, &name).await?))
+    ok(&exchange_view(&client.exchange(&broker, &name).await?))
 }
 
-pub async fn declare_exchange(State(gateway): Shared, mut input: Input) -> Result<Response> {
+pub async fn declare_exchange(Extension(client): Shared, mut input: Input) -> Result<Response> {
     let (BrokerQuery { broker }, body): (_, ExchangeBody) = (input.query()?, input.json()?);
     let name = exchange_name(&input.name().await?)?;
     let exchange = Exchange::new(name, body.kind.as_deref(), body.alternate, arguments(body.arguments)?);
-    declared(gateway.declare_exchange(&broker, &exchange).await?, &exchange_view(&exchange))
+    declared(client.declare_exchange(&broker, &exchange).await?, &exchange_view(&exchange))
 }
 
-pub async fn delete_exchange(State(gateway): Shared, input: Input) -> Result<Response> {
+pub async fn delete_exchange(Extension(client): Shared, input: Input) -> Result<Response> {
     let (broker, name) = subject(input).await?;
-    gateway.delete_exchange(&broker, &name).await?;
+    client.delete_exchange(&broker, &name).await?;
     ok(&json!({}))
 }
 
-pub async fn bindings(State(gateway): Shared, input: Input) -> Result<Response> {
-    list("bindings", gateway.bindings(&input.query::<BrokerQuery>()?.broker)?.iter().map(binding_view))
+pub async fn bindings(Extension(client): Shared, input: Input) -> Result<Response> {
+    list("bindings", client.bindings(&input.query::<BrokerQuery>()?.broker)?.iter().map(binding_view))
 }
 
-pub async fn declare_binding(State(gateway): Shared, input: Input) -> Result<Response> {
-    set_binding(&gateway, &input, true).await
+pub async fn declare_binding(Extension(client): Shared, input: Input) -> Result<Response> {
+    set_binding(&client, &input, true).await
 }
 
-pub async fn delete_binding(State(gateway): Shared, input: Input) -> Result<Response> {
-    set_binding(&gateway, &input, false).await
+pub async fn delete_binding(Extension(client): Shared, input: Input) -> Result<Response> {
+    set_binding(&client, &input, false).await
 }
 
-async fn set_binding(gateway: &Gateway, input: &Input, bound: bool) -> Result<Response> {
+async fn set_binding(client: &Client, input: &Input, bound: bool) -> Result<Response> {
     let BindingQuery { broker, exchange, queue, routing_key } = input.query()?;
     let body = match (exchange, queue, routing_key) {
         (None, None, None) => input.json()?,
@@ -191,6 +191,6 @@ async fn set_binding(gateway: &Gateway, input: &Input, bound: bool) -> Result<Re
     };
     let binding =
         Binding::new(body.exchange, body.queue, body.routing_key.unwrap_or_default(), arguments(body.arguments)?);
-    gateway.set_binding(&broker, &binding, bound).await?;
+    client.set_binding(&broker, &binding, bound).await?;
     ok(&binding_view(&binding))
 }

@@ -3,7 +3,11 @@
 mod serve;
 mod settle;
 
-use std::{collections::VecDeque, sync::Arc, time::Duration};
+use std::{
+    collections::VecDeque,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use jiff::Timestamp;
 use tokio::{
@@ -22,9 +26,9 @@ use super::{
 };
 use crate::{
     broker::{Delivery, Inlet, if_present},
-    config::QueuePolicy,
     error::{Code, Error, Result},
     message::{QueueName, duration::show, later},
+    telemetry::metrics::{METRICS, QueueCounters},
 };
 
 const CHECK_EVERY: Duration = Duration::from_millis(500);
@@ -69,7 +73,7 @@ struct Quarantine {
 pub struct QueueTask {
     shared: Arc<Shared>,
     queue: QueueName,
-    policy: QueuePolicy,
+    counters: OnceLock<QueueCounters>,
     inlet: Option<Inlet>,
     /// It may have broken a shared connection, and needs one of its own.
     suspect: bool,
@@ -93,7 +97,7 @@ impl QueueTask {
     pub fn new(shared: Arc<Shared>, queue: QueueName) -> Self {
         Self {
             relocations: Relocations::new(shared.broker.clone(), WhenFull::Wait),
-            policy: shared.broker.topology().policy(&queue),
+            counters: OnceLock::new(),
             shared,
             queue,
             inlet: None,
@@ -135,6 +139,7 @@ impl QueueTask {
                 return drop(done);
             }
             for held in self.leases.expire(now) {
+                self.counters().expiries.inc();
                 self.fail(Ended::unasked(held), Failure::LeaseExpired);
             }
             self.give_back_unclaimed(false);
@@ -151,6 +156,11 @@ impl QueueTask {
                 return self.close().await;
             }
         }
+    }
+
+    /// Made with the first lease, so that names of queues that do not exist use up no labels.
+    fn counters(&self) -> &QueueCounters {
+        self.counters.get_or_init(|| METRICS.queue(self.shared.broker.name(), &self.queue))
     }
 
     /// `None` when there is more to do at once.

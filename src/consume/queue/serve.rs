@@ -9,6 +9,7 @@ use crate::{
     broker::Delivery,
     consume::{Leased, demand::Waiter},
     error::Result,
+    quota::Tenant,
 };
 
 /// Sizes are unknown until messages arrive, so this also bounds how far a fetch can overshoot its bytes.
@@ -33,7 +34,7 @@ impl QueueTask {
             return Ok(());
         }
 
-        let exhausted = match self.shared.budget.room() {
+        let exhausted = match self.shared.budget.room(Tenant::WHOLE) {
             Ok(room) => self.fetch(room).await?,
             Err(error) => {
                 self.demand.refuse_all(&error);
@@ -133,16 +134,17 @@ impl QueueTask {
             if leased.len() == pull.max || (bytes > pull.max_bytes && !leased.is_empty()) {
                 break;
             }
-            let charge = match self.shared.budget.charge(weight) {
+            let charge = match self.shared.budget.charge(pull.tenant, weight) {
                 Ok(charge) => charge,
                 Err(error) if leased.is_empty() => return Err(error),
                 Err(_) => break,
             };
             let Some((_, delivery)) = self.unclaimed.pop_front() else { break };
             let (message, _slot) = (delivery.received(), slots.as_mut().and_then(|slots| slots.split(1)));
-            let receipt = self.leases.grant(Held { delivery, charge, _slot }, ends, ceiling);
+            let receipt = self.leases.grant(pull.tenant, Held { delivery, charge, _slot }, ends, ceiling);
             leased.push(Leased { receipt, expires_at: wall_time(ends), extendable_until: wall_time(ceiling), message });
         }
+        self.counters().leases.inc_by(leased.len() as u64);
         Ok(leased)
     }
 }

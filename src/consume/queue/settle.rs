@@ -45,7 +45,7 @@ impl Ended {
     }
 
     fn marked(self, dead: bool) -> Self {
-        Self { mark: self.delivery.tracked().map(|(origin, id)| Mark { origin, id, dead }), ..self }
+        Self { mark: Mark::of(&self.delivery, dead), ..self }
     }
 
     fn unclaimed(delivery: Delivery) -> Self {
@@ -87,7 +87,10 @@ impl QueueTask {
                     Action::Nack { delay, reason } => self.fail(ended, Failure::Nacked { delay: *delay, reason }),
                     Action::Reject { reason } => self.fail(ended, Failure::Rejected { reason }),
                     Action::Release => self.give_back(ended, true),
-                    _ => self.frames.acks.push(ended.marked(false)),
+                    _ => {
+                        self.counters().acks.inc();
+                        self.frames.acks.push(ended.marked(false));
+                    }
                 }
             }
         }
@@ -97,14 +100,17 @@ impl QueueTask {
     /// Spends an attempt.
     pub(super) fn fail(&mut self, ended: Ended, failure: Failure) {
         let (now, attempt) = (Timestamp::now(), ended.delivery.attempt());
-        let expires_at = ended.delivery.expires_at(self.policy.message_ttl);
+        let policy = self.shared.broker.policy(&self.queue);
+        let expires_at = ended.delivery.expires_at(policy.message_ttl);
         let copy = ended.delivery.copy(&self.queue);
-        match (fate(failure, attempt, expires_at, &self.policy, now), self.queue.dead_letters()) {
+        let (fate, counters) = (fate(failure, attempt, expires_at, &policy, now), self.counters());
+        if matches!(fate, Fate::Dead(_)) { &counters.dead_letters } else { &counters.retries }.inc();
+        match (fate, self.queue.dead_letters()) {
             (Fate::Retry { due }, _) => {
                 self.relocations
                     .start(ended, copy.with_failed_attempts(attempt).expiring(expires_at).not_before(due, now));
             }
-            (Fate::Dead(_), _) if self.policy.dead_letter == DeadLetter::Broker => {
+            (Fate::Dead(_), _) if policy.dead_letter == DeadLetter::Broker => {
                 self.frames.rejects.push(ended.marked(true))
             }
             (Fate::Dead(death), Ok(dead_letters)) => {
@@ -119,7 +125,8 @@ impl QueueTask {
     pub(super) fn give_back(&mut self, ended: Ended, released: bool) {
         let ours = self.inlet.as_ref().is_some_and(Inlet::is_ours);
         if (released && !ours) || ended.delivery.was_requeued_and_counted() {
-            let copy = ended.delivery.copy(&self.queue).expiring(ended.delivery.expires_at(self.policy.message_ttl));
+            let expires_at = ended.delivery.expires_at(self.shared.broker.policy(&self.queue).message_ttl);
+            let copy = ended.delivery.copy(&self.queue).expiring(expires_at);
             self.relocations.start(ended, copy);
         } else {
             self.frames.requeues.push(ended);
@@ -165,7 +172,7 @@ impl QueueTask {
     /// A message that expired in a wait is sent on with no time left, for the queue's own exchange to take. The broker
     /// still gives it to a consumer that is waiting.
     pub(super) fn unless_expired(&mut self, delivery: Delivery) -> Option<Delivery> {
-        if self.policy.dead_letter == DeadLetter::Broker && delivery.has_outlived_its_ttl() {
+        if delivery.has_outlived_its_ttl() && self.shared.broker.policy(&self.queue).dead_letter == DeadLetter::Broker {
             self.frames.rejects.push(Ended::unclaimed(delivery).marked(true));
             return None;
         }

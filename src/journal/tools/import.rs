@@ -1,4 +1,4 @@
-//! Adding an export to a journal. A message that is there already is left as it is, so an import can be repeated.
+//! Adding an export to a journal. A message that is there already is left as it is, so an import that failed can be repeated.
 
 use std::io::{self, BufRead, Read};
 

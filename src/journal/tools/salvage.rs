@@ -24,7 +24,7 @@ use crate::{
 };
 
 const READ_LIMIT: Duration = Duration::from_secs(5);
-const OPEN_LIMIT: Duration = Duration::from_secs(120);
+const OPEN_LIMIT: Duration = Duration::from_secs(30);
 /// Each read that never returns keeps one of them.
 const THREADS: usize = 16;
 /// As in the writer: sled never evicts what a short-lived iterator read.
@@ -149,7 +149,7 @@ impl Salvage {
             None => {
                 let open = || {
                     let path = self.path.clone();
-                    self.within(OPEN_LIMIT, move || Trees::open(&path))
+                    self.within(OPEN_LIMIT, move || Trees::open_for_reading(&path))
                 };
                 let pauses = ConstantBuilder::new().with_delay(Duration::from_millis(100)).with_max_times(20);
                 let opened = open.retry(pauses).sleep(std::thread::sleep).when(|it| it.kind() == ErrorKind::WouldBlock);

@@ -16,6 +16,7 @@ use crate::{
         tally::Holdings,
         watch::Watch,
     },
+    quota::Tenant,
 };
 
 impl<D: Disk> Writer<D> {
@@ -28,7 +29,8 @@ impl<D: Disk> Writer<D> {
                 u64::from(facts.weight);
             wanted.keys += u64::from(key.is_some());
         }
-        let no_room = self.check_room(wanted).err();
+        let owner = append.offers.first().map(|offer| offer.facts.owner.as_str()).unwrap_or_default();
+        let no_room = self.check_room(wanted).and_then(|()| self.check_share(owner, append.tenant, wanted)).err();
 
         let mut entries = Vec::with_capacity(append.offers.len());
         for Offer { facts, key, message, barred } in append.offers {
@@ -65,6 +67,22 @@ impl<D: Disk> Writer<D> {
         Ok(Entry { id: first.id, duplicate: true, deliver_at, waiting: Some(watch.join()) })
     }
 
+    fn check_share(&self, owner: &str, tenant: Tenant, wanted: Holdings) -> Result<(), Error> {
+        let (held, rules) = (self.store.tally().owners.get(owner).copied().unwrap_or_default(), &self.rules);
+        for (held, wanted, limit, setting, code) in [
+            (held.keys, wanted.keys, rules.max_keys, "limits.keys", Code::Overloaded),
+            (held.message_bytes, wanted.message_bytes, rules.max_size.0, "journal.max_size", Code::JournalFull),
+            (held.spare_bytes, wanted.spare_bytes, rules.spare_size.0, "journal.spare_size", Code::JournalFull),
+        ] {
+            if wanted > 0 && held + wanted > tenant.part_of(limit) {
+                let share = tenant.share;
+                return Err(code
+                    .with(format!("this token is at its share, {share}, of {setting}; send the request again later")));
+            }
+        }
+        Ok(())
+    }
+
     fn check_room(&mut self, wanted: Holdings) -> Result<(), Error> {
         let (tally, rules) = (self.store.tally(), &self.rules);
         let passes = |used: u64, wanted: u64, limit: u64| wanted > 0 && used + wanted > limit;
@@ -75,7 +93,9 @@ impl<D: Disk> Writer<D> {
             )));
         }
         let incoming = wanted.message_bytes + wanted.spare_bytes;
-        let cause = if passes(tally.bytes(), wanted.message_bytes, rules.max_size.as_u64()) {
+        // A tracked message leaves a record behind too.
+        let history_is_full = passes(tally.history_bytes, wanted.spare_bytes.min(1), rules.max_size.as_u64());
+        let cause = if history_is_full || passes(tally.bytes(), wanted.message_bytes, rules.max_size.as_u64()) {
             Some(format!("the journal would pass its limit of {} (journal.max_size)", rules.max_size))
         } else if passes(tally.spare_bytes, wanted.spare_bytes, rules.spare_size.as_u64()) {
             Some(format!("tracked messages would pass their limit of {} (journal.spare_size)", rules.spare_size))

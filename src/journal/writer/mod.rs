@@ -161,10 +161,12 @@ impl<D: Disk> Writer<D> {
                 tracing::error!(%id, broker, to = to(), attempts, error, "message parked: it waits to be retried or cancelled");
                 State::Parked
             }
-            State::Expired => return tracing::warn!(%id, broker, to = to(), "a message's ttl ran out; it is not sent"),
-            state @ (State::Overdue | State::Pending) if *change == Change::DeadlinePassed => {
-                tracing::warn!(%id, broker, to = to(), resending = state == State::Pending, "message overdue");
+            next if matches!(change, Change::DeadlinePassed(_)) => {
+                tracing::warn!(%id, broker, to = to(), next = next.name(), "message overdue: no ack came in time");
                 State::Overdue
+            }
+            State::Expired => {
+                return tracing::warn!(%id, broker, to = to(), "a message's ttl ran out; it is not sent from now on");
             }
             _ => return,
         };
@@ -217,5 +219,12 @@ impl<D: Disk> Writer<D> {
 }
 
 fn ruling(status: &Status) -> Ruling {
-    Ruling::Reached(status.state(), status.progress.last_error.clone().filter(|_| status.state() == State::Parked))
+    match status.state() {
+        State::Parked => Ruling::Reached(State::Parked, status.progress.last_error.clone()),
+        // That ended only its spare, and the broker may still deliver it.
+        State::Cancelled | State::Expired if status.progress.confirmed_at.is_some() => {
+            Ruling::Reached(State::Confirmed, None)
+        }
+        state => Ruling::Reached(state, None),
+    }
 }

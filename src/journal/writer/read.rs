@@ -30,16 +30,17 @@ impl<D: Disk> Writer<D> {
             }
             Read::Find(id, done) => done(self.find(id)?),
             Read::List(state, first, done) => done(self.list(state, first)?),
-            Read::Deadlines { broker, until, done } => {
+            Read::Deadlines { broker, since, until, done } => {
                 let mut timers = self.store.timers(&broker, (Time::default(), MessageId::MIN))?;
                 timers.retain(|(at, _)| *at <= until.min(now));
                 for (_, id) in &timers {
-                    self.change(*id, &Change::DeadlinePassed, now)?.ok();
+                    self.change(*id, &Change::DeadlinePassed(since), now)?.ok();
                 }
                 done(timers.len());
             }
             Read::Usage(done) => done(Usage {
                 tally: self.store.tally().clone(),
+                rules: self.rules,
                 free: self.space.free,
                 floor: self.space.floor,
                 troubles: self.troubles.clone(),

@@ -1,0 +1,59 @@
+//! Keeps web pages away from a gateway that has no tokens.
+//!
+//! A page can post to any address, and a browser then says which origin it was. A page can also point its own host name
+//! at the gateway, which makes the two one origin; then the `Host` header gives it away.
+
+use std::net::IpAddr;
+
+use super::grant::matches;
+use crate::{
+    config::Config,
+    error::{Code, Result, quoted},
+};
+
+/// The headers that say where a request comes from. Those that are absent are empty.
+#[derive(Default)]
+pub struct Visit<'a> {
+    pub host: &'a str,
+    pub origin: &'a str,
+    pub fetch_site: &'a str,
+    pub user_agent: &'a str,
+}
+
+pub struct Hosts {
+    allowed: Vec<String>,
+    /// Services reach it by names that the config does not list.
+    on_a_network: bool,
+}
+
+impl Hosts {
+    pub fn new(config: &Config) -> Self {
+        let allowed = config.allowed_hosts.iter().map(|host| name(host.trim())).chain(["localhost".into()]).collect();
+        Self { allowed, on_a_network: config.allow_anonymous }
+    }
+
+    pub fn check(&self, Visit { host, origin, fetch_site, user_agent }: &Visit) -> Result<()> {
+        let own_origin = origin.split_once("://").is_some_and(|(_, rest)| rest.eq_ignore_ascii_case(host));
+        if !(origin.is_empty() || own_origin) || matches!(*fetch_site, "cross-site" | "same-site") {
+            return Err(Code::Forbidden.with("a web page from another origin cannot use a gateway that has no tokens"));
+        }
+        let (name, from_browser) = (name(host), !origin.is_empty() || user_agent.starts_with("Mozilla/"));
+        let known =
+            name.is_empty() || name.parse::<IpAddr>().is_ok() || self.allowed.iter().any(|it| matches(it, &name));
+        if known || (self.on_a_network && !from_browser) {
+            return Ok(());
+        }
+        Err(Code::Forbidden.with(format!(
+            "a gateway that has no tokens does not answer to the host name {}; use its address, or add the name to allowed_hosts",
+            quoted(&name)
+        )))
+    }
+}
+
+fn name(host: &str) -> String {
+    let name = match host.strip_prefix('[') {
+        Some(rest) => rest.split(']').next(),
+        None => host.split(':').next(),
+    };
+    name.unwrap_or_default().trim_end_matches('.').to_ascii_lowercase()
+}

@@ -1,0 +1,89 @@
+//! What one grant allows.
+
+use std::fmt;
+
+use crate::{
+    config::{Grant, Right},
+    error::quoted,
+    message::is_reserved,
+};
+
+#[derive(Clone, Copy, Debug)]
+pub enum Target<'a> {
+    Queue(&'a str),
+    Exchange(&'a str, Keys<'a>),
+}
+
+/// The routing keys that an operation on an exchange reaches.
+#[derive(Clone, Copy, Debug)]
+pub enum Keys<'a> {
+    None,
+    One(&'a str),
+    All,
+}
+
+impl fmt::Display for Target<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Queue(name) => write!(f, "queue {}", quoted(name)),
+            Self::Exchange(name, Keys::None) => write!(f, "exchange {}", quoted(name)),
+            Self::Exchange(name, Keys::One(key)) => write!(f, "exchange {} with the key {}", quoted(name), quoted(key)),
+            Self::Exchange(name, Keys::All) => write!(f, "exchange {} with every key", quoted(name)),
+        }
+    }
+}
+
+pub fn includes(grant: &Grant, right: Right) -> bool {
+    grant.allow.iter().any(|allowed| *allowed == right || (*allowed, right) == (Right::Manage, Right::Inspect))
+}
+
+/// The gateway's own queues hold every tenant's messages, so no pattern matches them.
+pub fn allows(grant: &Grant, right: Right, broker: &str, target: Target) -> bool {
+    let covers =
+        |pattern: &Option<String>, name| !is_reserved(name) && pattern.as_ref().is_some_and(|it| matches(it, name));
+    let on_target = match target {
+        Target::Queue(name) => covers(&grant.queue, name),
+        Target::Exchange(name, keys) => {
+            covers(&grant.exchange, name)
+                && grant.routing_key.as_ref().is_none_or(|pattern| match keys {
+                    Keys::None => true,
+                    Keys::One(key) => matches(pattern, key),
+                    Keys::All => pattern == "*",
+                })
+        }
+    };
+    on_target && includes(grant, right) && matches(&grant.broker, broker)
+}
+
+/// `*` matches any run of characters, and nothing else is special.
+pub fn matches(pattern: &str, text: &str) -> bool {
+    let Some((start, rest)) = pattern.split_once('*') else { return pattern == text };
+    let (middle, end) = rest.rsplit_once('*').unwrap_or(("", rest));
+    let inner = text.strip_prefix(start).and_then(|text| text.strip_suffix(end));
+    inner.and_then(|inner| middle.split('*').try_fold(inner, |left, part| Some(left.split_once(part)?.1))).is_some()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn by_definition(pattern: &[char], text: &[char]) -> bool {
+        match pattern.split_first() {
+            None => text.is_empty(),
+            Some(('*', rest)) => (0..=text.len()).any(|skip| by_definition(rest, &text[skip..])),
+            Some((first, rest)) => text.first() == Some(first) && by_definition(rest, &text[1..]),
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 3000, ..crate::seeded() })]
+
+        #[test]
+        fn a_pattern_matches_what_its_definition_says(pattern in "[aé.*]{0,6}", text in "[aé.*]{0,6}") {
+            let chars = |text: &str| text.chars().collect::<Vec<_>>();
+            prop_assert_eq!(matches(&pattern, &text), by_definition(&chars(&pattern), &chars(&text)));
+        }
+    }
+}

@@ -1,0 +1,164 @@
+//! Who a caller is, and what it may do.
+
+mod browser;
+mod grant;
+mod rate;
+
+use std::{fs, sync::Arc, time::Instant};
+
+use parking_lot::Mutex;
+use ring::digest::{SHA256, digest};
+use subtle::ConstantTimeEq;
+
+pub use browser::Visit;
+pub use grant::{Keys, Target};
+
+use self::rate::Bucket;
+use crate::{
+    config::{self, Config, ConfigError, Grant, Right},
+    error::{Code, Error, Result},
+    quota::Tenant,
+};
+
+/// What a token may have of each common limit, unless it is the only one or says otherwise.
+const DEFAULT_SHARE: f64 = 0.5;
+const SHORT_SECRET: usize = 16;
+
+/// A secret's SHA-256. Only these are compared, so the time taken says nothing of a secret or its length.
+pub type Digest = [u128; 2];
+
+pub struct Access {
+    tokens: Vec<(Digest, Arc<Token>)>,
+    /// The caller when there are no tokens.
+    anyone: Arc<Token>,
+    /// The caller of a route that needs no token.
+    nobody: Arc<Token>,
+    hosts: browser::Hosts,
+}
+
+pub struct Token {
+    /// Empty for the anonymous caller.
+    pub name: Arc<str>,
+    pub tenant: Tenant,
+    pub admin: bool,
+    pub monitor: bool,
+    grants: Vec<Grant>,
+    bucket: Option<Mutex<Bucket>>,
+}
+
+pub fn digest_of(secret: &str) -> Digest {
+    let digest = digest(&SHA256, secret.as_bytes());
+    let (halves, _) = digest.as_ref().as_chunks();
+    [u128::from_be_bytes(halves[0]), u128::from_be_bytes(halves[1])]
+}
+
+fn parse_digest(hex: &str) -> Option<Digest> {
+    let is_digest = hex.len() == 64 && hex.bytes().all(|byte| byte.is_ascii_hexdigit());
+    let (high, low) = is_digest.then(|| hex.split_at(32))?;
+    Some([u128::from_str_radix(high, 16).ok()?, u128::from_str_radix(low, 16).ok()?])
+}
+
+fn digests(token: &config::Token) -> Result<Vec<Digest>, String> {
+    let mut secrets: Vec<String> = token.secrets.iter().map(|secret| secret.0.trim().into()).collect();
+    for path in &token.secret_files {
+        let text = fs::read_to_string(path).map_err(|error| format!("cannot read {}: {error}", path.display()))?;
+        let lines = text.trim_start_matches('\u{feff}').lines().map(str::trim);
+        secrets.extend(lines.filter(|line| !line.is_empty()).map(String::from));
+    }
+    if secrets.iter().any(|secret| secret.is_empty() || !secret.bytes().all(|byte| byte.is_ascii_graphic())) {
+        return Err("a secret is empty, or has a space or a character beyond ASCII".into());
+    }
+    if secrets.iter().any(|secret| secret.len() < SHORT_SECRET) {
+        tracing::warn!(token = token.name, "a secret is short enough to guess; make one with `consign token new`");
+    }
+    let hashed =
+        token.secret_sha256.iter().map(|hex| parse_digest(hex.0.trim()).ok_or("secret_sha256 has 64 hex digits"));
+    let all = secrets.iter().map(|secret| Ok(digest_of(secret))).chain(hashed).collect::<Result<Vec<_>, _>>()?;
+    if all.is_empty() { Err("it has no secret; give secrets, secret_files or secret_sha256".into()) } else { Ok(all) }
+}
+
+impl Access {
+    pub fn load(config: &Config) -> Result<Self, ConfigError> {
+        let mut tokens: Vec<(Digest, Arc<Token>)> = Vec::new();
+        for settings in &config.tokens {
+            let fault = |cause: &str| ConfigError(format!("token {:?}: {cause}", settings.name));
+            let share = settings.share.unwrap_or(if config.tokens.len() == 1 { 1.0 } else { DEFAULT_SHARE });
+            let token = Arc::new(Token {
+                name: settings.name.as_str().into(),
+                tenant: Tenant { id: digest_of(&settings.name)[0] as u64, share },
+                admin: settings.admin,
+                monitor: settings.monitor,
+                grants: settings.grants.clone(),
+                bucket: settings.rate.map(|rate| Mutex::new(Bucket::new(rate, Instant::now()))),
+            });
+            for digest in digests(settings).map_err(|cause| fault(&cause))? {
+                if let Some((_, other)) = tokens.iter().find(|(known, it)| *known == digest && it.name != token.name) {
+                    return Err(fault(&format!("it has the same secret as token {:?}", other.name)));
+                }
+                tokens.push((digest, token.clone()));
+            }
+        }
+        let unnamed = |tenant, admin, monitor| {
+            Arc::new(Token { name: "".into(), tenant, admin, monitor, grants: Vec::new(), bucket: None })
+        };
+        Ok(Self {
+            tokens,
+            anyone: unnamed(Tenant::WHOLE, true, true),
+            nobody: unnamed(Tenant { id: 1, share: 0.1 }, false, config.public_metrics),
+            hosts: browser::Hosts::new(config),
+        })
+    }
+
+    pub fn has_tokens(&self) -> bool {
+        !self.tokens.is_empty()
+    }
+
+    pub fn nobody(&self) -> Arc<Token> {
+        self.nobody.clone()
+    }
+
+    /// A browser sends no token by itself, so only a gateway with none has to ask where a request comes from.
+    pub fn identify(&self, secret: Option<Digest>, visit: &Visit) -> Result<Arc<Token>> {
+        if self.has_tokens() { self.holder(secret) } else { self.hosts.check(visit).map(|()| self.anyone.clone()) }
+    }
+
+    pub fn holder(&self, secret: Option<Digest>) -> Result<Arc<Token>> {
+        if !self.has_tokens() {
+            return Ok(self.anyone.clone());
+        }
+        let secret =
+            secret.ok_or_else(|| Code::Unauthenticated.with("send a token, as `Authorization: Bearer SECRET`"))?;
+        let matching = self.tokens.iter().filter(|(digest, _)| digest[..].ct_eq(&secret[..]).into());
+        let token = matching.fold(None, |_, (_, token)| Some(token.clone()));
+        token.ok_or_else(|| Code::Unauthenticated.with("the token is not one that this gateway knows"))
+    }
+}
+
+impl Token {
+    pub fn may(&self, right: Right, broker: &str, target: Target) -> bool {
+        self.admin || self.grants.iter().any(|grant| grant::allows(grant, right, broker, target))
+    }
+
+    /// Whether it has the right on anything at all.
+    pub fn may_somewhere(&self, right: Right) -> bool {
+        self.admin || self.grants.iter().any(|grant| grant::includes(grant, right))
+    }
+
+    pub fn has_the_grants_of(&self, other: &Self) -> bool {
+        self.name == other.name
+            && (self.admin || (!other.admin && other.grants.iter().all(|it| self.grants.contains(it))))
+    }
+
+    pub fn forbidden(&self, what: impl std::fmt::Display) -> Error {
+        Code::Forbidden.with(format!("token {:?} has no grant to {what}", self.name))
+    }
+
+    pub fn spend(&self, cost: usize) -> Result<()> {
+        let Some(bucket) = &self.bucket else { return Ok(()) };
+        let mut bucket = bucket.lock();
+        bucket.spend(cost as f64, Instant::now()).map_err(|wait| {
+            let detail = format!("token {:?} is over its rate of {} a second; slow down", self.name, bucket.rate);
+            Error { retry_after: wait.ceil().max(1.0) as u32, ..Code::RateLimited.with(detail) }
+        })
+    }
+}

@@ -1,0 +1,72 @@
+//! An answer on its way out. A client that does not take it has it counted against it, and in the end is cut off.
+
+use std::{
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll, ready},
+};
+
+use axum::body::Body;
+use bytes::Bytes;
+use hyper::body::{Body as HttpBody, Frame, SizeHint};
+
+use super::{Admitted, connection::Unread};
+use crate::quota::Portion;
+
+/// Anything smaller is covered by `limits.streams`.
+const LARGE_BYTES: usize = 16 << 10;
+
+struct Watched {
+    body: Body,
+    admitted: Arc<Admitted>,
+    /// Set from one frame until the transport asks for the next.
+    unread: Option<Unread>,
+}
+
+/// Bytes that the transport drops when it has written them.
+struct Unsent {
+    bytes: Bytes,
+    _held: Portion,
+    _unread: Unread,
+}
+
+pub fn watched(body: Body, admitted: Arc<Admitted>) -> Body {
+    if body.size_hint().upper().is_some_and(|size| size < LARGE_BYTES as u64) {
+        return body;
+    }
+    Body::new(Watched { body, unread: Some(admitted.active.unread()), admitted })
+}
+
+impl AsRef<[u8]> for Unsent {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+impl HttpBody for Watched {
+    type Data = Bytes;
+    type Error = axum::Error;
+
+    fn poll_frame(mut self: Pin<&mut Self>, context: &mut Context) -> Poll<Option<Result<Frame<Bytes>, axum::Error>>> {
+        self.unread = None;
+        let frame = ready!(Pin::new(&mut self.body).poll_frame(context));
+        self.unread = Some(self.admitted.active.unread());
+        let Admitted { client, active, .. } = &*self.admitted;
+        let follow = |bytes: Bytes| match bytes.len() {
+            size if size < LARGE_BYTES => bytes,
+            size => {
+                let _held = client.meters.memory.owe(client.tenant(), size as u64);
+                Bytes::from_owner(Unsent { bytes, _held, _unread: active.unread() })
+            }
+        };
+        Poll::Ready(frame.map(|frame| frame.map(|frame| frame.map_data(follow))))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}

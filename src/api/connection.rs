@@ -1,0 +1,129 @@
+//! What one connection is doing, so that the listener can end one that is stuck or idle.
+
+use std::{collections::BTreeSet, io, net::SocketAddr, sync::Arc};
+
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use super::upload::charge;
+use crate::{
+    config::Limits,
+    error::Error,
+    gateway::Gateway,
+    quota::{Meter, Portion, Tenant},
+};
+
+/// A request head up to this size is covered by `limits.connections`.
+const FREE_HEAD_BYTES: usize = 32 << 10;
+
+pub struct Connection {
+    pub peer: SocketAddr,
+    /// It came when the gateway had no room, and gets only this.
+    pub refusal: Option<Error>,
+    memory: Meter,
+    state: Mutex<State>,
+}
+
+struct State {
+    requests: usize,
+    idle_since: Instant,
+    /// HTTP/2 has traffic between requests, and bounds its own heads.
+    multiplexed: Option<bool>,
+    /// Since when a request head is expected, and its bytes so far.
+    head: Option<(Instant, usize)>,
+    /// A buffer that grew for a large head stays that size.
+    large_head: Portion,
+    unread: BTreeSet<(Instant, u64)>,
+    serial: u64,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Health {
+    Fine,
+    Idle,
+    Stuck(&'static str),
+}
+
+/// A request in progress.
+pub struct Active(Arc<Connection>);
+
+/// Part of an answer that the client has yet to take.
+pub struct Unread(Arc<Connection>, (Instant, u64));
+
+impl Connection {
+    pub fn new(gateway: &Gateway, peer: SocketAddr, refusal: Option<Error>) -> Arc<Self> {
+        let (now, memory) = (Instant::now(), gateway.meters.memory.clone());
+        let state = State {
+            requests: 0,
+            idle_since: now,
+            multiplexed: None,
+            head: Some((now, 0)),
+            large_head: memory.nothing(Tenant { id: 2, share: 0.25 }),
+            unread: BTreeSet::new(),
+            serial: 0,
+        };
+        Arc::new(Self { peer, refusal, memory, state: Mutex::new(state) })
+    }
+
+    /// Notes bytes from the client. An error ends the connection.
+    pub fn received(&self, bytes: &[u8]) -> io::Result<()> {
+        let state = &mut *self.state.lock();
+        if bytes.is_empty()
+            || state.requests > 0
+            || *state.multiplexed.get_or_insert(bytes.starts_with(b"PRI * HTTP/2.0"))
+        {
+            return Ok(());
+        }
+        let (_, size) = state.head.get_or_insert_with(|| (Instant::now(), 0));
+        *size += bytes.len();
+        match size.saturating_sub(FREE_HEAD_BYTES + state.large_head.amount() as usize) {
+            0 => Ok(()),
+            more => charge(&self.memory, &mut state.large_head, more).map_err(io::Error::other),
+        }
+    }
+
+    pub fn health(&self, limits: &Limits) -> Health {
+        let state = self.state.lock();
+        let no_head = state.head.is_some_and(|(since, _)| since.elapsed() >= limits.silence);
+        if state.unread.first().is_some_and(|(since, _)| since.elapsed() >= limits.transfer) {
+            Health::Stuck("an answer was not read within limits.transfer")
+        } else if no_head && state.multiplexed != Some(true) {
+            Health::Stuck("a request's headers did not come within limits.silence")
+        } else if no_head
+            || (state.requests == 0 && state.unread.is_empty() && state.idle_since.elapsed() >= limits.idle)
+        {
+            Health::Idle
+        } else {
+            Health::Fine
+        }
+    }
+
+    pub(super) fn begin(self: &Arc<Self>) -> Active {
+        let mut state = self.state.lock();
+        (state.requests, state.head) = (state.requests + 1, None);
+        Active(self.clone())
+    }
+}
+
+impl Active {
+    pub fn unread(&self) -> Unread {
+        let mut state = self.0.state.lock();
+        state.serial += 1;
+        let key = (Instant::now(), state.serial);
+        state.unread.insert(key);
+        Unread(self.0.clone(), key)
+    }
+}
+
+impl Drop for Active {
+    fn drop(&mut self) {
+        let mut state = self.0.state.lock();
+        (state.requests, state.idle_since) = (state.requests - 1, Instant::now());
+    }
+}
+
+impl Drop for Unread {
+    fn drop(&mut self) {
+        self.0.state.lock().unread.remove(&self.1);
+    }
+}

@@ -1,0 +1,120 @@
+//! What every request of either protocol passes through: its id, its caller, and the limits on requests in progress.
+
+use std::sync::Arc;
+
+use axum::{
+    Router,
+    extract::Request,
+    http::{HeaderMap, HeaderValue, Version, header},
+    response::{IntoResponse, Response},
+};
+use tonic::codegen::Service;
+
+use super::{
+    answer,
+    connection::{Active, Connection},
+    grpc, http,
+};
+use crate::{
+    access::{Visit, digest_of},
+    error::Result,
+    gateway::{Arrival, Client, Gateway},
+    quota::Portion,
+    telemetry::traces::Parent,
+};
+
+const REQUEST_ID: &str = "x-request-id";
+const MAX_REQUEST_ID: usize = 128;
+
+#[derive(Clone)]
+pub struct Door {
+    gateway: Arc<Gateway>,
+    router: Router,
+}
+
+/// It lasts until the request has been read and answered.
+pub struct Admitted {
+    pub client: Client,
+    pub active: Arc<Active>,
+    _stream: Option<Portion>,
+}
+
+fn text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
+    headers.get(name).map(|value| value.to_str().unwrap_or("?"))
+}
+
+/// The caller's own, if it is fit for a log.
+fn request_id(headers: &HeaderMap) -> String {
+    let fit = |id: &&str| {
+        (1..=MAX_REQUEST_ID).contains(&id.len()) && *id != "?" && id.bytes().all(|it| it.is_ascii_graphic())
+    };
+    text(headers, REQUEST_ID).filter(fit).map_or_else(|| format!("{:016x}", rand::random::<u64>()), String::from)
+}
+
+impl Door {
+    pub async fn new(gateway: Arc<Gateway>) -> Self {
+        Self { router: http::router().merge(grpc::router(gateway.clone()).await).fallback(http::no_route), gateway }
+    }
+
+    pub async fn handle(mut self, mut request: Request, connection: Arc<Connection>) -> Response {
+        let (active, id) = (Arc::new(connection.begin()), request_id(request.headers()));
+        let (echo, is_http2) = (HeaderValue::from_str(&id), request.version() == Version::HTTP_2);
+        let span = tracing::debug_span!("request", id, method = %request.method(), path = request.uri().path());
+        request.extensions_mut().insert(active.clone());
+        let mut response = match self.admit(&request, &connection, active, id) {
+            Ok(admitted) => {
+                let (client, admitted) = (admitted.client.clone(), Arc::new(admitted));
+                request.extensions_mut().insert(client);
+                let Ok(response) = self.router.call(request).await;
+                response.map(|body| answer::watched(body, admitted))
+            }
+            Err(error) if grpc::is_grpc(request.headers()) => tonic::Status::from(error).into_http(),
+            Err(error) => {
+                http::discard(request);
+                error.into_response()
+            }
+        };
+        if !response.status().is_success() {
+            tracing::debug!(parent: &span, status = response.status().as_u16(), "a request failed");
+        }
+        let headers = response.headers_mut();
+        headers.extend(echo.ok().map(|id| (header::HeaderName::from_static(REQUEST_ID), id)));
+        if connection.refusal.is_some() && !is_http2 {
+            headers.insert(header::CONNECTION, HeaderValue::from_static("close"));
+        }
+        response
+    }
+
+    fn admit(
+        &self,
+        request: &Request,
+        connection: &Connection,
+        active: Arc<Active>,
+        request_id: String,
+    ) -> Result<Admitted> {
+        let (headers, path) = (request.headers(), request.uri().path());
+        let probe = matches!(path, "/healthz" | "/readyz" | "/grpc.health.v1.Health/Check");
+        let public = probe
+            || path.starts_with("/grpc.health.v1.Health/")
+            || (path == "/metrics" && self.gateway.has_public_metrics());
+        let bearer = text(headers, "authorization").and_then(|value| value.split_once(' '));
+        let secret =
+            bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, it)| digest_of(it.trim()));
+        let visit = Visit {
+            host: request.uri().authority().map(|it| it.as_str()).or(text(headers, "host")).unwrap_or_default(),
+            origin: text(headers, "origin").unwrap_or_default(),
+            fetch_site: text(headers, "sec-fetch-site").unwrap_or_default(),
+            user_agent: text(headers, "user-agent").unwrap_or_default(),
+        };
+        let arrival =
+            Arrival { secret, request_id, peer: connection.peer, trace: Parent::of(|name| text(headers, name)) };
+        let client = Client::admit(&self.gateway, arrival, &visit, public)?;
+        // A gateway that is only busy must not be restarted for it.
+        if probe {
+            return Ok(Admitted { client, active, _stream: None });
+        }
+        connection.refusal.clone().map_or(Ok(()), Err)?;
+        client.meters.memory.room(client.tenant())?;
+        Ok(Admitted { _stream: Some(client.meters.streams.take(client.tenant(), 1)?), client, active })
+    }
+}

@@ -1,0 +1,161 @@
+//! The limits on a request's messages, applied before tonic decodes them.
+
+use axum::body::Body;
+use bytes::{Bytes, BytesMut};
+use futures_util::stream;
+use prost::encoding::{DecodeContext, WireType, decode_key, decode_varint, skip_field};
+use tonic::Status;
+
+use crate::{
+    api::{Limit, upload::Upload},
+    config::MAX_BATCH,
+    error::{Code, Result},
+    gateway::Client,
+};
+
+/// A flag and a length.
+const PREFIX_BYTES: usize = 5;
+/// Each takes about 128 bytes in memory, and as few as 2 on the wire.
+const MAX_HEADER_VALUES: usize = 1 << 18;
+/// prost refuses anything deeper.
+const MAX_DEPTH: usize = 100;
+
+struct Reader {
+    upload: Upload,
+    buffer: BytesMut,
+    limit: Limit,
+    /// It may be silent between its messages.
+    streaming: bool,
+    publishing: bool,
+}
+
+/// The parts of a publish request that can repeat.
+#[derive(Clone, Copy, PartialEq)]
+enum Part {
+    Request,
+    Message,
+    Entry,
+    Value,
+    List,
+    Table,
+}
+
+#[derive(Debug, Default, PartialEq)]
+struct Census {
+    messages: usize,
+    values: usize,
+}
+
+/// The body again, one whole message at a time.
+pub fn limited(body: Body, client: Client, path: &str) -> Body {
+    let publishing = path.starts_with("/consign.v1.PublishService/Publish");
+    let reader = Reader {
+        limit: if publishing { Limit::batch(client.limits()) } else { Limit::small(client.limits()) },
+        upload: Upload::new(body, client),
+        buffer: BytesMut::new(),
+        streaming: path.ends_with("/PublishStream") || path.ends_with("/ServerReflectionInfo"),
+        publishing,
+    };
+    let next = async |mut reader: Reader| Ok::<_, Status>(reader.next().await?.map(|message| (message, reader)));
+    Body::from_stream(stream::try_unfold(reader, next))
+}
+
+impl Reader {
+    async fn next(&mut self) -> Result<Option<Bytes>> {
+        loop {
+            if let Some([_, length @ ..]) = self.buffer.first_chunk::<PREFIX_BYTES>() {
+                let length = u32::from_be_bytes(*length) as usize;
+                self.limit.check(length as u64)?;
+                if self.buffer.len() >= PREFIX_BYTES + length {
+                    let message = self.buffer.split_to(PREFIX_BYTES + length).freeze();
+                    if self.buffer.is_empty() {
+                        self.buffer = BytesMut::new();
+                    }
+                    self.upload.restart();
+                    return if self.publishing { check(&message[PREFIX_BYTES..]) } else { Ok(()) }
+                        .map(|()| Some(message));
+                }
+            }
+            self.upload.hold(self.buffer.len().saturating_sub(self.upload.held.amount() as usize))?;
+            let between = self.streaming && self.buffer.is_empty();
+            match if between { self.upload.idle_next().await } else { self.upload.next().await }? {
+                Some(bytes) => self.buffer.extend_from_slice(&bytes),
+                // tonic names the fault in a message that was cut short.
+                None => return Ok(Some(self.buffer.split().freeze()).filter(|rest| !rest.is_empty())),
+            }
+        }
+    }
+}
+
+fn check(request: &[u8]) -> Result<()> {
+    let mut census = Census::default();
+    census.take(request, Part::Request, 0);
+    if census.messages > MAX_BATCH + 1 {
+        return Err(Code::TooLarge.with(format!("messages: over {MAX_BATCH} items, which is above limits.batch")));
+    }
+    if census.values > MAX_HEADER_VALUES {
+        return Err(Code::TooLarge.with(format!("headers: the limit is {MAX_HEADER_VALUES} values in one request")));
+    }
+    Ok(())
+}
+
+impl Census {
+    /// It stops at anything malformed, and so will prost.
+    fn take(&mut self, mut bytes: &[u8], part: Part, depth: usize) -> Option<()> {
+        while !bytes.is_empty() && depth <= MAX_DEPTH {
+            let (tag, kind) = decode_key(&mut bytes).ok()?;
+            let inner = match (part, tag) {
+                // Field 2 is the message on a stream, and elsewhere the broker's name.
+                (Part::Request, 1 | 2) => Some(Part::Message),
+                (Part::Message, 7) | (Part::Table, 1) => Some(Part::Entry),
+                (Part::Entry, 2) | (Part::List, 1) => Some(Part::Value),
+                (Part::Value, 8) => Some(Part::List),
+                (Part::Value, 9) => Some(Part::Table),
+                _ => None,
+            };
+            let Some(inner) = inner.filter(|_| kind == WireType::LengthDelimited) else {
+                skip_field(kind, tag, &mut bytes, DecodeContext::default()).ok()?;
+                continue;
+            };
+            let length = usize::try_from(decode_varint(&mut bytes).ok()?).ok()?;
+            self.messages += usize::from(inner == Part::Message);
+            self.values += usize::from(inner == Part::Entry || part == Part::List);
+            self.take(bytes.split_off(..length)?, inner, depth + 1);
+        }
+        Some(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use prost::Message as _;
+
+    use super::*;
+    use crate::{
+        message::{Value, any_headers},
+        proto::{self, v1},
+    };
+
+    fn values(value: &Value) -> usize {
+        1 + match value {
+            Value::List(items) => items.iter().map(values).sum(),
+            Value::Table(table) => table.values().map(values).sum(),
+            _ => 0,
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn the_census_counts_what_decoding_would_make(all in prop::collection::vec(any_headers(), 0..4), body in any::<Vec<u8>>()) {
+            let message = |headers| v1::Message { headers: proto::fields(headers), body: body.clone().into(), ..Default::default() };
+            let request = v1::PublishBatchRequest { messages: all.iter().map(message).collect(), ..Default::default() };
+            let mut census = Census::default();
+            census.take(&request.encode_to_vec(), Part::Request, 0);
+            prop_assert_eq!(census, Census { messages: all.len(), values: all.iter().flat_map(|it| it.values()).map(values).sum() });
+            prop_assert!(check(&body).is_ok());
+        }
+    }
+}

@@ -1,0 +1,84 @@
+//! Reading a request's body within the deadlines, and within `limits.request_memory`.
+
+use std::time::Duration;
+
+use axum::body::Body;
+use bytes::Bytes;
+use http_body_util::BodyExt;
+use tokio::time::{Instant, timeout};
+
+use crate::{
+    error::{Code, Error, Result},
+    gateway::Client,
+    message::duration::show,
+    quota::{Meter, Portion},
+};
+
+/// The last quarter of the memory is kept for uploads up to this size, so that large ones cannot shut out the rest.
+const SMALL_BYTES: u64 = 16 << 10;
+/// While memory is short, an upload may be silent only this long.
+const PRESSED_SILENCE: Duration = Duration::from_secs(2);
+
+pub struct Upload {
+    pub body: Body,
+    pub held: Portion,
+    client: Client,
+    /// How long the gateway has waited for what it holds.
+    waited: Duration,
+}
+
+pub fn charge(memory: &Meter, held: &mut Portion, bytes: usize) -> Result<()> {
+    let (limit, bytes) = (memory.limit(), bytes as u64);
+    held.grow(bytes, if held.amount() + bytes <= SMALL_BYTES { limit } else { limit - limit / 4 })
+}
+
+impl Upload {
+    pub fn new(body: Body, client: Client) -> Self {
+        Self { body, held: client.meters.memory.nothing(client.tenant()), client, waited: Duration::ZERO }
+    }
+
+    /// The next bytes, however long they take.
+    pub async fn idle_next(&mut self) -> Result<Option<Bytes>> {
+        let frame = self.body.frame().await.transpose();
+        let frame = frame.map_err(|error| Error::invalid(format!("the upload was cut short or malformed: {error}")))?;
+        Ok(frame.map(|frame| frame.into_data().unwrap_or_default()))
+    }
+
+    pub async fn next(&mut self) -> Result<Option<Bytes>> {
+        let (limits, began) = (*self.client.limits(), Instant::now());
+        loop {
+            let next = timeout(PRESSED_SILENCE.min(limits.silence), self.idle_next()).await;
+            let (silent, memory) = (began.elapsed(), &self.client.meters.memory);
+            let cause = match next {
+                _ if self.waited + silent >= limits.transfer => {
+                    format!("took over {} (limits.transfer)", show(limits.transfer))
+                }
+                Ok(next) => {
+                    self.waited += silent;
+                    return next;
+                }
+                Err(_) if silent >= limits.silence => {
+                    format!("was silent for {} (limits.silence)", show(limits.silence))
+                }
+                Err(_) if self.held.amount() > 0 && memory.used() > memory.limit() / 2 => {
+                    "stalled while the gateway was short of memory (limits.request_memory)".into()
+                }
+                Err(_) => continue,
+            };
+            return Err(Error {
+                retryable: true,
+                ..Code::RequestTimeout.with(format!("the upload {cause}; send it again"))
+            });
+        }
+    }
+
+    pub fn hold(&mut self, bytes: usize) -> Result<()> {
+        charge(&self.client.meters.memory, &mut self.held, bytes)
+    }
+
+    /// One message of a stream is complete, and the next starts afresh.
+    pub fn restart(&mut self) {
+        self.held.clear();
+        self.waited = Duration::ZERO;
+    }
+}

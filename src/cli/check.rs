@@ -1,0 +1,34 @@
+//! `consign check`.
+
+use std::io::{self, Write};
+
+use clap::Args;
+
+use super::{ConfigFile, Failure};
+use crate::{broker, server::Credentials, telemetry};
+
+#[derive(Args)]
+pub struct CheckArgs {
+    #[command(flatten)]
+    config: ConfigFile,
+    /// Do not contact the brokers.
+    #[arg(long)]
+    offline: bool,
+}
+
+pub fn run(CheckArgs { config, offline }: CheckArgs) -> Result<(), Failure> {
+    let config = config.load()?;
+    telemetry::init(&config.log);
+    let (credentials, mut out) = (Credentials::load(&config)?, io::stdout());
+    let tls = if credentials.tls.is_some() { "on" } else { "off" };
+    writeln!(out, "the settings are valid: {} tokens, TLS {tls}", config.tokens.len())?;
+    let (runtime, mut problems) = (tokio::runtime::Runtime::new()?, 0);
+    for (name, nodes) in credentials.nodes.iter().filter(|_| !offline) {
+        let survey = runtime.block_on(broker::survey(nodes, &config.topology(name)));
+        survey.notes.iter().try_for_each(|note| writeln!(out, "broker {name:?}: {note}"))?;
+        survey.problems.iter().for_each(|problem| eprintln!("broker {name:?}: {problem}"));
+        problems += survey.problems.len();
+    }
+    runtime.shutdown_background();
+    if problems == 0 { Ok(()) } else { Err(Failure::Run(format!("{problems} problems with the brokers"))) }
+}

@@ -1,0 +1,143 @@
+//! Tokens and certificates, as the config file names them.
+
+use std::{collections::HashSet, fmt, path::PathBuf};
+
+use serde::Deserialize;
+
+use super::{Config, ConfigError, DEFAULT_BROKER, load::one_or_many, require};
+
+#[derive(Clone, Debug, Deserialize, PartialEq)]
+#[serde(deny_unknown_fields)]
+pub struct Token {
+    pub name: String,
+    #[serde(default, deserialize_with = "one_or_many")]
+    pub secrets: Vec<Secret>,
+    #[serde(default, deserialize_with = "one_or_many")]
+    pub secret_files: Vec<PathBuf>,
+    #[serde(default, deserialize_with = "one_or_many")]
+    pub secret_sha256: Vec<Secret>,
+    #[serde(default)]
+    pub admin: bool,
+    /// It may read the metrics and the status.
+    #[serde(default)]
+    pub monitor: bool,
+    #[serde(default)]
+    pub grants: Vec<Grant>,
+    /// Messages and requests a second.
+    pub rate: Option<f64>,
+    /// Of each limit that tokens have in common.
+    pub share: Option<f64>,
+}
+
+/// It never prints.
+#[derive(Clone, PartialEq)]
+pub struct Secret(pub String);
+
+/// Its names are patterns, in which `*` matches any run of characters.
+#[derive(Clone, Debug, Deserialize, PartialEq)]
+#[serde(deny_unknown_fields)]
+pub struct Grant {
+    #[serde(default = "default_broker")]
+    pub broker: String,
+    pub queue: Option<String>,
+    pub exchange: Option<String>,
+    pub routing_key: Option<String>,
+    pub allow: Vec<Right>,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
+#[serde(try_from = "String")]
+pub enum Right {
+    Publish,
+    Consume,
+    Inspect,
+    Manage,
+}
+
+#[derive(Clone, Debug, Deserialize, PartialEq)]
+#[serde(deny_unknown_fields)]
+pub struct ListenerTls {
+    pub cert: PathBuf,
+    pub key: PathBuf,
+    pub client_ca: Option<PathBuf>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize, PartialEq)]
+#[serde(deny_unknown_fields)]
+pub struct BrokerTls {
+    pub ca: Option<PathBuf>,
+    pub cert: Option<PathBuf>,
+    pub key: Option<PathBuf>,
+}
+
+pub(super) fn default_broker() -> String {
+    DEFAULT_BROKER.into()
+}
+
+impl From<String> for Secret {
+    fn from(text: String) -> Self {
+        Self(text)
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Secret(..)")
+    }
+}
+
+impl Right {
+    pub const ALL: [Self; 4] = [Self::Publish, Self::Consume, Self::Inspect, Self::Manage];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Publish => "publish",
+            Self::Consume => "consume",
+            Self::Inspect => "inspect",
+            Self::Manage => "manage",
+        }
+    }
+}
+
+impl TryFrom<String> for Right {
+    type Error = &'static str;
+
+    fn try_from(name: String) -> Result<Self, Self::Error> {
+        let named = Self::ALL.into_iter().find(|it| it.name().eq_ignore_ascii_case(name.trim()));
+        named.ok_or("expected publish, consume, inspect or manage")
+    }
+}
+
+impl Config {
+    pub(super) fn check_tokens(&self) -> Result<(), ConfigError> {
+        let mut names = HashSet::new();
+        for token in &self.tokens {
+            let mut check = || {
+                let name = &token.name;
+                require(
+                    (1..=100).contains(&name.len()) && !name.contains(char::is_control),
+                    "a name has 1 to 100 bytes",
+                )?;
+                require(names.insert(name), "it is listed twice; for rotation, give one token several secrets")?;
+                require(token.rate.is_none_or(|rate| rate > 0.0 && rate.is_finite()), "rate must be above 0")?;
+                require(
+                    token.share.is_none_or(|share| share > 0.0 && share <= 1.0),
+                    "share must be above 0, and at most 1",
+                )?;
+                token.grants.iter().enumerate().try_for_each(|(index, grant)| {
+                    self.check_grant(grant).map_err(|error| ConfigError(format!("grants[{index}]: {error}")))
+                })
+            };
+            check().map_err(|error| ConfigError(format!("token {:?}: {error}", token.name)))?;
+        }
+        Ok(())
+    }
+
+    fn check_grant(&self, grant: &Grant) -> Result<(), ConfigError> {
+        require(grant.queue.is_some() != grant.exchange.is_some(), "give a queue or an exchange")?;
+        require(grant.queue.is_none() || grant.routing_key.is_none(), "routing_key applies to an exchange")?;
+        require(grant.queue.is_some() || !grant.allow.contains(&Right::Consume), "consume applies to a queue")?;
+        let known = grant.broker.contains('*') || self.brokers.contains_key(&grant.broker);
+        require(known, format_args!("there is no [brokers.{}]", grant.broker))
+    }
+}

@@ -1,0 +1,191 @@
+//! How the gateway is doing, for people and for Prometheus.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use serde::Serialize;
+
+use super::{Client, monitor::Depths};
+use crate::{
+    broker::LinkState,
+    error::{Code, Result},
+    journal::State,
+    message::{MessageId, until},
+    telemetry::metrics::{Gauges, Labels, METRICS},
+};
+
+#[derive(Serialize)]
+pub struct Status {
+    pub version: &'static str,
+    pub started_at: Timestamp,
+    pub draining: bool,
+    pub connections: u64,
+    pub streams: u64,
+    pub request_bytes: u64,
+    pub leases: u64,
+    pub journal: JournalStatus,
+    pub brokers: Vec<BrokerStatus>,
+    pub alerts: Vec<Alert>,
+}
+
+#[derive(Serialize)]
+pub struct JournalStatus {
+    pub bytes: u64,
+    pub max_bytes: u64,
+    pub spare_bytes: u64,
+    pub max_spare_bytes: u64,
+    pub free_bytes: u64,
+    pub min_free_bytes: u64,
+    pub keys: u64,
+    pub max_keys: u64,
+    pub oldest_pending_at: Option<Timestamp>,
+}
+
+#[derive(Serialize)]
+pub struct BrokerStatus {
+    pub name: String,
+    /// `up`, `starting`, `blocked` or `down`, by role. A broker that has left the config has none.
+    pub links: BTreeMap<String, String>,
+    pub alarm: bool,
+    /// What keeps it from being ready.
+    pub problem: Option<String>,
+    pub pending: u64,
+    pub parked: u64,
+    pub tracked: u64,
+    pub overdue: u64,
+}
+
+#[derive(Clone, Serialize)]
+pub struct Alert {
+    pub alert: &'static str,
+    pub subject: String,
+    pub detail: String,
+}
+
+impl Client {
+    /// Ready means started and not draining. With a broker named, it also means that its links and topology are up.
+    pub fn ready(&self, broker: Option<&str>) -> Result<()> {
+        self.admitting()?;
+        let checked = broker.map_or(Ok(()), |name| self.backend(name)?.broker.check());
+        checked.map_err(|error| match self.may_monitor() && (self.token().admin || !self.token().name.is_empty()) {
+            true => error,
+            false if error.code == Code::BrokerUnavailable => {
+                error.code.with("the broker is not ready; /v1/status says why")
+            }
+            false => error.code.with("broker: there is none of that name"),
+        })
+    }
+
+    fn may_monitor(&self) -> bool {
+        self.token().admin || self.token().monitor
+    }
+
+    pub async fn status(&self, broker: &str) -> Result<Status> {
+        if !self.may_monitor() {
+            return Err(self.token().forbidden("read the status and the metrics; that takes monitor = true"));
+        }
+        let only = self.named_broker(broker)?;
+        let usage = self.journal.usage().await?;
+        let mut names: Vec<&String> = self.backends.keys().chain(usage.tally.brokers.keys()).collect();
+        names.retain(|name| only.as_ref().is_none_or(|only| only == *name));
+        names.sort();
+        names.dedup();
+        let brokers = names.into_iter().map(|name| {
+            let (broker, counts) = (self.backends.get(name).map(|it| &it.broker), usage.tally.brokers.get(name));
+            let links: Vec<_> = broker.into_iter().flat_map(|broker| broker.links()).collect();
+            let counts = counts.copied().unwrap_or_default();
+            BrokerStatus {
+                name: name.clone(),
+                alarm: links.iter().any(|(_, state)| *state == LinkState::Blocked),
+                links: links.iter().map(|(role, state)| ((*role).into(), state.name().into())).collect(),
+                problem: broker.map_or(Some("it is not configured".into()), |it| it.check().err().map(|it| it.detail)),
+                pending: counts.pending,
+                parked: counts.parked,
+                tracked: counts.tracked,
+                overdue: counts.overdue,
+            }
+        });
+        let oldest = self.journal.list(State::Pending, MessageId::MIN).await?.items.into_iter().next();
+        Ok(Status {
+            version: env!("CARGO_PKG_VERSION"),
+            started_at: self.started_at,
+            draining: self.draining.is_cancelled(),
+            connections: self.meters.connections.used(),
+            streams: self.meters.streams.used(),
+            request_bytes: self.meters.memory.used(),
+            leases: self.budget.leases(),
+            brokers: brokers.collect(),
+            journal: JournalStatus {
+                bytes: usage.tally.bytes(),
+                max_bytes: usage.rules.max_size.as_u64(),
+                spare_bytes: usage.tally.spare_bytes,
+                max_spare_bytes: usage.rules.spare_size.as_u64(),
+                free_bytes: usage.free,
+                min_free_bytes: usage.floor,
+                keys: usage.tally.keys(),
+                max_keys: self.limits.keys,
+                oldest_pending_at: oldest.map(|found| found.status.facts.accepted_at.get()),
+            },
+            alerts: self.alerts.lock().clone(),
+        })
+    }
+
+    /// In the OpenMetrics text format.
+    pub async fn metrics(&self) -> Result<String> {
+        let (status, mut gauges) = (self.status("").await?, Gauges::default());
+        let Status { journal, brokers, .. } = &status;
+        gauges.each("build_info", "The version", [(vec![("version", status.version.into())], 1)]);
+        let age = journal.oldest_pending_at.map(|at| until(at, Timestamp::now())).unwrap_or_default();
+        gauges.one("backlog_age_seconds", "The age of the oldest pending message", age.as_secs_f64());
+        for (name, help, value) in [
+            ("connections", "Open connections", status.connections),
+            ("streams", "Requests and gRPC streams in progress", status.streams),
+            ("request_memory_bytes", "Uploads in progress and large answers not yet sent", status.request_bytes),
+            ("leases", "Open leases", status.leases),
+            ("leases_limit", "limits.leases", self.limits.leases as u64),
+            ("journal_bytes", "What counts towards journal.max_size", journal.bytes),
+            ("journal_limit_bytes", "journal.max_size", journal.max_bytes),
+            ("spare_bytes", "Tracked messages", journal.spare_bytes),
+            ("spare_limit_bytes", "journal.spare_size", journal.max_spare_bytes),
+            ("disk_free_bytes", "Free space on the journal's volume", journal.free_bytes),
+            ("disk_floor_bytes", "journal.min_free", journal.min_free_bytes),
+            ("idempotency_keys", "Keys that last", journal.keys),
+            ("idempotency_keys_limit", "limits.keys", journal.max_keys),
+        ] {
+            gauges.one(name, help, value as f64);
+        }
+
+        let label = |broker: &BrokerStatus| -> Labels { vec![("broker", broker.name.clone())] };
+        let mut by_broker = |name, help, value: fn(&BrokerStatus) -> u64| {
+            gauges.each(name, help, brokers.iter().map(|broker| (label(broker), value(broker))));
+        };
+        by_broker("backlog_messages", "Pending messages", |it| it.pending);
+        by_broker("parked_messages", "Parked messages", |it| it.parked);
+        by_broker("tracked_messages", "Confirmed messages with a spare", |it| it.tracked);
+        by_broker("overdue_messages", "Overdue messages", |it| it.overdue);
+        by_broker("broker_alarm", "1 while a memory or disk alarm blocks publishing", |it| it.alarm.into());
+        by_broker("broker_ready", "1 while every link is up and the topology is as configured", |it| {
+            it.problem.is_none().into()
+        });
+        let links = brokers.iter().flat_map(|broker| {
+            let up = |state: &str| matches!(state, "up" | "blocked").into();
+            broker
+                .links
+                .iter()
+                .map(move |(role, state)| ([label(broker), vec![("role", role.clone())]].concat(), up(state)))
+        });
+        gauges.each("link_up", "1 while the link is connected", links);
+
+        let mut depths: Vec<(Labels, Depths)> = Vec::new();
+        for (name, backend) in &self.backends {
+            depths.extend(
+                backend.depths.lock().iter().filter_map(|(queue, it)| Some((METRICS.queue_labels(name, queue)?, *it))),
+            );
+        }
+        let by_queue =
+            |value: fn(&Depths) -> usize| depths.iter().map(move |(labels, it)| (labels.clone(), value(it) as u64));
+        gauges.each("queue_ready_messages", "Messages that can be pulled", by_queue(|it| it.ready));
+        gauges.each("queue_dead_messages", "Dead letters", by_queue(|it| it.dead));
+        Ok(METRICS.render(&gauges))
+    }
+}

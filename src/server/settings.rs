@@ -1,0 +1,41 @@
+//! The config with the files that it names. Starting, reloading and checking all read it this way.
+
+use std::{collections::BTreeMap, path::Path};
+
+use super::listener::Tls;
+use crate::{
+    access::Access,
+    broker::Nodes,
+    config::{Config, ConfigError},
+    tls,
+};
+
+pub struct Credentials {
+    pub access: Access,
+    pub tls: Tls,
+    pub nodes: BTreeMap<String, Nodes>,
+}
+
+impl Credentials {
+    pub fn load(config: &Config) -> Result<Self, ConfigError> {
+        let nodes = config.brokers.iter().map(|(name, broker)| Ok((name.clone(), Nodes::parse(name, broker)?)));
+        Ok(Self {
+            access: Access::load(config)?,
+            tls: config.tls.as_ref().map(tls::server).transpose()?,
+            nodes: nodes.collect::<Result<_, ConfigError>>()?,
+        })
+    }
+}
+
+/// Reads everything again, and refuses what would be a surprise on a running gateway.
+pub fn reread(file: Option<&Path>, had_tokens: bool, had_tls: bool) -> Result<(Config, Credentials), ConfigError> {
+    let config = Config::load(file)?;
+    let credentials = Credentials::load(&config)?;
+    if had_tokens && !credentials.access.has_tokens() {
+        return Err(ConfigError("it has no tokens, which would let anyone in; that takes a restart".into()));
+    }
+    if had_tls != credentials.tls.is_some() {
+        return Err(ConfigError("turning TLS on or off takes a restart".into()));
+    }
+    Ok((config, credentials))
+}
