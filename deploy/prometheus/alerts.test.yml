@@ -1,0 +1,210 @@
+# promtool test rules alerts.test.yml
+#
+# Each fault begins in the tenth minute. Its alert is quiet a minute before its `for` ends, and then fires.
+rule_files:
+  - alerts.yml
+
+tests:
+  - interval: 1m
+    input_series:
+      - { series: 'up{job="consign"}', values: 1x9 0x30 }
+    alert_rule_test:
+      - { alertname: ConsignDown, eval_time: 11m }
+      - alertname: ConsignDown
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: { severity: critical, job: consign }
+            exp_annotations:
+              summary: The gateway cannot be scraped, or is not among the targets.
+
+  # The target is gone altogether.
+  - interval: 1m
+    alert_rule_test:
+      - alertname: ConsignDown
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: { severity: critical, job: consign }
+            exp_annotations:
+              summary: The gateway cannot be scraped, or is not among the targets.
+
+  - interval: 1m
+    input_series:
+      - { series: 'consign_broker_ready{broker="default"}', values: 1x9 0x30 }
+      - { series: 'consign_broker_alarm{broker="default"}', values: 0x40 }
+    alert_rule_test:
+      - { alertname: ConsignBrokerNotReady, eval_time: 11m }
+      - alertname: ConsignBrokerNotReady
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: { severity: critical, broker: default }
+            exp_annotations:
+              summary: A link is down or the topology differs from the config; /v1/status says which.
+
+  - interval: 1m
+    input_series:
+      - { series: 'consign_broker_alarm{broker="default"}', values: 0x9 1x30 }
+      - { series: 'consign_broker_ready{broker="default"}', values: 1x9 0x30 }
+    alert_rule_test:
+      - { alertname: ConsignBrokerAlarm, eval_time: 11m }
+      - { alertname: ConsignBrokerNotReady, eval_time: 12m }
+      - alertname: ConsignBrokerAlarm
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: { severity: critical, broker: default }
+            exp_annotations:
+              summary: The broker is short of memory or disk. Publishes wait in the journal.
+
+  - interval: 1m
+    input_series:
+      - { series: 'consign_backlog_age_seconds', values: 300x9 301x30 }
+    alert_rule_test:
+      - { alertname: ConsignBacklogOld, eval_time: 11m }
+      - alertname: ConsignBacklogOld
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: { severity: warning }
+            exp_annotations:
+              summary: A message has been pending for over five minutes.
+
+  - interval: 1m
+    input_series:
+      - { series: 'consign_parked_messages{broker="default"}', values: 0x9 1x30 }
+    alert_rule_test:
+      - { alertname: ConsignMessagesParked, eval_time: 10m }
+      - alertname: ConsignMessagesParked
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: { severity: warning, broker: default }
+            exp_annotations:
+              summary: Messages are parked. Mend the cause in last_error and retry them.
+
+  - interval: 1m
+    input_series:
+      - { series: 'consign_overdue_messages{broker="default"}', values: 0x9 1x30 }
+    alert_rule_test:
+      - { alertname: ConsignMessagesOverdue, eval_time: 10m }
+      - alertname: ConsignMessagesOverdue
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: { severity: warning, broker: default }
+            exp_annotations:
+              summary: Tracked messages were not acked in time. Retry or cancel them.
+
+  - interval: 1m
+    input_series:
+      - { series: 'consign_queue_dead_messages{broker="default", queue="orders"}', values: 0x9 1x30 }
+    alert_rule_test:
+      - { alertname: ConsignDeadLetters, eval_time: 14m }
+      - alertname: ConsignDeadLetters
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: { severity: warning, broker: default, queue: orders }
+            exp_annotations:
+              summary: A queue has dead letters. Redrive or discard them.
+
+  - interval: 1m
+    input_series:
+      - { series: 'consign_queue_ready_messages{broker="default", queue="orders"}', values: 0x9 7x30 }
+      - { series: 'consign_acks_total{broker="default", queue="orders"}', values: 3x40 }
+      - { series: 'consign_queue_ready_messages{broker="default", queue="busy"}', values: 7x40 }
+      - { series: 'consign_acks_total{broker="default", queue="busy"}', values: 0+1x40 }
+    alert_rule_test:
+      - { alertname: ConsignQueueStalled, eval_time: 24m }
+      - alertname: ConsignQueueStalled
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: { severity: warning, broker: default, queue: orders }
+            exp_annotations:
+              summary: A queue has messages, and none is acked through this gateway.
+
+  - interval: 1m
+    input_series:
+      - { series: 'consign_journal_bytes', values: 80x9 81x30 }
+      - { series: 'consign_journal_limit_bytes', values: 100x40 }
+    alert_rule_test:
+      - { alertname: ConsignJournalFilling, eval_time: 11m }
+      - alertname: ConsignJournalFilling
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: { severity: critical }
+            exp_annotations:
+              summary: The journal is near journal.max_size, where publishes are refused.
+
+  - interval: 1m
+    input_series:
+      - { series: 'consign_spare_bytes', values: 80x9 81x30 }
+      - { series: 'consign_spare_limit_bytes', values: 100x40 }
+    alert_rule_test:
+      - { alertname: ConsignSparesFilling, eval_time: 11m }
+      - alertname: ConsignSparesFilling
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: { severity: critical }
+            exp_annotations:
+              summary: Tracked messages are near journal.spare_size, where more are refused.
+
+  - interval: 1m
+    input_series:
+      - { series: 'consign_disk_free_bytes', values: 200x9 199x30 }
+      - { series: 'consign_disk_floor_bytes', values: 100x40 }
+    alert_rule_test:
+      - { alertname: ConsignDiskLow, eval_time: 11m }
+      - alertname: ConsignDiskLow
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: { severity: critical }
+            exp_annotations:
+              summary: The volume is near journal.min_free, where publishes are refused.
+
+  - interval: 1m
+    input_series:
+      - { series: 'consign_idempotency_keys', values: 80x9 81x30 }
+      - { series: 'consign_idempotency_keys_limit', values: 100x40 }
+    alert_rule_test:
+      - { alertname: ConsignKeysFilling, eval_time: 14m }
+      - alertname: ConsignKeysFilling
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: { severity: warning }
+            exp_annotations:
+              summary: Idempotency keys are near limits.keys. Raise it, or shorten publish.key_window.
+
+  - interval: 1m
+    input_series:
+      - { series: 'consign_journal_flush_seconds_bucket{le="0.256"}', values: 0+10x9 90x30 }
+      - { series: 'consign_journal_flush_seconds_bucket{le="1.024"}', values: 0+10x40 }
+      - { series: 'consign_journal_flush_seconds_bucket{le="+Inf"}', values: 0+10x40 }
+    alert_rule_test:
+      - { alertname: ConsignJournalSlow, eval_time: 19m }
+      - alertname: ConsignJournalSlow
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: { severity: warning }
+            exp_annotations:
+              summary: Over one journal sync in a hundred takes half a second. Look at the disk.
+
+  - interval: 1m
+    input_series:
+      - { series: 'consign_errors_total{code="overloaded"}', values: 0x9 1+1x30 }
+      - { series: 'consign_errors_total{code="invalid-request"}', values: 0+9x40 }
+    alert_rule_test:
+      - { alertname: ConsignShedding, eval_time: 14m }
+      - alertname: ConsignShedding
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: { severity: critical, code: overloaded }
+            exp_annotations:
+              summary: Requests keep being refused at a limit, or at a token's share of one.
+
+  - interval: 1m
+    input_series:
+      - { series: 'consign_config_reloads_total{outcome="failed"}', values: 0x9 1x30 }
+      - { series: 'consign_config_reloads_total{outcome="ok"}', values: 0+1x40 }
+    alert_rule_test:
+      - { alertname: ConsignReloadFailed, eval_time: 10m }
+      - alertname: ConsignReloadFailed
+        eval_time: 11m
+        exp_alerts:
+          - exp_labels: { severity: warning, outcome: failed }
+            exp_annotations:
+              summary: A reload failed and the old settings stay. Mend the file before the next restart.
