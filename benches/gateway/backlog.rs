@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use futures_util::{StreamExt, stream};
 
 use crate::{
-    memory, peak_memory, setup,
+    peak_memory, setup,
     support::{Amqp, Gateway, Node, Proxy, noise, pb},
 };
 
@@ -62,7 +62,7 @@ pub async fn keys() {
         gateway.kill();
         let began = Instant::now();
         let gateway = offline.launch().await;
-        let (ready, bytes) = (began.elapsed(), memory(&gateway, "VmHWM:"));
+        let (ready, bytes) = (began.elapsed(), gateway.peak_memory());
         let each = before.replace(bytes).map(|before| ((bytes - before) / (total - first)).to_string());
         println!("| {total} | {ready:.2?} | {} MiB | {} |", bytes >> 20, each.unwrap_or_default());
     }

@@ -20,15 +20,8 @@ async fn start(url: &str, queue: &str) -> Gateway {
     setup(url, queue).start().await
 }
 
-fn memory(gateway: &Gateway, field: &str) -> u64 {
-    let status = std::fs::read_to_string(format!("/proc/{}/status", gateway.pid().as_raw_nonzero())).unwrap();
-    let line = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
-    line.trim().trim_end_matches(" kB").parse::<u64>().unwrap() << 10
-}
-
-/// The most resident memory that the process has had.
 fn peak_memory(gateway: &Gateway) -> String {
-    format!("{} MiB", memory(gateway, "VmHWM:") >> 20)
+    format!("{} MiB", gateway.peak_memory() >> 20)
 }
 
 #[tokio::main]

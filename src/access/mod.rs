@@ -20,7 +20,7 @@ use crate::{
     quota::Tenant,
 };
 
-/// What a token may have of each common limit, unless it is the only one or says otherwise.
+/// What a token may have of each common limit, when several have grants and it does not say.
 const DEFAULT_SHARE: f64 = 0.5;
 const SHORT_SECRET: usize = 16;
 
@@ -80,9 +80,10 @@ fn digests(token: &config::Token) -> Result<Vec<Digest>, String> {
 impl Access {
     pub fn load(config: &Config) -> Result<Self, ConfigError> {
         let mut tokens: Vec<(Digest, Arc<Token>)> = Vec::new();
+        let alone = config.tokens.iter().filter(|token| !token.grants.is_empty()).count() < 2;
         for settings in &config.tokens {
             let fault = |cause: &str| ConfigError(format!("token {:?}: {cause}", settings.name));
-            let share = settings.share.unwrap_or(if config.tokens.len() == 1 { 1.0 } else { DEFAULT_SHARE });
+            let share = settings.share.unwrap_or(if alone { 1.0 } else { DEFAULT_SHARE });
             let token = Arc::new(Token {
                 name: settings.name.as_str().into(),
                 tenant: Tenant { id: digest_of(&settings.name)[0] as u64, share },
@@ -111,6 +112,10 @@ impl Access {
 
     pub fn has_tokens(&self) -> bool {
         !self.tokens.is_empty()
+    }
+
+    pub fn tenant(&self, name: &str) -> Option<Tenant> {
+        self.tokens.iter().find(|(_, token)| *token.name == *name).map(|(_, token)| token.tenant)
     }
 
     pub fn nobody(&self) -> Arc<Token> {

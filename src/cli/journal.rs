@@ -83,19 +83,19 @@ pub fn run(JournalArgs { tool, dir, config }: JournalArgs) -> Result<(), Failure
     let survey = match tool {
         Tool::Import { file } => return import(&settings, named(file).as_deref()),
         Tool::Inspect { json } => {
-            let survey = with_progress(|onlooker| tools::inspect(dir, onlooker)).map_err(unreadable)?;
+            let survey = with_progress(|onlooker| tools::inspect(&settings, onlooker)).map_err(unreadable)?;
             print(out, &survey, json)?;
             survey
         }
         Tool::Verify => {
-            let survey = with_progress(|onlooker| tools::verify(dir, onlooker)).map_err(unreadable)?;
+            let survey = with_progress(|onlooker| tools::verify(&settings, onlooker)).map_err(unreadable)?;
             writeln!(out, "{} messages are intact", survey.messages)?;
             survey
         }
         Tool::Export { file } => {
             let survey = match named(file) {
-                None => with_progress(|onlooker| tools::export(dir, BufWriter::new(out), onlooker)),
-                Some(path) => export_to(dir, &path),
+                None => with_progress(|onlooker| tools::export(&settings, BufWriter::new(out), onlooker)),
+                Some(path) => export_to(&settings, &path),
             };
             let survey = survey.map_err(|error| Failure::Run(format!("cannot export {}: {error}", dir.display())))?;
             eprintln!("{} messages exported", survey.messages);
@@ -118,10 +118,10 @@ fn named(file: Option<PathBuf>) -> Option<PathBuf> {
     file.filter(|path| path != Path::new("-"))
 }
 
-fn export_to(dir: &Path, path: &Path) -> io::Result<Survey> {
+fn export_to(settings: &config::Journal, path: &Path) -> io::Result<Survey> {
     let file = File::options().write(true).create_new(true).mode(0o600).open(path);
     let file = file.map_err(|error| io::Error::other(format!("{}: {error}", path.display())))?;
-    let survey = with_progress(|onlooker| tools::export(dir, BufWriter::new(&file), onlooker));
+    let survey = with_progress(|onlooker| tools::export(settings, BufWriter::new(&file), onlooker));
     if survey.is_err() && file.metadata()?.len() == 0 {
         std::fs::remove_file(path)?;
     }

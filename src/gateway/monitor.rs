@@ -15,6 +15,7 @@ use crate::{
     config::Config,
     journal::{State, Usage},
     message::{QueueName, duration::show},
+    quota::Tenant,
     telemetry::{
         alerts::{Alerts, Condition, Subject},
         spawn_vital,
@@ -97,24 +98,29 @@ impl Monitor {
 
     fn room(&self, Usage { tally, rules, free, floor, .. }: &Usage, holding: &mut Holding) {
         let mut hold =
-            |alert, setting: &str, detail| holding.insert((alert, setting.into()), Condition { detail, events: 0 });
-        let nearly = |used: u64, limit: u64| used >= limit - limit / 5;
-        for (setting, used, limit) in [
-            ("journal.max_size", tally.bytes(), rules.max_size),
-            ("journal.spare_size", tally.spare_bytes, rules.spare_size),
-        ] {
-            if nearly(used, limit.as_u64()) {
-                hold("journal-full", setting, format!("{} of {limit} is in use", ByteSize(used)));
+            |alert, subject: &str, detail| holding.insert((alert, subject.into()), Condition { detail, events: 0 });
+        let whole = (String::new(), Tenant::WHOLE, [tally.bytes(), tally.spare_bytes, tally.keys()]);
+        let shares = tally.owners.iter().filter_map(|(name, it)| {
+            let tenant = self.gateway.access.borrow().tenant(name).filter(|tenant| tenant.share < 1.0)?;
+            Some((format!(", the share of token {name:?}"), tenant, [it.message_bytes, it.spare_bytes, it.keys]))
+        });
+        let limits = [
+            ("journal-full", "journal.max_size", rules.max_size.0, "bytes"),
+            ("journal-full", "journal.spare_size", rules.spare_size.0, "bytes"),
+            ("keys-full", "limits.keys", self.gateway.limits.keys, "keys"),
+        ];
+        for (whose, tenant, amounts) in shares.chain([whole]) {
+            for ((alert, setting, limit, unit), used) in limits.into_iter().zip(amounts) {
+                let limit = tenant.part_of(limit);
+                if used >= limit - limit / 5 {
+                    hold(alert, &format!("{setting}{whose}"), format!("{used} of {limit} {unit} are in use"));
+                }
             }
         }
         if *free < floor.saturating_mul(2) {
             let detail =
                 format!("{} of the disk is free, and publishes are refused at {}", ByteSize(*free), ByteSize(*floor));
             hold("journal-full", "journal.min_free", detail);
-        }
-        let (keys, limit) = (tally.keys(), self.gateway.limits.keys);
-        if nearly(keys, limit) {
-            hold("keys-full", "limits.keys", format!("{keys} of {limit} idempotency keys are in use"));
         }
     }
 

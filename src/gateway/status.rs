@@ -135,7 +135,7 @@ impl Client {
         let (status, mut gauges) = (self.status("").await?, Gauges::default());
         let Status { journal, brokers, .. } = &status;
         gauges.each("build_info", "The version", [(vec![("version", status.version.into())], 1)]);
-        let age = journal.oldest_pending_at.map(|at| until(at, Timestamp::now())).unwrap_or_default();
+        let age = journal.oldest_pending_at.map(|at| until(Timestamp::now(), at)).unwrap_or_default();
         gauges.one("backlog_age_seconds", "The age of the oldest pending message", age.as_secs_f64());
         for (name, help, value) in [
             ("connections", "Open connections", status.connections),

@@ -83,7 +83,11 @@ impl Metrics {
         for outcome in ["ok", "failed"] {
             metrics.reloads.get_or_create_owned(&vec![("outcome", outcome.into())]);
         }
-        metrics.errors.get_or_create_owned(&vec![("code", "overloaded".into())]);
+        for code in
+            ["overloaded", "journal-full", "too-many-leases", "rate-limited", "outcome-unknown", "unauthenticated"]
+        {
+            metrics.errors.get_or_create_owned(&vec![("code", code.into())]);
+        }
         metrics
     }
 

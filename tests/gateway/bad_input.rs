@@ -95,7 +95,7 @@ async fn bad_json_is_named_and_one_bad_item_stops_its_whole_batch() {
         ("publish", r#"{"messages": ["#, "line 1"),
         ("publish", "", "messages"),
         ("publish", r#"{"messages": []}"#, "at least 1"),
-        ("publish", &nested, "recursion"),
+        ("publish", &nested, "messages[0].headers"),
         ("queues/q/pull", "[]", "JSON object"),
         ("queues/q/pull", "{} {}", "trailing"),
         ("queues/q/pull", r#"{"wait": 5}"#, "wait: \"5\" has no unit"),
@@ -149,7 +149,8 @@ async fn a_truncated_or_endless_upload_is_answered_and_not_journalled() {
         (&oversized, false, "limits.body"),
     ] {
         let mut socket = TcpStream::connect(&gateway.address).await.unwrap();
-        let request = format!("POST /v1/queues/q/messages HTTP/1.1\r\nHost: x\r\nPrefer: respond-async\r\n{rest}");
+        let request =
+            format!("POST /v1/queues/q/messages HTTP/1.1\r\nHost: localhost\r\nPrefer: respond-async\r\n{rest}");
         socket.write_all(request.as_bytes()).await.unwrap();
         if hang_up {
             socket.shutdown().await.unwrap();

@@ -162,8 +162,9 @@ async fn a_long_poll_wakes_for_a_message_and_is_otherwise_empty() {
 async fn a_long_poll_whose_client_has_gone_takes_nothing() {
     let (gateway, queue) = with_queue("").await;
     let (amqp, mut socket) = (Amqp::shared().await, TcpStream::connect(&gateway.address).await.unwrap());
-    let request =
-        format!("POST /v1/queues/{queue}/pull HTTP/1.1\r\nHost: x\r\nContent-Length: 14\r\n\r\n{{\"wait\":\"60s\"}}");
+    let request = format!(
+        "POST /v1/queues/{queue}/pull HTTP/1.1\r\nHost: localhost\r\nContent-Length: 14\r\n\r\n{{\"wait\":\"60s\"}}"
+    );
     socket.write_all(request.as_bytes()).await.unwrap();
     amqp.watched(&queue).await;
     drop(socket);

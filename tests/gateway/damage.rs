@@ -120,12 +120,17 @@ async fn harm_to_any_kind_of_file_is_an_error_or_changes_nothing() {
 async fn an_export_saves_what_lies_around_and_between_damaged_leaves() {
     let (original, bodies) = backlog(20, 50).await;
     let victims = [200, 800].map(|n| noise(n, 200));
+    let [one, other] = victims.each_ref().map(|body| &body[50..66]);
     let setup = harmed(&original, "format", |_| {});
     for file in files(&setup.journal().join("db")) {
         let mut bytes = fs::read(&file).unwrap();
-        let hits: Vec<usize> =
-            (0..bytes.len()).filter(|at| victims.iter().any(|it| bytes[*at..].starts_with(&it[50..66]))).collect();
-        hits.into_iter().for_each(|at| bytes[at] ^= 1);
+        for at in 0..bytes.len() {
+            let byte = bytes[at];
+            if (byte == one[0] && bytes[at..].starts_with(one)) || (byte == other[0] && bytes[at..].starts_with(other))
+            {
+                bytes[at] ^= 1;
+            }
+        }
         fs::write(file, bytes).unwrap();
     }
     assert!(!serves(&setup, bodies.len()).await);
@@ -144,17 +149,17 @@ async fn an_export_saves_what_lies_around_and_between_damaged_leaves() {
 }
 
 #[tokio::test]
-async fn a_slab_that_is_emptied_is_named_at_once() {
+async fn only_the_slab_that_names_the_trees_can_stop_an_export() {
     let (original, bodies) = backlog(2, 100).await;
     let slabs =
         files(&original.journal().join("db/slabs")).into_iter().filter(|file| file.metadata().unwrap().len() > 0);
-    for slab in slabs.map(|file| format!("slabs/{}", file.file_name().unwrap().display())) {
+    let mut hopeless = Vec::new();
+    for slab in slabs {
         let setup = harmed(&original, "format", |_| {});
-        fs::write(setup.journal().join("db").join(&slab), "").unwrap();
-        let (saved, ran) = salvage(&setup, &bodies).await;
-        eprintln!("SLAB {slab} {saved} {}", ran.said.lines().last().unwrap());
-        assert!(!ran.said.contains("hangs"), "{slab}: {saved} saved, and {}", ran.said);
+        fs::write(setup.journal().join("db/slabs").join(slab.file_name().unwrap()), "").unwrap();
+        hopeless.extend(salvage(&setup, &bodies).await.1.out.is_empty().then_some(slab));
     }
+    assert!(hopeless.len() <= 1, "{hopeless:?}");
 }
 
 #[tokio::test]

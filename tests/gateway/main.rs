@@ -1,5 +1,6 @@
 //! The real binary against a real RabbitMQ: one module for each behaviour, and each test named after a promise.
 
+mod access;
 mod alerts;
 mod bad_input;
 mod broker_link;
@@ -12,12 +13,16 @@ mod disk;
 mod grpc;
 mod idempotency;
 mod journal_tools;
+mod overload;
 mod publishing;
 mod retries;
 mod running;
+mod seeing;
+mod settings;
 mod shared_queues;
 mod subscribing;
 mod support;
+mod tls;
 mod topology;
 mod tracking;
 mod waiting;

@@ -6,7 +6,6 @@ mod salvage;
 use std::{
     collections::BTreeMap,
     io::{self, Write},
-    path::Path,
 };
 
 use jiff::Timestamp;
@@ -24,7 +23,7 @@ use super::{
     status::{Facts, Progress},
     store::{read_content, read_tally, timer_keys},
 };
-use crate::message::MessageId;
+use crate::{config, message::MessageId};
 
 const EXPORT_FORMAT: &str = "consign-journal";
 const EXPORT_VERSION: u32 = 1;
@@ -93,18 +92,18 @@ impl Survey {
 }
 
 /// Reads each message's status.
-pub fn inspect(dir: &Path, onlooker: Onlooker) -> io::Result<Survey> {
-    Reader::open(dir)?.walk(onlooker, |_, _| Ok(Ok(())))
+pub fn inspect(settings: &config::Journal, onlooker: Onlooker) -> io::Result<Survey> {
+    Reader::open(settings)?.walk(onlooker, |_, _| Ok(Ok(())))
 }
 
 /// Reads everything, and checks it against the keys, timers and totals.
-pub fn verify(dir: &Path, onlooker: Onlooker) -> io::Result<Survey> {
-    Reader::open(dir)?.walk(onlooker, |disk, status| Ok(check(disk, status)))
+pub fn verify(settings: &config::Journal, onlooker: Onlooker) -> io::Result<Survey> {
+    Reader::open(settings)?.walk(onlooker, |disk, status| Ok(check(disk, status)))
 }
 
 /// Writes every message that can be read whole.
-pub fn export(dir: &Path, mut out: impl Write, onlooker: Onlooker) -> io::Result<Survey> {
-    let reader = Reader::open(dir)?;
+pub fn export(settings: &config::Journal, mut out: impl Write, onlooker: Onlooker) -> io::Result<Survey> {
+    let reader = Reader::open(settings)?;
     let origins = reader.tally.as_ref().map(Tally::origins).unwrap_or_default();
     write_line(&mut out, &Header { format: EXPORT_FORMAT.into(), version: EXPORT_VERSION, origins })?;
     let survey = reader.walk(onlooker, |disk, status| {
@@ -147,9 +146,9 @@ struct Reader {
 }
 
 impl Reader {
-    fn open(dir: &Path) -> io::Result<Self> {
-        let folder = Folder::existing(dir)?;
-        let (mut disk, mut survey) = (Salvage::open(folder.database())?, Survey::default());
+    fn open(settings: &config::Journal) -> io::Result<Self> {
+        let folder = Folder::existing(&settings.dir)?;
+        let (mut disk, mut survey) = (Salvage::open(folder.database(), settings.stall_after)?, Survey::default());
         let tally =
             read_tally(&mut disk).inspect_err(|error| survey.fault(format!("the totals cannot be read: {error}")));
         if let Err(error) =

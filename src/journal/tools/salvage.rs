@@ -24,7 +24,6 @@ use crate::{
 };
 
 const READ_LIMIT: Duration = Duration::from_secs(5);
-const OPEN_LIMIT: Duration = Duration::from_secs(30);
 /// Each read that never returns keeps one of them.
 const THREADS: usize = 16;
 /// As in the writer: sled never evicts what a short-lived iterator read.
@@ -34,6 +33,7 @@ const MILLISECOND: u128 = 1 << 80;
 
 pub struct Salvage {
     path: PathBuf,
+    open_limit: Duration,
     /// `None` while it is closed.
     trees: Option<Trees>,
     /// The handle that each call borrows. One that hangs keeps it.
@@ -50,9 +50,9 @@ fn show(key: u128) -> MessageId {
 }
 
 impl Salvage {
-    pub fn open(path: PathBuf) -> io::Result<Self> {
+    pub fn open(path: PathBuf, open_limit: Duration) -> io::Result<Self> {
         let pool = ThreadPoolBuilder::new().num_threads(THREADS).build().map_err(io::Error::other)?;
-        let mut salvage = Self { path, trees: None, lent: None, pool, read_bytes: 0, hung: 0 };
+        let mut salvage = Self { path, open_limit, trees: None, lent: None, pool, read_bytes: 0, hung: 0 };
         salvage.call(|_| Ok(()))?;
         Ok(salvage)
     }
@@ -149,7 +149,7 @@ impl Salvage {
             None => {
                 let open = || {
                     let path = self.path.clone();
-                    self.within(OPEN_LIMIT, move || Trees::open_for_reading(&path))
+                    self.within(self.open_limit, move || Trees::open_for_reading(&path))
                 };
                 let pauses = ConstantBuilder::new().with_delay(Duration::from_millis(100)).with_max_times(20);
                 let opened = open.retry(pauses).sleep(std::thread::sleep).when(|it| it.kind() == ErrorKind::WouldBlock);
@@ -177,7 +177,7 @@ impl Salvage {
         self.pool.spawn(move || {
             let _ = answer.send(catch_unwind(AssertUnwindSafe(call)).unwrap_or_else(|_| Err(damaged("sled panicked"))));
         });
-        answered.recv_timeout(limit).unwrap_or_else(|_| Err(io::Error::new(ErrorKind::TimedOut, "sled hangs")))
+        answered.recv_timeout(limit).unwrap_or_else(|_| Err(io::Error::new(ErrorKind::TimedOut, "sled hangs on it")))
     }
 }
 

@@ -211,6 +211,19 @@ impl Gateway {
         self.child.wait().unwrap();
     }
 
+    /// Replaces the config file, and sends SIGHUP.
+    pub fn reload(&self, toml: &str) {
+        fs::write(self.setup.file("consign.toml"), toml).unwrap();
+        kill_process(self.pid(), Signal::HUP).unwrap();
+    }
+
+    /// The most resident memory that the process has had, in bytes.
+    pub fn peak_memory(&self) -> u64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap();
+        let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+        line.trim().trim_end_matches(" kB").parse::<u64>().unwrap() << 10
+    }
+
     pub fn terminate(&self) {
         kill_process(self.pid(), Signal::TERM).unwrap();
     }

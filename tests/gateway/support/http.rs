@@ -4,8 +4,13 @@ use std::sync::{
 };
 
 use bytes::Bytes;
-use http_body_util::{BodyExt, Full};
-use hyper::{HeaderMap, Request};
+use futures_util::{Stream, StreamExt, stream};
+use http_body_util::{BodyExt, Full, StreamBody};
+use hyper::{
+    HeaderMap, Request, Response,
+    body::{Frame, Incoming},
+    http::request::Builder,
+};
 use hyper_util::{
     client::legacy::{Client, connect::HttpConnector},
     rt::TokioExecutor,
@@ -17,6 +22,7 @@ use super::{PATIENCE, Value, eventually, json, text};
 #[derive(Clone)]
 pub struct Http {
     pub address: String,
+    secret: Option<String>,
     client: Client<HttpConnector, Full<Bytes>>,
 }
 
@@ -46,21 +52,66 @@ impl Answer {
     }
 }
 
+/// With the prefix that gRPC puts before a message.
+pub fn framed(message: &[u8]) -> Vec<u8> {
+    [&[0][..], &(message.len() as u32).to_be_bytes(), message].concat()
+}
+
 impl Http {
     pub fn new(address: &str) -> Self {
         let mut connector = HttpConnector::new();
         connector.set_nodelay(true);
-        Self { address: address.into(), client: Client::builder(TokioExecutor::new()).build(connector) }
+        Self { address: address.into(), secret: None, client: Client::builder(TokioExecutor::new()).build(connector) }
     }
 
-    /// `None` when no answer came.
-    pub async fn attempt(&self, method: &str, path: &str, headers: &[(&str, &str)], body: Bytes) -> Option<Answer> {
+    /// The same client, with a token.
+    pub fn holding(&self, secret: &str) -> Self {
+        Self { secret: Some(secret.into()), ..self.clone() }
+    }
+
+    fn request(&self, method: &str, path: &str, headers: &[(&str, &str)]) -> Builder {
         let request = Request::builder().method(method).uri(format!("http://{}{path}", self.address));
-        let request = headers.iter().fold(request, |request, (name, value)| request.header(*name, value.as_bytes()));
-        let response = self.client.request(request.body(Full::new(body)).unwrap());
+        let request =
+            self.secret.iter().fold(request, |request, it| request.header("authorization", format!("Bearer {it}")));
+        headers.iter().fold(request, |request, (name, value)| request.header(*name, value.as_bytes()))
+    }
+
+    pub async fn http2(
+        &self,
+        path: &str,
+        headers: &[(&str, &str)],
+        body: impl Stream<Item = Vec<u8>> + Send + Unpin + 'static,
+    ) -> Response<Incoming> {
+        let body = StreamBody::new(body.map(|bytes| Ok::<_, std::io::Error>(Frame::data(Bytes::from(bytes)))));
+        let client = Client::builder(TokioExecutor::new()).http2_only(true).build_http();
+        let response = client.request(self.request("POST", path, headers).body(body).unwrap());
+        tokio::time::timeout(PATIENCE, response).await.expect("the gateway hangs").unwrap()
+    }
+
+    /// Calls any gRPC method with one encoded message. A stream of publishes counts as its one verdict.
+    pub async fn rpc(&self, path: &str, message: &[u8]) -> tonic::Code {
+        let response = self.http2(path, &[("content-type", "application/grpc")], stream::iter([framed(message)])).await;
+        match response.headers().get("grpc-status") {
+            Some(code) => tonic::Code::from_bytes(code.as_bytes()),
+            None if path.ends_with("/PublishStream") => {
+                let bytes = response.into_body().collect().await.unwrap().to_bytes();
+                let verdict: super::pb::PublishStreamResponse = prost::Message::decode(&bytes[5..]).unwrap();
+                verdict.error.map_or(tonic::Code::Ok, |error| {
+                    if error.code == "forbidden" { tonic::Code::PermissionDenied } else { tonic::Code::Unknown }
+                })
+            }
+            None => tonic::Code::Ok,
+        }
+    }
+
+    /// `None` when no answer came. A body that is not JSON comes as a string.
+    pub async fn attempt(&self, method: &str, path: &str, headers: &[(&str, &str)], body: Bytes) -> Option<Answer> {
+        let response = self.client.request(self.request(method, path, headers).body(Full::new(body)).unwrap());
         let (parts, body) =
             tokio::time::timeout(PATIENCE, response).await.expect("the gateway hangs").ok()?.into_parts();
-        let json = serde_json::from_slice(&body.collect().await.ok()?.to_bytes()).unwrap();
+        let text = String::from_utf8(body.collect().await.ok()?.to_bytes().into()).unwrap();
+        let is_json = parts.headers["content-type"].to_str().unwrap().contains("json");
+        let json = if is_json { serde_json::from_str(&text).unwrap() } else { text.into() };
         Some(Answer { status: parts.status.as_u16(), headers: parts.headers, json })
     }
 

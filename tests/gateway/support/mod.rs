@@ -13,9 +13,9 @@ use std::{
 
 pub use amqp::{Amqp, body, gateway_id, table};
 pub use gateway::{Gateway, Ran, Setup, consign, pb};
-pub use http::{Answer, Http, Load};
+pub use http::{Answer, Http, Load, framed};
 pub use proxy::Proxy;
-pub use rabbit::Node;
+pub use rabbit::{Node, free_ports};
 use rand::{RngCore, SeedableRng, rngs::StdRng};
 pub use serde_json::{Value, json};
 pub use sink::Sink;

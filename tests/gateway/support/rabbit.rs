@@ -20,10 +20,11 @@ pub struct Node {
     dir: PathBuf,
     pub port: u16,
     script: Child,
+    spare_vhosts: tokio::sync::Mutex<Vec<String>>,
 }
 
 /// Three free ports in a row, below the range that the kernel hands out.
-fn free_ports() -> u16 {
+pub fn free_ports() -> u16 {
     static TAKEN: AtomicU16 = AtomicU16::new(0);
     let candidates =
         (0..1000).map(|_| 20_000 + (process::id() % 300) as u16 * 30 + TAKEN.fetch_add(3, Ordering::Relaxed));
@@ -52,23 +53,27 @@ impl Node {
     pub fn start(config: &str) -> Self {
         let (dir, port) = (tempfile::Builder::new().prefix("consign-rabbitmq").tempdir().unwrap().keep(), free_ports());
         fs::write(dir.join("rabbitmq.conf"), config).unwrap();
-        Self { script: launch(&dir, port), dir, port }
+        Self { script: launch(&dir, port), dir, port, spare_vhosts: Default::default() }
     }
 
     pub fn url(&self) -> String {
         format!("amqp://guest:guest@127.0.0.1:{}/%2f", self.port)
     }
 
-    /// The URL of a new vhost.
+    /// The URL of a new vhost. They are made several at a time, because starting `rabbitmqctl` costs far more.
     pub async fn vhost(&self) -> String {
-        let name = super::unique("vhost");
-        let all = r#"<<".*">>"#;
-        let script = format!(
-            r#"V = <<"{name}">>, rabbit_vhost:add(V, <<"test">>),
-            rabbit_auth_backend_internal:set_permissions(<<"guest">>, V, {all}, {all}, {all}, <<"test">>)."#
-        );
-        self.ctl(&["eval", &script]).await;
-        self.url().replace("%2f", &name)
+        let mut spare = self.spare_vhosts.lock().await;
+        if spare.is_empty() {
+            *spare = (0..8).map(|_| super::unique("vhost")).collect();
+            let all = r#"<<".*">>"#;
+            let script = format!(
+                r#"[begin V = list_to_binary(Name), rabbit_vhost:add(V, <<"test">>),
+                rabbit_auth_backend_internal:set_permissions(<<"guest">>, V, {all}, {all}, {all}, <<"test">>)
+                end || Name <- {spare:?}]."#
+            );
+            self.ctl(&["eval", &script]).await;
+        }
+        self.url().replace("%2f", &spare.pop().unwrap())
     }
 
     pub async fn ctl(&self, arguments: &[&str]) -> String {

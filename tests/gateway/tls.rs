@@ -1,0 +1,117 @@
+//! TLS from clients to the gateway, and from the gateway to the broker. `openssl` makes the certificates.
+
+use std::{fs, path::Path};
+
+use tokio::process::Command;
+
+use crate::support::*;
+
+/// Writes `NAME.pem` and `NAME.key`. With no signer it is an authority.
+async fn certify(dir: &Path, name: &str, signer: Option<&str>) {
+    let mut arguments = format!(
+        "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN={name} -out {name}.pem -keyout {name}.key"
+    );
+    if let Some(signer) = signer {
+        arguments += &format!(
+            " -CA {signer}.pem -CAkey {signer}.key -addext basicConstraints=CA:FALSE -addext subjectAltName=DNS:localhost"
+        );
+    }
+    let output = Command::new("openssl").args(arguments.split(' ')).current_dir(dir).output().await.unwrap();
+    assert!(output.status.success(), "{output:?}");
+}
+
+async fn certified(setup: Setup) -> Setup {
+    for (name, signer) in [
+        ("ca", None),
+        ("other-ca", None),
+        ("server", Some("ca")),
+        ("client", Some("ca")),
+        ("stranger", Some("other-ca")),
+    ] {
+        certify(&setup.file(""), name, signer).await;
+    }
+    setup
+}
+
+/// The HTTP version and status; `0 000` when there was no answer.
+async fn curl(gateway: &Gateway, path: &str, options: &str) -> String {
+    let url = format!("https://{}{path}", gateway.address.replace("127.0.0.1", "localhost"));
+    let mut command = Command::new("curl");
+    command
+        .args(["-s", "--noproxy", "*", "-o", "answer", "-w", "%{http_version} %{http_code}", &url])
+        .args(options.split(' '));
+    String::from_utf8(command.current_dir(gateway.setup.file("")).output().await.unwrap().stdout).unwrap()
+}
+
+#[tokio::test]
+async fn tls_with_client_certificates_works_on_both_sides() {
+    let setup = certified(Setup::on("")).await;
+    let (port, dir) = (free_ports(), setup.file("").display().to_string());
+    let node = Node::start(&format!(
+        "listeners.ssl.default = 127.0.0.1:{port}\nssl_options.cacertfile = {dir}ca.pem\nssl_options.certfile = {dir}server.pem\n\
+         ssl_options.keyfile = {dir}server.key\nssl_options.verify = verify_peer\nssl_options.fail_if_no_peer_cert = true"
+    ));
+    let url = format!("amqps://guest:guest@localhost:{port}/%2f");
+    let toml = "queues = [{ name = 'q' }]\ntls = { cert = 'server.pem', key = 'server.key', client_ca = 'ca.pem' }";
+    let with = |tls: &str, url: &str| {
+        setup.clone().toml(toml).set("brokers.default.urls", url).set("brokers.default.tls", tls)
+    };
+    let right = "{ ca = 'ca.pem', cert = 'client.pem', key = 'client.key' }";
+
+    let gateway = with(right, &url).launch().await;
+    let client = "--cacert ca.pem --cert client.pem --key client.key";
+    assert_eq!(
+        curl(&gateway, "/v1/queues/q/messages?timeout=60s", &format!("{client} --http1.1 -d hello")).await,
+        "1.1 201"
+    );
+    assert_eq!(body(&Amqp::to(&node.url()).await.take("q", 1).await[0]), "hello");
+    let request = prost::Message::encode_to_vec(&pb::GetQueueRequest { queue: "q".into(), ..Default::default() });
+    fs::write(setup.file("request"), framed(&request)).unwrap();
+    let grpc = format!("{client} -H content-type:application/grpc --data-binary @request");
+    eventually("gRPC answers", async || {
+        curl(&gateway, "/consign.v1.AdminService/GetQueue", &grpc).await == "2 200"
+            && fs::read(setup.file("answer")).unwrap().windows(7).any(|bytes| bytes == b"gateway")
+    })
+    .await;
+    for refused in ["--cacert ca.pem", "--cacert ca.pem --cert stranger.pem --key stranger.key"] {
+        assert!(curl(&gateway, "/healthz", refused).await.ends_with(" 000"));
+    }
+    assert!(gateway.attempt("GET", "/healthz", &[], "".into()).await.is_none());
+
+    assert!(with(right, &url).run(&["check"]).await.ok().contains("accepts the login, RabbitMQ"));
+    for (tls, url, cause) in [
+        ("{ ca = 'ca.pem' }", url.clone(), "no connection"),
+        ("{ ca = 'other-ca.pem', cert = 'client.pem', key = 'client.key' }", url.clone(), "UnknownIssuer"),
+        (right, url.replace("localhost", "127.0.0.1"), "not valid for name"),
+        (right, node.url(), "must start with amqps://"),
+        ("{ cert = 'client.pem', key = 'server.key' }", url.clone(), "does not go with the certificate"),
+        ("{ ca = 'ca.key' }", url.clone(), "no PEM certificate"),
+    ] {
+        with(tls, &url).run(&["check"]).await.fails(cause);
+    }
+
+    // A link that its certificate keeps down comes up when that is replaced.
+    drop(gateway);
+    let copy = |from: &str| {
+        ["pem", "key"]
+            .map(|kind| fs::copy(setup.file(&format!("{from}.{kind}")), setup.file(&format!("own.{kind}"))).unwrap())
+    };
+    copy("stranger");
+    let gateway = with("{ ca = 'ca.pem', cert = 'own.pem', key = 'own.key' }", &url).launch().await;
+    gateway.logged("the link is down").await;
+    copy("client");
+    gateway.reload(toml);
+    eventually("the link is up", async || curl(&gateway, "/readyz?broker=default", client).await == "2 200").await;
+}
+
+#[tokio::test]
+async fn a_reload_replaces_the_certificate_unless_it_is_bad() {
+    let toml = |cert: &str, key: &str| format!("tls = {{ cert = '{cert}.pem', key = '{key}.key' }}");
+    let gateway = certified(Setup::on(&Proxy::dead_url().await)).await.toml(&toml("server", "server")).launch().await;
+    gateway.reload(&toml("stranger", "server"));
+    gateway.logged("does not go with the certificate").await;
+    assert_eq!(curl(&gateway, "/healthz", "--cacert ca.pem").await, "2 200");
+    gateway.reload(&toml("stranger", "stranger"));
+    gateway.logged("are reloaded").await;
+    assert_eq!(curl(&gateway, "/healthz", "--cacert other-ca.pem").await, "2 200");
+}
