@@ -77,6 +77,11 @@ impl Trees {
     }
 }
 
+/// Opening sled syncs every file system. Call this first, so that other programs' writes are not timed as a hang.
+pub fn sync_ahead() {
+    rustix::fs::sync();
+}
+
 /// Takes a slice's worth. On an error, the slice has what came before it.
 pub fn fill(slice: &mut Slice, entries: impl Iterator<Item = io::Result<(Blob, Blob)>>) -> io::Result<()> {
     let mut bytes = 0;
@@ -94,6 +99,7 @@ pub fn fill(slice: &mut Slice, entries: impl Iterator<Item = io::Result<(Blob, B
 
 impl Database {
     pub fn open(folder: Folder, pulse: Pulse) -> io::Result<Self> {
+        sync_ahead();
         let trees = Some(pulse.during(|| Trees::open_for_writing(&folder.database()))?);
         let mut database = Self { trees, folder, pulse, first_new: None, pinned: 0, old_writes: (0, 0) };
         let flushes = read_tally(&mut database)?.map_or(0, |tally| tally.flushes);
@@ -131,6 +137,7 @@ impl Database {
         if !wasteful || self.folder.free_space()? < 3 * live + MIB {
             return Ok(());
         }
+        sync_ahead();
         self.call(|trees| {
             let replacement = Trees::open_for_writing(&self.folder.replacement())?;
             for (from, to) in trees.trees.iter().zip(&replacement.trees) {
@@ -146,6 +153,7 @@ impl Database {
     }
 
     fn reopen(&mut self, while_closed: impl FnOnce(&Folder) -> io::Result<()>) -> io::Result<()> {
+        sync_ahead();
         self.trees = Some(self.pulse.during(|| {
             self.trees = None;
             while_closed(&self.folder)?;

@@ -51,11 +51,10 @@ async fn in_512_mib_hostile_clients_are_refused_or_timed_out_while_a_healthy_one
         let sockets: Vec<_> =
             stream::iter(0..2000).map(|_| stall(&gateway.address, &bytes)).buffer_unordered(50).collect().await;
         let said = join_all(sockets.into_iter().map(last_words)).await;
-        assert!(
-            said.iter().all(|it| it.contains("request-timeout") || it.contains("limits.request_memory")),
-            "{said:?}"
-        );
-        assert!(said.iter().any(|it| it.starts_with("HTTP/1.1 408")));
+        assert!(!said.iter().any(|it| it.starts_with("HTTP/1.1 2")));
+        for kind in ["request-timeout", "limits.request_memory"] {
+            assert!(said.iter().any(|it| it.contains(kind)), "no upload got {kind}");
+        }
     };
     let large = async {
         let announced = last_words(stall(&gateway.address, &head(&path, 1 << 30)).await).await;

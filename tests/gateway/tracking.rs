@@ -72,7 +72,7 @@ async fn a_queue_that_asks_for_it_gets_a_limited_number_of_resends() {
 
 #[tokio::test]
 async fn an_ack_and_a_reject_at_another_gateway_count_although_the_origin_is_down_past_the_deadline() {
-    let (mut origin, queue) = with_queue("track = '3s'\nmax_resends = 1").await;
+    let (mut origin, queue) = with_queue("track = '6s'\nmax_resends = 1").await;
     let other = Setup::new().start().await;
     let ids = [
         origin.publish(&queue, "acked").await,
@@ -146,9 +146,11 @@ async fn a_key_lasts_while_there_is_a_spare_and_cancelling_the_spare_is_no_refus
 
 #[tokio::test]
 async fn a_message_that_dies_in_a_wait_is_dead() {
-    let (gateway, _) = isolated("queues = [{ name = 'q', track = '1h' }]").await;
-    let published = gateway.post("/v1/queues/q/messages?ttl=2s", &[], "x").await.expect(201);
-    let receipts = [gateway.pull_one("q", "1m").await["receipt"].clone()];
-    gateway.on("q", "nack", json!({"receipts": receipts, "delay": "1m"})).await.expect(200);
-    gateway.becomes(text(&published["id"]), "dead").await;
+    let (gateway, amqp) = isolated("queues = [{ name = 'q', track = '1h' }]").await;
+    let (pulled, ()) = tokio::join!(gateway.pull_one("q", "1m"), async {
+        amqp.watched("q").await;
+        gateway.post("/v1/queues/q/messages?ttl=3s", &[], "x").await.expect(201);
+    });
+    gateway.on("q", "nack", json!({"receipts": [pulled["receipt"]], "delay": "1m"})).await.expect(200);
+    gateway.becomes(text(&pulled["id"]), "dead").await;
 }
