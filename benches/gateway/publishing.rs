@@ -92,7 +92,7 @@ impl Contender {
             let mut bodies = bodies;
             while let Some(body) = bodies.next().await {
                 let request =
-                    Request::post("/v1/queues/bench/messages").header("host", "consign").body(Full::new(body));
+                    Request::post("/v1/queues/bench/messages").header("host", "localhost").body(Full::new(body));
                 client.ready().await.unwrap();
                 let response = client.send_request(request.unwrap()).await.unwrap();
                 assert_eq!(response.status(), 201);
