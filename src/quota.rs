@@ -70,7 +70,7 @@ impl Meter {
 
     /// How much more the tenant may take; at least 1.
     pub fn room(&self, tenant: Tenant) -> Result<u64> {
-        self.0.room(&self.0.used.lock(), tenant, 1, self.0.limit)
+        self.0.room(&self.0.used.lock(), &self.nothing(tenant), 1, self.0.limit)
     }
 
     pub fn nothing(&self, tenant: Tenant) -> Portion {
@@ -82,23 +82,29 @@ impl Meter {
         portion.grow(amount, self.0.limit).map(|()| portion)
     }
 
-    /// For what is in memory already: it may pass the limit, and others are refused until it is back.
+    /// For what is in memory already: it may pass the limit. Only the tenant's share of it is counted, so that the
+    /// tenant is refused until it is back and others are not.
     pub fn owe(&self, tenant: Tenant, amount: u64) -> Portion {
-        self.0.used.lock().add(tenant, amount);
+        let mut used = self.0.used.lock();
+        let own = used.tenants.get(&tenant.id).copied().unwrap_or(0);
+        let amount =
+            if tenant.share < 1.0 { amount.min(tenant.part_of(self.0.limit).saturating_sub(own)) } else { amount };
+        used.add(tenant, amount);
         Portion { meter: self.clone(), tenant, amount }
     }
 }
 
 impl Shared {
-    /// A tenant that has nothing may pass its share, so that a small share never rules out one large item.
-    fn room(&self, used: &Used, tenant: Tenant, wanted: u64, ceiling: u64) -> Result<u64> {
+    /// A tenant's only portion may pass its share, so that a small share never rules out one large request.
+    fn room(&self, used: &Used, portion: &Portion, wanted: u64, ceiling: u64) -> Result<u64> {
+        let tenant = portion.tenant;
         let (own, share) = (used.tenants.get(&tenant.id).copied().unwrap_or(0), tenant.part_of(ceiling));
         if used.total.saturating_add(wanted) > ceiling {
             Err(self.refusal("the gateway is at its limit of"))
-        } else if own > 0 && own + wanted > share {
+        } else if own > portion.amount && own + wanted > share {
             Err(self.refusal(&format!("this token is at its share, {}, of", tenant.share)))
         } else {
-            Ok((ceiling - used.total).min(share - own))
+            Ok((ceiling - used.total).min(share.saturating_sub(own)))
         }
     }
 
@@ -122,10 +128,15 @@ impl Portion {
     /// Takes more, as if the meter's limit were `ceiling`.
     pub fn grow(&mut self, amount: u64, ceiling: u64) -> Result<()> {
         let mut used = self.meter.0.used.lock();
-        self.meter.0.room(&used, self.tenant, amount, ceiling)?;
+        self.meter.0.room(&used, self, amount, ceiling)?;
         used.add(self.tenant, amount);
         self.amount += amount;
         Ok(())
+    }
+
+    pub fn split_off(&mut self, amount: u64) -> Self {
+        self.amount -= amount;
+        Self { meter: self.meter.clone(), tenant: self.tenant, amount }
     }
 
     pub fn clear(&mut self) {
@@ -149,6 +160,17 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+
+    #[test]
+    fn a_small_share_rules_out_no_request_and_a_large_answer_shuts_out_only_its_tenant() {
+        let (meter, [one, other]) =
+            (Meter::count(100, Code::Overloaded, "things"), [1, 2].map(|id| Tenant { id, share: 0.1 }));
+        let mut only = meter.take(one, 20).unwrap();
+        assert!(only.grow(20, 100).is_ok() && meter.room(one).is_err());
+        drop(only);
+        let _answer = meter.owe(one, 500);
+        assert!(meter.room(one).is_err() && meter.room(other).is_ok());
+    }
 
     proptest! {
         #![proptest_config(crate::seeded())]

@@ -13,7 +13,7 @@ use hyper::body::{Body as HttpBody, Frame, SizeHint};
 use super::{Admitted, connection::Unread};
 use crate::quota::Portion;
 
-/// Anything smaller is covered by `limits.streams`.
+/// Anything smaller is not followed. A connection holds at most 1,024 such answers, and ends when it is idle.
 const LARGE_BYTES: usize = 16 << 10;
 
 struct Watched {

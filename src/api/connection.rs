@@ -27,6 +27,8 @@ pub struct Connection {
 struct State {
     requests: usize,
     idle_since: Instant,
+    /// A request on it has been let in as a known caller. Until then it may be idle only for `limits.silence`.
+    known: bool,
     /// HTTP/2 has traffic between requests, and bounds its own heads.
     multiplexed: Option<bool>,
     /// Since when a request head is expected, and its bytes so far.
@@ -56,6 +58,7 @@ impl Connection {
         let state = State {
             requests: 0,
             idle_since: now,
+            known: false,
             multiplexed: None,
             head: Some((now, 0)),
             large_head: memory.nothing(Tenant { id: 2, share: 0.25 }),
@@ -84,18 +87,26 @@ impl Connection {
 
     pub fn health(&self, limits: &Limits) -> Health {
         let state = self.state.lock();
+        let idle = if state.known { limits.idle } else { limits.idle.min(limits.silence) };
         let no_head = state.head.is_some_and(|(since, _)| since.elapsed() >= limits.silence);
         if state.unread.first().is_some_and(|(since, _)| since.elapsed() >= limits.transfer) {
             Health::Stuck("an answer was not read within limits.transfer")
         } else if no_head && state.multiplexed != Some(true) {
             Health::Stuck("a request's headers did not come within limits.silence")
-        } else if no_head
-            || (state.requests == 0 && state.unread.is_empty() && state.idle_since.elapsed() >= limits.idle)
-        {
+        } else if no_head || (state.requests == 0 && state.unread.is_empty() && state.idle_since.elapsed() >= idle) {
             Health::Idle
         } else {
             Health::Fine
         }
+    }
+
+    pub(super) fn trust(&self) {
+        self.state.lock().known = true;
+    }
+
+    /// Whether it holds something that only closing it gives back.
+    pub(super) fn is_costly(&self) -> bool {
+        self.refusal.is_some() || self.state.lock().large_head.amount() > 0
     }
 
     pub(super) fn begin(self: &Arc<Self>) -> Active {

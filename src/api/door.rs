@@ -14,6 +14,7 @@ use super::{
     answer,
     connection::{Active, Connection},
     grpc, http,
+    upload::charge,
 };
 use crate::{
     access::{Visit, digest_of},
@@ -25,6 +26,8 @@ use crate::{
 
 const REQUEST_ID: &str = "x-request-id";
 const MAX_REQUEST_ID: usize = 128;
+/// Headers up to this size are covered by the limits on streams.
+const FREE_HEADER_BYTES: usize = 8 << 10;
 
 #[derive(Clone)]
 pub struct Door {
@@ -36,7 +39,7 @@ pub struct Door {
 pub struct Admitted {
     pub client: Client,
     pub active: Arc<Active>,
-    _stream: Option<Portion>,
+    _held: [Option<Portion>; 2],
 }
 
 fn text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
@@ -79,7 +82,7 @@ impl Door {
         }
         let headers = response.headers_mut();
         headers.extend(echo.ok().map(|id| (header::HeaderName::from_static(REQUEST_ID), id)));
-        if connection.refusal.is_some() && !is_http2 {
+        if !is_http2 && connection.is_costly() {
             headers.insert(header::CONNECTION, HeaderValue::from_static("close"));
         }
         response
@@ -109,12 +112,37 @@ impl Door {
         let arrival =
             Arrival { secret, request_id, peer: connection.peer, trace: Parent::of(|name| text(headers, name)) };
         let client = Client::admit(&self.gateway, arrival, &visit, public)?;
-        // A gateway that is only busy must not be restarted for it.
-        if probe {
-            return Ok(Admitted { client, active, _stream: None });
+        let (meters, tenant) = (&self.gateway.meters, client.tenant());
+        let fields = headers.iter().map(|(name, value)| name.as_str().len() + value.len() + size_of::<HeaderValue>());
+        let size = fields.sum::<usize>() + request.uri().path_and_query().map_or(0, |it| it.as_str().len());
+        let large_headers = (size > FREE_HEADER_BYTES).then(|| {
+            let mut held = meters.memory.nothing(tenant);
+            charge(&meters.memory, &mut held, size).map(|()| held)
+        });
+        let stream = match path {
+            // A gateway that is only busy must not be restarted for it.
+            "/healthz" | "/readyz" => None,
+            _ if probe => Some(meters.reserve.take(tenant, 1)),
+            _ => {
+                connection.refusal.clone().map_or(Ok(()), Err)?;
+                let usual = meters.memory.room(tenant).and_then(|_| meters.streams.take(tenant, 1));
+                Some(usual.or_else(|error| if relieves(path) { meters.reserve.take(tenant, 1) } else { Err(error) }))
+            }
+        };
+        if !public {
+            connection.trust();
         }
-        connection.refusal.clone().map_or(Ok(()), Err)?;
-        client.meters.memory.room(client.tenant())?;
-        Ok(Admitted { _stream: Some(client.meters.streams.take(client.tenant(), 1)?), client, active })
+        Ok(Admitted { _held: [stream.transpose()?, large_headers.transpose()?], client, active })
     }
+}
+
+/// Settling frees the gateway, and monitoring shows why that is needed. They go on when nothing else does.
+fn relieves(path: &str) -> bool {
+    let verb = match path.strip_prefix("/v1/queues/") {
+        Some(rest) => rest.split_once('/').map(|(_, verb)| verb),
+        None => path.strip_prefix("/consign.v1.ConsumeService/"),
+    };
+    let settles =
+        |verb: &str| ["ack", "extend", "nack", "release", "reject"].iter().any(|it| it.eq_ignore_ascii_case(verb));
+    verb.is_some_and(settles) || matches!(path, "/metrics" | "/v1/status" | "/consign.v1.AdminService/GetStatus")
 }

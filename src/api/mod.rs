@@ -42,6 +42,8 @@ impl Limit {
         if limits.request <= fixed.size { Self::batch(limits) } else { fixed }
     }
 
+    const PROBE: Self = Self { size: ByteSize::kib(1), field: "request", source: "for a health check" };
+
     fn check(self, bytes: u64) -> Result<()> {
         let Self { size, field, source } = self;
         if bytes > size.as_u64() {

@@ -14,6 +14,8 @@ use crate::{
     quota::{Meter, Portion},
 };
 
+/// The first bytes of an upload are covered by the limits on streams, so that acks and probes always get through.
+const FREE_BYTES: usize = 4 << 10;
 /// The last quarter of the memory is kept for uploads up to this size, so that large ones cannot shut out the rest.
 const SMALL_BYTES: u64 = 16 << 10;
 /// While memory is short, an upload may be silent only this long.
@@ -72,8 +74,12 @@ impl Upload {
         }
     }
 
-    pub fn hold(&mut self, bytes: usize) -> Result<()> {
-        charge(&self.client.meters.memory, &mut self.held, bytes)
+    /// Notes that `total` bytes of it are in memory.
+    pub fn hold(&mut self, total: usize) -> Result<()> {
+        match total.saturating_sub(FREE_BYTES + self.held.amount() as usize) {
+            0 => Ok(()),
+            more => charge(&self.client.meters.memory, &mut self.held, more),
+        }
     }
 
     /// One message of a stream is complete, and the next starts afresh.

@@ -36,8 +36,9 @@ impl Client {
         let queue = inspectable_queue(queue)?;
         let backend = self.enter_queue(Right::Manage, broker, &queue)?;
         let max = extent.limit(which != DeadSelection::default())?;
+        let subject = format!("the dead letters of {queue}: {}", which.0.describe([("cause", &which.1)]));
         let filter = self.dead_filter(which)?;
-        let mut audit = self.audit(if redrive { "redrive" } else { "discard" }, backend.broker.name(), &queue);
+        let mut audit = self.audit(if redrive { "redrive" } else { "discard" }, backend.broker.name(), subject);
         match backend.dead_letters.remove(queue, filter, max, redrive).await {
             Ok(removal) => {
                 audit.reaches(removal.count);

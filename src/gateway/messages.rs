@@ -127,8 +127,13 @@ impl Client {
     pub async fn retry_messages(&self, search: Search, extent: Extent) -> Result<usize> {
         self.enter_somewhere(&[Right::Manage])?;
         let state = search.state.as_deref().map(listable).transpose()?;
+        let which = search.selection.describe([
+            ("state", &search.state),
+            ("queue", &search.queue),
+            ("exchange", &search.exchange),
+        ]);
         let (max, sieve, mut count) = (extent.limit(search.is_filtered())?, self.sieve(search)?, 0);
-        let mut audit = self.audit("retry", sieve.broker.as_deref().unwrap_or("*"), "the messages that match");
+        let mut audit = self.audit("retry", sieve.broker.as_deref().unwrap_or("*"), format_args!("messages: {which}"));
         for state in state.map_or(vec![State::Parked, State::Overdue], |state| vec![state]) {
             let mut next = Some(MessageId::MIN);
             while let Some(first) = next.filter(|_| count < max) {

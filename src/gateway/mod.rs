@@ -51,10 +51,14 @@ use crate::{
 /// How long handing leases back may take, after the grace period.
 const HAND_BACK: Duration = Duration::from_secs(5);
 
+const RESERVE: usize = 1024;
+
 /// The limits on what has yet to reach an operation, or has left one.
 pub struct Meters {
     pub connections: Meter,
     pub streams: Meter,
+    /// More streams, for settling, monitoring and health checks.
+    pub reserve: Meter,
     pub memory: Meter,
 }
 
@@ -132,6 +136,7 @@ impl Gateway {
             meters: Meters {
                 connections: Meter::count(connections, Code::Overloaded, "connections (limits.connections)"),
                 streams: Meter::count(limits.streams, Code::Overloaded, "requests in progress (limits.streams)"),
+                reserve: Meter::count(RESERVE, Code::Overloaded, "requests beyond limits.streams"),
                 memory: Meter::bytes(
                     limits.request_memory,
                     Code::Overloaded,

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 
 use super::Gateway;
 use crate::{
-    error::{Error, Result},
+    error::{Error, Result, quoted},
     message::Filter,
 };
 
@@ -34,6 +34,27 @@ pub struct Paging<'a> {
 pub struct Extent {
     pub all: bool,
     pub max: Option<u32>,
+}
+
+impl Selection {
+    /// For an audit line, which may not hold a header's value.
+    pub(super) fn describe<const N: usize>(&self, more: [(&str, &Option<String>); N]) -> String {
+        let own = [
+            ("message_id", &self.message_id),
+            ("correlation_id", &self.correlation_id),
+            ("idempotency_key", &self.idempotency_key),
+            ("header", &self.header),
+        ];
+        let texts = more.into_iter().chain(own).filter_map(|(name, text)| Some((name, text.as_ref()?)));
+        let texts = texts
+            .chain(self.ids.iter().flatten().map(|id| ("id", id)))
+            .map(|(name, it)| format!("{name} {}", quoted(it)));
+        let times = [("since", self.since), ("until", self.until)]
+            .into_iter()
+            .filter_map(|(name, at)| Some(format!("{name} {}", at?)));
+        let parts: Vec<String> = texts.chain(times).collect();
+        if parts.is_empty() { "all".into() } else { parts.join(", ") }
+    }
 }
 
 impl Extent {

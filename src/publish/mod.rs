@@ -78,9 +78,9 @@ impl Outbox {
     pub fn submit(&self, messages: Vec<(Message, Option<Error>)>, tenant: Tenant, wait: bool) -> Submission {
         let keyed: Vec<bool> =
             messages.iter().map(|(message, _)| message.properties.idempotency_key.is_some()).collect();
-        let permits = messages.iter().map(|(message, _)| self.admission.take(tenant, message.weight() as u64));
-        let (permits, overloaded) = match permits.collect::<Result<Vec<_>>>() {
-            Ok(permits) => (permits, None),
+        let weights = || messages.iter().map(|(message, _)| message.weight() as u64);
+        let (permits, overloaded) = match self.admission.take(tenant, weights().sum()) {
+            Ok(mut all) => (weights().map(|weight| all.split_off(weight)).collect(), None),
             Err(error) => (Vec::new(), Some(error)),
         };
         let (answer, journalled) = oneshot::channel();

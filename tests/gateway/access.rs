@@ -237,6 +237,8 @@ async fn there_is_no_side_door_to_a_queue() {
         ("POST", format!("/v1/exchanges/amq.default/messages?routing_key={name}"), json!({})),
         ("POST", "/v1/queues/consign.due/messages".into(), json!({})),
         ("GET", "/v1/queues/consign.due/dead".into(), json!({})),
+        ("POST", format!("/v1/queues/{name}.dlq/pull"), json!({})),
+        ("POST", format!("/v1/queues/{name}.dlq/messages"), json!({})),
         ("PUT", format!("/v1/queues/{own}2"), json!({"arguments": dead_letter("", "consign.due")})),
     ] {
         gateway.holding("everywhere").send(method, &path, body).await.problem(403, "forbidden", "");
@@ -268,7 +270,7 @@ async fn receipts_keys_and_messages_belong_to_their_tokens() {
 
     let lease = [consume.pull_one(&name, "1m").await];
     everywhere.settle(&name, "ack", &lease).await.problem(410, "lease-expired", "token");
-    consume.settle(&format!("{name}.dlq"), "ack", &lease).await.expect(410);
+    consume.settle(&format!("{name}-other"), "ack", &lease).await.expect(410);
     consume.settle(&name, "ack", &lease).await.expect(200);
 
     let id = parked(&gateway, &name).await;

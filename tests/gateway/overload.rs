@@ -190,14 +190,40 @@ async fn past_the_limits_on_connections_and_streams_callers_are_told_to_come_bac
     let gateway = setup.in_new_folder().set("limits.streams", "1").start().await;
     let subscribe = pb::SubscribeRequest { queue: queue.clone(), ..Default::default() };
     let stream = gateway.consumer().await.subscribe(subscribe.clone()).await.unwrap();
-    gateway.get("/v1/status").await.problem(503, "overloaded", "limits.streams");
+    gateway.get("/v1/queues").await.problem(503, "overloaded", "limits.streams");
+    gateway.on(&queue, "ack", json!({"receipts": ["0".repeat(32)]})).await.expect(410);
+    gateway.get("/v1/status").await.expect(200);
+    assert_eq!(gateway.rpc("/grpc.health.v1.Health/Check", &[]).await, Code::Ok);
     assert_eq!(
         gateway.rpc("/consign.v1.ConsumeService/Subscribe", &subscribe.encode_to_vec()).await,
         Code::Unavailable
     );
     gateway.get("/readyz").await.expect(200);
     drop(stream);
-    eventually("there is room", async || gateway.get("/v1/status").await.status == 200).await;
+    eventually("there is room", async || gateway.get("/v1/queues").await.status == 200).await;
+}
+
+#[tokio::test]
+async fn what_an_unfinished_call_holds_is_counted_and_a_stranger_holds_nothing_for_long() {
+    let toml = "limits.silence = '3s'\ntokens = [{ name = 'a', secrets = 'a', admin = true }]";
+    let gateway = Setup::on(&Proxy::dead_url().await).toml(toml).launch().await;
+    let (admin, padding) = (gateway.holding("a"), "x".repeat(100_000));
+    let unfinished = async |http: &Http, path: &str, padding: &str, messages: usize| {
+        let message = framed(&pb::GetQueueRequest { queue: "q".repeat(100_000), ..Default::default() }.encode_to_vec());
+        let body = stream::iter(vec![message; messages]).chain(stream::pending());
+        let answer = http.http2(path, &[("content-type", "application/grpc"), ("padding", padding)], body).await;
+        answer.headers()["grpc-message"].to_str().unwrap().to_owned()
+    };
+    let counted = eventually("its message and its headers count", async || {
+        admin.get("/v1/status").await.expect(200)["request_bytes"].as_u64() > Some(190_000)
+    });
+    let path = "/consign.v1.AdminService/GetQueue";
+    assert!(tokio::join!(unfinished(&admin, path, &padding, 1), counted).0.contains("request-timeout"));
+    assert!(unfinished(&admin, path, "", 2).await.contains("one%20message"));
+    assert!(unfinished(&gateway, "/grpc.health.v1.Health/Check", "", 1).await.contains("too-large"));
+
+    assert_eq!(gateway.post("/v1/publish", &[("padding", &padding)], "").await.headers["connection"], "close");
+    assert!(last_words(stall(&gateway.address, &head("/v1/publish", 0)).await).await.starts_with("HTTP/1.1 401"));
 }
 
 #[tokio::test]

@@ -156,7 +156,7 @@ async fn each_destructive_operation_leaves_an_audit_line_with_its_request_id() {
         ("retry", "POST", "messages/retry".into(), r#"{"all": true}"#, "done"),
         ("purge", "POST", format!("queues/{name}/purge"), "", "done"),
         ("redrive", "POST", format!("queues/{name}/dead/redrive"), r#"{"all": true}"#, "done"),
-        ("discard", "POST", format!("queues/{name}/dead/discard"), r#"{"all": true}"#, "done"),
+        ("discard", "POST", format!("queues/{name}/dead/discard"), r#"{"ids": ["a", "b"]}"#, "done"),
         ("unbind", "DELETE", format!("bindings?exchange={name}&queue={name}&routing_key=routed"), "", "done"),
         ("delete", "DELETE", format!("exchanges/{name}"), "", "done"),
         ("delete", "DELETE", format!("queues/{name}"), "", "done"),
@@ -171,6 +171,7 @@ async fn each_destructive_operation_leaves_an_audit_line_with_its_request_id() {
             ["message", "action", "token", "outcome"].map(|field| text(&line[field])),
             ["audit", action, "ops", outcome]
         );
+        assert!(action != "discard" || text(&line["subject"]).ends_with(r#": id "a", id "b""#));
         assert!(action != "purge" || line["count"] == 3);
     }
     let unfit = gateway.post("/v1/publish", &[("X-Request-Id", "two words")], "").await;

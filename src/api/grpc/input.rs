@@ -9,7 +9,7 @@ use tonic::Status;
 use crate::{
     api::{Limit, upload::Upload},
     config::MAX_BATCH,
-    error::{Code, Result},
+    error::{Code, Error, Result},
     gateway::Client,
 };
 
@@ -27,6 +27,8 @@ struct Reader {
     /// It may be silent between its messages.
     streaming: bool,
     publishing: bool,
+    /// A call that takes one message has had it. tonic keeps that until the request ends, so it stays charged.
+    complete: bool,
 }
 
 /// The parts of a publish request that can repeat.
@@ -50,7 +52,12 @@ struct Census {
 pub fn limited(body: Body, client: Client, path: &str) -> Body {
     let publishing = path.starts_with("/consign.v1.PublishService/Publish");
     let reader = Reader {
-        limit: if publishing { Limit::batch(client.limits()) } else { Limit::small(client.limits()) },
+        limit: match publishing {
+            true => Limit::batch(client.limits()),
+            false if path.starts_with("/grpc.health.") => Limit::PROBE,
+            false => Limit::small(client.limits()),
+        },
+        complete: false,
         upload: Upload::new(body, client),
         buffer: BytesMut::new(),
         streaming: path.ends_with("/PublishStream") || path.ends_with("/ServerReflectionInfo"),
@@ -63,6 +70,9 @@ pub fn limited(body: Body, client: Client, path: &str) -> Body {
 impl Reader {
     async fn next(&mut self) -> Result<Option<Bytes>> {
         loop {
+            if self.complete && !self.buffer.is_empty() {
+                return Err(Error::invalid("this method takes one message"));
+            }
             if let Some([_, length @ ..]) = self.buffer.first_chunk::<PREFIX_BYTES>() {
                 let length = u32::from_be_bytes(*length) as usize;
                 self.limit.check(length as u64)?;
@@ -71,12 +81,17 @@ impl Reader {
                     if self.buffer.is_empty() {
                         self.buffer = BytesMut::new();
                     }
-                    self.upload.restart();
+                    self.complete = !self.streaming;
+                    if self.streaming {
+                        self.upload.restart();
+                    } else {
+                        self.upload.hold(message.len())?;
+                    }
                     return if self.publishing { check(&message[PREFIX_BYTES..]) } else { Ok(()) }
                         .map(|()| Some(message));
                 }
             }
-            self.upload.hold(self.buffer.len().saturating_sub(self.upload.held.amount() as usize))?;
+            self.upload.hold(self.buffer.len())?;
             let between = self.streaming && self.buffer.is_empty();
             match if between { self.upload.idle_next().await } else { self.upload.next().await }? {
                 Some(bytes) => self.buffer.extend_from_slice(&bytes),

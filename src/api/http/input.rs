@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use axum::{
     extract::{FromRequest, FromRequestParts, Path, Request},
-    http::{HeaderMap, header::EXPECT, request::Parts},
+    http::{HeaderMap, Uri, header::EXPECT, request::Parts},
 };
 use bytes::{Bytes, BytesMut};
 use http_body_util::{BodyExt, Limited};
@@ -62,7 +62,7 @@ async fn read(upload: &mut Upload, limit: Limit) -> Result<Bytes> {
             return Ok(bytes.freeze());
         }
         let Some(part) = upload.next().await? else { return Ok(bytes.freeze()) };
-        upload.hold(part.len())?;
+        upload.hold(bytes.len() + part.len())?;
         bytes.extend_from_slice(&part);
     }
 }
@@ -72,6 +72,7 @@ pub fn discard(request: Request) {
     if !request.headers().contains_key(EXPECT) {
         // Its extensions say that the connection is still busy with it.
         let mut request = request.map(|body| Limited::new(body, DISCARD_BYTES));
+        (*request.headers_mut(), *request.uri_mut()) = Default::default();
         let read_all = async move { while let Some(Ok(_)) = request.body_mut().frame().await {} };
         tokio::spawn(tokio::time::timeout(DISCARD_FOR, read_all));
     }
@@ -89,13 +90,7 @@ impl<const KIND: u8> Input<KIND> {
     }
 
     pub fn query<T: DeserializeOwned>(&self) -> Result<T> {
-        let query = self.parts.uri.query().unwrap_or_default();
-        // The parser below would put U+FFFD in place of such bytes, and so change an id or a routing key.
-        if percent_encoding::percent_decode_str(query).decode_utf8().is_err() {
-            return Err(Error::invalid("query: a parameter is not UTF-8 once its % escapes are decoded"));
-        }
-        let pairs = serde_urlencoded::Deserializer::new(form_urlencoded::parse(query.as_bytes()));
-        serde_path_to_error::deserialize(pairs).map_err(|error| explain("query", &error))
+        query(&self.parts.uri)
     }
 
     /// The body as a JSON object, whatever its `Content-Type`. An empty one means the defaults.
@@ -113,6 +108,16 @@ impl<const KIND: u8> Input<KIND> {
         }
         str::from_utf8(value.as_bytes()).map_err(|_| Error::invalid(format!("{name}: the header is not UTF-8")))
     }
+}
+
+pub fn query<T: DeserializeOwned>(uri: &Uri) -> Result<T> {
+    let query = uri.query().unwrap_or_default();
+    // The parser below would put U+FFFD in place of such bytes, and so change an id or a routing key.
+    if percent_encoding::percent_decode_str(query).decode_utf8().is_err() {
+        return Err(Error::invalid("query: a parameter is not UTF-8 once its % escapes are decoded"));
+    }
+    let pairs = serde_urlencoded::Deserializer::new(form_urlencoded::parse(query.as_bytes()));
+    serde_path_to_error::deserialize(pairs).map_err(|error| explain("query", &error))
 }
 
 pub fn json_object<T: DeserializeOwned>(what: &str, text: &[u8]) -> Result<T> {

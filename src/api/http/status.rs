@@ -1,19 +1,24 @@
 use axum::{
     Extension,
-    http::{StatusCode, header::CONTENT_TYPE},
+    http::{StatusCode, Uri, header::CONTENT_TYPE},
     response::{IntoResponse, Response},
 };
 use serde_json::json;
 
-use super::{BrokerQuery, Shared, input::Input, output};
+use super::{
+    BrokerQuery, Shared,
+    input::{Input, query},
+    output,
+};
 use crate::error::Result;
 
 pub async fn healthz() -> Response {
     output::json(StatusCode::OK, &json!({ "status": "ok" }))
 }
 
-pub async fn readyz(Extension(client): Shared, input: Input) -> Result<Response> {
-    let BrokerQuery { broker } = input.query()?;
+/// It waits for no body, because it needs no token.
+pub async fn readyz(Extension(client): Shared, uri: Uri) -> Result<Response> {
+    let BrokerQuery { broker } = query(&uri)?;
     client.ready(Some(broker.as_str()).filter(|name| !name.is_empty()))?;
     Ok(output::json(StatusCode::OK, &json!({ "status": "ready" })))
 }

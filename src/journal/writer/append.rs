@@ -74,7 +74,7 @@ impl<D: Disk> Writer<D> {
             (held.message_bytes, wanted.message_bytes, rules.max_size.0, "journal.max_size", Code::JournalFull),
             (held.spare_bytes, wanted.spare_bytes, rules.spare_size.0, "journal.spare_size", Code::JournalFull),
         ] {
-            if wanted > 0 && held + wanted > tenant.part_of(limit) {
+            if held > 0 && wanted > 0 && held + wanted > tenant.part_of(limit) {
                 let share = tenant.share;
                 return Err(code
                     .with(format!("this token is at its share, {share}, of {setting}; send the request again later")));
