@@ -120,6 +120,11 @@ impl<T> Forwarder<T> {
     }
 }
 
+/// Sends one copy, for an owner that bounds their number by itself.
+pub async fn send(broker: Arc<Broker>, copy: Outgoing, on_failure: OnFailure) -> Outcome {
+    Job { copy, pause: Duration::ZERO, give_up_at: Instant::now() + KEEP_TRYING }.run(broker, on_failure).await
+}
+
 impl Job {
     async fn run(mut self, broker: Arc<Broker>, on_failure: OnFailure) -> Outcome {
         if !self.pause.is_zero() {

@@ -6,6 +6,7 @@ mod backlog;
 mod catalog;
 mod client;
 mod consuming;
+mod lasting;
 mod ordered;
 mod promptness;
 mod publishing;
@@ -23,7 +24,8 @@ use support::{Gateway, Setup};
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-const PARTS: [&str; 8] = ["table", "scale", "soak", "promptness", "backlog", "keys", "catalog", "ordered"];
+const PARTS: [&str; 10] =
+    ["table", "scale", "soak", "promptness", "backlog", "keys", "catalog", "ordered", "scheduled", "leases"];
 
 fn setup(url: &str, queue: &str) -> Setup {
     Setup::on(url).set("log.level", "info").toml(&format!("[[queues]]\nname = '{queue}'"))
@@ -60,6 +62,8 @@ async fn main() {
             "backlog" => backlog::run(&broker.node).await,
             "catalog" => catalog::run(&broker.node).await,
             "ordered" => ordered::run(&broker).await,
+            "scheduled" => lasting::scheduled(&broker.node).await,
+            "leases" => lasting::leases(&broker.node).await,
             _ => backlog::keys().await,
         }
     }

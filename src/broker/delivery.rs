@@ -53,6 +53,14 @@ pub struct Received {
     pub body: Bytes,
 }
 
+/// What a tracked message says of itself.
+pub struct Tracked {
+    pub origin: MessageId,
+    pub id: MessageId,
+    /// It was published to an exchange, and is tracked in each of its queues.
+    pub is_by_queue: bool,
+}
+
 /// A message whose wait has ended.
 pub struct DueMessage {
     /// Addressed to its destination.
@@ -68,9 +76,11 @@ fn is_broker_counter(name: &str) -> bool {
     matches!(name, "x-delivery-count" | "x-acquired-count")
 }
 
-/// On a copy, `CC` and `BCC` would route it to other queues too.
+/// On a copy, `CC` and `BCC` would route it to other queues too. The gateway's own marks hold for one message only.
 fn is_harmful_on_copy(name: &str) -> bool {
-    matches!(name, "CC" | "BCC") || is_broker_counter(name)
+    matches!(name, "CC" | "BCC" | header::REJECTED | header::NOTE)
+        || name.starts_with(header::LEASE)
+        || is_broker_counter(name)
 }
 
 /// The broker's record of a dead-lettering. If a copy keeps it, its next dead-lettering can look like a cycle.
@@ -115,6 +125,22 @@ impl Delivery {
 }
 
 impl Delivery {
+    /// A message that comes from the journal, and not from a channel.
+    pub(super) fn unreceived(properties: BasicProperties, body: Bytes) -> Self {
+        let (exchange, routing_key, weight, arrived_at) = (String::new(), String::new(), body.len(), Timestamp::now());
+        Self {
+            tag: 0,
+            assigned_id: None,
+            exchange,
+            routing_key,
+            redelivered: false,
+            properties,
+            body,
+            arrived_at,
+            weight,
+        }
+    }
+
     /// What it counts for against memory bounds, in bytes.
     pub fn weight(&self) -> usize {
         self.weight
@@ -133,11 +159,11 @@ impl Delivery {
         self.properties.headers().as_ref()?.inner().get(name).map(fields::value)
     }
 
-    fn text_header(&self, name: &str) -> Option<String> {
+    pub(super) fn text_header(&self, name: &str) -> Option<String> {
         if let Value::Text(text) = self.header(name)? { Some(text) } else { None }
     }
 
-    fn int_header(&self, name: &str) -> Option<i64> {
+    pub(super) fn int_header(&self, name: &str) -> Option<i64> {
         if let Value::Int(int) = self.header(name)? { Some(int) } else { None }
     }
 
@@ -145,7 +171,7 @@ impl Delivery {
         self.int_header(name).and_then(|count| count.try_into().ok()).unwrap_or(0)
     }
 
-    fn time_header(&self, name: &str) -> Option<Timestamp> {
+    pub(super) fn time_header(&self, name: &str) -> Option<Timestamp> {
         Timestamp::from_millisecond(self.int_header(name)?).ok()
     }
 
@@ -157,9 +183,18 @@ impl Delivery {
         &self.body
     }
 
-    /// Its origin and its id, if it is tracked.
-    pub fn tracked(&self) -> Option<(MessageId, MessageId)> {
-        Some((self.text_header(header::ORIGIN)?.parse().ok()?, self.id()?.parse().ok()?))
+    pub fn tracked(&self) -> Option<Tracked> {
+        let (origin, id) = (self.text_header(header::ORIGIN)?.parse().ok()?, self.id()?.parse().ok()?);
+        Some(Tracked { origin, id, is_by_queue: self.header(header::TRACKED_BY_QUEUE).is_some() })
+    }
+
+    /// The mark no longer counts once the broker has dead-lettered the message, and something has sent it back.
+    pub fn is_marked_rejected(&self) -> bool {
+        self.header(header::REJECTED).is_some() && self.header("x-death").is_none()
+    }
+
+    pub(super) fn has_expiration(&self) -> bool {
+        self.properties.expiration().is_some()
     }
 
     pub fn failed_attempts(&self) -> u32 {

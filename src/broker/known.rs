@@ -6,7 +6,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use super::routing;
 use crate::{
     config::{Binding, Exchange, Queue, QueuePolicy, Topology},
-    message::{Destination, ExchangeName, Headers, QueueName},
+    message::{Destination, ExchangeName, Headers, Message, QueueName, Tracking},
 };
 
 /// What the catalog has.
@@ -103,6 +103,14 @@ impl KnownTopology {
 
     pub fn tracks_any(&self) -> bool {
         self.tracks_any
+    }
+
+    /// The tracked queues that a message to an exchange is known to reach.
+    pub fn tracked_queues(&self, exchange: &ExchangeName, message: &Message) -> Vec<(QueueName, Tracking)> {
+        let routes =
+            self.tracks_any.then(|| self.routes(exchange, &message.routing_key, Some(&message.properties.headers)));
+        let tracked = |binding: &Binding| Some((binding.queue.clone(), self.policy(&binding.queue).tracking()?));
+        routes.into_iter().flatten().filter_map(tracked).collect::<BTreeMap<_, _>>().into_iter().collect()
     }
 
     pub(super) fn has(&self, destination: &Destination) -> bool {

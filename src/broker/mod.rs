@@ -1,12 +1,14 @@
 //! The links to RabbitMQ, and the only code that knows lapin.
 
 mod budget;
+mod cancellations;
 mod check;
 mod connection;
 mod consumer;
 mod consuming;
 mod declarer;
 mod delivery;
+mod due;
 mod error;
 mod fields;
 mod known;
@@ -24,6 +26,7 @@ mod publisher;
 mod renew;
 mod routing;
 mod send;
+mod stored;
 mod streams;
 mod topology;
 mod transport;
@@ -47,7 +50,8 @@ use tracing::Instrument;
 
 pub use check::check_broker;
 pub use consumer::{Consumer, ConsumerChannel, ConsumerId, QueueTraits};
-pub use delivery::{Delivery, DueMessage, Received, Tag};
+pub use delivery::{Delivery, DueMessage, Received, Tag, Tracked};
+pub use due::{LeaseCopy, Note};
 pub use known::{Cataloged, KnownTopology};
 pub use link::LinkState;
 pub use lock::Lock;
@@ -57,6 +61,7 @@ pub use management::{ListedQueue, ManagementApi};
 pub use nodes::Nodes;
 pub use outgoing::Outgoing;
 pub use publisher::Outcome;
+pub use waits::LONGEST_WAIT;
 
 use self::{
     budget::ConnectionBudget,

@@ -12,7 +12,7 @@ use lapin::{
 use super::{fields, transport::Escapes, waits};
 use crate::{
     error::{Code, Result},
-    message::{Death, Destination, Message, MessageId, QueueName, ShortText, until},
+    message::{Death, Destination, ExchangeName, Message, MessageId, QueueName, ShortText, until},
 };
 
 /// The names are a stored format: messages in the broker carry them from one release to the next.
@@ -21,6 +21,18 @@ pub mod header {
     pub const IDEMPOTENCY_KEY: &str = "consign-idempotency-key";
     /// On a tracked message, the journal that has its retained copy.
     pub const ORIGIN: &str = "consign-origin";
+    /// On a tracked message to an exchange. Its reports name the queue that it ended in.
+    pub const TRACKED_BY_QUEUE: &str = "consign-tracked-by-queue";
+    /// The message is a dead letter for the broker to make, so the gateway that receives it rejects it.
+    pub const REJECTED: &str = "consign-rejected";
+    /// The kind of a [`crate::broker::Note`].
+    pub const NOTE: &str = "consign-note";
+    /// The fields of a [`crate::broker::LeaseCopy`]. The first is a prefix of the others.
+    pub const LEASE: &str = "consign-lease";
+    pub const LEASE_ORIGIN: &str = "consign-lease-origin";
+    pub const LEASE_HOLDER: &str = "consign-lease-holder";
+    pub const LEASE_ENDS_AT: &str = "consign-lease-ends-at";
+    pub const LEASE_UNANSWERED: &str = "consign-lease-unanswered";
     pub const GROUP: &str = "consign-group";
     /// Unique to each send, to match a return with it.
     pub const SEND: &str = "consign-send";
@@ -120,10 +132,44 @@ impl Outgoing {
         if message.tracking.is_some() {
             first.set_text(header::ORIGIN, &origin.to_string());
         }
-        let Some(due) = message.deliver_at else { return first };
-        let (exchange, key) = (first.destination.exchange().to_owned(), first.key().to_owned());
-        first.set_route(&exchange, &key);
-        first.not_before(due, Timestamp::now())
+        if !message.tracked_queues.is_empty() {
+            first.set_int(header::TRACKED_BY_QUEUE, 1);
+        }
+        let awaited = message.tracked_queues.split_first().filter(|_| message.is_retained_copy);
+        if message.deliver_at.is_some() || awaited.is_some() {
+            let (exchange, key) = (first.destination.exchange().to_owned(), first.key().to_owned());
+            first.set_route(&exchange, &key);
+        }
+        // The exchange's other queues need no repeat. The broker routes by `BCC` too, and removes that header.
+        if let Some(((queue, _), others)) = awaited {
+            let others: Vec<_> = others.iter().map(|(queue, _)| fields::text(queue)).collect();
+            first.headers.insert("BCC".into(), AMQPValue::FieldArray(others.into()));
+            return Self { destination: Destination::Queue(queue.clone()), ..first };
+        }
+        match message.deliver_at {
+            Some(due) => first.not_before(due, Timestamp::now()),
+            None => first,
+        }
+    }
+
+    /// A message with no body.
+    pub(super) fn empty(queue: QueueName) -> Self {
+        Self { own_queue: None, ..Self::tracking_report(queue, Bytes::new()) }
+    }
+
+    pub(super) fn through(self, exchange: ExchangeName, routing_key: ShortText) -> Self {
+        Self { destination: Destination::Exchange(exchange), routing_key, ..self }
+    }
+
+    /// Only a delivery can be rejected. So a message that is not one goes to the back of its queue, with this mark.
+    #[must_use]
+    pub fn marked_rejected(mut self) -> Self {
+        self.set_int(header::REJECTED, 1);
+        self
+    }
+
+    pub fn expires_at(&self) -> Option<Timestamp> {
+        self.expires_at
     }
 
     /// A report about tracked messages, for their origin's `queue`.
@@ -148,7 +194,7 @@ impl Outgoing {
 
     /// A body of `bytes` for a queue that never exists. The broker refuses it as too large, or else returns it.
     pub(super) fn size_probe(bytes: usize) -> Self {
-        Self { own_queue: None, ..Self::tracking_report(QueueName::probe(), vec![0; bytes].into()) }
+        Self { body: vec![0; bytes].into(), ..Self::empty(QueueName::probe()) }
     }
 
     #[must_use]
@@ -260,7 +306,7 @@ impl Outgoing {
         self.headers.insert(name.into(), fields::text(text));
     }
 
-    fn set_int(&mut self, name: &str, int: i64) {
+    pub(super) fn set_int(&mut self, name: &str, int: i64) {
         self.headers.insert(name.into(), AMQPValue::LongLongInt(int));
     }
 

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     config::Topology,
-    message::{MessageId, QueueName, Value},
+    message::{ExchangeName, MessageId, QueueName, Value},
 };
 
 /// RabbitMQ's name, in permissions, for the exchange that reaches every queue.
@@ -51,11 +51,13 @@ pub fn required(topology: &Topology) -> BTreeSet<(BrokerPermission, String)> {
     all
 }
 
-/// What only some uses need: publishing to an exchange, and pulling from a queue that the config does not declare.
+/// What only some uses need: cancelling, publishing to an exchange, and pulling from a queue that the config does not
+/// declare.
 pub fn optional(topology: &Topology) -> BTreeSet<(BrokerPermission, String)> {
     let exchanges = topology.exchanges.iter().map(|exchange| (BrokerPermission::Write, (*exchange.name).into()));
+    let cancelling = [(BrokerPermission::Write, (*ExchangeName::cancellations()).into())];
     let foreign = topology.queues.values().filter(|queue| !queue.declare);
-    exchanges.chain(foreign.map(|queue| (BrokerPermission::Read, (*queue.name).into()))).collect()
+    exchanges.chain(foreign.map(|queue| (BrokerPermission::Read, (*queue.name).into()))).chain(cancelling).collect()
 }
 
 impl BrokerPermission {

@@ -89,7 +89,18 @@ impl Broker {
         Err(Code::BrokerUnavailable.with(trouble.unwrap_or_else(|| "the broker does not confirm publishes".into())))
     }
 
-    async fn send_once(&self, message: Outgoing, isolate: bool) -> Outcome {
+    /// Runs `work`, which publishes, unless or until the broker takes no publishes.
+    pub async fn while_publishing<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let mut state = self.publishing.watch();
+        let trouble = async { state.wait_for(|state| *state != LinkState::Up).await.ok()?.trouble() };
+        tokio::select! {
+            biased;
+            trouble = trouble => Err(Code::BrokerUnavailable.with(trouble.unwrap_or_else(|| "the link is down".into()))),
+            result = work => result,
+        }
+    }
+
+    pub(super) async fn send_once(&self, message: Outgoing, isolate: bool) -> Outcome {
         let (done, outcome) = oneshot::channel();
         self.publisher.send(message, isolate, |outcome| _ = done.send(outcome));
         outcome.await.unwrap_or(Outcome::Unknown { suspect: false })

@@ -6,6 +6,8 @@ use std::time::Duration;
 pub const LEVELS: u32 = 19;
 const SHORTEST: Duration = Duration::from_millis(250);
 
+pub const LONGEST_WAIT: Duration = SHORTEST.saturating_mul(1 << (LEVELS - 1));
+
 pub fn length(level: u32) -> Duration {
     SHORTEST * (1 << level)
 }

@@ -37,6 +37,7 @@ pub struct Limits {
     pub window: usize,
     pub window_size: ByteSize,
     pub pending_in_groups: u64,
+    pub cancellations: u64,
     pub connections: usize,
     pub streams: usize,
     pub request_memory: ByteSize,
@@ -69,6 +70,7 @@ impl Default for Limits {
             window: 25_000,
             window_size: ByteSize::mib(64),
             pending_in_groups: 1_000_000,
+            cancellations: 100_000,
             connections: 16_384,
             streams: 32_768,
             request_memory: ByteSize::mib(128),
@@ -93,6 +95,7 @@ impl Limits {
             ("catalog_entries", self.catalog_entries),
             ("window", self.window),
             ("pending_in_groups", self.pending_in_groups as usize),
+            ("cancellations", self.cancellations as usize),
             ("connections", self.connections),
             ("streams", self.streams),
         ] {

@@ -54,6 +54,7 @@ pub struct Config {
     pub log: Log,
     pub journal: Journal,
     pub publish: Publish,
+    pub consume: Consume,
     pub limits: Limits,
     pub alerts: Alerts,
     pub brokers: BTreeMap<String, Broker>,
@@ -96,6 +97,7 @@ pub struct Journal {
     /// The disk space that must stay free. The default depends on the size of the volume.
     pub min_free: Option<ByteSize>,
     pub spare_size: ByteSize,
+    pub scheduled_size: ByteSize,
     #[serde(deserialize_with = "duration::deserialize")]
     pub retention: Duration,
     #[serde(deserialize_with = "duration::deserialize")]
@@ -143,6 +145,20 @@ pub struct Publish {
     pub resend_after: Duration,
     #[serde(deserialize_with = "duration::deserialize")]
     pub key_window: Duration,
+    /// A scheduled message can be cancelled until this long before it is due.
+    #[serde(deserialize_with = "duration::deserialize")]
+    pub cancel_margin: Duration,
+}
+
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
+#[serde(default, deny_unknown_fields)]
+pub struct Consume {
+    pub persist_leases: bool,
+    #[serde(deserialize_with = "duration::deserialize")]
+    pub persist_after: Duration,
+    /// For how long after the end of a persisted lease its holder may be away, before its message is delivered again.
+    #[serde(deserialize_with = "duration::deserialize")]
+    pub holder_timeout: Duration,
 }
 
 /// A URL. Its `Debug` form is redacted, because it may hold a password.
@@ -194,6 +210,7 @@ impl Default for Config {
             log: Log::default(),
             journal: Journal::default(),
             publish: Publish::default(),
+            consume: Consume::default(),
             limits: Limits::default(),
             alerts: Alerts::default(),
             brokers: [(DEFAULT_BROKER.into(), Broker::default())].into(),
@@ -218,6 +235,7 @@ impl Default for Journal {
             max_size: ByteSize::gib(8),
             min_free: None,
             spare_size: ByteSize::gib(2),
+            scheduled_size: ByteSize::gib(8),
             retention: Duration::from_secs(3600),
             stall_after: Duration::from_secs(30),
         }
@@ -250,7 +268,14 @@ impl Default for Publish {
             window: 1024,
             resend_after: Duration::from_secs(30),
             key_window: Duration::from_secs(15 * 60),
+            cancel_margin: Duration::from_secs(2),
         }
+    }
+}
+
+impl Default for Consume {
+    fn default() -> Self {
+        Self { persist_leases: true, persist_after: Duration::from_secs(2), holder_timeout: Duration::from_secs(60) }
     }
 }
 
@@ -265,8 +290,13 @@ impl Config {
             ),
         )?;
         require(self.shutdown_grace <= duration::YEAR, "shutdown_grace must be at most 1 year")?;
+        require(self.consume.persist_after <= duration::YEAR, "consume.persist_after must be at most 1 year")?;
         require(!self.journal.dir.as_os_str().is_empty(), "journal.dir is empty")?;
-        for (key, size) in [("max_size", self.journal.max_size), ("spare_size", self.journal.spare_size)] {
+        for (key, size) in [
+            ("max_size", self.journal.max_size),
+            ("spare_size", self.journal.spare_size),
+            ("scheduled_size", self.journal.scheduled_size),
+        ] {
             require(
                 size >= ByteSize::kib(1),
                 format_args!("journal.{key} is under 1KiB; give a unit, as in \"8GiB\""),
@@ -277,6 +307,8 @@ impl Config {
             ("journal.stall_after", self.journal.stall_after),
             ("publish.key_window", self.publish.key_window),
             ("publish.resend_after", self.publish.resend_after),
+            ("publish.cancel_margin", self.publish.cancel_margin),
+            ("consume.holder_timeout", self.consume.holder_timeout),
             ("alerts.min_interval", self.alerts.min_interval),
             ("alerts.link_after", self.alerts.link_after),
         ] {
@@ -315,6 +347,7 @@ impl Config {
             ("log", self.log == new.log),
             ("journal", self.journal == new.journal),
             ("publish", self.publish == new.publish),
+            ("consume", self.consume == new.consume),
             ("limits", self.limits == new.limits),
             ("alerts", self.alerts == new.alerts),
             ("traces", self.traces == new.traces),

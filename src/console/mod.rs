@@ -29,7 +29,8 @@ const ASSETS: &[(&str, &str, &str)] = assets! {
     "text/javascript; charset=utf-8": [
         "actions.js", "api.js", "content.js", "dead.js", "dom.js", "fields.js", "format.js", "groups.js", "health.js",
         "journal.js", "listing.js", "main.js", "message.js", "metrics.js", "monitor.js", "new-queue.js", "overview.js",
-        "plot.js", "queue.js", "queue-fields.js", "queues.js", "search.js", "send.js", "sign-in.js", "widgets.js",
+        "plot.js", "queue.js", "queue-fields.js", "queues.js", "scheduled.js", "search.js", "send.js", "sign-in.js",
+        "widgets.js",
     ],
 };
 

@@ -1,5 +1,6 @@
 //! The bounds on leases and on windows, across all queues. A lease keeps its body in memory, because a retry is a copy.
 
+use super::persisted::Claim;
 use crate::{
     config::Limits,
     error::{Code, Result},
@@ -52,6 +53,11 @@ impl Budget {
 
     pub(super) fn charge_window(&self, bytes: usize) -> Permit {
         self.windows.force_take(Tenant::WHOLE, bytes as u64)
+    }
+
+    /// For a persisted lease that a start has found, which counts even past the limit.
+    pub(super) fn restore_claim(&self, tenant: u64) -> Claim {
+        Claim { _lease: self.leases.force_take(Tenant { id: tenant, share: 1.0 }, 1), _slot: None }
     }
 
     /// The lease that passes the limit on bytes is still granted.

@@ -20,6 +20,7 @@ use tokio::{
 use super::{
     Holding, Leased, Receipt, SettleResult, Shared, WindowStatus,
     engine::{Action, ChannelRequest, Engine, Event, Now, RequestId, Settings, Stats},
+    persisted::Prepared,
 };
 use crate::{
     broker::{Consumer, ConsumerChannel, ConsumerId, Outcome, Tag},
@@ -41,6 +42,8 @@ pub enum Command {
     Window(oneshot::Sender<Option<WindowStatus>>),
     /// The answer is how many buffered messages were discarded.
     Emptied(Event, oneshot::Sender<usize>),
+    /// The sender is dropped when no more leases can be persisted.
+    PersistAll(oneshot::Sender<()>),
     /// The sender is dropped when the task has ended.
     Shutdown(oneshot::Sender<()>),
 }
@@ -66,6 +69,10 @@ pub struct Driver {
     forwarder: Forwarder<Tag>,
     /// Unlike the requests, these outlive the channel.
     reports: FuturesUnordered<oneshot::Receiver<Vec<Receipt>>>,
+    preparing: FuturesUnordered<oneshot::Receiver<Vec<Prepared>>>,
+    /// Those of the last batch, until the engine has said which it hands over.
+    prepared: HashMap<Receipt, Prepared>,
+    persisting_all: Option<oneshot::Sender<()>>,
     /// Made at the first lease, so that the names of queues that do not exist use up no labels.
     counters: OnceLock<QueueCounters>,
     shutdown: Option<oneshot::Sender<()>>,
@@ -82,6 +89,7 @@ impl Driver {
             policy: shared.broker.policy(&queue),
             budget: shared.budget.clone(),
             longest_lease: shared.limits.lease,
+            persist_after: shared.persisted.persist_after(),
             replica: shared.replica.clone(),
         };
         let now = read_clocks();
@@ -98,6 +106,9 @@ impl Driver {
             closing_consumers: Vec::new(),
             requests: FuturesUnordered::new(),
             reports: FuturesUnordered::new(),
+            preparing: FuturesUnordered::new(),
+            prepared: HashMap::new(),
+            persisting_all: None,
             counters: OnceLock::new(),
             shutdown: None,
         }
@@ -116,6 +127,7 @@ impl Driver {
             self.now = read_clocks();
             self.handle(Event::PolicyChanged(self.shared.broker.policy(&self.queue)));
             self.handle(Event::Draining(self.shared.gate.check().is_err()));
+            self.handle(Event::MayPersist(self.shared.persisted.is_allowed()));
             self.check_channel();
             let waiting = (0..inbox.len()).map_while(|_| inbox.try_recv().ok());
             first.into_iter().chain(waiting).for_each(|command| self.obey(command));
@@ -123,6 +135,7 @@ impl Driver {
                 self.handle(Event::Shutdown);
             }
             self.handle(Event::Tick);
+            self.persisting_all.take_if(|_| self.engine.has_persisted_all());
         }
     }
 
@@ -142,13 +155,18 @@ impl Driver {
                 self.handle(Event::HungUp(id));
             }
             Command::Count(reply) => {
-                let _ = reply.send(Holding { leased: self.engine.leased(), buffered: self.engine.buffered() });
+                let leased = self.engine.leased() + self.shared.persisted.leased(&self.queue);
+                let _ = reply.send(Holding { leased, buffered: self.engine.buffered() });
             }
             Command::Window(reply) => _ = reply.send(self.engine.window_status(self.now)),
             Command::Emptied(event, reply) => {
                 let before = self.engine.buffered();
                 self.handle(event);
                 let _ = reply.send(before - self.engine.buffered());
+            }
+            Command::PersistAll(done) => {
+                self.persisting_all = Some(done);
+                self.handle(Event::PersistAll);
             }
             Command::Shutdown(done) => {
                 self.shutdown = Some(done);
@@ -190,6 +208,12 @@ impl Driver {
                 self.handle(Event::Copied { tag, confirmed: outcome == Outcome::Confirmed });
                 handled += 1;
             }
+        }
+        if let Poll::Ready(Some(prepared)) = self.preparing.poll_next_unpin(context) {
+            self.prepared.extend(prepared.unwrap_or_default().into_iter().map(|lease| (lease.receipt, lease)));
+            self.handle(Event::Persisted(self.prepared.keys().copied().collect()));
+            self.prepared.clear();
+            handled += 1;
         }
         if handled > 0 { Poll::Ready(()) } else { Poll::Pending }
     }
@@ -254,6 +278,10 @@ impl Driver {
                 let (done, reported) = oneshot::channel();
                 self.shared.tracker.report(completions, || _ = done.send(receipts));
                 self.reports.push(reported);
+            }
+            Action::Persist(leases) => self.preparing.push(self.shared.persisted.prepare(&self.queue, leases)),
+            Action::HandOver { receipt, ends, claim } => {
+                self.prepared.remove(&receipt).expect("the event named it").take_over(ends, claim);
             }
             Action::Record(stats) => self.record(&stats),
             Action::Ask(request) => {

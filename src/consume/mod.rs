@@ -5,6 +5,7 @@ mod budget;
 mod dead;
 mod driver;
 mod engine;
+mod persisted;
 mod receipt;
 mod subscription;
 mod window_status;
@@ -28,6 +29,7 @@ pub use ages::{Age, Ages};
 pub use budget::Budget;
 pub use dead::{DeadFilter, DeadLetter, DeadLetters, Disposal, Page, Removal};
 pub use engine::lease_ended_error;
+pub use persisted::Persisted;
 pub use receipt::Receipt;
 pub use subscription::Subscription;
 pub use window_status::{BusyGroup, WindowStatus};
@@ -136,6 +138,7 @@ pub struct Consumers(Arc<Shared>);
 struct Shared {
     broker: Arc<Broker>,
     tracker: Tracker,
+    persisted: Arc<Persisted>,
     ages: Ages,
     subscriptions: Subscriptions,
     budget: Budget,
@@ -163,10 +166,20 @@ impl<T> Drop for Request<T> {
     }
 }
 
+async fn command_all(tasks: Vec<mpsc::UnboundedSender<Command>>, command: fn(oneshot::Sender<()>) -> Command) {
+    let done = tasks.iter().map(|task| {
+        let (done, wait) = oneshot::channel();
+        let _ = task.send(command(done));
+        wait
+    });
+    join_all(done).await;
+}
+
 impl Consumers {
     pub fn new(
         broker: Arc<Broker>,
         tracker: Tracker,
+        persisted: Arc<Persisted>,
         budget: Budget,
         limits: Limits,
         gate: Gate,
@@ -176,6 +189,7 @@ impl Consumers {
         Self(Arc::new(Shared {
             broker,
             tracker,
+            persisted,
             ages,
             subscriptions,
             budget,
@@ -220,16 +234,30 @@ impl Consumers {
 
     /// One result for each receipt, in order, once the broker has been told.
     pub async fn settle(&self, queue: &QueueName, receipts: Vec<Receipt>, settlement: Settlement) -> Vec<SettleResult> {
-        let (count, at) = (receipts.len(), Instant::now());
-        let command = |id, reply| Command::Settle(id, Event::Settle { id, receipts, settlement, at }, reply);
+        let (at, how) = (Instant::now(), settlement.clone());
+        let command =
+            |id, reply| Command::Settle(id, Event::Settle { id, receipts: receipts.clone(), settlement, at }, reply);
         let request = self.0.queues.lock().get(queue).map(|task| self.send(task.clone(), command));
         let results = async { (&mut request?.answer).await.ok() };
-        // With no task for the queue there are no leases.
-        results.await.unwrap_or_else(|| vec![Err(lease_ended_error()); count])
+        let mut results = results.await.unwrap_or_else(|| vec![Err(lease_ended_error()); receipts.len()]);
+        // The engine is asked first. A lease that it has handed over is then among the persisted ones.
+        let is_unknown =
+            |(_, result): &(Receipt, &mut SettleResult)| result.as_ref().is_err_and(|it| *it == lease_ended_error());
+        let unknown: Vec<_> = receipts.into_iter().zip(&mut results).filter(is_unknown).collect();
+        if !unknown.is_empty() {
+            self.0.persisted.settle(queue, unknown, &how, at).await;
+        }
+        results
     }
 
     pub async fn holding(&self, queue: &QueueName) -> Holding {
-        self.ask(queue, Command::Count).await.unwrap_or_default()
+        self.0.persisted.loaded().await;
+        let only_persisted = || Holding { leased: self.0.persisted.leased(queue), buffered: 0 };
+        self.ask(queue, Command::Count).await.unwrap_or_else(only_persisted)
+    }
+
+    pub fn persisted(&self) -> &Persisted {
+        &self.0.persisted
     }
 
     /// `None` unless the queue is ordered, and this gateway owns it.
@@ -243,12 +271,20 @@ impl Consumers {
 
     /// The queues that are being consumed.
     pub fn active(&self) -> Vec<QueueName> {
-        self.0.queues.lock().keys().cloned().collect()
+        let mut queues = self.0.persisted.queues();
+        queues.extend(self.0.queues.lock().keys().cloned());
+        queues.sort();
+        queues.dedup();
+        queues
     }
 
     /// Call it after purging or deleting a queue. Leases on a deleted one end. Returns how many fetched messages went.
     pub async fn emptied(&self, queue: &QueueName, deleted: bool, at: Timestamp) -> usize {
-        self.ask(queue, |reply| Command::Emptied(Event::Emptied { deleted, at }, reply)).await.unwrap_or(0)
+        let fetched = self.ask(queue, |reply| Command::Emptied(Event::Emptied { deleted, at }, reply)).await;
+        if deleted {
+            self.0.persisted.queue_deleted(queue, at).await;
+        }
+        fetched.unwrap_or(0)
     }
 
     async fn ask<T>(&self, queue: &QueueName, command: impl FnOnce(oneshot::Sender<T>) -> Command) -> Option<T> {
@@ -257,15 +293,16 @@ impl Consumers {
         answer.await.ok()
     }
 
-    /// Hands every lease back to the broker.
+    /// Persists every lease that can be.
+    pub async fn persist_all(&self) {
+        let tasks = self.0.queues.lock().values().cloned().collect();
+        command_all(tasks, Command::PersistAll).await;
+    }
+
+    /// Hands every lease that is not persisted back to the broker.
     pub async fn close(&self) {
-        let tasks: Vec<_> = self.0.queues.lock().drain().map(|(_, task)| task).collect();
-        let closed = tasks.iter().map(|task| {
-            let (done, wait) = oneshot::channel();
-            let _ = task.send(Command::Shutdown(done));
-            wait
-        });
-        join_all(closed).await;
+        let tasks = self.0.queues.lock().drain().map(|(_, task)| task).collect();
+        command_all(tasks, Command::Shutdown).await;
     }
 
     fn send<T>(

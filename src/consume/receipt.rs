@@ -5,8 +5,7 @@ use crate::{
     quota::Tenant,
 };
 
-/// The unguessable name of one lease. It means nothing once the channel that held the lease is gone, or in the hands of
-/// another tenant.
+/// The unguessable name of one lease. It means nothing in the hands of another tenant.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Receipt {
     number: u128,
@@ -25,6 +24,11 @@ impl Receipt {
         let cause =
             || Error::invalid(format!("{} is not a receipt; send the `receipt` of a pulled message", quoted(text)));
         number.map(|number| (Self { number, holder: holder.id }, replica.map(str::to_lowercase))).ok_or_else(cause)
+    }
+
+    /// The id of the tenant that it is valid for.
+    pub(super) fn holder(self) -> u64 {
+        self.holder
     }
 
     /// As a consumer gets it.

@@ -3,6 +3,8 @@
 //! Every wait queue dead-letters into `consign.due`. The task here consumes that and forwards each message, to another
 //! wait or to its destination. Waits that ended in their destinations would all stall behind one that is full.
 
+mod cancellations;
+mod check;
 mod held;
 mod route;
 mod window;
@@ -27,7 +29,12 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
+pub use self::{
+    cancellations::{Cancellations, may_be_cancelled},
+    check::{AskHolder, Checker, LeaseState, next_round},
+};
 use self::{
+    check::Checked,
     held::Held,
     route::{Hop, Next, Router, Target},
     window::Window,
@@ -62,6 +69,8 @@ struct Mover {
     broker: Arc<Broker>,
     tracker: Tracker,
     router: Router,
+    checker: Checker,
+    checks: FuturesUnordered<BoxFuture<'static, (Delivery, Checked)>>,
     channel: ConsumerChannel,
     consumer: Option<Consumer>,
     last_consumer: ConsumerId,
@@ -76,13 +85,15 @@ struct Mover {
 pub fn spawn(
     broker: Arc<Broker>,
     tracker: Tracker,
+    checker: Checker,
     settings: Publish,
     oversized: Oversized,
     draining: CancellationToken,
 ) -> JoinHandle<()> {
     spawn_vital(async move {
         while let Some(opened) = draining.run_until_cancelled(broker.due_channel()).await {
-            let moved = async { Mover::new(opened?, &broker, &tracker, settings).run(&oversized, &draining).await };
+            let moved =
+                async { Mover::new(opened?, &broker, &tracker, &checker, settings).run(&oversized, &draining).await };
             let Err(error) = moved.await else { continue };
             let is_passing = matches!(error.code, Code::BrokerUnavailable | Code::QueueNotFound);
             if !is_passing {
@@ -93,12 +104,28 @@ pub fn spawn(
     })
 }
 
+fn death_of(delivery: &Delivery) -> Option<Completion> {
+    let queue = match delivery.as_due().map(|due| due.destination) {
+        Some(Destination::Queue(queue)) => Some(queue),
+        _ => None,
+    };
+    Completion::of(delivery.tracked(), queue.as_ref(), true)
+}
+
 impl Mover {
-    fn new(channel: ConsumerChannel, broker: &Arc<Broker>, tracker: &Tracker, settings: Publish) -> Self {
+    fn new(
+        channel: ConsumerChannel,
+        broker: &Arc<Broker>,
+        tracker: &Tracker,
+        checker: &Checker,
+        settings: Publish,
+    ) -> Self {
         Self {
             broker: broker.clone(),
             tracker: tracker.clone(),
             router: Router::new(broker.clone(), settings),
+            checker: checker.clone(),
+            checks: FuturesUnordered::new(),
             channel,
             consumer: None,
             last_consumer: 0,
@@ -120,6 +147,7 @@ impl Mover {
                     Some(delivery) => self.receive(delivery),
                     None => return Ok(()),
                 },
+                Some(checked) = self.checks.next() => self.follow_checks(checked).await?,
                 outcomes = self.forwarder.next() => self.conclude(outcomes).await?,
                 Some(true) = self.size_probe.next() => self.channel.requeue(&self.held.release_oversized()).await?,
                 _ = ticks.tick() => {
@@ -162,6 +190,41 @@ impl Mover {
 
     fn receive(&mut self, delivery: Delivery) {
         self.window.add(delivery.weight());
+        self.begin(Duration::ZERO, delivery);
+    }
+
+    fn begin(&mut self, pause: Duration, delivery: Delivery) {
+        let Some(check) = self.checker.check(&delivery) else { return self.route(pause, delivery) };
+        let checked = async move {
+            if !pause.is_zero() {
+                sleep(pause).await;
+            }
+            (delivery, check.await)
+        };
+        self.checks.push(checked.boxed());
+    }
+
+    /// Acts on a check that has ended, and on all others that have.
+    async fn follow_checks(&mut self, first: (Delivery, Checked)) -> Result<()> {
+        let (mut next, mut dropped) = (Some(first), Vec::new());
+        while let Some((delivery, checked)) = next {
+            match checked {
+                Checked::Deliver => self.route(Duration::ZERO, delivery),
+                Checked::Wait(copy) => {
+                    self.forward(Duration::ZERO, delivery, Hop { target: Target::Wait, copy: *copy })
+                }
+                Checked::Failed => self.begin(TRY_EVERY, delivery),
+                Checked::Drop => {
+                    self.window.remove(delivery.weight());
+                    dropped.push(delivery.tag());
+                }
+            }
+            next = self.checks.next().now_or_never().flatten();
+        }
+        self.channel.ack(&dropped).await
+    }
+
+    fn route(&mut self, pause: Duration, delivery: Delivery) {
         let hop = self.router.first_hop(&delivery, Timestamp::now());
         match &hop.target {
             _ if self.held.is_oversized(delivery.body().len()) => self.hold_oversized(&delivery, true),
@@ -169,7 +232,7 @@ impl Mover {
             Target::Destination(queue) if self.held.is_full(queue) && !delivery.is_redelivered() => {
                 self.hold_for_room(delivery, &queue.clone());
             }
-            _ => self.forward(Duration::ZERO, delivery, hop),
+            _ => self.forward(pause, delivery, hop),
         }
     }
 
@@ -185,20 +248,17 @@ impl Mover {
                     match target {
                         Target::Destination(destination) => self.held.accepted(&destination),
                         Target::Wait => {}
-                        Target::Expired => completions.extend(Completion::of(&delivery, true)),
+                        Target::Expired => completions.extend(death_of(&delivery)),
                         Target::Undeliverable { reason } => {
                             tracing::warn!(reason, "a waiting message became a dead letter of consign.due");
-                            completions.extend(Completion::of(&delivery, true));
+                            completions.extend(death_of(&delivery));
                         }
                     }
                     self.window.remove(delivery.weight());
                     moved.push(delivery.tag());
                 }
                 Next::Forward(hop) => self.forward(Duration::ZERO, delivery, *hop),
-                Next::StartOver => {
-                    let hop = self.router.first_hop(&delivery, now);
-                    self.forward(TRY_EVERY, delivery, hop);
-                }
+                Next::StartOver => self.begin(TRY_EVERY, delivery),
                 Next::Full(destination) => {
                     self.held.refused(&destination, Instant::now());
                     self.hold_for_room(delivery, &destination);
@@ -256,9 +316,11 @@ impl Mover {
     async fn close(mut self) -> Result<()> {
         self.cancel_consumer().await?;
         let forwarding = async {
-            while !self.forwarder.is_empty() {
-                let outcomes = self.forwarder.next().await;
-                self.conclude(outcomes).await?;
+            while !self.forwarder.is_empty() || !self.checks.is_empty() {
+                tokio::select! {
+                    Some(checked) = self.checks.next() => self.follow_checks(checked).await?,
+                    outcomes = self.forwarder.next() => self.conclude(outcomes).await?,
+                }
             }
             Result::<()>::Ok(())
         };

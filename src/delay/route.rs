@@ -57,7 +57,8 @@ impl Router {
         let Some(DueMessage { outgoing, destination, due, expires_at, .. }) = delivery.as_due() else {
             return undeliverable(delivery, Cause::Undeliverable, "it names no destination", now);
         };
-        if due > now {
+        // A waiting copy gets here only when its holder has stayed away.
+        if due > now && delivery.lease_copy().is_none() {
             return wait(delivery, until(due, now));
         }
         let has_expired = expires_at.is_some_and(|expiry| expiry <= now);
@@ -123,6 +124,10 @@ pub fn wait(delivery: &Delivery, time: Duration) -> Hop {
         Some(DueMessage { outgoing, nacks: 0, .. }) => outgoing,
         Some(DueMessage { outgoing, nacks, .. }) => outgoing.with_nacks(nacks),
         None => delivery.copy(&QueueName::due()),
+    };
+    let copy = match delivery.lease_copy() {
+        Some(mark) => copy.for_lease(&mark, Duration::ZERO),
+        None => copy,
     };
     Hop { target: Target::Wait, copy: copy.waiting(time) }
 }

@@ -12,9 +12,9 @@ use crate::{
     access::Target,
     config::Right,
     consume::{Leased, Pull, Receipt, SettleResult, Settlement, Subscription, lease_ended_error},
-    error::{Code, Error, Result},
+    error::{Code, Error, Result, quoted},
     message::{Death, QueueName},
-    peer::CallError,
+    peer::{CallError, Cluster},
 };
 
 const DEFAULT_OUTSTANDING: usize = 10;
@@ -217,6 +217,9 @@ impl RequestContext {
         }
         Err(match others.iter().find(|peer| peer.node().is_none()) {
             Some(unknown) => unknown.unavailable(&CallError::Unreachable("it may hold the lease".into())),
+            // A replica leaves DNS while it is replaced.
+            None if self.cluster().is_some_and(Cluster::uses_dns) => Code::PeerUnavailable
+                .with(format!("replica {} holds the lease, and is not in DNS; try again shortly", quoted(holder))),
             None => lease_ended_error(),
         })
     }

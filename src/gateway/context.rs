@@ -3,7 +3,7 @@
 //! Every operation is a method of [`RequestContext`]. The `Gateway` inside it is private to this file, so an operation
 //! gets a backend, the journal or the gateway itself only as the result of a grant check.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use tokio::time::Instant;
 
@@ -56,6 +56,10 @@ impl<'a> PartialAccess<'a> {
     pub fn backend(self, name: &str) -> Result<&'a Arc<Backend>> {
         self.0.backend(name)
     }
+
+    pub async fn check_can_cancel(self, broker: &str, owner: &str) -> Result<()> {
+        self.0.check_can_cancel(broker, owner).await
+    }
 }
 
 /// The grant checks.
@@ -105,19 +109,17 @@ impl RequestContext {
 
 /// What needs no grant: the caller's own state, the limits, and the probes.
 impl RequestContext {
+    fn new(gateway: &Arc<Gateway>, token: Arc<Token>, info: RequestInfo, forwarded: bool) -> Self {
+        Self(Arc::new(Inner { gateway: gateway.clone(), token, info, forwarded, group_turns: GroupTurns::default() }))
+    }
+
     /// Authenticates a caller. On a `public` route, one that cannot be authenticated is admitted with no grants.
     pub fn admit(gateway: &Arc<Gateway>, info: RequestInfo, browser: &BrowserHeaders, public: bool) -> Result<Self> {
         let access = gateway.access.borrow();
         let token = access
             .identify(info.secret, browser)
             .or_else(|error| if public { Ok(access.unauthenticated()) } else { Err(error) })?;
-        Ok(Self(Arc::new(Inner {
-            gateway: gateway.clone(),
-            token,
-            info,
-            forwarded: false,
-            group_turns: GroupTurns::default(),
-        })))
+        Ok(Self::new(gateway, token, info, false))
     }
 
     /// Authenticates a forwarded call. The caller gets the grants that its token has in this replica's config.
@@ -131,26 +133,14 @@ impl RequestContext {
         let token = gateway.access.borrow().named(&token).cloned();
         let token = token.ok_or_else(|| Code::Unauthenticated.with("its config does not have the caller's token"))?;
         let info = RequestInfo { secret: None, request_id, peer: address, trace: None };
-        Ok(Self(Arc::new(Inner {
-            gateway: gateway.clone(),
-            token,
-            info,
-            forwarded: true,
-            group_turns: GroupTurns::default(),
-        })))
+        Ok(Self::new(gateway, token, info, true))
     }
 
     /// The context of this replica's own background work, in which it can call the other replicas.
     pub(super) fn of_replica(gateway: &Arc<Gateway>) -> Self {
         let info = RequestInfo { secret: None, request_id: String::new(), peer: ([0, 0, 0, 0], 0).into(), trace: None };
         let token = gateway.access.borrow().replica();
-        Self(Arc::new(Inner {
-            gateway: gateway.clone(),
-            token,
-            info,
-            forwarded: false,
-            group_turns: GroupTurns::default(),
-        }))
+        Self::new(gateway, token, info, false)
     }
 
     pub(super) fn is_forwarded(&self) -> bool {
@@ -228,6 +218,15 @@ impl RequestContext {
     /// Which of the caller's own idempotency keys this replica has.
     pub(super) async fn holds_keys(&self, keys: &[String]) -> Result<Vec<bool>> {
         self.0.gateway.journal.has_keys(&self.token().name, keys).await
+    }
+
+    /// The caller must show only the counts of queues that it has checked a grant for.
+    pub(super) async fn scheduled_in_journal(
+        &self,
+        broker: &str,
+        queue: Option<&str>,
+    ) -> Result<BTreeMap<String, usize>> {
+        self.0.gateway.journal.scheduled(self.0.gateway.backend(broker)?.broker.name(), queue).await
     }
 
     /// Submits messages at once, to a backend that a grant check returned. The future ends with their outcomes.

@@ -35,6 +35,9 @@ impl RequestContext {
             Call::PendingGroups { reports } => encode(&self.exchange_pending_groups(reports)),
             Call::Pull { broker, queue, pull } => encode(&self.pull_forwarded(&broker, &queue, pull).await),
             Call::Window { broker, queue } => encode(&self.window_here(&broker, &queue).await),
+            Call::CancelAll { search, extent } => encode(&self.cancel_messages(search, extent).await),
+            Call::Scheduled { broker, queue } => encode(&self.scheduled_here(&broker, queue.as_deref()).await),
+            Call::Lease { broker, origin, id } => encode(&self.lease_state(&broker, origin, id).await),
             Call::AgeBounds { broker } => encode(&self.age_bounds(&broker)),
         })
     }

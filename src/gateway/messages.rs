@@ -1,4 +1,4 @@
-//! Looking up, listing, retrying and cancelling the messages in the journal.
+//! Looking up, listing and retrying the messages in the journal.
 
 use std::time::Duration;
 
@@ -23,15 +23,15 @@ use crate::{
 /// After this long a listing returns what it has found, with a cursor.
 const SEARCH_TIMEOUT: Duration = Duration::from_secs(5);
 
-struct Matcher {
-    broker: Option<String>,
+pub(super) struct Matcher {
+    pub broker: Option<String>,
     queue: Option<String>,
     exchange: Option<String>,
     filter: Filter,
 }
 
 impl Matcher {
-    fn matches(&self, FoundMessage { status: Status { id, metadata, .. }, message }: &FoundMessage) -> bool {
+    pub fn matches(&self, FoundMessage { status: Status { id, metadata, .. }, message }: &FoundMessage) -> bool {
         passes(&self.broker, Some(&metadata.broker))
             && passes(&self.queue, metadata.queue.as_deref())
             && passes(&self.exchange, metadata.exchange.as_deref())
@@ -41,11 +41,20 @@ impl Matcher {
     }
 }
 
-fn listable(state: &str) -> Result<State> {
-    let named = [State::Pending, State::Parked, State::Overdue]
+pub(super) fn listable(state: &str) -> Result<State> {
+    let named = [State::Pending, State::Parked, State::Overdue, State::Scheduled]
         .into_iter()
         .find(|it| it.name().eq_ignore_ascii_case(state.trim()));
-    named.ok_or_else(|| Error::invalid(format!("state: expected pending, parked or overdue, not {}", quoted(state))))
+    named.ok_or_else(|| {
+        Error::invalid(format!("state: expected pending, parked, overdue or scheduled, not {}", quoted(state)))
+    })
+}
+
+fn target(metadata: &Metadata) -> Target<'_> {
+    match &metadata.queue {
+        Some(queue) => Target::Queue(queue),
+        None => Target::Exchange(metadata.exchange.as_deref().unwrap_or_default(), Keys::One(&metadata.routing_key)),
+    }
 }
 
 /// An estimate of the message's bytes in a page, which omits bodies.
@@ -71,7 +80,11 @@ fn merge(pages: Vec<Page<FoundMessage>>, max: usize, max_bytes: usize) -> Page<F
 
 impl RequestContext {
     /// Returns `here`, or asks the peers if that is "not found". A message is missing only if every replica says so.
-    async fn or_from_peers<Frame: DeserializeOwned + Into<T>, T>(&self, here: Result<T>, call: Call) -> Result<T> {
+    pub(super) async fn or_from_peers<Frame: DeserializeOwned + Into<T>, T>(
+        &self,
+        here: Result<T>,
+        call: Call,
+    ) -> Result<T> {
         let Err(mut failure @ Error { code: Code::MessageNotFound, .. }) = here else { return here };
         let others = self.others().await;
         let mut answers: FuturesUnordered<_> =
@@ -88,33 +101,41 @@ impl RequestContext {
 
     pub async fn message(&self, broker: &str, id: &str) -> Result<FoundMessage> {
         let access = self.authorize_any(&[Right::Inspect, Right::Publish])?;
-        let here = self.find(access, Right::Inspect, broker, id).await;
+        let here = self.find(access, Right::Inspect, broker, id, |it| self.may_access(Right::Inspect, it)).await;
         self.or_from_peers::<FoundFrame, _>(here, Call::Find { broker: broker.into(), id: id.into() }).await
     }
 
-    /// Besides its grants, a token may inspect its own messages while it may still publish to their destination.
-    fn may_access(&self, right: Right, metadata: &Metadata) -> bool {
-        let target = match &metadata.queue {
-            Some(queue) => Target::Queue(queue),
-            None => {
-                Target::Exchange(metadata.exchange.as_deref().unwrap_or_default(), Keys::One(&metadata.routing_key))
-            }
-        };
-        let (token, own) = (self.token(), right == Right::Inspect && metadata.owner == *self.token().name);
-        token.may(right, &metadata.broker, target) || (own && token.may(Right::Publish, &metadata.broker, target))
+    /// Besides its grants, a token may inspect its own messages.
+    pub(super) fn may_access(&self, right: Right, metadata: &Metadata) -> bool {
+        self.token().may(right, &metadata.broker, target(metadata))
+            || (right == Right::Inspect && self.is_publisher_of(metadata))
     }
 
-    async fn find(&self, access: PartialAccess<'_>, right: Right, broker: &str, id: &str) -> Result<FoundMessage> {
+    /// Whether the token published it, and may still publish to its destination.
+    pub(super) fn is_publisher_of(&self, metadata: &Metadata) -> bool {
+        metadata.owner == *self.token().name && self.token().may(Right::Publish, &metadata.broker, target(metadata))
+    }
+
+    /// `right` is the one to name if `is_allowed` refuses the message.
+    pub(super) async fn find(
+        &self,
+        access: PartialAccess<'_>,
+        right: Right,
+        broker: &str,
+        id: &str,
+        is_allowed: impl Fn(&Metadata) -> bool,
+    ) -> Result<FoundMessage> {
         let (broker, id) = (self.named_broker(broker)?, id.parse().map_err(|error: Error| error.at("id"))?);
-        let found =
-            access.journal().find(id).await?.filter(|found| passes(&broker, Some(&found.status.metadata.broker)));
-        if found.as_ref().is_some_and(|found| !self.may_access(right, &found.status.metadata)) {
+        let is_wanted =
+            |status: &Status| status.state() != State::Leased && passes(&broker, Some(&status.metadata.broker));
+        let found = access.journal().find(id).await?.filter(|found| is_wanted(&found.status));
+        if found.as_ref().is_some_and(|found| !is_allowed(&found.status.metadata)) {
             return Err(self.token().forbidden(format_args!("{} the destination of message {id}", right.name())));
         }
         found.ok_or_else(|| {
             Code::MessageNotFound.with(format!(
                 "there is no record of message {id}; one is kept, for journal.retention, only if the message had a key, \
-                 was tracked or was ever pending"
+                 was tracked, was delayed or was ever pending"
             ))
         })
     }
@@ -123,7 +144,11 @@ impl RequestContext {
     pub async fn messages(&self, search: Search, paging: Paging<'_>) -> Result<Page<FoundMessage>> {
         let access = self.authorize_any(&[Right::Inspect, Right::Publish])?;
         let here = self.messages_here(access, search.clone(), &paging).await?;
-        let others = if search.local { Vec::new() } else { self.others().await };
+        let mut others = if search.local { Vec::new() } else { self.others().await };
+        // An earlier release keeps no record of what it has scheduled.
+        if listable(search.state.as_deref().unwrap_or_default())? == State::Scheduled {
+            others.retain(|peer| !peer.lacks_due_checks());
+        }
         let Paging { max, max_bytes, cursor } = paging;
         let call = Call::List { search, max, max_bytes, cursor: cursor.into() };
         let pages = try_join_all(others.iter().map(|peer| self.call_idempotent::<PageFrame>(peer, &call))).await;
@@ -167,7 +192,8 @@ impl RequestContext {
     pub async fn retry_message(&self, broker: &str, id: &str) -> Result<Status> {
         let access = self.authorize_any(&[Right::Manage])?;
         let here = async {
-            let Status { id, metadata, .. } = self.find(access, Right::Manage, broker, id).await?.status;
+            let found = self.find(access, Right::Manage, broker, id, |it| self.may_access(Right::Manage, it)).await?;
+            let Status { id, metadata, .. } = found.status;
             access.backend(&metadata.broker)?;
             let audit = self.audit("retry", &metadata.broker, format_args!("message {id}"));
             audit.finish(access.journal().change(id, Change::Retried).await)
@@ -197,8 +223,12 @@ impl RequestContext {
 
     async fn retry_all_here(&self, access: PartialAccess<'_>, search: Search, extent: &BulkLimit) -> Result<usize> {
         let state = search.state.as_deref().map(listable).transpose()?;
-        let Search { queue, exchange, selection, .. } = &search;
-        let which = selection.describe([("state", &search.state), ("queue", queue), ("exchange", exchange)]);
+        if state == Some(State::Scheduled) {
+            return Err(Error::invalid(
+                "state: a scheduled message cannot be sent early; cancel it and publish it again",
+            ));
+        }
+        let which = search.describe();
         let (max, matcher, mut count) = (extent.limit(search.is_filtered())?, self.matcher(search)?, 0);
         let mut audit =
             self.audit("retry", matcher.broker.as_deref().unwrap_or("*"), format_args!("messages: {which}"));
@@ -223,20 +253,7 @@ impl RequestContext {
         audit.finish_with_count(Ok(count))
     }
 
-    pub async fn cancel_message(&self, broker: &str, id: &str) -> Result<Status> {
-        let access = self.authorize_any(&[Right::Manage])?;
-        let here = async {
-            let Status { id, metadata, .. } = self.find(access, Right::Manage, broker, id).await?.status;
-            let audit = self.audit("cancel", &metadata.broker, format_args!("message {id}"));
-            audit.finish(match access.backend(&metadata.broker) {
-                Ok(backend) => backend.outbox.cancel(id).await,
-                Err(_) => access.journal().change(id, Change::Cancelled).await,
-            })
-        };
-        self.or_from_peers::<StatusFrame, _>(here.await, Call::Cancel { broker: broker.into(), id: id.into() }).await
-    }
-
-    fn matcher(&self, Search { broker, queue, exchange, selection, .. }: Search) -> Result<Matcher> {
+    pub(super) fn matcher(&self, Search { broker, queue, exchange, selection, .. }: Search) -> Result<Matcher> {
         Ok(Matcher { broker: self.named_broker(&broker)?, queue, exchange, filter: self.filter(selection)? })
     }
 }

@@ -1,6 +1,7 @@
 //! The operations that the API offers. The HTTP and gRPC layers only translate to and from these.
 
 mod audit;
+mod cancel;
 mod consume;
 mod context;
 mod dead;
@@ -8,6 +9,7 @@ mod depths;
 mod forwarded;
 mod group_turns;
 mod health;
+mod holders;
 mod indirect_routes;
 mod key_routing;
 mod messages;
@@ -37,6 +39,7 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
+pub use cancel::Cancelled;
 pub use consume::{PullRequest, Pulled};
 pub use context::{RequestContext, RequestInfo};
 pub use dead::DeadSelection;
@@ -52,8 +55,8 @@ use crate::{
     broker::{Broker, Nodes},
     catalog::{Catalog, Repairer},
     config::{CloudEvents, Config, DEFAULT_BROKER, Limits},
-    consume::{Budget, Consumers, DeadLetters},
-    delay,
+    consume::{Budget, Consumers, DeadLetters, Persisted},
+    delay::{self, Cancellations},
     error::{Code, Error, Result, quoted},
     gate::{self, Gate},
     journal::{Journal, Totals},
@@ -68,6 +71,8 @@ use crate::{
 /// How long releasing the open leases may take, after the grace period.
 const RELEASE_TIMEOUT: Duration = Duration::from_secs(5);
 
+/// How long the settlements of persisted leases that are in progress may take, after the grace period.
+const SETTLE_TIMEOUT: Duration = Duration::from_secs(1);
 const RESERVED_STREAMS: usize = 1024;
 
 /// The limits that all requests share.
@@ -109,6 +114,7 @@ struct Backend {
     consumers: Consumers,
     dead_letters: DeadLetters,
     oversized: delay::Oversized,
+    cancellations: Arc<Cancellations>,
     tracker: Tracker,
     /// The replica that last owned each ordered queue.
     owners: Mutex<HashMap<QueueName, String>>,
@@ -154,16 +160,34 @@ impl Gateway {
             let counts = recovered.brokers.get(&name).copied().unwrap_or_default();
             let outbox = Outbox::start(&broker, journal.clone(), in_flight.clone(), config.publish, counts.pending > 0);
             let tracker = Tracker::new(broker.clone(), journal.clone());
-            let consumers =
-                Consumers::new(broker.clone(), tracker.clone(), budget.clone(), limits, gate.clone(), node.cloned());
+            let persisted = Persisted::start(
+                broker.clone(),
+                journal.clone(),
+                tracker.clone(),
+                budget.clone(),
+                cluster.clone(),
+                config,
+            );
+            let consumers = Consumers::new(
+                broker.clone(),
+                tracker.clone(),
+                persisted,
+                budget.clone(),
+                limits,
+                gate.clone(),
+                node.cloned(),
+            );
             let dead_letters = DeadLetters::new(broker.clone(), stopping.clone());
             let repairs =
                 Repairer::new(catalog.clone(), dead_letters.clone()).run(config.brokers[&name].check_interval);
             spawn_vital(stopping.clone().run_until_cancelled_owned(repairs).map(drop));
             let oversized = delay::Oversized::default();
-            let mover =
-                delay::spawn(broker.clone(), tracker.clone(), config.publish, oversized.clone(), stopping.clone());
-            let tasks = Mutex::new(vec![mover, tracker.listen(recovered.retained_bytes > 0, stopping.clone())]);
+            let cancellations = Arc::new(Cancellations::new(broker.clone(), config.publish));
+            let (kept, kept_in, interval) =
+                (cancellations.clone(), journal.clone(), config.brokers[&name].check_interval);
+            let upkeep = async move { kept.keep_up(&kept_in, interval).await };
+            spawn_vital(stopping.clone().run_until_cancelled_owned(upkeep).map(drop));
+            let tasks = Mutex::new(vec![tracker.listen(recovered.retained_bytes > 0, stopping.clone())]);
             // Configured queues get their labels first, and every counter that an alert may watch starts at 0.
             broker.topology().queues.keys().for_each(|queue| drop(METRICS.queue(&name, queue)));
             ["confirmed", "pending"].into_iter().for_each(|outcome| drop(METRICS.publishes(&name, outcome)));
@@ -177,6 +201,7 @@ impl Gateway {
                     consumers,
                     dead_letters,
                     oversized,
+                    cancellations,
                     tracker,
                     owners,
                     depths,
@@ -248,9 +273,12 @@ impl Gateway {
             }
             join_all(outboxes().map(Outbox::drain)).await;
         };
-        if timeout(grace, in_flight).await.is_err() {
+        let consumers = || self.backends.values().map(|backend| &backend.consumers);
+        let persisted = timeout(grace, join_all(consumers().map(Consumers::persist_all)));
+        if tokio::join!(timeout(grace, in_flight), persisted).0.is_err() {
             tracing::warn!("the grace period is over; unconfirmed messages stay in the journal");
         }
+        let _ = timeout(SETTLE_TIMEOUT, join_all(consumers().map(|it| it.persisted().close()))).await;
         join_all(outboxes().map(Outbox::stop)).await;
         if let Some(pending_groups) = &self.pending_groups {
             pending_groups.withdraw(self).await;

@@ -10,7 +10,7 @@ use bytesize::ByteSize;
 use jiff::Timestamp;
 use tokio::time::sleep;
 
-use super::{Backend, Gateway, depths::DepthPoller};
+use super::{Backend, Gateway, depths::DepthPoller, holders::spawn_mover};
 use crate::{
     broker::Findings,
     catalog::CatalogFindings,
@@ -61,6 +61,7 @@ impl Monitor {
             incidents_seen: HashMap::new(),
         };
         for backend in gateway.backends.values() {
+            spawn_mover(gateway, backend, config);
             backend.tasks.lock().push(spawn_vital(DepthPoller::new(gateway, backend, config).run()));
         }
         let gateway = gateway.clone();
@@ -116,14 +117,23 @@ impl Monitor {
     fn capacity(&self, Usage { totals, limits, free, min_free, .. }: &Usage, firing: &mut Firing) {
         let mut fire =
             |alert, subject: &str, detail| firing.insert((alert, subject.into()), Condition { detail, events: 0 });
-        let whole = (String::new(), Tenant::WHOLE, [totals.bytes(), totals.retained_bytes, totals.keys()]);
+        let whole = (
+            String::new(),
+            Tenant::WHOLE,
+            [totals.bytes(), totals.retained_bytes, totals.scheduled_bytes, totals.keys()],
+        );
         let shares = totals.owners.iter().filter_map(|(name, it)| {
             let tenant = self.gateway.access.borrow().tenant(name).filter(|tenant| tenant.share < 1.0)?;
-            Some((format!(", the share of token {name:?}"), tenant, [it.message_bytes, it.retained_bytes, it.keys]))
+            Some((
+                format!(", the share of token {name:?}"),
+                tenant,
+                [it.message_bytes, it.retained_bytes, it.scheduled_bytes, it.keys],
+            ))
         });
         let limits = [
             ("journal-full", "journal.max_size", limits.max_size.0, "bytes"),
             ("journal-full", "journal.spare_size", limits.spare_size.0, "bytes"),
+            ("journal-full", "journal.scheduled_size", limits.scheduled_size.0, "bytes"),
             ("keys-full", "limits.keys", self.gateway.limits.keys, "keys"),
         ];
         for (whose, tenant, amounts) in shares.chain([whole]) {

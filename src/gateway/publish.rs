@@ -128,12 +128,18 @@ impl RequestContext {
 
     /// Checks the grant to publish the message, and sets its owning token and its tracking policy.
     fn authorize_message(&self, message: &mut Message, broker: &str) -> Result<&Arc<Backend>> {
-        let (target, queue) = match &message.destination {
-            Destination::Queue(queue) => (Target::Queue(queue), Some(queue)),
-            Destination::Exchange(exchange) => (Target::Exchange(exchange, Keys::One(&message.routing_key)), None),
+        let target = match &message.destination {
+            Destination::Queue(queue) => Target::Queue(queue),
+            Destination::Exchange(exchange) => Target::Exchange(exchange, Keys::One(&message.routing_key)),
         };
         let backend = self.require(Right::Publish, broker, target)?;
-        message.tracking = queue.and_then(|queue| backend.broker.policy(queue).tracking());
+        match &message.destination {
+            Destination::Queue(queue) => message.tracking = backend.broker.policy(queue).tracking(),
+            Destination::Exchange(exchange) => {
+                message.tracked_queues = backend.broker.known().tracked_queues(exchange, message);
+                message.tracking = message.tracked_queues.first().map(|(_, tracking)| *tracking);
+            }
+        }
         message.owner = self.token().name.clone();
         Ok(backend)
     }

@@ -22,8 +22,14 @@ use crate::{
 /// How many queues of a list are counted at once.
 const CONCURRENT_COUNTS: usize = 8;
 
-/// The number of open leases, by queue.
-type Leases = BTreeMap<String, usize>;
+/// A number for each queue.
+type Counts = BTreeMap<String, usize>;
+
+/// What the broker does not count.
+struct ReplicaCounts {
+    leased_elsewhere: Counts,
+    scheduled: Counts,
+}
 
 pub struct QueueFilter {
     pub prefix: String,
@@ -45,6 +51,7 @@ pub struct QueueState {
     /// `None` if it was not counted.
     pub depth: Option<Depth>,
     pub leased: usize,
+    pub scheduled: usize,
     pub dead: usize,
     /// `dead` includes the letters of other queues.
     pub is_dead_shared: bool,
@@ -75,13 +82,13 @@ impl RequestContext {
         let backend = self.authorize_any(&[Right::Inspect])?.backend(broker)?;
         filter.max.map_or(Ok(()), |max| self.check_max(max as usize))?;
         let (elsewhere, (all, note)) = tokio::join!(
-            self.leased_on_peers(broker, None),
+            self.replica_counts(broker, None),
             listed(backend.broker.management().map(|api| api.queues()))
         );
         let all: BTreeMap<String, ListedQueue> = all.into_iter().flatten().map(|it| (it.name.clone(), it)).collect();
 
         let mut known = backend.known_queues();
-        known.extend(elsewhere.keys().filter_map(|name| queue_name(name).ok()));
+        known.extend(elsewhere.leased_elsewhere.keys().filter_map(|name| queue_name(name).ok()));
         let others =
             all.values().filter(|it| it.exclusive != Some(true)).filter_map(|it| QueueName::new(&it.name).ok());
         let mut names = known.clone();
@@ -105,7 +112,7 @@ impl RequestContext {
     async fn queue_state(&self, backend: &Backend, name: &QueueName) -> Result<QueueState> {
         let api = backend.broker.management();
         let (elsewhere, (real, _), bindings) = tokio::join!(
-            self.leased_on_peers(backend.broker.name(), Some(name)),
+            self.replica_counts(backend.broker.name(), Some(name)),
             listed(api.map(|api| api.queue(name))),
             self.visible_bindings(backend, Some(name)),
         );
@@ -137,7 +144,12 @@ impl RequestContext {
         Ok((Depth { ready: depth.ready + held, ..depth }, window))
     }
 
-    async fn counted_queue(&self, backend: &Backend, state: QueueState, elsewhere: &Leases) -> Result<QueueState> {
+    async fn counted_queue(
+        &self,
+        backend: &Backend,
+        state: QueueState,
+        elsewhere: &ReplicaCounts,
+    ) -> Result<QueueState> {
         let (depth, window) = self.count(backend, &state.settings.name).await?;
         backend.complete(QueueState { depth: Some(depth), window, ..state }, elsewhere).await
     }
@@ -149,11 +161,12 @@ impl RequestContext {
         name: &QueueName,
         is_known: bool,
         all: &BTreeMap<String, ListedQueue>,
-        elsewhere: &Leases,
+        elsewhere: &ReplicaCounts,
     ) -> Result<QueueState> {
         let real = all.get(&**name);
         let depth = real.and_then(|it| Some(Depth { ready: it.messages_ready?, consumers: it.consumers.unwrap_or(0) }));
-        let state = QueueState { depth, ..backend.uncounted_queue(name, real) };
+        let scheduled = elsewhere.scheduled.get(&**name).copied().unwrap_or(0);
+        let state = QueueState { depth, scheduled, ..backend.uncounted_queue(name, real) };
         if !is_known {
             let dead_letters = name.dead_letters().ok().and_then(|name| all.get(&*name));
             return Ok(QueueState { dead: dead_letters.and_then(|it| it.messages_ready).unwrap_or(0), ..state });
@@ -175,17 +188,29 @@ impl RequestContext {
         Ok(state)
     }
 
-    async fn leased_on_peers(&self, broker: &str, queue: Option<&str>) -> Leases {
-        let mut sums = Leases::new();
-        let answers =
-            self.broadcast::<Leases>(&Call::Leased { broker: broker.into(), queue: queue.map(String::from) }).await;
-        answers.into_iter().flatten().for_each(|(name, count)| *sums.entry(name).or_default() += count);
-        sums
+    async fn replica_counts(&self, broker: &str, queue: Option<&str>) -> ReplicaCounts {
+        let sum = |all: Vec<Counts>| {
+            let mut sums = Counts::new();
+            all.into_iter().flatten().for_each(|(name, count)| *sums.entry(name).or_default() += count);
+            sums
+        };
+        let leased = Call::Leased { broker: broker.into(), queue: queue.map(String::from) };
+        let scheduled = Call::Scheduled { broker: broker.into(), queue: queue.map(String::from) };
+        let (leased, mut scheduled, here) =
+            tokio::join!(self.broadcast(&leased), self.broadcast(&scheduled), self.scheduled_in_journal(broker, queue));
+        scheduled.extend(here);
+        ReplicaCounts { leased_elsewhere: sum(leased), scheduled: sum(scheduled) }
+    }
+
+    /// Counts the messages that this replica has scheduled for one queue, or for each.
+    pub(super) async fn scheduled_here(&self, broker: &str, queue: Option<&str>) -> Result<Counts> {
+        self.authorize_replica()?;
+        self.scheduled_in_journal(broker, queue).await
     }
 
     /// Counts this replica's leases on one queue, or on every queue that it is consuming.
-    pub(super) async fn leased_here(&self, broker: &str, queue: Option<&str>) -> Result<Leases> {
-        let (backend, mut counts) = (self.authorize_any(&[Right::Inspect])?.backend(broker)?, Leases::new());
+    pub(super) async fn leased_here(&self, broker: &str, queue: Option<&str>) -> Result<Counts> {
+        let (backend, mut counts) = (self.authorize_any(&[Right::Inspect])?.backend(broker)?, Counts::new());
         let names =
             queue.map_or_else(|| Ok(backend.consumers.active()), |it| inspectable_queue(it).map(|it| vec![it]))?;
         for name in names.iter().filter(|name| self.may(Right::Inspect, backend, Target::Queue(name))) {
@@ -212,6 +237,7 @@ impl Backend {
             exists: true,
             depth: None,
             leased: 0,
+            scheduled: 0,
             dead: 0,
             is_dead_shared: false,
             oldest_age: None,
@@ -221,11 +247,13 @@ impl Backend {
     }
 
     /// Adds the age, the leases and the dead letters.
-    async fn complete(&self, mut state: QueueState, elsewhere: &Leases) -> Result<QueueState> {
+    async fn complete(&self, mut state: QueueState, elsewhere: &ReplicaCounts) -> Result<QueueState> {
         let (name, known) = (&state.settings.name, self.broker.known());
         let age = state.depth.map(|depth| self.consumers.ages().oldest(name, depth.ready, Timestamp::now()));
         state.oldest_age = age.filter(|age| matches!(age, Age::AtMost(_))).map(Age::duration);
-        state.leased = self.consumers.holding(name).await.leased + elsewhere.get(&**name).unwrap_or(&0);
+        state.leased =
+            self.consumers.holding(name).await.leased + elsewhere.leased_elsewhere.get(&**name).unwrap_or(&0);
+        state.scheduled = elsewhere.scheduled.get(&**name).copied().unwrap_or(0);
         state.dead = self.dead_letters.count(name).await?.unwrap_or(0);
         let sharers = |name: &QueueName| known.dead_letter_queues().get(name).copied().unwrap_or(0);
         state.is_dead_shared = name.dead_letters().is_ok_and(|own| sharers(&own) > 0);

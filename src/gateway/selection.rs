@@ -42,7 +42,12 @@ impl Search {
         self.queue.is_some() || self.exchange.is_some() || self.selection != Selection::default()
     }
 
-    /// The limit of a bulk retry. If the caller omits `all`, a state with no filter means every message in that state.
+    /// For the audit log.
+    pub(super) fn describe(&self) -> String {
+        self.selection.describe([("state", &self.state), ("queue", &self.queue), ("exchange", &self.exchange)])
+    }
+
+    /// The limit of a bulk retry or cancel. If the caller omits `all`, a state with no filter means every message in that state.
     pub fn extent(&self, all: Option<bool>, max: Option<u32>) -> BulkLimit {
         BulkLimit { all: all.unwrap_or(self.state.is_some() && !self.is_filtered()), max }
     }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use futures_util::future::join_all;
 use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -34,6 +35,8 @@ pub struct Status {
     /// Uploads in progress, and large answers not yet sent.
     pub request_bytes: u64,
     pub leases: u64,
+    /// The waiting copies of persisted leases that have ended. They are delivered if this replica leaves for good first.
+    pub lease_copies: u64,
     pub journal: JournalStatus,
     pub brokers: Vec<BrokerStatus>,
     /// The other replicas.
@@ -49,6 +52,9 @@ pub struct JournalStatus {
     /// Of tracked messages.
     pub spare_bytes: u64,
     pub max_spare_bytes: u64,
+    /// Of scheduled messages that are not tracked.
+    pub scheduled_bytes: u64,
+    pub max_scheduled_bytes: u64,
     /// On the journal's volume.
     pub free_bytes: u64,
     pub min_free_bytes: u64,
@@ -72,6 +78,9 @@ pub struct BrokerStatus {
     pub parked: u64,
     pub tracked: u64,
     pub overdue: u64,
+    pub scheduled: u64,
+    /// Cancelled messages that may still wait in the broker.
+    pub cancellations: u64,
 }
 
 impl RequestContext {
@@ -90,7 +99,11 @@ impl RequestContext {
         let only = self.named_broker(broker)?;
         // Read in the order that a message passes these stages, so that `drained` cannot miss one that moves on.
         let draining = gateway.gate.check().is_err();
+        let copies = || join_all(gateway.backends.values().map(|it| it.consumers.persisted().awaited_copies()));
+        // This waits until the persisted leases have been read.
+        copies().await;
         let idle = gateway.quotas.in_flight.used() == 0 && gateway.budget.leases() == 0;
+        let lease_copies = copies().await.into_iter().sum::<usize>() as u64;
         let usage = gateway.journal.usage().await?;
         let mut names: Vec<&String> = gateway.backends.keys().chain(usage.totals.brokers.keys()).collect();
         names.retain(|name| only.as_ref().is_none_or(|only| only == *name));
@@ -109,6 +122,8 @@ impl RequestContext {
                 parked: counts.parked,
                 tracked: counts.tracked,
                 overdue: counts.overdue,
+                scheduled: counts.scheduled,
+                cancellations: counts.cancellations,
             }
         });
         let oldest = gateway.journal.list(State::Pending, MessageId::MIN).await?.items.into_iter().next();
@@ -117,18 +132,24 @@ impl RequestContext {
             started_at: gateway.started_at,
             node: self.cluster().map(|cluster| String::from(&**cluster.node())),
             draining,
-            drained: draining && idle && usage.totals.brokers.values().all(|counts| counts.held() == 0),
+            drained: draining
+                && idle
+                && lease_copies == 0
+                && usage.totals.brokers.values().all(|counts| counts.held() == 0),
             peers: gateway.peers(),
             connections: gateway.quotas.connections.used(),
             streams: gateway.quotas.streams.used(),
             request_bytes: gateway.quotas.memory.used(),
             leases: gateway.budget.leases(),
+            lease_copies,
             brokers: brokers.collect(),
             journal: JournalStatus {
                 bytes: usage.totals.bytes(),
                 max_bytes: usage.limits.max_size.as_u64(),
                 spare_bytes: usage.totals.retained_bytes,
                 max_spare_bytes: usage.limits.spare_size.as_u64(),
+                scheduled_bytes: usage.totals.scheduled_bytes,
+                max_scheduled_bytes: usage.limits.scheduled_size.as_u64(),
                 free_bytes: usage.free,
                 min_free_bytes: usage.min_free,
                 keys: usage.totals.keys(),
@@ -152,12 +173,15 @@ impl RequestContext {
         gauges.each("peer_up", "1 while another replica answers", peers);
         let age = journal.oldest_pending_at.map(|at| until(Timestamp::now(), at)).unwrap_or_default();
         gauges.one("backlog_age_seconds", "The age of the oldest pending message", age.as_secs_f64());
+        let persisted: usize = gateway.backends.values().map(|it| it.consumers.persisted().total_leased()).sum();
         for (name, help, value) in [
             ("draining", "1 while it refuses new publishes and pulls", status.draining.into()),
             ("connections", "Open connections", status.connections),
             ("streams", "Requests and gRPC streams in progress", status.streams),
             ("request_memory_bytes", "Uploads in progress and large answers not yet sent", status.request_bytes),
             ("leases", "Open leases", status.leases),
+            ("persisted_leases", "Open leases that are persisted", persisted as u64),
+            ("lease_copies", "Waiting copies of leases that have ended", status.lease_copies),
             ("leases_limit", "limits.leases", gateway.limits.leases as u64),
             ("window_limit_messages", "limits.window", gateway.limits.window as u64),
             ("window_limit_bytes", "limits.window_size", gateway.limits.window_size.as_u64()),
@@ -165,6 +189,8 @@ impl RequestContext {
             ("journal_limit_bytes", "journal.max_size", journal.max_bytes),
             ("spare_bytes", "Tracked messages", journal.spare_bytes),
             ("spare_limit_bytes", "journal.spare_size", journal.max_spare_bytes),
+            ("scheduled_bytes", "Scheduled messages that are not tracked", journal.scheduled_bytes),
+            ("scheduled_limit_bytes", "journal.scheduled_size", journal.max_scheduled_bytes),
             ("disk_free_bytes", "Free space on the journal's volume", journal.free_bytes),
             ("disk_floor_bytes", "journal.min_free", journal.min_free_bytes),
             ("idempotency_keys", "Keys that last", journal.keys),
@@ -181,6 +207,8 @@ impl RequestContext {
         by_broker("parked_messages", "Parked messages", |it| it.parked);
         by_broker("tracked_messages", "Confirmed messages with a retained copy", |it| it.tracked);
         by_broker("overdue_messages", "Overdue messages", |it| it.overdue);
+        by_broker("scheduled_messages", "Scheduled messages", |it| it.scheduled);
+        by_broker("cancellations", "Cancelled messages that may still wait in the broker", |it| it.cancellations);
         by_broker("broker_alarm", "1 while a memory or disk alarm blocks publishing", |it| it.alarm.into());
         by_broker("broker_ready", "1 while every link is up and the topology is as configured", |it| {
             it.problem.is_none().into()

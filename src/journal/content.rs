@@ -8,10 +8,10 @@ use serde_with::{base64::Base64, serde_as, skip_serializing_none};
 
 use super::{
     disk::damaged,
-    status::{Metadata, Time},
+    status::{Metadata, Time, TrackedQueue},
 };
 use crate::{
-    message::{Headers, Message, Properties, ShortText, Tracking},
+    message::{Headers, Message, Properties, QueueName, ShortText, Tracking},
     proto::{self, v1::HeaderValue},
 };
 
@@ -78,7 +78,10 @@ impl Content {
 
     pub fn into_message(self, metadata: &Metadata) -> io::Result<Message> {
         let text = |text: &Option<String>| text.as_deref().map(ShortText::new).transpose().map_err(damaged);
-        let tracking = |millis| Tracking { within: Duration::from_millis(millis), max_resends: metadata.max_resends };
+        let tracking = |millis, max_resends| Tracking { within: Duration::from_millis(millis), max_resends };
+        let awaited = |queue: &TrackedQueue| {
+            Ok((QueueName::new(&queue.name).map_err(damaged)?, tracking(queue.track_ms, queue.max_resends)))
+        };
         Ok(Message {
             owner: metadata.owner.as_str().into(),
             destination: metadata.destination()?,
@@ -98,7 +101,9 @@ impl Content {
             ttl: metadata.ttl_ms.map(Duration::from_millis),
             accepted_at: metadata.accepted_at.get(),
             deliver_at: metadata.deliver_at.map(Time::get),
-            tracking: metadata.track_ms.map(tracking),
+            tracking: metadata.track_ms.map(|millis| tracking(millis, metadata.max_resends)),
+            tracked_queues: metadata.awaited_queues().map(awaited).collect::<io::Result<_>>()?,
+            is_retained_copy: false,
             body: self.body,
         })
     }

@@ -43,6 +43,8 @@ pub struct Database {
     reopen_at: u64,
     /// The count and total bytes of the writes under ids before `first_new`, since the last flush.
     old_writes: (u64, u64),
+    /// The timers of scheduled messages that were written since the last flush.
+    scattered_timers: u64,
     /// The lowest difference between file size and live bytes since the last truncation. Compression can make it
     /// negative.
     least_overhead: i64,
@@ -110,6 +112,7 @@ impl Database {
             pinned: 0,
             reopen_at: REOPEN_AT[0],
             old_writes: (0, 0),
+            scattered_timers: 0,
             least_overhead: 0,
         };
         database.check_flushes()?;
@@ -130,10 +133,14 @@ impl Database {
     fn wrote(&mut self, tree: Tree, key: &[u8], old: Option<usize>, new: Option<usize>) {
         let [old, new] = [old, new].map(|size| size.map_or(0, |size| size as u64 + ENTRY_BYTES));
         let id = if tree == Tree::Timers { key.last_chunk() } else { key.first_chunk() };
-        if self.first_new.is_none() && tree == Tree::Untried && new > 0 && key != TOTALS_KEY {
+        if self.first_new.is_none() && matches!(tree, Tree::Untried | Tree::Leases) && old == 0 && key != TOTALS_KEY {
             self.first_new = id.copied();
         }
-        if key == TOTALS_KEY || (self.first_new.is_some() && id >= self.first_new.as_ref()) {
+        // Its timer can lie anywhere among the others, and so pins a leaf of its own.
+        if tree == Tree::Scheduled {
+            self.scattered_timers += 1;
+        }
+        if key == TOTALS_KEY || tree == Tree::Counts || (self.first_new.is_some() && id >= self.first_new.as_ref()) {
             self.pinned = (self.pinned + new).saturating_sub(old);
         } else {
             self.old_writes = (self.old_writes.0 + 1, self.old_writes.1 + old.max(new));
@@ -237,6 +244,7 @@ impl Disk for Database {
         // A write under an old id pins whatever else its leaf holds.
         let (keys, bytes) = mem::take(&mut self.old_writes);
         self.pinned += keys.min(stats.objects_flushed) * FANOUT as u64 * bytes.checked_div(keys).unwrap_or(0);
+        self.pinned += mem::take(&mut self.scattered_timers).min(stats.objects_flushed) * FANOUT as u64 * ENTRY_BYTES;
         Ok(())
     }
 }

@@ -17,6 +17,10 @@ pub enum Tree {
     Chunks,
     Keys,
     Timers,
+    Scheduled,
+    Cancelled,
+    Leases,
+    Counts,
 }
 
 /// Part of a range. `next` is the first key that was left out.
@@ -45,7 +49,7 @@ pub fn damaged(cause: impl std::fmt::Display) -> io::Error {
 }
 
 impl Tree {
-    pub const ALL: [Self; 10] = [
+    pub const ALL: [Self; 14] = [
         Self::Untried,
         Self::Retrying,
         Self::Parked,
@@ -56,11 +60,28 @@ impl Tree {
         Self::Chunks,
         Self::Keys,
         Self::Timers,
+        Self::Scheduled,
+        Self::Cancelled,
+        Self::Leases,
+        Self::Counts,
+    ];
+    /// The trees that hold statuses. Each message is in exactly one of them.
+    pub const STATUS_TREES: [Self; 9] = [
+        Self::Untried,
+        Self::Finished,
+        Self::Tracked,
+        Self::Retrying,
+        Self::Parked,
+        Self::Overdue,
+        Self::Leases,
+        Self::Scheduled,
+        Self::Cancelled,
     ];
 
-    /// The trees that hold statuses. Each message is in exactly one of them.
-    pub const STATUS_TREES: [Self; 6] =
-        [Self::Untried, Self::Finished, Self::Tracked, Self::Retrying, Self::Parked, Self::Overdue];
+    /// The first format version that has it.
+    pub fn since_version(self) -> u32 {
+        if self < Self::Scheduled { 1 } else { 2 }
+    }
 
     pub fn name(self) -> &'static str {
         match self {
@@ -74,6 +95,10 @@ impl Tree {
             Self::Chunks => "chunks",
             Self::Keys => "keys",
             Self::Timers => "timers",
+            Self::Scheduled => "scheduled",
+            Self::Cancelled => "cancelled",
+            Self::Leases => "leases",
+            Self::Counts => "counts",
         }
     }
 }

@@ -12,7 +12,7 @@ use fs4::FileExt;
 
 use super::{
     disk::damaged,
-    record::{VERSION, unknown_version},
+    record::{FORMAT_VERSION, unknown_version},
     watchdog::Heartbeat,
 };
 
@@ -21,6 +21,8 @@ const MAX_RESERVE: u64 = 16 * MIB;
 
 pub struct Folder {
     path: PathBuf,
+    /// The format version that the journal has.
+    pub version: u32,
     /// Keeps other processes out. sled has a lock of its own, but releases it at every reopening.
     _lock: File,
     /// The number of the last flush, and its complement. sled mistakes damage in its log for a torn write, and silently
@@ -40,6 +42,10 @@ impl Folder {
         folder.min_free = min_free.map_or(DEFAULT_MIN_FREE.min(fs4::total_space(path)? / 10), |size| size.as_u64());
         folder.free_space()?;
         folder.make_room()?;
+        // An earlier release would overlook the trees that it does not know, so it must refuse the folder from now on.
+        if folder.version < FORMAT_VERSION {
+            folder.version = write_format(path)?;
+        }
         Ok(folder)
     }
 
@@ -60,10 +66,16 @@ impl Folder {
             ),
             TryLockError::Error(error) => error,
         })?;
-        check_format(path)?;
+        let version = read_format(path)?;
         let flushes = File::options().create(true).truncate(false).read(true).write(true).open(path.join("flushes"))?;
-        let folder =
-            Self { path: path.into(), _lock: lock, flushes, min_free: 0, reserved: path.join("reserve").exists() };
+        let folder = Self {
+            path: path.into(),
+            version,
+            _lock: lock,
+            flushes,
+            min_free: 0,
+            reserved: path.join("reserve").exists(),
+        };
         folder.finish_swap()?;
         Ok(folder)
     }
@@ -181,21 +193,23 @@ fn sync_tree(folder: &Path, heartbeat: &Heartbeat) -> io::Result<()> {
 }
 
 /// Runs before sled sees the folder, because sled writes to whatever it opens.
-fn check_format(path: &Path) -> io::Result<()> {
-    let marker = path.join("format");
-    match fs::read_to_string(&marker) {
-        Ok(found) if found.trim() == VERSION.to_string() => Ok(()),
-        Ok(found) => Err(found.trim().parse::<u32>().map_or_else(|_| bad_marker(), unknown_version)),
+fn read_format(path: &Path) -> io::Result<u32> {
+    match fs::read_to_string(path.join("format")).map(|found| found.trim().parse()) {
+        Ok(Ok(version @ 1..=FORMAT_VERSION)) => Ok(version),
+        Ok(Ok(version)) => Err(unknown_version(format_args!("format version {version}"))),
+        Ok(Err(_)) => Err(bad_marker()),
         Err(error) if error.kind() == ErrorKind::InvalidData => Err(bad_marker()),
-        Err(error) if error.kind() == ErrorKind::NotFound => {
-            let draft = path.join("format.new");
-            let mut file = File::create(&draft)?;
-            writeln!(file, "{VERSION}")?;
-            file.sync_all()?;
-            fs::rename(draft, marker)
-        }
+        Err(error) if error.kind() == ErrorKind::NotFound => write_format(path),
         Err(error) => Err(error),
     }
+}
+
+fn write_format(path: &Path) -> io::Result<u32> {
+    let draft = path.join("format.new");
+    let mut file = File::create(&draft)?;
+    writeln!(file, "{FORMAT_VERSION}")?;
+    file.sync_all()?;
+    fs::rename(draft, path.join("format")).map(|()| FORMAT_VERSION)
 }
 
 fn bad_marker() -> io::Error {

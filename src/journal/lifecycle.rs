@@ -3,6 +3,9 @@
 //! | From | To | On |
 //! | --- | --- | --- |
 //! | pending | confirmed | the broker's confirm |
+//! | pending | scheduled | the broker's confirm, before its due time |
+//! | scheduled | confirmed | its due time |
+//! | scheduled | cancelled | a cancellation that the broker has |
 //! | pending | parked | the last failed attempt |
 //! | confirmed, with a retained copy | overdue, or pending again | its tracking deadline |
 //! | parked, overdue | pending | a retry |
@@ -10,15 +13,20 @@
 //! | any | consumed, dead | a consumer's ack or dead letter, which may come before the confirm |
 //!
 //! A message that needs nothing more from the gateway is *finished*. Its content is deleted at once, its idempotency
-//! key after `publish.key_window`, and its status after `journal.retention`.
+//! key after `publish.key_window`, and its status after `journal.retention`. The key of a scheduled message that is not
+//! tracked counts from its confirm. The record of a [`Lease`] changes only as its holder says.
 
 use std::time::Duration;
 
 use super::{
     disk::Tree,
+    lease::Lease,
     status::{State, Status, Time},
 };
-use crate::error::{Code, Error, Result};
+use crate::{
+    error::{Code, Error, Result},
+    message::QueueName,
+};
 
 /// After an outage, consumers get up to this long to catch up before anything is overdue.
 const CATCH_UP: Duration = Duration::from_secs(300);
@@ -35,9 +43,14 @@ pub enum Change {
     Refused(Error),
     Expired,
     Cancelled,
+    /// The broker has its cancellation, and must keep that until this time.
+    CancelledInBroker(Time),
     Retried,
-    Consumed,
-    Dead,
+    /// A message to an exchange is consumed, or dead, in one queue. Without a queue, this goes for all of them.
+    Consumed(Option<QueueName>),
+    Dead(Option<QueueName>),
+    /// Replaces the lease of a lease's record, or deletes the record.
+    Lease(Option<Box<Lease>>),
     /// [`Status::deadline`] has passed. The value is the time since which consumers have been able to ack.
     DeadlinePassed(Time),
     /// [`Status::timer`] has passed.
@@ -59,17 +72,18 @@ impl Status {
         let waiting = matches!(state, Pending | Parked | Overdue);
         let expired = self.metadata.expires_at().is_some_and(|expiry| expiry <= now);
         match change {
+            Change::Lease(Some(lease)) if state == Leased => next.progress.lease = Some(Lease::clone(lease)),
+            Change::Lease(None) if state == Leased => return Ok(None),
+            _ if state == Leased => {}
             Change::Refused(_) => return Ok(None),
             Change::Confirmed => {
                 next.progress.attempts = next.progress.attempts.saturating_add(1);
                 next.progress.confirmed_at = Some(now);
-                match (state, self.metadata.track_ms.map(Duration::from_millis)) {
-                    (Pending, Some(within)) => {
-                        next.decide(Confirmed);
-                        next.progress.overdue_at = Some(now.max(self.metadata.deliver_at.unwrap_or(now)).plus(within));
-                    }
+                match state {
+                    Pending if self.metadata.deliver_at > Some(now) => next.schedule(lifetimes, now),
+                    Pending => next.enter_destination(lifetimes, now),
                     // The ttl can expire while a send is in flight. The confirm then wins.
-                    (Pending, None) | (Expired, _) => next.finish(Confirmed, lifetimes, now),
+                    Expired => next.finish(Confirmed, lifetimes, now),
                     _ => {}
                 }
             }
@@ -86,13 +100,19 @@ impl Status {
             Change::Cancelled if !matches!(state, Cancelled | Expired) => {
                 return Err(Code::MessageInFlight.with(format!("it is too late to cancel: the message is {state}")));
             }
+            Change::CancelledInBroker(until) => {
+                if state != Cancelled {
+                    next.finish(Cancelled, lifetimes, now);
+                }
+                next.progress.cancellation_until = Some(*until);
+            }
             Change::Retried if !waiting => {
                 let detail = format!("the message is {state}; only a pending, parked or overdue one can be retried");
                 return Err(Code::MessageDecided.with(detail));
             }
             Change::Retried if self.tree() != Tree::Untried => next.send_again(now),
-            Change::Consumed if state != Consumed => next.finish(Consumed, lifetimes, now),
-            Change::Dead if !matches!(state, Consumed | Dead) => next.finish(Dead, lifetimes, now),
+            Change::Consumed(queue) => next.complete(queue.as_ref(), Consumed, lifetimes, now),
+            Change::Dead(queue) => next.complete(queue.as_ref(), Dead, lifetimes, now),
             Change::DeadlinePassed(serving_since) if self.deadline().is_some_and(|deadline| deadline <= now) => {
                 let caught_up =
                     serving_since.plus(Duration::from_millis(self.metadata.track_ms.unwrap_or(0)).min(CATCH_UP));
@@ -107,10 +127,17 @@ impl Status {
                 if waiting && expired {
                     next.finish(Expired, lifetimes, now);
                 }
-                if !next.is_held() && next.progress.key_until <= Some(now) {
+                if state == Scheduled && self.metadata.deliver_at <= Some(now) {
+                    next.enter_destination(lifetimes, now);
+                }
+                next.progress.cancellation_until.take_if(|until| *until <= now);
+                if next.key_ends_at().is_some_and(|end| end <= now) {
                     next.metadata.fingerprint = None;
                 }
-                if !next.is_held() && next.metadata.fingerprint.is_none() && next.progress.forget_at <= Some(now) {
+                if next.tree() == Tree::Finished
+                    && next.metadata.fingerprint.is_none()
+                    && next.progress.forget_at <= Some(now)
+                {
                     return Ok(None);
                 }
             }
@@ -124,13 +151,60 @@ impl Status {
         (self.tree() == Tree::Tracked).then(|| self.progress.overdue_at.unwrap_or_default())
     }
 
-    /// The next time at which the message's ttl, key window or retention ends.
+    /// The next time at which the message is due, or its ttl, key window, cancellation or retention ends.
     pub(super) fn timer(&self) -> Option<Time> {
-        match self.tree() {
-            Tree::Finished if self.metadata.fingerprint.is_some() => Some(self.progress.key_until.unwrap_or_default()),
+        let own = match self.tree() {
+            Tree::Finished if self.metadata.fingerprint.is_some() => None,
             Tree::Finished => Some(self.progress.forget_at.unwrap_or_default()),
-            Tree::Tracked => None,
+            Tree::Scheduled => Some(self.metadata.deliver_at.unwrap_or_default()),
+            Tree::Cancelled => self.progress.cancellation_until,
+            Tree::Tracked | Tree::Leases => None,
             _ => self.metadata.expires_at(),
+        };
+        own.into_iter().chain(self.key_ends_at()).min()
+    }
+
+    fn key_ends_at(&self) -> Option<Time> {
+        let ends_at = self.progress.key_until.or((!self.is_held()).then(Time::default));
+        self.metadata.fingerprint.as_ref().and(ends_at)
+    }
+
+    fn schedule(&mut self, lifetimes: Lifetimes, now: Time) {
+        self.decide(State::Scheduled);
+        let tracked = self.metadata.deliver_at.zip(self.metadata.track_ms);
+        self.progress.overdue_at = tracked.map(|(due, within)| due.plus(Duration::from_millis(within)));
+        if self.metadata.fingerprint.is_some() && self.metadata.track_ms.is_none() {
+            self.progress.key_until = Some(now.plus(lifetimes.key_window));
+        }
+    }
+
+    fn enter_destination(&mut self, lifetimes: Lifetimes, now: Time) {
+        let Some(within) = self.metadata.track_ms else { return self.finish(State::Confirmed, lifetimes, now) };
+        self.decide(State::Confirmed);
+        self.progress.overdue_at = Some(now.plus(Duration::from_millis(within)));
+    }
+
+    /// It is finished when no tracked queue is awaited, and is dead if it is dead in any of them.
+    fn complete(&mut self, queue: Option<&QueueName>, outcome: State, lifetimes: Lifetimes, now: Time) {
+        let (metadata, allowed) = (&mut self.metadata, self.progress.overdue_at);
+        for tracked in metadata.tracked_queues.iter_mut().filter(|it| queue.is_none_or(|name| **name == *it.name)) {
+            tracked.consumed |= outcome == State::Consumed;
+            tracked.dead = !tracked.consumed;
+        }
+        if metadata.awaited_queues().next().is_some() {
+            let before = metadata.track_ms.unwrap_or(0);
+            metadata.follow_awaited_queues();
+            let shorter_by = Duration::from_millis(before.saturating_sub(metadata.track_ms.unwrap_or(0)));
+            self.progress.overdue_at = allowed.map(|at| at.get().checked_sub(shorter_by).map_or(at, Time::from));
+            return;
+        }
+        let is_dead = match metadata.tracked_queues.as_slice() {
+            [] => outcome == State::Dead && self.progress.state != State::Consumed,
+            queues => queues.iter().any(|queue| queue.dead),
+        };
+        let state = if is_dead { State::Dead } else { State::Consumed };
+        if state != self.state() {
+            self.finish(state, lifetimes, now);
         }
     }
 
@@ -187,8 +261,9 @@ mod tests {
             parked,
             Cancelled,
             Retried,
-            Consumed,
-            Dead,
+            CancelledInBroker(Time::default()),
+            Consumed(None),
+            Dead(None),
             DeadlinePassed(Time::default()),
             TimerFired,
             TimerFired,
@@ -202,9 +277,11 @@ mod tests {
         fn no_key_or_content_goes_early_and_no_timer_fires_in_vain(
             ttl in prop::option::of(1..30u64),
             max_resends in prop::option::of(0..2u32),
+            delay in prop::option::of(1..60u64),
             steps in prop::collection::vec((any_change(), 0..9u64), 0..20),
         ) {
             let mut status = accepted(ttl, max_resends);
+            status.metadata.deliver_at = delay.map(|delay| status.metadata.accepted_at.plus(Duration::from_secs(delay)));
             let (mut now, mut decided_at) = (status.metadata.accepted_at, None);
             for (change, seconds) in steps {
                 now = now.plus(Duration::from_secs(seconds));
@@ -223,7 +300,7 @@ mod tests {
                     _ => {}
                 }
                 prop_assert!(next.is_held() || next.timer().is_some(), "it would stay for ever");
-                if !next.is_held() {
+                if !next.is_held() || (next.state() == State::Scheduled && max_resends.is_none()) {
                     decided_at.get_or_insert(now);
                 }
                 status = next;
@@ -256,7 +333,7 @@ mod tests {
     #[test]
     fn an_ack_before_the_confirm_counts() {
         let (status, now) = (accepted(None, Some(1)), Time::default());
-        let consumed = status.after(&Change::Consumed, LIFETIMES, now).unwrap().unwrap();
+        let consumed = status.after(&Change::Consumed(None), LIFETIMES, now).unwrap().unwrap();
         let confirmed = consumed.after(&Change::Confirmed, LIFETIMES, now).unwrap().unwrap();
         assert_eq!((confirmed.state(), confirmed.deadline(), confirmed.is_held()), (State::Consumed, None, false));
     }

@@ -24,9 +24,11 @@ mod folder;
 mod groups;
 mod host_sync;
 mod keys;
+mod lease;
 mod lifecycle;
 mod outcome;
 mod record;
+mod scheduled;
 #[cfg(test)]
 pub mod simulated;
 mod slabs;
@@ -52,9 +54,10 @@ use jiff::Timestamp;
 use tokio::sync::oneshot;
 
 pub use host_sync::disable_host_sync;
+pub use lease::Lease;
 pub use lifecycle::Change;
 pub use outcome::{JournalOutcome, OutcomeSlot, Waiter};
-pub use status::{Metadata, Progress, State, Status, Time};
+pub use status::{Metadata, Progress, State, Status, Time, TrackedQueue};
 pub use totals::Totals;
 
 use self::{
@@ -81,6 +84,7 @@ pub struct Journal {
 pub struct JournalLimits {
     pub max_size: ByteSize,
     pub spare_size: ByteSize,
+    pub scheduled_size: ByteSize,
     max_keys: u64,
     max_unsent_in_groups: u64,
     has_replicas: bool,
@@ -101,6 +105,8 @@ pub struct AppendItem {
     key: Option<(keys::Digest, keys::Digest)>,
     /// If the key is unknown: the message to store, or the error to refuse it with.
     new: Result<Box<(Metadata, Arc<Message>)>>,
+    /// Set if the message is not to be sent, but is leased.
+    lease: Option<Box<Lease>>,
 }
 
 /// The result of appending one message.
@@ -189,6 +195,7 @@ pub enum Read {
     List(State, MessageId, Callback<Page<FoundMessage>>),
     Deadlines { broker: Arc<str>, since: Time, until: Time, done: Callback<usize> },
     Usage(Callback<Usage>),
+    Scheduled { broker: Arc<str>, queue: Option<String>, done: Callback<BTreeMap<String, usize>> },
     UnsentBuckets(Callback<BTreeSet<Bucket>>),
 }
 
@@ -204,14 +211,20 @@ impl AppendItem {
     pub fn new(broker: &str, message: Arc<Message>) -> Self {
         let metadata = Metadata::of(broker, &message);
         let fingerprint = metadata.fingerprint.as_deref().and_then(|bytes| bytes.try_into().ok());
-        Self { key: metadata.live_key().zip(fingerprint), new: Ok(Box::new((metadata, message))) }
+        Self { key: metadata.live_key().zip(fingerprint), new: Ok(Box::new((metadata, message))), lease: None }
+    }
+
+    pub fn leased(broker: &str, message: Message, lease: Lease) -> Self {
+        // Its idempotency key belongs to its publish, and is kept here only to be searched for.
+        let metadata = Metadata { fingerprint: None, ..Metadata::of(broker, &message) };
+        Self { key: None, new: Ok(Box::new((metadata, message.into()))), lease: Some(lease.into()) }
     }
 
     /// An item that only looks up the message's key, and so keeps just its digests in memory.
     pub fn lookup(broker: &str, message: &Message, refusal: Error) -> Self {
         let key = message.properties.idempotency_key.as_ref();
         let key = key.map(|key| (keys::digest(&message.owner, key), keys::fingerprint(broker, message)));
-        Self { key, new: Err(refusal) }
+        Self { key, new: Err(refusal), lease: None }
     }
 }
 
@@ -220,6 +233,7 @@ impl From<&Config> for JournalLimits {
         Self {
             max_size: config.journal.max_size,
             spare_size: config.journal.spare_size,
+            scheduled_size: config.journal.scheduled_size,
             max_keys: config.limits.keys,
             max_unsent_in_groups: config.limits.pending_in_groups,
             has_replicas: config.cluster.is_some(),
@@ -313,7 +327,8 @@ impl Journal {
         self.ask(|done| Command::Read(Read::HasKeys(digests, done))).await
     }
 
-    /// Some of the pending, parked or overdue messages from `first` on, without their bodies.
+    /// Some of the unfinished messages in a state from `first` on, without their bodies. Of the cancelled ones, it
+    /// lists those whose cancellation is in the broker.
     pub async fn list(&self, state: State, first: MessageId) -> Result<Page<FoundMessage>> {
         self.ask(|done| Command::Read(Read::List(state, first, done))).await
     }
@@ -327,6 +342,12 @@ impl Journal {
     /// The buckets of the grouped messages that the broker has yet to confirm.
     pub async fn unsent_buckets(&self) -> Result<BTreeSet<Bucket>> {
         self.ask(|done| Command::Read(Read::UnsentBuckets(done))).await
+    }
+
+    /// How many messages are scheduled for one queue, or for each queue that has any.
+    pub async fn scheduled(&self, broker: &Arc<str>, queue: Option<&str>) -> Result<BTreeMap<String, usize>> {
+        let (broker, queue) = (broker.clone(), queue.map(String::from));
+        self.ask(|done| Command::Read(Read::Scheduled { broker, queue, done })).await
     }
 
     pub async fn usage(&self) -> Result<Usage> {

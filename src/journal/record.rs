@@ -1,4 +1,6 @@
-//! The disk format, version 1. A *record* is a version byte followed by a protobuf message.
+//! The disk format, version 2. A *record* is the byte 1 followed by a protobuf message.
+//!
+//! Version 1 lacks the last two rows, and the fields that only those use. So it opens as it is.
 //!
 //! | Tree | Key | Value |
 //! | --- | --- | --- |
@@ -9,6 +11,8 @@
 //! | `chunks` | id, then a big-endian `u32` | the next [`CHUNK_BYTES`] of a body that is larger than that |
 //! | `keys` | id | the digest of its idempotency key, while that lasts |
 //! | `timers` | [`timer_key`] | nothing |
+//! | `scheduled`, `cancelled`, `leases` | id | a [`Record`] with its progress |
+//! | `counts` | [`count_key`] | how many messages are scheduled for that queue, as a big-endian `u64` |
 
 use std::io;
 
@@ -17,11 +21,13 @@ use prost::Message as _;
 use super::{
     content::Content,
     disk::damaged,
-    status::{Metadata, Progress, State, Status, Time},
+    lease::Lease,
+    status::{Metadata, Progress, State, Status, Time, TrackedQueue},
 };
 use crate::message::MessageId;
 
-pub const VERSION: u8 = 1;
+pub const FORMAT_VERSION: u32 = 2;
+const RECORD_VERSION: u8 = 1;
 
 /// sled rewrites a whole leaf for each write, so no value may be large.
 pub const CHUNK_BYTES: usize = 16 * 1024;
@@ -83,6 +89,7 @@ stored! { Metadata as StoredMetadata:
     #[prost(uint64, optional, tag = "15")] track_ms: Option<u64>,
     #[prost(uint32, tag = "16")] max_resends: u32,
     #[prost(string, optional, tag = "17")] group: Option<String>,
+    #[prost(message, repeated, tag = "18")] tracked_queues: Vec<TrackedQueue>,
 }
 
 stored! { Progress as StoredProgress:
@@ -98,6 +105,8 @@ stored! { Progress as StoredProgress:
     #[prost(message, optional, tag = "10")] finished_at: Option<Time>,
     #[prost(message, optional, tag = "11")] key_until: Option<Time>,
     #[prost(message, optional, tag = "12")] forget_at: Option<Time>,
+    #[prost(message, optional, tag = "13")] cancellation_until: Option<Time>,
+    #[prost(message, optional, tag = "14")] lease: Option<Lease>,
 }
 
 impl Record {
@@ -114,15 +123,15 @@ pub fn status_bytes(status: &Status) -> u64 {
 
 pub fn encode(value: &impl prost::Message) -> Vec<u8> {
     let mut bytes = Vec::with_capacity(1 + value.encoded_len());
-    bytes.push(VERSION);
+    bytes.push(RECORD_VERSION);
     value.encode(&mut bytes).expect("a Vec grows as needed");
     bytes
 }
 
 pub fn decode<T: prost::Message + Default>(bytes: &[u8]) -> io::Result<T> {
     match bytes.split_first() {
-        Some((&VERSION, rest)) => T::decode(rest).map_err(damaged),
-        Some((version, _)) => Err(unknown_version(version)),
+        Some((&RECORD_VERSION, rest)) => T::decode(rest).map_err(damaged),
+        Some((version, _)) => Err(unknown_version(format_args!("a record of version {version}"))),
         None => Err(damaged("a record is empty")),
     }
 }
@@ -136,11 +145,11 @@ pub fn decode_id(key: &[u8]) -> io::Result<MessageId> {
     MessageId::from_bytes(key).ok_or_else(|| damaged("a key is not an id"))
 }
 
-pub fn unknown_version(version: impl std::fmt::Display) -> io::Error {
+pub fn unknown_version(found: impl std::fmt::Display) -> io::Error {
     io::Error::new(
         io::ErrorKind::Unsupported,
         format!(
-            "it has format version {version}, and this release reads version {VERSION}; run the release that wrote it"
+            "it has {found}, and this release reads formats up to version {FORMAT_VERSION}; run the release that wrote it"
         ),
     )
 }
@@ -152,6 +161,11 @@ pub fn chunk_key(id: MessageId, index: u32) -> Vec<u8> {
 pub fn chunk_count(metadata: &Metadata) -> u32 {
     let chunks = metadata.body_bytes.div_ceil(CHUNK_BYTES as u32);
     if chunks > 1 { chunks } else { 0 }
+}
+
+/// The key of a queue's count: its broker's name, a NUL, which no queue's name has, and its own name.
+pub fn count_key(broker: &str, queue: &str) -> String {
+    format!("{broker}\0{queue}")
 }
 
 /// The key of a timer: the length and name of its *lane*, its time, and its message's id. A lane is a key prefix that
@@ -182,7 +196,7 @@ mod tests {
     #[test]
     fn another_version_is_named() {
         let error = decode::<Record>(&[2, 0]).unwrap_err().to_string();
-        assert!(error.contains("format version 2"), "{error}");
+        assert!(error.contains("a record of version 2"), "{error}");
     }
 
     proptest! {

@@ -11,8 +11,9 @@ use serde::{Deserialize, Serialize};
 use super::{
     disk::{Tree, damaged},
     keys,
+    lease::Lease,
 };
-use crate::message::{Destination, ExchangeName, Message, MessageId, QueueName, later};
+use crate::message::{Destination, ExchangeName, Message, MessageId, QueueName, Tracking, later};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Status {
@@ -32,6 +33,10 @@ pub enum State {
     Dead = 5,
     Cancelled = 6,
     Expired = 7,
+    /// The broker has confirmed it, and it is not due yet.
+    Scheduled = 8,
+    /// The record is not of a publish, but of a [`Lease`].
+    Leased = 9,
 }
 
 /// A time to the millisecond.
@@ -64,6 +69,24 @@ pub struct Metadata {
     pub track_ms: Option<u64>,
     pub max_resends: u32,
     pub group: Option<String>,
+    /// For a tracked message to an exchange. `track_ms` and `max_resends` follow from those that are still awaited.
+    pub tracked_queues: Vec<TrackedQueue>,
+}
+
+/// A tracked queue that an exchange routes a message to. It is its own stored and exported form.
+#[derive(Clone, PartialEq, prost::Message, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct TrackedQueue {
+    #[prost(string, tag = "1")]
+    pub name: String,
+    #[prost(uint64, tag = "2")]
+    pub track_ms: u64,
+    #[prost(uint32, tag = "3")]
+    pub max_resends: u32,
+    #[prost(bool, tag = "4")]
+    pub consumed: bool,
+    #[prost(bool, tag = "5")]
+    pub dead: bool,
 }
 
 /// What has happened to a message since it was accepted. The default is pending, with no attempt made.
@@ -84,6 +107,9 @@ pub struct Progress {
     pub finished_at: Option<Time>,
     pub key_until: Option<Time>,
     pub forget_at: Option<Time>,
+    /// Until then the broker must have its cancellation.
+    pub cancellation_until: Option<Time>,
+    pub lease: Option<Lease>,
 }
 
 impl From<Timestamp> for Time {
@@ -129,6 +155,8 @@ impl State {
             Self::Dead => "dead",
             Self::Cancelled => "cancelled",
             Self::Expired => "expired",
+            Self::Scheduled => "scheduled",
+            Self::Leased => "leased",
         }
     }
 }
@@ -146,7 +174,13 @@ impl Metadata {
             Destination::Exchange(exchange) => (None, Some(String::from(&**exchange))),
         };
         let properties = &message.properties;
-        Self {
+        let tracked = |(name, tracking): &(QueueName, Tracking)| TrackedQueue {
+            name: String::from(&**name),
+            track_ms: tracking.within.as_millis() as u64,
+            max_resends: tracking.max_resends,
+            ..TrackedQueue::default()
+        };
+        let mut metadata = Self {
             broker: broker.into(),
             owner: String::from(&*message.owner),
             queue,
@@ -164,7 +198,21 @@ impl Metadata {
             track_ms: message.tracking.map(|tracking| tracking.within.as_millis() as u64),
             max_resends: message.tracking.map_or(0, |tracking| tracking.max_resends),
             group: properties.group.as_deref().map(String::from),
-        }
+            tracked_queues: message.tracked_queues.iter().map(tracked).collect(),
+        };
+        metadata.follow_awaited_queues();
+        metadata
+    }
+
+    /// The tracked queues in which it is neither consumed nor dead.
+    pub fn awaited_queues(&self) -> impl Iterator<Item = &TrackedQueue> {
+        self.tracked_queues.iter().filter(|queue| !queue.consumed && !queue.dead)
+    }
+
+    /// A resend goes to every awaited queue, so it comes no sooner and no more often than each of them allows.
+    pub(super) fn follow_awaited_queues(&mut self) {
+        self.track_ms = self.awaited_queues().map(|queue| queue.track_ms).max().or(self.track_ms);
+        self.max_resends = self.awaited_queues().map(|queue| queue.max_resends).min().unwrap_or(self.max_resends);
     }
 
     pub fn destination(&self) -> io::Result<Destination> {
@@ -192,7 +240,16 @@ impl Status {
 
     /// Whether the journal has its headers and body.
     pub fn is_held(&self) -> bool {
-        self.tree() != Tree::Finished
+        match self.tree() {
+            Tree::Finished | Tree::Cancelled => false,
+            Tree::Leases => self.progress.lease.as_ref().is_some_and(|lease| lease.ended_by.is_none()),
+            _ => true,
+        }
+    }
+
+    /// Whether it was cancelled before it was due, so that no consumer gets it.
+    pub fn is_cancelled_in_time(&self) -> bool {
+        self.state() == State::Cancelled && self.progress.finished_at < self.metadata.deliver_at
     }
 
     pub(super) fn tree(&self) -> Tree {
@@ -202,6 +259,9 @@ impl Status {
             State::Parked => Tree::Parked,
             State::Confirmed if self.progress.finished_at.is_none() => Tree::Tracked,
             State::Overdue => Tree::Overdue,
+            State::Scheduled => Tree::Scheduled,
+            State::Leased => Tree::Leases,
+            _ if self.progress.cancellation_until.is_some() => Tree::Cancelled,
             _ => Tree::Finished,
         }
     }

@@ -13,6 +13,7 @@ use super::{
         CHUNK_BYTES, Record, TOTALS_KEY, chunk_count, chunk_key, decode, decode_id, decode_status, decode_timer,
         encode, timer_key,
     },
+    scheduled::ScheduledCounts,
     status::{Status, Time},
     totals::Totals,
 };
@@ -24,6 +25,7 @@ pub struct Store<D> {
     last_id: MessageId,
     index: Index,
     pub groups: Groups,
+    pub scheduled: ScheduledCounts,
     /// A lower bound on the next timer that is not a tracking deadline.
     pub next_timer: Option<Time>,
     dirty: bool,
@@ -63,33 +65,32 @@ impl<D: Disk> Store<D> {
     /// `between_reads` runs now and then while the keys and the groups are read, with everything flushed.
     pub fn open(mut disk: D, mut between_reads: impl FnMut(&mut D) -> io::Result<()>) -> io::Result<Self> {
         let totals = read_totals(&mut disk)?.unwrap_or_default();
-        let (mut index, mut next) = (Index::new(), Some(Blob::from(&MessageId::MIN.to_bytes())));
-        while let Some(first) = next {
-            let slice = disk.range(Tree::Keys, &first, &MessageId::MAX.to_bytes())?;
-            for (id, digest) in slice.entries {
-                let digest = digest.as_ref().try_into().map_err(|_| damaged("a key's digest has the wrong length"))?;
-                index.insert(u128::from_be_bytes(digest), decode_id(&id)?);
-            }
-            next = slice.next;
-            between_reads(&mut disk)?;
-        }
-        if index.len() as u64 != totals.keys() {
-            return Err(damaged(format!("it has {} idempotency keys, and should have {}", index.len(), totals.keys())));
-        }
-        let mut groups = Groups::default();
-        for tree in [Tree::Untried, Tree::Retrying, Tree::Parked].into_iter().filter(|_| totals.unsent_in_groups > 0) {
-            let mut next = Some(Blob::from(&MessageId::MIN.to_bytes()));
+        let mut each = |tree, last: &[u8], visit: &mut dyn FnMut(&[u8], &[u8]) -> io::Result<()>| {
+            let mut next = Some(Blob::from(&[]));
             while let Some(first) = next {
-                let slice = disk.range(tree, &first, &MessageId::MAX.to_bytes())?;
-                for (key, value) in slice.entries {
-                    groups.update(None, Some(&decode_status(&key, &value)?));
-                }
+                let slice = disk.range(tree, &first, last)?;
+                slice.entries.iter().try_for_each(|(key, value)| visit(key, value))?;
                 next = slice.next;
                 between_reads(&mut disk)?;
             }
+            io::Result::Ok(())
+        };
+        let (mut index, last) = (Index::new(), &MessageId::MAX.to_bytes());
+        each(Tree::Keys, last, &mut |id, digest| {
+            let digest = digest.try_into().map_err(|_| damaged("a key's digest has the wrong length"))?;
+            decode_id(id).map(|id| _ = index.insert(u128::from_be_bytes(digest), id))
+        })?;
+        if index.len() as u64 != totals.keys() {
+            return Err(damaged(format!("it has {} idempotency keys, and should have {}", index.len(), totals.keys())));
         }
+        let (mut groups, mut scheduled) = (Groups::default(), ScheduledCounts::default());
+        for tree in [Tree::Untried, Tree::Retrying, Tree::Parked].into_iter().filter(|_| totals.unsent_in_groups > 0) {
+            each(tree, last, &mut |key, value| decode_status(key, value).map(|it| groups.update(None, Some(&it))))?;
+        }
+        each(Tree::Counts, last, &mut |key, value| scheduled.load(key, value))?;
         let last_id = MessageId::from_bytes(&totals.last_id).unwrap_or(MessageId::MIN);
-        let mut store = Self { disk, totals, last_id, index, groups, next_timer: Some(Time::default()), dirty: false };
+        let mut store =
+            Self { disk, totals, last_id, index, groups, scheduled, next_timer: Some(Time::default()), dirty: false };
         if store.totals.origins.is_empty() {
             store.add_origin(MessageId::new(Timestamp::now()));
             store.flush()?;
@@ -177,8 +178,10 @@ impl<D: Disk> Store<D> {
     /// Updates the totals, the indexes and the timers for a change of status.
     fn account(&mut self, old: Option<&Status>, new: Option<&Status>) -> io::Result<()> {
         self.dirty = true;
-        old.inspect(|old| self.totals.count(old, -1));
-        new.inspect(|new| self.totals.count(new, 1));
+        for (status, sign) in [(old, -1), (new, 1)].into_iter().filter_map(|(status, sign)| Some((status?, sign))) {
+            self.totals.count(status, sign);
+            self.scheduled.count(status, sign);
+        }
 
         self.groups.update(old, new);
         let keyed = |status: &&Status| status.metadata.fingerprint.is_some();
@@ -231,6 +234,7 @@ impl<D: Disk> Store<D> {
             self.totals.last_id = self.last_id.to_bytes().into();
             self.totals.flushes += 1;
             self.totals.prune();
+            self.scheduled.write(&mut self.disk)?;
             self.disk.insert(Tree::Untried, &TOTALS_KEY, &encode(&self.totals))?;
             self.disk.flush(self.totals.flushes)?;
             self.dirty = false;

@@ -151,7 +151,7 @@ impl Thread {
         if now >= self.reclaim_at {
             self.writer.drop_abandoned_slots();
             let (totals, Space { free, min_free }) = (self.writer.store.totals(), self.writer.space);
-            let (live, flushes) = (totals.bytes() + totals.retained_bytes, totals.flushes);
+            let (live, flushes) = (totals.bytes() + totals.retained_bytes + totals.scheduled_bytes, totals.flushes);
             let slack = match flushes == self.flushes_at_reclaim {
                 _ if self.writer.full || free < min_free => DISK_SLACK_WHEN_SHORT,
                 true => DISK_SLACK_WHEN_IDLE,

@@ -35,6 +35,9 @@ pub struct Totals {
     /// The messages that have a group, and that the broker has yet to confirm.
     #[prost(uint64, tag = "9")]
     pub(super) unsent_in_groups: u64,
+    /// The bytes of scheduled messages that are not tracked. They are not part of `message_bytes`.
+    #[prost(uint64, tag = "10")]
+    pub scheduled_bytes: u64,
 }
 
 #[derive(Clone, Copy, PartialEq, prost::Message)]
@@ -50,6 +53,14 @@ pub struct Counts {
     pub overdue: u64,
     #[prost(uint64, tag = "5")]
     pub finished: u64,
+    #[prost(uint64, tag = "6")]
+    pub scheduled: u64,
+    /// Cancelled, with a cancellation in the broker.
+    #[prost(uint64, tag = "7")]
+    pub cancellations: u64,
+    /// The records of persisted leases, open or ended.
+    #[prost(uint64, tag = "8")]
+    pub leases: u64,
 }
 
 #[derive(Clone, Copy, PartialEq, prost::Message)]
@@ -60,6 +71,10 @@ pub struct TokenUsage {
     pub retained_bytes: u64,
     #[prost(uint64, tag = "3")]
     pub keys: u64,
+    #[prost(uint64, tag = "4")]
+    pub scheduled_bytes: u64,
+    #[prost(uint64, tag = "5")]
+    pub cancellations: u64,
 }
 
 fn entry<'a, T: Default>(map: &'a mut BTreeMap<String, T>, name: &str) -> &'a mut T {
@@ -70,6 +85,7 @@ fn entry<'a, T: Default>(map: &'a mut BTreeMap<String, T>, name: &str) -> &'a mu
 }
 
 impl Counts {
+    /// The messages that would be stranded if this journal were never opened again.
     pub fn held(&self) -> u64 {
         self.pending + self.parked + self.tracked + self.overdue
     }
@@ -86,7 +102,10 @@ impl Totals {
     }
 
     pub fn records(&self) -> u64 {
-        self.brokers.values().map(|counts| counts.held() + counts.finished).sum()
+        self.brokers
+            .values()
+            .map(|counts| counts.held() + counts.finished + counts.scheduled + counts.cancellations + counts.leases)
+            .sum()
     }
 
     pub fn origins(&self) -> Vec<MessageId> {
@@ -105,14 +124,17 @@ impl Totals {
             Tree::Parked => &mut counts.parked,
             Tree::Tracked => &mut counts.tracked,
             Tree::Overdue => &mut counts.overdue,
-            _ => {
-                add(&mut counts.finished, 1);
-                return add(&mut self.history_bytes, status_bytes(status) + STATUS_OVERHEAD);
-            }
+            Tree::Scheduled => &mut counts.scheduled,
+            Tree::Cancelled => &mut counts.cancellations,
+            Tree::Leases => &mut counts.leases,
+            _ => &mut counts.finished,
         };
         add(count, 1);
+        add(&mut owner.cancellations, (status.tree() == Tree::Cancelled).into());
         let totals = match metadata.track_ms {
+            _ if !status.is_held() => return add(&mut self.history_bytes, status_bytes(status) + STATUS_OVERHEAD),
             Some(_) => [&mut self.retained_bytes, &mut owner.retained_bytes],
+            None if status.tree() == Tree::Scheduled => [&mut self.scheduled_bytes, &mut owner.scheduled_bytes],
             None => [&mut self.message_bytes, &mut owner.message_bytes],
         };
         totals.into_iter().for_each(|total| add(total, metadata.weight.into()));
@@ -133,14 +155,23 @@ mod tests {
     #[test]
     fn the_totals_keep_the_bytes_of_format_1() {
         let totals = Totals {
+            scheduled_bytes: 0,
             last_id: vec![1],
             flushes: 2,
             origins: vec![vec![3]],
             message_bytes: 4,
             retained_bytes: 5,
             history_bytes: 6,
-            brokers: [("b".into(), Counts { pending: 7, parked: 8, tracked: 9, overdue: 10, finished: 11 })].into(),
-            owners: [("t".into(), TokenUsage { message_bytes: 12, retained_bytes: 13, keys: 14 })].into(),
+            brokers: [(
+                "b".into(),
+                Counts { pending: 7, parked: 8, tracked: 9, overdue: 10, finished: 11, ..Counts::default() },
+            )]
+            .into(),
+            owners: [(
+                "t".into(),
+                TokenUsage { message_bytes: 12, retained_bytes: 13, keys: 14, ..TokenUsage::default() },
+            )]
+            .into(),
             unsent_in_groups: 15,
         };
         let own: &[u8] = &[1, 0x0a, 1, 1, 0x10, 2, 0x1a, 1, 3, 0x20, 4, 0x28, 5, 0x30, 6];

@@ -68,6 +68,8 @@ impl Draft {
             accepted_at: now,
             deliver_at,
             tracking: None,
+            tracked_queues: Vec::new(),
+            is_retained_copy: false,
             body,
         })
     }

@@ -38,6 +38,11 @@ impl MessageId {
         }
     }
 
+    /// When it was made, to the millisecond.
+    pub fn time(self) -> Timestamp {
+        Timestamp::from_millisecond((self.0 >> 80) as i64).unwrap_or(Timestamp::MAX)
+    }
+
     pub fn to_bytes(self) -> [u8; 16] {
         self.0.to_be_bytes()
     }

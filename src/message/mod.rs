@@ -44,6 +44,12 @@ pub struct Message {
     /// Set only if it was in the future at acceptance.
     pub deliver_at: Option<Timestamp>,
     pub tracking: Option<Tracking>,
+    /// For a message to an exchange, the tracked queues that it is routed to and has not been consumed from.
+    #[serde(skip)]
+    pub tracked_queues: Vec<(QueueName, Tracking)>,
+    /// It has been confirmed before, so it goes only to its `tracked_queues`, if it has any.
+    #[serde(skip)]
+    pub is_retained_copy: bool,
     pub body: Bytes,
 }
 
@@ -99,6 +105,8 @@ pub mod tests {
             properties: Properties::default(),
             owner: "".into(),
             tracking: None,
+            tracked_queues: Vec::new(),
+            is_retained_copy: false,
             ttl: None,
             deliver_at: None,
             accepted_at: Timestamp::from_millisecond(1_700_000_000_123).unwrap(),

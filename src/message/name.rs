@@ -47,6 +47,12 @@ impl ShortText {
     }
 }
 
+impl From<MessageId> for ShortText {
+    fn from(id: MessageId) -> Self {
+        Self(id.to_string().into())
+    }
+}
+
 /// Checks that text can be sent as an AMQP short string.
 pub fn check_text(text: &str) -> Result<()> {
     if text.len() > ShortText::MAX_BYTES {
@@ -147,6 +153,11 @@ impl QueueName {
 }
 
 impl ExchangeName {
+    /// Has a binding for each cancelled message that may still be waiting.
+    pub fn cancellations() -> Self {
+        Self(ShortText(format!("{RESERVED_PREFIX}cancelled").into()))
+    }
+
     pub fn new(text: &str) -> Result<Self> {
         // RabbitMQ's name for the default exchange, which reaches every queue.
         if text == "amq.default" {

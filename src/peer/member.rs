@@ -74,6 +74,10 @@ impl Peer {
         self.state.lock().reply.as_ref().is_some_and(what)
     }
 
+    pub fn lacks_due_checks(&self) -> bool {
+        self.last_reply_has(|reply| !reply.checks_due_messages)
+    }
+
     pub(super) fn has_boot(&self, boot: u64) -> bool {
         self.last_reply_has(|reply| reply.boot == boot)
     }

@@ -132,6 +132,11 @@ impl Cluster {
         peers
     }
 
+    /// A replica of a release that delivers every due message, cancelled or not.
+    pub fn replica_without_due_checks(&self) -> Option<Arc<Peer>> {
+        self.members.lock().values().map(|(peer, _)| peer).find(|peer| peer.lacks_due_checks()).cloned()
+    }
+
     /// Fails until every responsive peer has discovered this replica, because they would miss its keys and leases.
     /// After one success it never fails again.
     pub async fn check_known_to_peers(&self) -> Result<()> {
@@ -182,6 +187,7 @@ impl Cluster {
             draining,
             stable_for,
             knows_caller: self.known().iter().any(|peer| peer.has_boot(caller)),
+            checks_due_messages: true,
             proof: secret.sign(&Signed::Greeting(binding, nonce, node, *boot)),
         })
     }

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_with::{base64::Base64, serde_as, skip_serializing_none};
 
 use crate::{
-    journal::{FoundMessage, Metadata, Page, Progress, State, Status, Time},
+    journal::{FoundMessage, Lease, Metadata, Page, Progress, State, Status, Time, TrackedQueue},
     message::{Message, MessageId},
 };
 
@@ -33,6 +33,19 @@ pub struct StatusFrame {
     progress: Progress,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     group: Option<String>,
+    /// The first release does not know this state, and is told `confirmed`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    is_scheduled: bool,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    tracked_queues: Vec<TrackedQueueFrame>,
+}
+
+/// A tracked queue's name, and whether the message is consumed or dead there.
+#[derive(Serialize, Deserialize)]
+struct TrackedQueueFrame {
+    name: String,
+    consumed: bool,
+    dead: bool,
 }
 
 #[serde_as]
@@ -59,6 +72,8 @@ struct MetadataFrame {
     max_resends: u32,
     #[serde(skip)]
     group: Option<String>,
+    #[serde(skip)]
+    tracked_queues: Vec<TrackedQueue>,
 }
 
 #[skip_serializing_none]
@@ -77,17 +92,30 @@ struct ProgressFrame {
     finished_at: Option<Time>,
     key_until: Option<Time>,
     forget_at: Option<Time>,
+    #[serde(skip)]
+    cancellation_until: Option<Time>,
+    #[serde(skip)]
+    lease: Option<Lease>,
 }
 
 impl From<Status> for StatusFrame {
     fn from(Status { id, metadata, progress }: Status) -> Self {
-        Self { id, group: metadata.group.clone(), metadata, progress }
+        let is_scheduled = progress.state == State::Scheduled;
+        let progress = Progress { state: if is_scheduled { State::Confirmed } else { progress.state }, ..progress };
+        let frame =
+            |it: &TrackedQueue| TrackedQueueFrame { name: it.name.clone(), consumed: it.consumed, dead: it.dead };
+        let tracked_queues = metadata.tracked_queues.iter().map(frame).collect();
+        Self { id, group: metadata.group.clone(), is_scheduled, tracked_queues, metadata, progress }
     }
 }
 
 impl From<StatusFrame> for Status {
-    fn from(StatusFrame { id, metadata, progress, group }: StatusFrame) -> Self {
-        Self { id, metadata: Metadata { group, ..metadata }, progress }
+    fn from(StatusFrame { id, metadata, progress, group, is_scheduled, tracked_queues }: StatusFrame) -> Self {
+        let progress = Progress { state: if is_scheduled { State::Scheduled } else { progress.state }, ..progress };
+        let queue =
+            |TrackedQueueFrame { name, consumed, dead }| TrackedQueue { name, consumed, dead, ..Default::default() };
+        let tracked_queues = tracked_queues.into_iter().map(queue).collect();
+        Self { id, metadata: Metadata { group, tracked_queues, ..metadata }, progress }
     }
 }
 

@@ -59,6 +59,9 @@ pub struct HelloReply {
     pub stable_for: Duration,
     /// Whether it has discovered the sender of the hello.
     pub knows_caller: bool,
+    /// Whether it drops the due messages that are cancelled, and those that are copies of settled leases.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub checks_due_messages: bool,
     pub proof: Signature,
 }
 

@@ -1,20 +1,24 @@
-//! A tracking report's body, which is a stored format: a line of `consumed ID` or `dead ID` for each message.
+//! A tracking report's body, which is a stored format: a line of `consumed ID` or `dead ID` for each message. For a
+//! message that is tracked in each of its queues, a space and the queue's name follow.
 
 use super::Completion;
-use crate::message::MessageId;
+use crate::message::{MessageId, QueueName};
 
 pub fn write(completions: &[Completion]) -> String {
-    completions
-        .iter()
-        .map(|completion| format!("{} {}\n", if completion.dead { "dead" } else { "consumed" }, completion.id))
-        .collect()
+    let line = |Completion { id, queue, dead, .. }: &Completion| {
+        let queue = queue.as_deref().map(|queue| format!(" {queue}")).unwrap_or_default();
+        format!("{} {id}{queue}\n", if *dead { "dead" } else { "consumed" })
+    };
+    completions.iter().map(line).collect()
 }
 
 /// A line that a later release wrote, and this one does not know, is passed over.
 pub fn read(origin: MessageId, body: &[u8]) -> Vec<Completion> {
-    let completion = |line: &str| match line.split_once(' ')? {
-        (word @ ("consumed" | "dead"), id) => Some(Completion { origin, id: id.parse().ok()?, dead: word == "dead" }),
-        _ => None,
+    let completion = |line: &str| {
+        let mut words = line.splitn(3, ' ');
+        let dead = words.next().filter(|word| matches!(*word, "consumed" | "dead"))? == "dead";
+        let (id, queue) = (words.next()?.parse().ok()?, words.next().map(QueueName::new).transpose().ok()?);
+        Some(Completion { origin, id, queue, dead })
     };
     String::from_utf8_lossy(body).lines().filter_map(completion).collect()
 }
@@ -29,8 +33,11 @@ mod tests {
         #![proptest_config(crate::seeded())]
 
         #[test]
-        fn marks_read_back_beside_lines_that_mean_nothing(completions in any::<Vec<([u8; 16], bool)>>(), junk in any::<Vec<u8>>()) {
-            let completion = |(id, dead): ([u8; 16], bool)| Completion { origin: MessageId::MAX, id: MessageId::from_bytes(&id).unwrap(), dead };
+        fn marks_read_back_beside_lines_that_mean_nothing(completions in prop::collection::vec((any::<[u8; 16]>(), prop::option::of("[a-zé .]{1,9}"), any::<bool>()), 0..9), junk in any::<Vec<u8>>()) {
+            let completion = |(id, queue, dead): ([u8; 16], Option<String>, bool)| {
+                let (id, queue) = (MessageId::from_bytes(&id).unwrap(), queue.and_then(|it| QueueName::new(&it).ok()));
+                Completion { origin: MessageId::MAX, id, queue, dead }
+            };
             let completions: Vec<Completion> = completions.into_iter().map(completion).collect();
             prop_assert_eq!(read(MessageId::MAX, &[&junk, &b"\n"[..], write(&completions).as_bytes()].concat()), completions);
         }

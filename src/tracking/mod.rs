@@ -20,7 +20,7 @@ use tokio::{
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use crate::{
-    broker::{Broker, Consumer, ConsumerChannel, Delivery, LinkState, Outcome, Outgoing},
+    broker::{Broker, Consumer, ConsumerChannel, LinkState, Outcome, Outgoing, Tracked},
     error::{Code, Result},
     journal::{Change, Journal},
     message::{MessageId, QueueName},
@@ -35,10 +35,12 @@ const REPORT_WAIT: Duration = Duration::from_secs(2);
 const MAX_UNSENT: usize = 100_000;
 
 /// A tracked message has been acked or has become a dead letter, so its retained copy can go.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Completion {
     pub origin: MessageId,
     pub id: MessageId,
+    /// Set for a message to an exchange, which is tracked in each of its queues.
+    pub queue: Option<QueueName>,
     pub dead: bool,
 }
 
@@ -57,8 +59,10 @@ struct Reader {
 }
 
 impl Completion {
-    pub fn of(delivery: &Delivery, dead: bool) -> Option<Self> {
-        delivery.tracked().map(|(origin, id)| Self { origin, id, dead })
+    /// `queue` is where the message was consumed or died. Without one, it has ended in all its queues.
+    pub fn of(tracked: Option<Tracked>, queue: Option<&QueueName>, dead: bool) -> Option<Self> {
+        let Tracked { origin, id, is_by_queue } = tracked?;
+        Some(Self { origin, id, queue: queue.filter(|_| is_by_queue).cloned(), dead })
     }
 }
 
@@ -126,7 +130,8 @@ impl Tracker {
 
     async fn record(&self, completions: &[Completion]) -> Result<()> {
         let change = |completion: &Completion| {
-            self.journal.change(completion.id, if completion.dead { Change::Dead } else { Change::Consumed })
+            let change = if completion.dead { Change::Dead } else { Change::Consumed };
+            self.journal.change(completion.id, change(completion.queue.clone()))
         };
         let mut errors = join_all(completions.iter().map(change)).await.into_iter().filter_map(Result::err);
         // A message that has been forgotten needs no record.

@@ -258,3 +258,19 @@ def test_no_view_is_wider_than_a_phone(api, console):
         if text == "Details":
             console.button(text).click()
         assert console.page.evaluate("document.documentElement.scrollWidth") == 360, view
+
+
+def test_a_scheduled_message_is_found_from_its_queue_and_cancelled(api, console):
+    queue = api.new_queue()
+    later = {"queue": queue, "body": "remind", "delay": "7d"}
+    api.publish(later | {"correlation_id": "order-17"}, later)
+    console.open(api, "queue", name=queue)
+    console.page.get_by_role("link", name="2", exact=True).click()
+    expect(console.rows).to_have_count(2)
+    console.rows.filter(has_text="order-17").get_by_role("checkbox").check()
+    console.button("Cancel").click()
+    console.answer("Cancel 1 scheduled message?", "Cancel for good")
+    console.says("Cancelled 1 message")
+    console.rows.get_by_role("link").click()
+    console.says("The broker has it, and it is not due yet", "remind")
+    api.has(queue, scheduled=1)

@@ -18,7 +18,8 @@ NEW_IDS = "repeats under a new id"
 STUCK = "stuck"
 WRONG_CATALOG = "wrong catalog entries"
 OUT_OF_ORDER = "out of order"
-COUNTS = (LOST, GHOSTS, CORRUPT, OVERLAPS, NEW_IDS, STUCK, WRONG_CATALOG, OUT_OF_ORDER)
+CANCELLED_DELIVERED = "cancelled and delivered"
+COUNTS = (LOST, GHOSTS, CORRUPT, OVERLAPS, NEW_IDS, STUCK, WRONG_CATALOG, OUT_OF_ORDER, CANCELLED_DELIVERED)
 UNEXPLAINED_REPEATS = "repeats under the same id with no fault"
 SLOW_RETURN = 45
 SLOW_RETURNS = f"redeliveries after over {SLOW_RETURN} s"
@@ -45,6 +46,7 @@ class Findings:
     repeats_by_kind: Counter[str] = field(default_factory=Counter)
     # How much the two rules with wide excuses had to work on.
     undisturbed: int = 0
+    persisted_in_faults: int = 0
     keys_resent: int = 0
     keys_resent_with_no_excuse: int = 0
     failed_in_rolling_restarts: int = 0
@@ -60,7 +62,7 @@ class Findings:
 
 
 def check(ledger: Ledger) -> Findings:
-    findings, excuses = Findings(), Excuses(ledger.faults)
+    findings, excuses = Findings(), Excuses(ledger.faults, persists=not ledger.has_mixed_releases)
     owners: dict[str, int] = {}
     for serial, story in ledger.stories.items():
         name = f"message {serial}"
@@ -76,6 +78,7 @@ def check(ledger: Ledger) -> Findings:
         for count, texts in (
             (LOST, _lost(story, by_id)),
             (GHOSTS, _ghosts(story)),
+            (CANCELLED_DELIVERED, _cancelled(story)),
             (CORRUPT, [*_damage(story), *shared]),
         ):
             if text := next(iter(texts), None):
@@ -99,6 +102,8 @@ def check(ledger: Ledger) -> Findings:
 
 
 def _lost(story: Story, by_id: dict[str, list[Lease]]) -> Iterator[str]:
+    if not story.leases and any(cancel.outcome != "refused" for cancel in story.cancels):
+        return
     if story.accepted and not story.leases:
         yield "was accepted and never seen"
     for id in story.told_ids - by_id.keys():
@@ -106,6 +111,11 @@ def _lost(story: Story, by_id: dict[str, list[Lease]]) -> Iterator[str]:
     for id, leases in by_id.items():
         if not any(lease.verb == "ack" and lease.result != "gone" for lease in leases):
             yield f"was seen as {id}, and vanished without an ack"
+
+
+def _cancelled(story: Story) -> Iterator[str]:
+    if story.leases and any(cancel.outcome == "done" for cancel in story.cancels):
+        yield "was cancelled, and arrived"
 
 
 def _ghosts(story: Story) -> Iterator[str]:
@@ -142,6 +152,7 @@ def _check_ids(findings: Findings, excuses: Excuses, name: str, story: Story, id
 
 
 def _check_leases(findings: Findings, excuses: Excuses, name: str, story: Story, leases: list[Lease]) -> None:
+    findings.persisted_in_faults += sum(excuses.was_persisted_in_a_fault(story, lease) for lease in leases)
     for first, second in combinations(leases, 2):
         if second.delivery.at < first.end and second.delivery.at <= second.end:
             if excuses.overlap(story, first, second):

@@ -19,7 +19,8 @@ from .settings import ORDERED, QUEUES, WORK
 # How often each thing is done with a lease. "extend" holds it for a while and then acks; None lets it expire.
 TREATMENTS: dict[Verb | None, float] = {"ack": 94, "extend": 2.5, "nack": 1.5, "release": 1.5, "reject": 1, None: 0.2}
 SETTLE_TRIES = 3
-MAX_SETTLING = 200
+MAX_SETTLING = 400
+MAX_HEARTBEATS = 5
 
 
 class Consumer:
@@ -79,6 +80,10 @@ class Consumer:
         await asyncio.sleep(self._random.uniform(0, 0.1))
         await self._settle(holder, queue, verb, receipts)
         if verb == "extend":
+            # A long job would hold up its group, and is not persisted there.
+            for _ in range(0 if queue == ORDERED else self._random.randint(0, MAX_HEARTBEATS)):
+                await asyncio.sleep(VISIBILITY / 3)
+                await self._settle(holder, queue, verb, receipts)
             await asyncio.sleep(self._random.uniform(0.5, VISIBILITY - 1))
             await self._settle(holder, queue, "ack", receipts)
 

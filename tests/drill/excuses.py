@@ -9,10 +9,14 @@ from .history import Fault
 from .ledger import Lease, Story
 from .messages import PATIENCE, key_of
 from .network import GATEWAYS
-from .settings import CLIENT
+from .settings import CLIENT, ORDERED
 
 ROLLING_RESTART = "rolling-restart"
 PEER_PARTITION = "peer-partition"
+# These keep the journal or the broker from taking a lease.
+HINDERING = ("full-disk", "memory-alarm", "disk-alarm")
+# `consume.persist_after`, and the time that the three steps may take. The same goes for a new try after a failure.
+PERSISTED_WITHIN = 3.5
 
 
 def home(serial: int) -> str:
@@ -21,7 +25,8 @@ def home(serial: int) -> str:
 
 
 class Excuses:
-    def __init__(self, faults: list[Fault]) -> None:
+    def __init__(self, faults: list[Fault], persists: bool = True) -> None:
+        self._persists = persists
         self._faults = sorted(faults, key=lambda fault: fault.start)
         self._latest_end = list(accumulate((fault.end for fault in self._faults), max))
 
@@ -40,12 +45,37 @@ class Excuses:
         return next((fault for fault in faults if not self._handlers(story, by).isdisjoint(fault.disturbed)), None)
 
     def overlap(self, story: Story, first: Lease, second: Lease) -> bool:
-        # A gateway that stops hands its leases back, and cannot then settle them.
+        """A persisted lease is excused only by a second copy that a fault made before it was persisted."""
+        if (persisted_at := self._persisted_at(first)) is not None:
+            return self.second_copy(story, min(persisted_at, second.delivery.at)) is not None
+        # A gateway that stops hands such leases back, and cannot then settle them.
         handed_back = first.result != "ok" and any(
             fault.kind == ROLLING_RESTART
             for fault in self._absent(first.delivery.gateway, first.delivery.at, second.delivery.at)
         )
         return handed_back or self.second_copy(story, second.delivery.at) is not None
+
+    def was_persisted_in_a_fault(self, story: Story, lease: Lease) -> bool:
+        """Whether a fault hit the holder of an open lease, and no overlap of that lease would be excused."""
+        persisted_at, holder = self._persisted_at(lease), lease.delivery.gateway
+        if persisted_at is None:
+            return False
+        stopped = any(fault.kind == ROLLING_RESTART for fault in self._absent(holder, lease.delivery.at, lease.end))
+        hit = persisted_at < lease.end and any(holder in it.disturbed for it in self.during(persisted_at, lease.end))
+        return (stopped or hit) and not self.second_copy(story, min(persisted_at, lease.end))
+
+    def _persisted_at(self, lease: Lease) -> float | None:
+        """By when it is persisted, unless a fault disturbs its holder first. None if it never is."""
+        if not self._persists or lease.delivery.queue == ORDERED:
+            return None
+        at = lease.delivery.at + PERSISTED_WITHIN
+        while ends := [
+            fault.end + PERSISTED_WITHIN
+            for fault in self.during(lease.delivery.at, at)
+            if fault.kind in HINDERING and fault.end + PERSISTED_WITHIN > at
+        ]:
+            at = max(ends)
+        return at
 
     def new_id(self, story: Story) -> bool:
         """Whether a request that was not refused can have missed the home of its key."""

@@ -90,6 +90,19 @@ class Settled(NamedTuple):
     until: float  # For an extension, how long the leases now last at least.
 
 
+class Cancel(NamedTuple):
+    """One request to cancel a scheduled message."""
+
+    at: float
+    gateway: str
+    serial: int
+    outcome: ChangeOutcome
+
+
+class MixedReleases(NamedTuple):
+    """A previous release runs too, so leases may not be persisted."""
+
+
 class Listing(NamedTuple):
     """The oldest dead letters that a gateway listed."""
 
@@ -155,7 +168,21 @@ class Problem(NamedTuple):
     text: str
 
 
-Event = Publish | GaveUp | Delivery | Settling | Settled | Listing | Fault | Leftover | Change | CatalogView | Problem
+Event = (
+    Publish
+    | GaveUp
+    | Cancel
+    | Delivery
+    | Settling
+    | Settled
+    | Listing
+    | Fault
+    | Leftover
+    | Change
+    | CatalogView
+    | MixedReleases
+    | Problem
+)
 
 _EVENTS: dict[str, Any] = {kind.__name__: kind for kind in Event.__args__}
 _ITEMS: dict[str, Any] = {"Publish": Sent, "Delivery": Seen, "Fault": Absence}

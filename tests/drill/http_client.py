@@ -7,7 +7,7 @@ from typing import Any
 import aiohttp
 
 from . import messages
-from .history import Result, Verb, Verdict
+from .history import ChangeOutcome, Result, Verb, Verdict
 from .messages import CONTENT_TYPE, HEADER, NO_ANSWER, Message, Received, Request
 from .settings import CLIENT_SECRET, EXCHANGE, url
 
@@ -61,6 +61,17 @@ class HttpClient:
             messages.verdict(item.get("state", ""), item.get("id", ""), _code(item), item.get("duplicate", False))
             for item in answer.get("results") or [answer] * len(request.messages)
         ]
+
+    async def cancel(self, gateway: str, id: str) -> ChangeOutcome:
+        try:
+            async with self._session.delete(f"{url(gateway)}/v1/messages/{id}") as response:
+                code = _code(await response.json())
+        except aiohttp.ClientConnectorError:
+            return "refused"
+        except FAILURES:
+            return "unknown"
+        # A replica that fails while it runs a forwarded cancel is reported as unavailable.
+        return "done" if not code else "unknown" if code in ("outcome-unknown", "peer-unavailable") else "refused"
 
     async def pull(self, gateway: str, queue: str, max_per_group: int | None) -> list[Received]:
         body = {"max": messages.PULL_MAX, "wait": f"{messages.PULL_WAIT}s", "visibility": f"{messages.VISIBILITY}s"}

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from .history import (
     ACCEPTED,
+    Cancel,
     CatalogView,
     Change,
     Delivery,
@@ -14,6 +15,7 @@ from .history import (
     GaveUp,
     Leftover,
     Listing,
+    MixedReleases,
     Problem,
     Publish,
     Result,
@@ -26,6 +28,7 @@ from .history import (
 
 # Enough to pass a delivery limit of 3.
 MANY_LISTINGS = 5
+CANCELLED = "cancelled"
 LISTED_OFTEN = f"dead letters listed {MANY_LISTINGS} times"
 
 
@@ -60,6 +63,7 @@ class Story:
 
     attempts: list[tuple[Publish, Sent]] = field(default_factory=list)
     leases: list[Lease] = field(default_factory=list)
+    cancels: list[Cancel] = field(default_factory=list)
 
     @property
     def accepted(self) -> bool:
@@ -85,6 +89,7 @@ class Ledger:
         self.changes: list[Change] = []
         self.catalog_views: list[CatalogView] = []
         self.problems: list[str] = []
+        self.has_mixed_releases = False
         self.answers: Counter[str] = Counter()
         self.exercised: Counter[str] = Counter()
         self._leases: dict[int, Lease] = {}
@@ -97,6 +102,11 @@ class Ledger:
         match event:
             case Publish():
                 self._add_publish(event)
+            case Cancel():
+                self.stories[event.serial].cancels.append(event)
+                self.exercised[CANCELLED] += event.outcome == "done"
+            case MixedReleases():
+                self.has_mixed_releases = True
             case Delivery():
                 self.exercised[event.via] += len(event.items)
                 if event.queue.endswith(".dlq"):

@@ -8,7 +8,7 @@ from random import Random
 from time import monotonic
 
 from .grpc_client import GrpcClient
-from .history import ACCEPTED, GaveUp, Problem, Publish, Recorder, Sent, Verdict
+from .history import ACCEPTED, Cancel, GaveUp, Problem, Publish, Recorder, Sent, Verdict
 from .http_client import HttpClient
 from .messages import Message, Request, key_of
 from .network import GATEWAYS
@@ -28,16 +28,22 @@ LONGEST_RUN = 6
 GROUP_PAUSE = 2.5
 RATE_FOR_A_GROUP = 10
 MAX_GROUPS = 40
+# The broker times a message's first wait, of 8 s. A cancel ends within that, so a stepped clock cannot make it late.
+SCHEDULE_AHEAD_MS = 10_000
+CANCEL_WITHIN = 1.5
+SCHEDULE_EVERY = 0.25
 
 
 class Load:
-    def __init__(self, recorder: Recorder, seed: int, rate: float, has_groups: bool) -> None:
+    def __init__(self, recorder: Recorder, seed: int, rate: float, has_one_release: bool) -> None:
         self.accepted = 0
+        self.last_due = 0.0  # Of the messages that it may have cancelled.
+        self._cancels = has_one_release
         self.answers: Counter[tuple[str, str]] = Counter()  # To messages with no key, by gateway and outcome or code.
         self.probes: dict[str, list[tuple[float, float]]] = {name: [] for name in GATEWAYS}  # The confirmed ones.
         self._recorder, self._rate = recorder, rate
         self._random, self._choices = Random(f"{seed} load"), Random(f"{seed} retries")
-        self._groups = range(min(int(rate / RATE_FOR_A_GROUP) + 1, MAX_GROUPS) if has_groups else 0)
+        self._groups = range(min(int(rate / RATE_FOR_A_GROUP) + 1, MAX_GROUPS) if has_one_release else 0)
         self._seed = seed
         self._serials = count()
         self._http, self._grpc = HttpClient(), GrpcClient()
@@ -56,6 +62,7 @@ class Load:
         try:
             async with asyncio.TaskGroup() as self._tasks:
                 self._tasks.create_task(self._probe())
+                self._tasks.create_task(self._schedule())
                 for number in self._groups:
                     self._tasks.create_task(self._publish_group(f"group-{number}"))
                 await self._publish()
@@ -94,6 +101,24 @@ class Load:
             await send(via, random.choice(GATEWAYS), Request(run, 1, random.random() < 0.4))
             if random.random() < 0.5:
                 await asyncio.sleep(random.uniform(0, 2 * GROUP_PAUSE))
+
+    async def _schedule(self) -> None:
+        """Schedules messages, and cancels most of them through any gateway."""
+        random = Random(f"{self._seed} cancels")
+
+        async def schedule_and_cancel(message: Message) -> None:
+            start, request = monotonic(), Request([message], 1, random.random() < 0.3)
+            (verdict,) = await self._send("http publish", random.choice(GATEWAYS), request)
+            self.last_due = monotonic() + SCHEDULE_AHEAD_MS / 1000
+            await asyncio.sleep(random.choice((0, random.uniform(0, CANCEL_WITHIN))))
+            if verdict.id and monotonic() < start + CANCEL_WITHIN:
+                at, gateway = monotonic(), random.choice(GATEWAYS)
+                self._recorder.record(Cancel(at, gateway, message.serial, await self._http.cancel(gateway, verdict.id)))
+
+        while self._cancels and not self._stopping:
+            message = Message(next(self._serials), random.choice((WORK, TRACKED)), "", b"later", "", SCHEDULE_AHEAD_MS)
+            self._tasks.create_task(schedule_and_cancel(message))
+            await asyncio.sleep(SCHEDULE_EVERY)
 
     def _message(self, keyed: bool, respond_async: bool) -> Message:
         random, serial = self._random, next(self._serials)

@@ -8,7 +8,7 @@ from .catalog import ACTIONS
 from .checker import COUNTS, SLOW_RETURNS, UNEXPLAINED_REPEATS, Findings
 from .excuses import ROLLING_RESTART, Excuses
 from .history import Fault
-from .ledger import LISTED_OFTEN, Ledger, Story
+from .ledger import CANCELLED, LISTED_OFTEN, Ledger, Story
 
 # Seconds from the fault's start until every gateway confirms a publish.
 TARGETS = {"broker-kill": 5, "black-hole": 15}
@@ -30,6 +30,8 @@ def failures(ledger: Ledger, findings: Findings, enforce_targets: bool) -> list[
         reasons.append("a rolling restart failed clients that retried with a key")
     if missing := [name for name in MUST_EXERCISE if not ledger.exercised[name]]:
         reasons.append(f"the load never had: {', '.join(missing)}")
+    if not (ledger.exercised[CANCELLED] or ledger.has_mixed_releases):
+        reasons.append("no scheduled message was cancelled")
     if not ledger.faults:
         reasons.append("no fault was injected")
     if enforce_targets:
@@ -50,6 +52,7 @@ def lines(ledger: Ledger, findings: Findings) -> Iterator[str]:
     yield f"Repeats under the same id: {findings.repeats:,}, {findings.counts[UNEXPLAINED_REPEATS]:,} with no fault"
     yield f"Slowest redelivery: {findings.slowest_return:.1f} s; {findings.counts[SLOW_RETURNS]:,} {SLOW_RETURNS}"
     yield f"Messages for which no overlap would have been excused: {findings.undisturbed:,}"
+    yield f"Persisted leases that met a fault at their holder, with no excuse: {findings.persisted_in_faults:,}"
     yield (
         f"Keys sent more than once: {findings.keys_resent:,}, "
         f"{findings.keys_resent_with_no_excuse:,} where no new id would have been excused"
@@ -108,6 +111,7 @@ def _timeline(story: Story, excuses: Excuses, origin: float) -> Iterator[str]:
         )
         for publish, sent in story.attempts
     ]
+    events += [(cancel.at, f"cancel at {cancel.gateway}: {cancel.outcome}") for cancel in story.cancels]
     for lease in story.leases:
         delivery, seen = lease.delivery, lease.seen
         how = f"{delivery.via} of {delivery.queue} at {delivery.gateway}"

@@ -10,7 +10,7 @@ from . import history, http_client
 from .catalog import CatalogLoad
 from .dead_letters import keep_listing, let_consumers_pull
 from .drain import drain
-from .history import Fault, Problem, Recorder
+from .history import Fault, MixedReleases, Problem, Recorder
 from .ledger import Ledger
 from .load import Load
 from .network import ADDRESSES
@@ -42,6 +42,7 @@ async def conduct(options: Options, folder: Path) -> None:
         rig = Rig(folder, options.seed, operator)
         await rig.start(Path(os.environ["CONSIGN"]), options.previous_release, options.policy, options.connection_limit)
         if options.previous_release:
+            recorder.record(MixedReleases())
             say(folder, f"on the previous release: {', '.join(rig.on_previous_release())}")
         catalog = CatalogLoad(list(rig.gateways.values()), operator, recorder, options.seed)
         await catalog.prepare()
@@ -90,5 +91,7 @@ async def _load_and_faults(options: Options, folder: Path, rig: Rig, catalog: Ca
         listing.cancel()
         load.stop()
         catalog.stop()
+    # A cancelled message that is delivered all the same must have the time to arrive.
+    await asyncio.sleep(load.last_due - monotonic())
     if not reached():
         recorder.record(Problem("--messages and --faults were not reached within --limit"))

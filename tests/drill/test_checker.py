@@ -5,16 +5,31 @@ from pathlib import Path
 import pytest
 
 from . import history, report
-from .checker import CORRUPT, GHOSTS, LOST, NEW_IDS, OVERLAPS, SLOW_RETURNS, STUCK, UNEXPLAINED_REPEATS, Findings, check
+from .checker import (
+    CANCELLED_DELIVERED,
+    CORRUPT,
+    GHOSTS,
+    LOST,
+    NEW_IDS,
+    OVERLAPS,
+    SLOW_RETURNS,
+    STUCK,
+    UNEXPLAINED_REPEATS,
+    Findings,
+    check,
+)
 from .excuses import PEER_PARTITION, ROLLING_RESTART, home
 from .history import (
     Absence,
+    Cancel,
+    ChangeOutcome,
     Delivery,
     Event,
     Fault,
     GaveUp,
     Leftover,
     Listing,
+    MixedReleases,
     Outcome,
     Problem,
     Publish,
@@ -26,7 +41,7 @@ from .history import (
     Settling,
     Verb,
 )
-from .ledger import LISTED_OFTEN, MANY_LISTINGS, Ledger
+from .ledger import CANCELLED, LISTED_OFTEN, MANY_LISTINGS, Ledger
 from .network import GATEWAYS
 
 DIGEST = 7
@@ -78,7 +93,7 @@ def findings(*events: Event) -> Findings:
 
 def failures(*events: Event, enforce_targets: bool = False) -> list[str]:
     ledger = Ledger([fault(0, 1), *events])
-    ledger.exercised.update(report.MUST_EXERCISE)
+    ledger.exercised.update([*report.MUST_EXERCISE, CANCELLED])
     return report.failures(ledger, check(ledger), enforce_targets)
 
 
@@ -156,7 +171,7 @@ def test_a_lease_may_follow_one_that_expired_but_not_one_that_was_extended() -> 
     [
         (fault(11.2, 14, disturbed="b"), True),  # At the holder.
         (fault(10.05, 14, disturbed="a"), True),  # At the sender.
-        (fault(11.2, 14, kind=ROLLING_RESTART, absent="b"), True),
+        (fault(11.2, 14, kind=ROLLING_RESTART, absent="b"), False),
         (fault(11.2, 14, kind=ROLLING_RESTART, absent="a"), False),
         (fault(11.2, 14, disturbed="c"), False),
         (fault(11.2, 14, kind="consumer-pause"), False),
@@ -231,7 +246,7 @@ def test_a_late_recovery_fails_the_run_when_targets_are_enforced(kind: str, targ
 
 def test_a_run_that_did_too_little_or_had_a_problem_fails() -> None:
     ledger = Ledger([*SOUND, Problem("it crashed")])
-    problem, idle, calm = report.failures(ledger, check(ledger), False)
+    problem, idle, _, calm = report.failures(ledger, check(ledger), False)
     assert (problem, calm) == ("it crashed", "no fault was injected")
     assert "grpc pull" in idle and "http pull" not in idle
 
@@ -266,3 +281,30 @@ def test_a_dead_letter_may_wait_for_the_drain_but_must_be_there() -> None:
     rejected: list[Event] = [publish(), delivery(), *settle(verb="reject"), Listing(12, "a", ["x"])]
     assert check(Ledger(rejected)).violations == {LOST: 1}
     assert not check(Ledger([*rejected, delivery(2, at=200, queue="work.dlq"), *settle(2, at=201)])).counts
+
+
+@pytest.mark.parametrize(
+    ("causes", "excused"),
+    [
+        ([fault(15, 17, disturbed="b")], False),
+        ([fault(12, 17, disturbed="b")], True),
+        ([fault(12, 14, kind="memory-alarm"), fault(15, 17, disturbed="b")], True),
+        ([fault(12, 14, kind="memory-alarm")], False),
+        ([MixedReleases(), fault(15, 17, disturbed="b")], True),
+        ([MixedReleases(), fault(15, 17, kind=ROLLING_RESTART, absent="b")], True),
+    ],
+)
+def test_no_fault_excuses_an_overlap_once_the_lease_is_persisted(causes: list[Event], excused: bool) -> None:
+    second = [delivery(2, at=15.5), *settle(2, at=15.6), *settle(result="gone", at=15.9)]
+    assert findings(publish(), delivery(), *second, *causes).violations == ({} if excused else {OVERLAPS: 1})
+
+
+@pytest.mark.parametrize(
+    ("outcome", "if_seen", "if_not"),
+    [("done", {CANCELLED_DELIVERED: 1}, {}), ("unknown", {}, {}), ("refused", {}, {LOST: 1})],
+)
+def test_the_answer_to_a_cancel_says_whether_the_message_arrives(
+    outcome: ChangeOutcome, if_seen: dict[str, int], if_not: dict[str, int]
+) -> None:
+    cancel = Cancel(10.5, "a", 0, outcome)
+    assert (findings(*SOUND, cancel).violations, findings(publish(), cancel).violations) == (if_seen, if_not)

@@ -48,6 +48,7 @@ fn let_in(needs: &'static str) -> Vec<&'static str> {
         "list bindings" => vec!["bind", "inspect", "manage", "elsewhere"],
         "list messages" => vec!["inspect", "manage", "elsewhere", "publish"],
         "manage any" => vec!["manage", "elsewhere"],
+        "cancel any" => vec!["manage", "elsewhere", "publish"],
         one => vec![one],
     }
 }
@@ -88,6 +89,7 @@ async fn every_route_needs_its_grant() {
         ("DELETE /v1/messages/{id}", &none, "manage", 200),
         ("POST /v1/messages/{id}/retry", &none, "manage", 409),
         ("POST /v1/messages/retry", &all, "manage any", 200),
+        ("POST /v1/messages/cancel", &all, "cancel any", 200),
         ("GET /v1/queues", &none, "list", 200),
         ("GET /v1/exchanges", &none, "list", 200),
         ("GET /v1/bindings", &none, "list bindings", 200),
@@ -178,6 +180,7 @@ async fn every_rpc_needs_its_grant() {
         (rpc!(CancelMessageRequest { id: id }), "manage", ok),
         (rpc!(RetryMessageRequest { id: id }), "manage", refused),
         (rpc!(RetryMessagesRequest { all: true }), "manage any", ok),
+        (rpc!(CancelMessagesRequest { all: true }), "cancel any", ok),
         (rpc!(ListQueuesRequest {}), "list", ok),
         (rpc!(ListExchangesRequest {}), "list", ok),
         (rpc!(ListBindingsRequest {}), "list bindings", ok),

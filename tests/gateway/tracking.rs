@@ -160,3 +160,40 @@ async fn notes_have_a_consumer_even_while_there_are_none() {
     let list = ["list_consumers", "-s", "-p", url.rsplit('/').next().unwrap(), "queue_name"];
     eventually("it consumes", async || Node::shared().ctl(&list).await.contains("consign.track.")).await;
 }
+
+#[tokio::test]
+async fn a_message_to_an_exchange_is_tracked_in_each_of_its_queues_and_resent_only_where_it_is_missing() {
+    let [exchange, plain, first, second, third] = ["fan", "plain", "first", "second", "third"].map(unique);
+    let mut toml = format!("[[exchanges]]\nname = '{exchange}'\ntype = 'fanout'\n");
+    for (queue, track) in [(&plain, "0s"), (&first, "1h"), (&second, "300ms"), (&third, "300ms")] {
+        toml += &format!("[[queues]]\nname = '{queue}'\ntrack = '{track}'\n");
+        toml += &format!("[[bindings]]\nexchange = '{exchange}'\nqueue = '{queue}'\n");
+    }
+    let setup = Setup::new().toml(&toml);
+    // The other gateway's acks come as reports.
+    let (gateway, other) = (setup.start().await, setup.clone().in_new_folder().start().await);
+    let published =
+        gateway.post(&format!("/v1/exchanges/{exchange}/messages?routing_key=k"), &[], "x").await.expect(201);
+    let id = text(&published["id"]);
+    let settle = async |queue: &str, verb| {
+        let message = other.pull_one(queue, "1m").await;
+        assert_eq!([&message["id"], &message["exchange"], &message["routing_key"]], [id, &exchange, "k"]);
+        other.settle(queue, verb, &[message]).await.expect(200);
+    };
+    settle(&plain, "ack").await;
+    assert_eq!(gateway.message(id).await["awaited_queues"], json!([first, second, third]));
+    for queue in [&second, &third] {
+        gateway.on(queue, "purge", json!({})).await.expect(200);
+    }
+    settle(&first, "ack").await;
+    assert_eq!(gateway.becomes(id, "overdue").await["awaited_queues"], json!([second, third]));
+
+    gateway.json(&format!("/v1/messages/{id}/retry"), json!({})).await.expect(200);
+    settle(&second, "ack").await;
+    settle(&third, "reject").await;
+    gateway.becomes(id, "dead").await;
+    assert_eq!([gateway.depths(&plain).await, gateway.depths(&first).await], [[0; 3]; 2]);
+    gateway.on(&third, "dead/redrive", json!({"all": true})).await.expect(200);
+    settle(&third, "ack").await;
+    gateway.becomes(id, "consumed").await;
+}

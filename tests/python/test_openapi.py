@@ -170,6 +170,7 @@ def test_every_success_and_every_shape_of_problem_conforms(own_gateway):
     call(200, "retryMessage")
     parked()
     call(200, "retryMessages", {"all": True})
+    call(200, "cancelMessages", {"correlation_id": "none"})
     parked()
     call(200, "cancelMessage")
 

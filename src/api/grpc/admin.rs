@@ -12,7 +12,7 @@ use crate::{
     config::Exchange,
     consume::{DeadLetter, Removal},
     error::Result,
-    gateway::{self, BulkLimit, Listing, Paging, QueueFilter, exchange_name},
+    gateway::{self, BulkLimit, Cancelled, Listing, Paging, QueueFilter, Search, exchange_name},
     proto::{
         self,
         v1::{self, *},
@@ -178,19 +178,36 @@ impl v1::admin_service_server::AdminService for Service {
 
     async fn retry_messages(&self, request: Request<RetryMessagesRequest>) -> Reply<RetryMessagesResponse> {
         let (context, RetryMessagesRequest { state, broker, filter, all, max }) = unpack(request);
-        // Protobuf cannot tell an empty list of ids from none. So an empty filter is refused, as `"ids": []` is in
-        // JSON.
-        let all = (all || filter.is_some()).then_some(all);
-        let search = search(broker, state, filter)?;
-        let extent = search.extent(all, nonzero(max));
+        let (search, extent) = selected(broker, state, filter, all, max)?;
         let count = context.retry_messages(search, extent).await?;
         Ok(RetryMessagesResponse { count: count as u64 }.into())
+    }
+
+    async fn cancel_messages(&self, request: Request<CancelMessagesRequest>) -> Reply<CancelMessagesResponse> {
+        let (context, CancelMessagesRequest { state, broker, filter, all, max }) = unpack(request);
+        let (search, extent) = selected(broker, state, filter, all, max)?;
+        let Cancelled { count, too_late } = context.cancel_messages(search, extent).await?;
+        Ok(CancelMessagesResponse { count: count as u64, too_late: too_late as u64 }.into())
     }
 
     async fn cancel_message(&self, request: Request<CancelMessageRequest>) -> Reply<CancelMessageResponse> {
         let (context, CancelMessageRequest { id, broker }) = &unpack(request);
         Ok(CancelMessageResponse { message: Some(context.cancel_message(broker, id).await?.into()) }.into())
     }
+}
+
+fn selected(
+    broker: String,
+    state: String,
+    filter: Option<MessageFilter>,
+    all: bool,
+    max: u32,
+) -> Result<(Search, BulkLimit), Status> {
+    // Protobuf cannot tell an empty list of ids from none. So an empty filter is refused, as `"ids": []` is in JSON.
+    let all = (all || filter.is_some()).then_some(all);
+    let search = search(broker, state, filter)?;
+    let extent = search.extent(all, nonzero(max));
+    Ok((search, extent))
 }
 
 fn paging(max: u32, cursor: &str) -> Paging<'_> {
@@ -215,6 +232,8 @@ fn status_message(status: gateway::Status) -> GetStatusResponse {
         parked: it.parked,
         tracked: it.tracked,
         overdue: it.overdue,
+        scheduled: it.scheduled,
+        cancellations: it.cancellations,
     });
     let alerts = status.alerts.into_iter().map(|it| v1::Alert {
         alert: it.alert.into(),
@@ -239,11 +258,14 @@ fn status_message(status: gateway::Status) -> GetStatusResponse {
         streams: status.streams,
         request_bytes: status.request_bytes,
         leases: status.leases,
+        lease_copies: status.lease_copies,
         journal: Some(v1::JournalStatus {
             bytes: journal.bytes,
             max_bytes: journal.max_bytes,
             spare_bytes: journal.spare_bytes,
             max_spare_bytes: journal.max_spare_bytes,
+            scheduled_bytes: journal.scheduled_bytes,
+            max_scheduled_bytes: journal.max_scheduled_bytes,
             free_bytes: journal.free_bytes,
             min_free_bytes: journal.min_free_bytes,
             keys: journal.keys,

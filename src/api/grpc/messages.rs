@@ -60,6 +60,7 @@ impl From<Status> for v1::MessageStatus {
             overdue_at: time(progress.overdue_at),
             finished_at: time(progress.finished_at),
             size: metadata.body_bytes,
+            awaited_queues: metadata.awaited_queues().map(|queue| queue.name.clone()).collect(),
             broker: metadata.broker,
             queue: metadata.queue.unwrap_or_default(),
             exchange: metadata.exchange.unwrap_or_default(),

@@ -89,6 +89,7 @@ pub fn queue_message(queue @ QueueState { settings, .. }: &QueueState) -> v1::Qu
         exists: queue.exists,
         ready: depth.ready as u64,
         leased: queue.leased as u64,
+        scheduled: queue.scheduled as u64,
         dead: queue.dead as u64,
         consumers: depth.consumers as u64,
         policy: Some(policy_message(&queue.policy)),

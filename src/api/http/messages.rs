@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     error::{Code, Result},
-    gateway::{Paging, RequestContext, Search},
+    gateway::{BulkLimit, Cancelled, Paging, RequestContext, Search},
     journal::{FoundMessage, Status, Time},
     message::MessageId,
 };
@@ -25,7 +25,7 @@ filtered!(
         /// Only this broker, by its name in the config.
         broker: String,
         /// Which to list.
-        #[schemars(extend("enum" = ["pending", "parked", "overdue"]))]
+        #[schemars(extend("enum" = ["pending", "parked", "overdue", "scheduled"]))]
         state: Option<String>,
         /// The most in one page: 100 by default, and up to `limits.batch`.
         #[schemars(range(min = 1))]
@@ -44,13 +44,14 @@ filtered!(
 filtered!(
     /// Give `state`, `ids`, filters or `all`. A message must pass all that are given.
     #[schemars(rename = "MessageSelection")]
-    struct RetryBody {
-        /// `pending`, `parked` or `overdue`; by default the last two.
+    struct SelectionBody {
+        /// `pending`, `parked` or `overdue`; a retry takes the last two by default. A cancel also knows `scheduled`, and
+        /// by default takes every delayed message that is not due.
         #[schemars(example = &"parked")]
         state: Option<String>,
         /// True for every one. It cannot go with `ids` or a filter.
         all: Option<bool>,
-        /// The most to retry.
+        /// The most to act on.
         #[schemars(range(min = 1))]
         max: Option<u32>,
         /// Only those with one of these ids.
@@ -79,7 +80,7 @@ struct GetQuery {
 struct StatusView<'a> {
     /// The gateway's id.
     id: MessageId,
-    /// `pending`, `parked`, `confirmed`, `overdue`, `consumed`, `dead`, `cancelled` or `expired`.
+    /// `pending`, `parked`, `scheduled`, `confirmed`, `overdue`, `consumed`, `dead`, `cancelled` or `expired`.
     state: &'static str,
     /// The broker that it is for.
     broker: &'a str,
@@ -89,6 +90,8 @@ struct StatusView<'a> {
     exchange: Option<&'a str>,
     /// With `exchange`, its routing key.
     routing_key: Option<&'a str>,
+    /// With `exchange`, the tracked queues from which it has yet to be consumed.
+    awaited_queues: Option<Vec<&'a str>>,
     /// The sends that got an outcome.
     attempts: u32,
     /// How often it was sent again from its retained copy.
@@ -140,6 +143,8 @@ impl<'a> From<&'a Status> for StatusView<'a> {
             queue: metadata.queue.as_deref(),
             exchange: metadata.exchange.as_deref(),
             routing_key: metadata.exchange.as_ref().map(|_| metadata.routing_key.as_str()),
+            awaited_queues: (!metadata.tracked_queues.is_empty())
+                .then(|| metadata.awaited_queues().map(|queue| &*queue.name).collect()),
             attempts: progress.attempts,
             resends: progress.resends,
             last_error: progress.last_error.as_deref(),
@@ -176,6 +181,7 @@ impl<'a> From<&'a FoundMessage> for StatusView<'a> {
 
 pub fn operations() -> Vec<Operation> {
     let errors = &[Code::MessageNotFound, Code::PeerUnavailable];
+    let cancel_errors = &[Code::BrokerUnavailable, Code::BrokerRefused, Code::OutcomeUnknown];
     vec![
         Operation::new("GET /v1/messages", "listMessages", list)
             .summary("List messages in the journal", "A search that takes 5 s gives a short page, and a `next`.")
@@ -184,16 +190,26 @@ pub fn operations() -> Vec<Operation> {
         Operation::new("GET /v1/messages/{id}", "getMessage", get)
             .summary(
                 "Find out where a message is",
-                "A record is kept, for `journal.retention`, only if the message had a key, was tracked or was ever \
+                "A record is kept, for `journal.retention`, only if the message had a key, was tracked, was delayed or was ever \
                  pending.",
             )
             .success(200, "Its status, with its headers and body while the journal has them.")
             .errors(errors),
         Operation::new("DELETE /v1/messages/{id}", "cancelMessage", cancel)
-            .summary("Cancel a message", "It must be pending, parked or overdue. Repeating it succeeds.")
+            .summary(
+                "Cancel a message",
+                "It must be scheduled, pending, parked or overdue. A scheduled one is then never delivered. The token that \
+                 published a delayed message may cancel it too. Repeating it succeeds.",
+            )
             .success(200, "Its status.")
             .errors(errors)
+            .errors(cancel_errors)
             .errors(&[Code::MessageInFlight]),
+        Operation::new("POST /v1/messages/cancel", "cancelMessages", cancel_all)
+            .summary("Cancel many messages", "Without a `state`, it takes the delayed messages that are not due.")
+            .success(200, "How many were cancelled, and for how many it was too late.")
+            .errors(cancel_errors)
+            .errors(&[Code::PeerUnavailable]),
         Operation::new("POST /v1/messages/{id}/retry", "retryMessage", retry)
             .summary(
                 "Send a message now",
@@ -231,13 +247,25 @@ async fn retry(context: RequestContext, mut input: Params<EveryBrokerQuery>) -> 
     Ok(Reply::ok(&StatusView::from(&status)))
 }
 
-async fn retry_all(context: RequestContext, input: Params<EveryBrokerQuery, RetryBody>) -> Result<Reply<Count>> {
+fn selected(input: &Params<EveryBrokerQuery, SelectionBody>) -> Result<(Search, BulkLimit)> {
     let (EveryBrokerQuery { broker }, body) = (input.query()?, input.json()?);
-    let (selection, RetryBody { state, all, max, queue, exchange, .. }) = (body.selection(body.ids.clone()), body);
+    let (selection, SelectionBody { state, all, max, queue, exchange, .. }) = (body.selection(body.ids.clone()), body);
     let search = Search { local: false, broker, state, queue, exchange, selection };
     let extent = search.extent(all, max);
-    let count = context.retry_messages(search, extent).await?;
-    Ok(Reply::ok(&Count { count }))
+    Ok((search, extent))
+}
+
+async fn retry_all(context: RequestContext, input: Params<EveryBrokerQuery, SelectionBody>) -> Result<Reply<Count>> {
+    let (search, extent) = selected(&input)?;
+    Ok(Reply::ok(&Count { count: context.retry_messages(search, extent).await? }))
+}
+
+async fn cancel_all(
+    context: RequestContext,
+    input: Params<EveryBrokerQuery, SelectionBody>,
+) -> Result<Reply<Cancelled>> {
+    let (search, extent) = selected(&input)?;
+    Ok(Reply::ok(&context.cancel_messages(search, extent).await?))
 }
 
 async fn cancel(context: RequestContext, mut input: Params<EveryBrokerQuery>) -> Result<Reply<StatusView<'static>>> {

@@ -39,6 +39,18 @@ pub enum Suspicion {
     BreaksConnection,
 }
 
+impl Outcome {
+    pub fn into_result(self) -> Result<(), Error> {
+        match self {
+            Self::Confirmed => Ok(()),
+            Self::Refused(error) | Self::Faulted(error) => Err(error),
+            Self::Unknown { .. } | Self::NotSent => {
+                Err(Code::BrokerUnavailable.with("the broker did not confirm a publish"))
+            }
+        }
+    }
+}
+
 impl Route {
     /// Whether a refusal of it would close the connection.
     pub fn is_unquotable(&self) -> bool {

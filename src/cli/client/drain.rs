@@ -50,13 +50,14 @@ pub struct DrainArgs {
 }
 
 /// What a replica still holds.
-struct Remaining([(&'static str, u64); 5]);
+struct Remaining([(&'static str, u64); 6]);
 
 impl Remaining {
     fn of(status: &Value) -> Self {
         let sum = |state| (state, items(&status["brokers"]).iter().filter_map(|it| it[state].as_u64()).sum());
         let leased = ("leased", status["leases"].as_u64().unwrap_or(0));
-        Self([leased, sum("pending"), sum("tracked"), sum("parked"), sum("overdue")])
+        let copies = ("lease copies", status["lease_copies"].as_u64().unwrap_or(0));
+        Self([leased, copies, sum("pending"), sum("tracked"), sum("parked"), sum("overdue")])
     }
 
     fn kinds(&self) -> impl Iterator<Item = (&'static str, u64)> {
@@ -93,6 +94,12 @@ pub async fn run(DrainArgs { timeout, cancel, json, mut connection }: DrainArgs)
     } else if drained {
         let name = name(&status);
         writeln!(io::stdout(), "{name} is drained; stop it once no client retries its keys (publish.key_window)")?;
+        if let scheduled @ 1.. = items(&status["brokers"]).iter().filter_map(|it| it["scheduled"].as_u64()).sum::<u64>()
+        {
+            note!(
+                "it has {scheduled} scheduled messages; they are delivered without it, but only its journal can list or cancel them"
+            );
+        }
     } else {
         print_table(messages::HEAD, messages.iter().map(messages::row))?;
     }
@@ -174,7 +181,8 @@ fn advice(status: &Value, left: &Remaining) -> String {
     let mut lines = vec![format!("{} is not drained; left: {}", name(status), left.describe())];
     lines.extend(left.kinds().map(|(kind, _)| {
         let remedy = match kind {
-            "leased" => "they end when consumers settle them; if it stops first, the broker delivers them again",
+            "leased" => "they end when consumers settle them; if it leaves for good first, they are delivered again",
+            "lease copies" => "their leases have ended, and each is dropped within 3 minutes",
             "pending" => "they leave when the broker takes them, or by `consign messages cancel`; see `consign status`",
             "tracked" => "the broker has them, and their retained copies leave when they are consumed",
             _ => {

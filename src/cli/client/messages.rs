@@ -20,6 +20,8 @@ use crate::cli::{
 
 /// The states that need an operator come first.
 pub const STATES: [&str; 3] = ["parked", "overdue", "pending"];
+const SCHEDULED: &str = "scheduled";
+const SCHEDULED_HEAD: [&str; 7] = ["ID", "STATE", "BROKER", "DESTINATION", "DUE", "ACCEPTED", "CORRELATION ID"];
 pub const HEAD: [&str; 7] = ["ID", "STATE", "BROKER", "DESTINATION", "ATTEMPTS", "ACCEPTED", "LAST ERROR"];
 
 /// List, show, retry or cancel the messages that the gateway keeps.
@@ -41,7 +43,8 @@ pub struct MessagesArgs {
 
 #[derive(Subcommand)]
 enum Action {
-    /// List the parked, overdue and pending messages, each kind oldest first.
+    /// List the parked, overdue and pending messages, each kind oldest first. `--state scheduled` lists the delayed
+    /// ones that are not due.
     #[command(after_help = "Example:\n  consign messages list --state parked --correlation-id order-17")]
     List {
         /// List at most this many.
@@ -72,14 +75,22 @@ enum Action {
         #[command(flatten)]
         search: Search,
     },
-    /// Give up on messages, so that they are not sent again.
-    #[command(
-        after_help = "Example:\n  consign messages list --state parked --json | jq -r .id | xargs consign messages cancel --yes"
-    )]
+    /// Withdraw scheduled messages, or give up on others so that they are not sent again.
+    ///
+    /// A filter with no --state takes the delayed messages that are not due.
+    #[command(after_help = "Examples:
+  consign messages cancel 01a…
+  consign messages cancel --correlation-id order-17
+  consign messages cancel --state parked --exchange events --yes")]
     Cancel {
         /// The ids that their publishes gave.
-        #[arg(value_name = "ID", required = true, value_parser = parse_name)]
+        #[arg(value_name = "ID", value_parser = parse_name)]
         ids: Vec<String>,
+        /// Every delayed message that is not due.
+        #[arg(long)]
+        all: bool,
+        #[command(flatten)]
+        search: Search,
         /// Do not ask first.
         #[arg(long, short)]
         yes: bool,
@@ -91,7 +102,7 @@ enum Action {
 #[command(next_help_heading = "Filters")]
 struct Search {
     /// Only those in this state.
-    #[arg(long, ignore_case = true, value_parser = PossibleValuesParser::new(STATES))]
+    #[arg(long, ignore_case = true, value_parser = PossibleValuesParser::new(STATES.into_iter().chain([SCHEDULED])))]
     state: Option<String>,
     /// Only those published to this queue.
     #[arg(long, short)]
@@ -114,7 +125,11 @@ pub async fn run(MessagesArgs { action, json, connection }: MessagesArgs) -> Res
                 query
             };
             let queries = search.state.as_deref().map_or_else(|| STATES.map(query).into(), |it| vec![query(it)]);
-            ListPrinter { head: HEAD, row: &row, max, json }.print(&remote, &["messages"], &queries).await
+            let printer = match search.state.as_deref().is_some_and(|state| state.eq_ignore_ascii_case(SCHEDULED)) {
+                true => ListPrinter { head: SCHEDULED_HEAD, row: &scheduled_row, max, json },
+                false => ListPrinter { head: HEAD, row: &row, max, json },
+            };
+            printer.print(&remote, &["messages"], &queries).await
         }
         Action::Show { id } => {
             let message = remote.get(&["messages", &id]).read().await?;
@@ -130,7 +145,24 @@ pub async fn run(MessagesArgs { action, json, connection }: MessagesArgs) -> Res
             let count = counted(answer["count"].as_u64().unwrap_or(0), "message");
             Ok(if json { print_json(&answer) } else { writeln!(io::stdout(), "{count} will be sent again") }?)
         }
-        Action::Cancel { ids, yes } => {
+        Action::Cancel { ids, all, search, yes } if all || ids.is_empty() || json!(search) != json!({}) => {
+            let body = selection(&search, &ids, all)?;
+            confirm(
+                yes,
+                &format!(
+                    "cancel every {} message that matches, for good",
+                    search.state.as_deref().unwrap_or("delayed")
+                ),
+            )?;
+            let answer = remote.post(&["messages", "cancel"], &body).within(SEARCH_TIMEOUT).send().await?;
+            let [count, too_late] = ["count", "too_late"].map(|name| answer[name].as_u64().unwrap_or(0));
+            if json { print_json(&answer) } else { writeln!(io::stdout(), "{} cancelled", counted(count, "message")) }?;
+            match too_late {
+                0 => Ok(()),
+                _ => Err(Failure::Run(format!("it is too late for {} more", counted(too_late, "message")))),
+            }
+        }
+        Action::Cancel { ids, yes, .. } => {
             confirm(yes, &format!("cancel {} for good", counted(ids.len() as u64, "message")))?;
             change_each(&remote, &ids, Method::DELETE, &[], json).await
         }
@@ -170,6 +202,19 @@ pub fn row(message: &Value) -> [String; 7] {
     };
     let (accepted, error) = (short_time(&message["accepted_at"]), brief(&message["last_error"], 80));
     [field("id"), field("state"), field("broker"), destination, field("attempts"), accepted, error]
+}
+
+fn scheduled_row(message: &Value) -> [String; 7] {
+    let [id, state, broker, destination, _, accepted, _] = row(message);
+    [
+        id,
+        state,
+        broker,
+        destination,
+        short_time(&message["deliver_at"]),
+        accepted,
+        brief(&message["correlation_id"], 40),
+    ]
 }
 
 fn show(message: &Value) -> io::Result<()> {

@@ -50,7 +50,18 @@ pub async fn run(QueuesArgs { names, prefix, json, connection }: QueuesArgs) -> 
         let such = if prefix.is_some() { "such " } else { "" };
         note!("the gateway knows of no {such}queue that you may inspect; name one to look it up on the broker");
     }
-    let head = ["QUEUE", "READY", "LEASED", "DEAD", "CONSUMERS", "VISIBILITY", "MAX DELIVERIES", "OLDEST", "PAUSED"];
+    let head = [
+        "QUEUE",
+        "READY",
+        "LEASED",
+        "DEAD",
+        "CONSUMERS",
+        "VISIBILITY",
+        "MAX DELIVERIES",
+        "OLDEST",
+        "PAUSED",
+        "SCHEDULED",
+    ];
     print_table(head, queues.iter().map(row))?;
     if queues.iter().any(|queue| queue["dead_shared"] == true) {
         note!("* includes the letters of other queues that have the same dead-letter queue");
@@ -82,7 +93,7 @@ pub async fn list(remote: &Remote, prefix: Option<&str>) -> Result<Vec<Value>, F
     }
 }
 
-fn row(queue: &Value) -> [String; 9] {
+fn row(queue: &Value) -> [String; 10] {
     let (field, policy) = (|name| plain(&queue[name]), |name| plain(&queue["policy"][name]));
     let count = |name| if queue["uncounted"] == true { "?".into() } else { field(name) };
     let ready = if queue["exists"] == false { "missing".into() } else { count("ready") };
@@ -91,5 +102,16 @@ fn row(queue: &Value) -> [String; 9] {
     let oldest = age.map_or("?".into(), |age| duration::show(age).replace(' ', ""));
     let paused = if queue["paused"] == true { "yes" } else { "no" }.into();
     let (visibility, attempts) = (policy("visibility"), policy("max_deliveries"));
-    [field("name"), ready, field("leased"), dead, count("consumers"), visibility, attempts, oldest, paused]
+    [
+        field("name"),
+        ready,
+        field("leased"),
+        dead,
+        count("consumers"),
+        visibility,
+        attempts,
+        oldest,
+        paused,
+        field("scheduled"),
+    ]
 }

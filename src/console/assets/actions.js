@@ -111,6 +111,9 @@ export const CANCELLING = {
   destructive: true,
 };
 
+/** @type {Action} */
+export const WITHDRAWING = { ...CANCELLING, effect: "No consumer will ever get what you cancel. This cannot be undone." };
+
 /**
  * One message's refusal does not hold up the others.
  * @param {"retry" | "cancel"} change @param {string[]} ids @returns {Promise<Outcome>}

@@ -1,4 +1,4 @@
-// The messages that the gateway holds: parked, overdue and pending.
+// The messages that the gateway holds: parked, overdue and pending. The scheduled ones have a page of their own.
 
 /** @import {Query} from "./api.js" */
 /** @import {Choices} from "./search.js" */

@@ -12,6 +12,7 @@ import { newQueue } from "./new-queue.js";
 import { overview } from "./overview.js";
 import { queue } from "./queue.js";
 import { queues } from "./queues.js";
+import { scheduled } from "./scheduled.js";
 import { send } from "./send.js";
 import { signIn } from "./sign-in.js";
 import { href } from "./widgets.js";
@@ -26,6 +27,7 @@ const VIEWS = [
   { path: "queue", under: "queues", view: queue },
   { path: "new-queue", under: "queues", view: newQueue },
   { path: "dead", title: "Dead letters", view: dead },
+  { path: "scheduled", title: "Scheduled", view: scheduled },
   { path: "journal", title: "Journal", view: journal },
   { path: "message", title: "Message", view: message },
   { path: "send", title: "Send", view: send },

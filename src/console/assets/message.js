@@ -1,7 +1,7 @@
 // One message in the journal: its state, its timeline and its content.
 
 /** @import {Message, Tone, View} from "./types.js" */
-import { CANCELLING, actor, changeEach, retrying } from "./actions.js";
+import { CANCELLING, WITHDRAWING, actor, changeEach, retrying } from "./actions.js";
 import { request, segment } from "./api.js";
 import { body, headers, properties } from "./content.js";
 import { el } from "./dom.js";
@@ -13,6 +13,7 @@ import { button, card, empty, facts, go, heading, href, linkButton, notice, regi
 const STATES = new Map([
   ["pending", ["plain", "Pending", "The gateway keeps it, and sends it by itself."]],
   ["parked", ["warn", "Parked", "Every attempt to send it failed. Mend the cause and retry it, or cancel it."]],
+  ["scheduled", ["plain", "Scheduled", "The broker has it, and it is not due yet."]],
   ["confirmed", ["good", "Confirmed", "The broker took it."]],
   ["overdue", ["warn", "Overdue", "No ack came in time. It may be lost, or still in its queue."]],
   ["consumed", ["good", "Consumed", "A consumer acked it."]],
@@ -26,14 +27,14 @@ const HELD = ["pending", "parked", "overdue"];
 function timeline(message) {
   const { state } = message;
   const [tone, name] = STATES.get(state) ?? ["plain", state];
-  const open = HELD.includes(state) || state === "confirmed";
+  const open = HELD.includes(state) || state === "confirmed" || state === "scheduled";
   /** @type {[string | false | undefined, Tone, string, string?][]} */
   const events = [
     [message.accepted_at, "good", "Accepted into the journal"],
     [message.failed_at, "bad", state === "parked" ? "Failed, and parked" : "Last failure", message.last_error],
     [state === "pending" && message.next_attempt_at, "plain", "Next attempt"],
     [message.confirmed_at, "good", "Confirmed by the broker"],
-    [message.deliver_at, "plain", "Due for delivery"],
+    [state !== "cancelled" && message.deliver_at, "plain", "Due for delivery"],
     [open && message.overdue_at, state === "overdue" ? "warn" : "plain", state === "overdue" ? "Overdue" : "Overdue unless acked"],
     [(open || state === "expired") && message.expires_at, "plain", "End of its time to live"],
     [state !== "confirmed" && message.finished_at, tone, name],
@@ -64,7 +65,7 @@ export function message(params, signal) {
   );
   const about = "Where a message is, and what has happened to it.";
   if (!id) {
-    const kept = "The journal keeps a record of a message that had an idempotency key, was tracked or was ever pending.";
+    const kept = "The journal keeps a record of a message that had an idempotency key, was tracked, was delayed or was ever pending.";
     return [heading("Message", about), lookup, empty("Enter the id that the publisher was given", kept)];
   }
 
@@ -78,11 +79,13 @@ export function message(params, signal) {
         button("Retry", () => act(retrying(state), "this message", () => changeEach("retry", [id])), "primary"),
         button("Cancel", () => act(CANCELLING, "this message", () => changeEach("cancel", [id])), "danger"),
       ],
+      state === "scheduled" && button("Cancel", () => act(WITHDRAWING, "this message", () => changeEach("cancel", [id])), "danger"),
       state === "dead" && linkButton("See the dead letter", href("dead", { queue, broker, by: "id", value: id })),
     ];
     const details = facts([
       ...properties(found),
       ["Broker", broker],
+      ["Not yet consumed from", found.awaited_queues?.join(", ")],
       ["Size", bytes(found.size)],
       ["Attempts", count(found.attempts)],
       ["Resends", found.resends > 0 && count(found.resends)],

@@ -37,6 +37,7 @@ function messages(queue, broker) {
   const list = facts([
     ["Ready", countOf(queue, "ready")],
     ["Leased", count(queue.leased)],
+    ["Scheduled", el("a", { href: href("scheduled", { by: "queue", value: queue.name }) }, count(queue.scheduled))],
     ["Dead", deadCount(queue, broker)],
     ["Oldest age", oldest],
     ["Consumers", countOf(queue, "consumers")],

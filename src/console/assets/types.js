@@ -49,6 +49,7 @@
  * @property {boolean} exists
  * @property {number} ready
  * @property {number} leased
+ * @property {number} scheduled
  * @property {number} dead
  * @property {number} consumers
  * @property {boolean} [uncounted]
@@ -124,6 +125,7 @@
  * @property {string} [next_attempt_at]
  * @property {string} [confirmed_at]
  * @property {string} [overdue_at]
+ * @property {string[]} [awaited_queues]
  * @property {string} [finished_at]
  */
 

@@ -27,11 +27,11 @@ pub enum Denied {
     TooLong(Duration),
 }
 
-struct Lease<T> {
-    item: T,
-    ends: Instant,
+pub struct Lease<T> {
+    pub item: T,
+    pub ends: Instant,
     /// It cannot be extended past this.
-    ceiling: Instant,
+    pub ceiling: Instant,
 }
 
 pub struct Leases<T> {
@@ -79,9 +79,26 @@ impl<T> Leases<T> {
 
     /// Takes back a lease that its caller never heard of.
     pub fn revoke(&mut self, receipt: Receipt) -> Option<T> {
+        self.take(receipt).map(|(_, item)| item)
+    }
+
+    /// Removes a lease, and returns its end and its item.
+    pub fn take(&mut self, receipt: Receipt) -> Option<(Instant, T)> {
         let lease = self.live.remove(&receipt)?;
         self.deadlines.remove(&(lease.ends, receipt));
-        Some(lease.item)
+        Some((lease.ends, lease.item))
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (Receipt, &Lease<T>)> {
+        self.live.iter().map(|(receipt, lease)| (*receipt, lease))
+    }
+
+    /// Makes some leases run out now.
+    pub fn end_where(&mut self, now: Instant, is_over: impl Fn(&T) -> bool) {
+        for (receipt, lease) in self.live.iter_mut().filter(|(_, lease)| is_over(&lease.item)) {
+            self.deadlines.remove(&(mem::replace(&mut lease.ends, now), *receipt));
+            self.deadlines.insert((now, *receipt));
+        }
     }
 
     /// Ends a lease and gives up its item. `None` means that it was already settled this way.

@@ -13,6 +13,7 @@
 //! | [`source`] | Gets deliveries from the broker: count, consume, cancel |
 //! | [`serve`] | Decides how many to fetch for the waiting pulls ([`demand`], [`prefetch`]), and leases them |
 //! | [`settle`] | Ends leases, when they are settled or expire, and has retries copied ([`retry`]) |
+//! | [`persist`] | Has old leases persisted, and then acks their deliveries |
 //!
 //! An [`ordered`] queue has a [`standing`] consumer in place of the source, and a [`window`] in place of the buffer.
 
@@ -21,6 +22,7 @@ mod leases;
 #[cfg(test)]
 mod model;
 mod ordered;
+mod persist;
 mod prefetch;
 mod retry;
 mod serve;
@@ -40,10 +42,10 @@ use std::{
 use jiff::Timestamp;
 use rand::rngs::StdRng;
 
-pub use self::leases::lease_ended_error;
 use self::{
     demand::Demand,
     leases::Leases,
+    persist::Persisting,
     prefetch::PrefetchEstimator,
     serve::Round,
     settle::{Held, Settling},
@@ -51,7 +53,12 @@ use self::{
     standing::Standing,
     window::Window,
 };
-use super::{Leased, Pull, Receipt, SettleResult, Settlement, budget::Budget, subscription::Slots};
+pub use self::{
+    leases::lease_ended_error,
+    persist::OldLease,
+    retry::{Failure, RetryDecision, decide},
+};
+use super::{Leased, Pull, Receipt, SettleResult, Settlement, budget::Budget, persisted::Claim, subscription::Slots};
 use crate::{
     broker::{ConsumerId, Delivery, Outgoing, QueueTraits, Tag},
     config::QueuePolicy,
@@ -97,6 +104,12 @@ pub enum Event {
     PolicyChanged(QueuePolicy),
     /// Whether the gateway is draining. It then gives up an ordered queue, so that another replica can serve it.
     Draining(bool),
+    /// Whether leases may be persisted.
+    MayPersist(bool),
+    /// The gateway is about to stop. [`Engine::has_persisted_all`] says when this is done.
+    PersistAll,
+    /// The receipts of an [`Action::Persist`] whose leases the journal and the broker have taken.
+    Persisted(Vec<Receipt>),
     Shutdown,
 
     ChannelOpened(QueueTraits),
@@ -138,6 +151,14 @@ pub enum Action {
     AbortCopies,
     /// Report finished tracked messages to their journals. It ends in [`Event::Reported`], with these receipts.
     Report(Vec<Completion>, Vec<Receipt>),
+    /// It ends in [`Event::Persisted`], even if the channel is dropped.
+    Persist(Vec<OldLease>),
+    /// The engine has let go of a lease that the last [`Event::Persisted`] named. The others of those have ended.
+    HandOver {
+        receipt: Receipt,
+        ends: Instant,
+        claim: Claim,
+    },
     Record(Stats),
 }
 
@@ -177,6 +198,7 @@ pub struct Settings {
     pub budget: Budget,
     /// `limits.lease`.
     pub longest_lease: Duration,
+    pub persist_after: Duration,
     /// This replica's name, which receipts carry.
     pub replica: Option<Arc<str>>,
 }
@@ -206,6 +228,7 @@ pub struct Engine {
     window: Window,
     leases: Leases<Held>,
     settling: Settling,
+    persisting: Persisting,
     last_request: Instant,
     /// Set by a shutdown: when to stop waiting for copies.
     closing_deadline: Option<Instant>,
@@ -260,6 +283,7 @@ impl Engine {
             window: Window::default(),
             leases: Leases::new(random),
             settling: Settling::default(),
+            persisting: Persisting::default(),
             last_request: now.instant,
             closing_deadline: None,
             stats: Stats::default(),
@@ -288,6 +312,9 @@ impl Engine {
                 self.settings.policy = policy;
             }
             Event::Draining(is_draining) => self.is_draining = is_draining,
+            Event::MayPersist(is_allowed) => self.persisting.is_allowed = is_allowed,
+            Event::PersistAll => self.persist_all(now),
+            Event::Persisted(receipts) => self.persisted(&receipts, now),
             Event::Shutdown => self.shut_down(now),
             Event::ChannelOpened(traits) => {
                 self.channel = match traits.is_ordered {
@@ -334,7 +361,7 @@ impl Engine {
         };
         let closing = self.closing_deadline.filter(|deadline| *deadline > now.instant);
         let deadlines = [self.leases.next_deadline(), self.demand.next_deadline(now.instant), source, closing];
-        deadlines.into_iter().flatten().min()
+        deadlines.into_iter().flatten().chain(self.persisting.next_wake()).min()
     }
 
     pub fn leased(&self) -> usize {
@@ -380,6 +407,7 @@ impl Engine {
         if !self.demand.is_empty() {
             self.last_request = now.instant;
         }
+        self.persist_old_leases(now);
         if self.channel.is_ordered() {
             self.give_up_copies(now);
             self.send_frames(now);

@@ -24,6 +24,7 @@ enum Planted {
     LosesEmptyAnswers,
     HidesGroups,
     HidesDeliveryCounts,
+    BelievesEveryPersist,
 }
 
 /// A message in the broker. Its body is its number, and all its copies have the same.
@@ -66,6 +67,10 @@ struct World {
     /// For a pull, a message that was ready when it came and that nobody has taken since.
     unanswered: HashMap<RequestId, Option<Vec<u8>>>,
     leases: Vec<Lease>,
+    /// The batch of leases that is being persisted, with their bodies.
+    persisting: Vec<(Receipt, Vec<u8>)>,
+    /// Those of the last batch that the journal and the broker have taken.
+    persisted: HashMap<Receipt, Vec<u8>>,
     published: u32,
     /// Acked by a caller, taken by another client, or dead.
     finished: HashSet<Vec<u8>>,
@@ -107,6 +112,7 @@ impl World {
             policy: QueuePolicy { is_ordered, ..QueuePolicy::default() },
             budget: Budget::new(&Limits { leases, window, window_size, ..Limits::default() }),
             longest_lease: Duration::from_secs(60),
+            persist_after: Duration::from_millis(300),
             replica: None,
         };
         Self {
@@ -122,6 +128,8 @@ impl World {
             last_request: 0,
             unanswered: HashMap::new(),
             leases: Vec::new(),
+            persisting: Vec::new(),
+            persisted: HashMap::new(),
             published: 0,
             finished: HashSet::new(),
             repeated: HashSet::new(),
@@ -149,6 +157,11 @@ impl World {
                 32..38 => self.pass_time(1..200),
                 38..46 => self.finish_copy(0.2),
                 46 => self.set_paused(!self.engine.settings.policy.is_paused),
+                47 => {
+                    let may_persist = self.random.random_bool(0.7);
+                    self.feed(Event::MayPersist(may_persist));
+                }
+                48..52 => self.finish_persisting(0.3),
                 _ => self.exchange(),
             }
             if self.random.random_bool(0.7) {
@@ -204,6 +217,7 @@ impl World {
             self.pass_time(150..151);
             for step in 0.. {
                 assert!(step < 5000, "the engine keeps making requests while no time passes");
+                self.finish_persisting(0.0);
                 self.feed(Event::Tick);
                 let Channel { requests, answers, copies, .. } = &self.channel;
                 if requests.is_empty() && answers.is_empty() && copies.is_empty() {
@@ -314,6 +328,18 @@ impl World {
                     self.channel.answers.push_back(Event::Copied { tag, confirmed: true });
                 }
                 Action::Copy(tag, copy) => self.channel.copies.push((tag, *copy)),
+                Action::Persist(leases) => {
+                    self.require(
+                        self.persisting.is_empty() && !self.traits.is_ordered,
+                        "a lease is persisted out of turn",
+                    );
+                    self.persisting = leases.iter().map(|it| (it.receipt, it.delivery.body().to_vec())).collect();
+                }
+                // From here on the message is the journal's, so its delivery may be acked.
+                Action::HandOver { receipt, .. } => {
+                    self.finished.extend(self.persisted.remove(&receipt));
+                    self.leases.retain(|lease| lease.receipt != receipt);
+                }
                 Action::AbortCopies => self.channel.copies.clear(),
                 Action::DropChannel => self.close_channel(),
                 Action::Report(..) | Action::Record(_) => {}
@@ -388,6 +414,17 @@ impl World {
             }
         }
         self.channel.answers.push_back(Event::Copied { tag, confirmed });
+    }
+
+    fn finish_persisting(&mut self, failure_rate: f64) {
+        let batch = mem::take(&mut self.persisting);
+        if !batch.is_empty() {
+            self.persisted = batch.iter().filter(|_| !self.random.random_bool(failure_rate)).cloned().collect();
+            let is_named = |receipt: &Receipt| {
+                self.planted == Planted::BelievesEveryPersist || self.persisted.contains_key(receipt)
+            };
+            self.feed(Event::Persisted(batch.iter().map(|(receipt, _)| *receipt).filter(is_named).collect()));
+        }
     }
 
     /// Moves one frame, in either direction.
@@ -485,6 +522,7 @@ fn each_kind_of_planted_fault_is_caught() {
     for (planted, violation) in [
         (Planted::LeasesAgain, "a message is leased twice"),
         (Planted::BelievesEveryCopy, "a message is acked before its copy is confirmed"),
+        (Planted::BelievesEveryPersist, "a message is acked before its copy is confirmed"),
         (Planted::LosesRequeues, "a message is stranded"),
         (Planted::LosesEmptyAnswers, "a request is never answered"),
         (Planted::HidesGroups, OUT_OF_ORDER),

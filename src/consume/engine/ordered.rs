@@ -187,7 +187,7 @@ impl Engine {
     fn room(&self, available: usize) -> usize {
         let ChannelState::Ordered(standing) = &self.channel else { return 0 };
         let (held, (most, most_bytes)) = (self.window.len(), self.settings.budget.window_limit());
-        let size = standing.largest().unwrap_or(0).max(self.window.bytes().checked_div(held).unwrap_or(usize::MAX));
+        let size = standing.largest().unwrap_or(1).max(self.window.bytes().checked_div(held).unwrap_or(usize::MAX));
         if !self.window.is_recovered() {
             // It must read all that came back, but few new messages, which it might have to drop.
             let fitting = most.div_ceil(4).min(most_bytes / 4 / size);

@@ -203,7 +203,12 @@ impl Engine {
             };
             let (tag, mut message) = (delivery.tag(), delivery.received());
             let (_slot, replica) = (slots.as_mut().and_then(|slots| slots.split(1)), self.settings.replica.clone());
-            let receipt = self.leases.grant(pull.tenant, Held { delivery, arrived_at, charge, _slot }, ends, ceiling);
+            let receipt = self.leases.grant(
+                pull.tenant,
+                Held { delivery, arrived_at, leased_at: now.instant, charge, _slot },
+                ends,
+                ceiling,
+            );
             match self.window.get(tag) {
                 Some(entry) => {
                     message.attempt = entry.history.failed_attempts.saturating_add(1);
@@ -219,12 +224,22 @@ impl Engine {
         let last = last.or_else(|| self.window.entries().next().map(|oldest| oldest.delivery.clone()));
         self.stats.queued_after = self.stats.queued_after.max(last.and_then(|delivery| delivery.queued_after()));
         self.prefetch.served(leased.len(), now.instant);
+        self.note_new_leases(now);
         self.stats.leases += leased.len() as u64;
         Ok(leased)
     }
 
-    /// A lease ends early enough for its copy to be confirmed before the broker's own timeout closes the channel.
     fn longest_lease(&self) -> Duration {
+        if self.persisting.is_allowed && !self.channel.is_ordered() {
+            self.settings.longest_lease
+        } else {
+            self.longest_hold()
+        }
+    }
+
+    /// A lease that is not persisted ends early enough for its copy to be confirmed before the broker's own timeout closes
+    /// the channel.
+    pub(super) fn longest_hold(&self) -> Duration {
         let timeout = self.channel.traits().map_or(Duration::MAX, |traits| traits.consumer_timeout);
         // A message may have spent half of that timeout in the window before it is leased.
         let usable = if self.channel.is_ordered() {

@@ -23,7 +23,7 @@ use crate::{
     config::DeadLetter,
     consume::{Receipt, SettleResult, Settlement, budget::Charge, subscription::Slots},
     error::Code,
-    message::until,
+    message::{QueueName, until},
     tracking::Completion,
 };
 
@@ -37,6 +37,7 @@ const PAUSE_AFTER_FAILED_COPY: Duration = Duration::from_secs(1);
 pub struct Held {
     pub delivery: Arc<Delivery>,
     pub arrived_at: Instant,
+    pub leased_at: Instant,
     pub charge: Charge,
     pub _slot: Option<Slots>,
 }
@@ -89,8 +90,8 @@ impl PendingSettlement {
         (Self { receipt, _charge: Some(charge), ..Self::of(&delivery) }, delivery)
     }
 
-    fn completing(self, delivery: &Delivery, dead: bool) -> Self {
-        Self { completion: Completion::of(delivery, dead), ..self }
+    fn completing(self, delivery: &Delivery, queue: &QueueName, dead: bool) -> Self {
+        Self { completion: Completion::of(delivery.tracked(), Some(queue), dead), ..self }
     }
 }
 
@@ -158,7 +159,7 @@ impl Engine {
             Settlement::Ack | Settlement::Extend { .. } => {
                 self.stats.acks += 1;
                 self.window.begin_ending(ending.tag);
-                self.settling.to_send.push((Frame::Ack, ending.completing(&delivery, false)));
+                self.settling.to_send.push((Frame::Ack, ending.completing(&delivery, &self.settings.queue, false)));
             }
         }
         Ok(None)
@@ -216,7 +217,7 @@ impl Engine {
         };
         self.stats.dead_letters += 1;
         self.window.begin_ending(ending.tag);
-        let ending = ending.completing(delivery, true);
+        let ending = ending.completing(delivery, &self.settings.queue, true);
         match policy.dead_letters_of(&self.settings.queue) {
             _ if policy.dead_letter == DeadLetter::Broker => self.settling.to_send.push((Frame::Reject, ending)),
             Some(dead_letters) => self.copy(ending, delivery.copy(&self.settings.queue).dead(dead_letters, &death)),
@@ -284,16 +285,24 @@ impl Engine {
         failed
     }
 
+    pub(super) fn ack_unleased(&mut self, delivery: &Delivery) {
+        self.settling.to_send.push((Frame::Ack, PendingSettlement::of(delivery)));
+    }
+
     pub(super) fn requeue_over_budget(&mut self, delivery: &Delivery) {
         self.settling.to_send.push((Frame::Requeue, PendingSettlement::of(delivery)));
     }
 
     /// A message that expired in a wait is sent on with no time left, for the queue's own dead-letter exchange to take.
-    /// The broker still gives it to a consumer that is waiting.
+    /// The broker still gives it to a consumer that is waiting. The dead letter of a persisted lease comes this way too.
     pub(super) fn reject_if_expired(&mut self, delivery: &Delivery) -> bool {
-        let is_rejected = self.settings.policy.dead_letter == DeadLetter::Broker && delivery.has_outlived_its_ttl();
+        let is_rejected = self.settings.policy.dead_letter == DeadLetter::Broker
+            && (delivery.has_outlived_its_ttl() || delivery.is_marked_rejected());
         if is_rejected {
-            self.settling.to_send.push((Frame::Reject, PendingSettlement::of(delivery).completing(delivery, true)));
+            self.settling.to_send.push((
+                Frame::Reject,
+                PendingSettlement::of(delivery).completing(delivery, &self.settings.queue, true),
+            ));
         }
         is_rejected
     }
@@ -378,7 +387,7 @@ impl Engine {
         if let requeued @ 1.. = sent.iter().filter(|(frame, _)| *frame == Frame::Requeue).count() {
             self.with_source(|source| source.note_requeued(requeued, now.instant));
         }
-        let completions: Vec<_> = sent.iter().filter_map(|(_, ending)| ending.completion).collect();
+        let completions: Vec<_> = sent.iter().filter_map(|(_, ending)| ending.completion.clone()).collect();
         let receipts = sent.iter().filter_map(|(_, ending)| ending.receipt).collect();
         if completions.is_empty() {
             self.answer_settles(receipts, &Ok(None));

@@ -15,6 +15,7 @@ use super::{BulkLimit, Candidate, RequestContext, Search, ownership::PullFrame, 
 use crate::{
     consume::Settlement,
     error::{Code, Error, Result},
+    message::MessageId,
     peer::{
         CallError, Peer,
         wire::{self, Lane},
@@ -97,6 +98,19 @@ pub(super) enum Call {
         broker: String,
         queue: String,
     },
+    CancelAll {
+        search: Search,
+        extent: BulkLimit,
+    },
+    Scheduled {
+        broker: String,
+        queue: Option<String>,
+    },
+    Lease {
+        broker: String,
+        origin: MessageId,
+        id: MessageId,
+    },
 }
 
 impl Call {
@@ -106,13 +120,17 @@ impl Call {
             Self::Publish { timeout, .. } => return *timeout + Duration::from_secs(2),
             // It may have to announce a pending group before it answers.
             Self::PublishGroups { timeout, .. } => return *timeout + Duration::from_secs(6),
-            Self::Holds { .. } | Self::Leased { .. } | Self::Emptied { .. } => 2,
+            Self::Holds { .. }
+            | Self::Leased { .. }
+            | Self::Emptied { .. }
+            | Self::Scheduled { .. }
+            | Self::Lease { .. } => 2,
             Self::CatalogChanged { .. } | Self::AgeBounds { .. } | Self::PendingGroups { .. } | Self::Window { .. } => {
                 2
             }
             Self::Find { .. } | Self::Retry { .. } | Self::Cancel { .. } | Self::List { .. } => 10,
             Self::Settle { .. } | Self::Pull { .. } => 30,
-            Self::RetryAll { .. } => 600,
+            Self::RetryAll { .. } | Self::CancelAll { .. } => 600,
         })
     }
 }

@@ -7,7 +7,7 @@ use serde_with::{base64::Base64, serde_as, skip_serializing_none};
 
 use crate::{
     journal::{
-        Metadata, Progress, State, Status, Time,
+        Lease, Metadata, Progress, State, Status, Time, TrackedQueue,
         content::{Content, ExportedContent},
     },
     message::MessageId,
@@ -66,6 +66,8 @@ struct MetadataFields {
     track_ms: Option<u64>,
     max_resends: u32,
     group: Option<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    tracked_queues: Vec<TrackedQueue>,
 }
 
 #[skip_serializing_none]
@@ -84,6 +86,8 @@ struct ProgressFields {
     finished_at: Option<Time>,
     key_until: Option<Time>,
     forget_at: Option<Time>,
+    cancellation_until: Option<Time>,
+    lease: Option<Lease>,
 }
 
 impl Line {

@@ -115,7 +115,7 @@ struct Reader {
     disk: SalvageReader,
     totals: Option<Totals>,
     inspection: Inspection,
-    _lock: Folder,
+    folder: Folder,
 }
 
 impl Reader {
@@ -130,7 +130,7 @@ impl Reader {
         {
             inspection.fault(error.to_string());
         }
-        Ok(Self { disk, totals: totals.ok().flatten(), inspection, _lock: folder })
+        Ok(Self { disk, totals: totals.ok().flatten(), inspection, folder })
     }
 
     /// An inner error from `visit` is a fault of that message; an outer one ends the walk.
@@ -139,10 +139,10 @@ impl Reader {
         on_progress: OnProgress,
         mut visit: impl FnMut(&mut SalvageReader, &Status) -> io::Result<io::Result<()>>,
     ) -> io::Result<Inspection> {
-        let Self { mut disk, totals, mut inspection, _lock } = self;
+        let Self { mut disk, totals, mut inspection, folder } = self;
         let (mut seen, mut groups) = (Totals::default(), BTreeMap::new());
         let total = totals.as_ref().map(Totals::records);
-        for tree in Tree::STATUS_TREES {
+        for tree in Tree::STATUS_TREES.into_iter().filter(|tree| tree.since_version() <= folder.version) {
             let gaps = disk.each(tree, &mut |disk, key, value| {
                 let status = match decode_status(key, value) {
                     Ok(status) => status,

@@ -23,12 +23,15 @@ use crate::{
 impl<D: Disk> Writer<D> {
     pub(super) fn append(&mut self, append: Append, now: Timestamp) -> io::Result<Vec<Result<Entry>>> {
         let (mut wanted, mut grouped, mut owner) = (TokenUsage::default(), 0, "");
-        for AppendItem { key, new } in &append.items {
+        for AppendItem { key, new, .. } in &append.items {
             if let Ok((metadata, _)) = new.as_deref()
                 && key.and_then(|(key, _)| self.store.id_by_key(key)).is_none()
             {
                 *if metadata.track_ms.is_some() { &mut wanted.retained_bytes } else { &mut wanted.message_bytes } +=
                     u64::from(metadata.weight);
+                if metadata.deliver_at.is_some() && metadata.track_ms.is_none() {
+                    wanted.scheduled_bytes += u64::from(metadata.weight);
+                }
                 wanted.keys += u64::from(key.is_some());
                 grouped += u64::from(metadata.group.is_some());
                 owner = &metadata.owner;
@@ -38,7 +41,7 @@ impl<D: Disk> Writer<D> {
             self.check_room(wanted, grouped).and_then(|()| self.check_share(owner, append.tenant, wanted)).err();
 
         let mut entries = Vec::with_capacity(append.items.len());
-        for AppendItem { key, new } in append.items {
+        for AppendItem { key, new, lease } in append.items {
             if let Some((key, fingerprint)) = key
                 && let Some(id) = self.store.id_by_key(key)
             {
@@ -51,7 +54,9 @@ impl<D: Disk> Writer<D> {
                 Ok((metadata, message)) => {
                     let id = self.store.next_id(now);
                     self.appended += u64::from(metadata.weight);
-                    let status = Status { id, metadata, progress: Progress::default() };
+                    let state = if lease.is_some() { State::Leased } else { State::Pending };
+                    let progress = Progress { state, lease: lease.map(|lease| *lease), ..Progress::default() };
+                    let status = Status { id, metadata, progress };
                     let is_blocked = self.store.groups.has_unsent(&status.metadata);
                     self.store.add(status, Some(Content::of(&message)))?;
                     let waiter = append.wait.then(|| self.slots.entry(id).or_insert(OutcomeSlot::new(true)).join());
@@ -91,6 +96,13 @@ impl<D: Disk> Writer<D> {
             (held.keys, wanted.keys, limits.max_keys, "limits.keys", Code::Overloaded),
             (held.message_bytes, wanted.message_bytes, limits.max_size.0, "journal.max_size", Code::JournalFull),
             (held.retained_bytes, wanted.retained_bytes, limits.spare_size.0, "journal.spare_size", Code::JournalFull),
+            (
+                held.scheduled_bytes,
+                wanted.scheduled_bytes,
+                limits.scheduled_size.0,
+                "journal.scheduled_size",
+                Code::JournalFull,
+            ),
         ] {
             if held > 0 && wanted > 0 && held + wanted > tenant.part_of(limit) {
                 let share = tenant.share;
@@ -123,6 +135,11 @@ impl<D: Disk> Writer<D> {
             Some(format!("the journal would pass its limit of {} (journal.max_size)", limits.max_size))
         } else if passes(totals.retained_bytes, wanted.retained_bytes, limits.spare_size.as_u64()) {
             Some(format!("tracked messages would pass their limit of {} (journal.spare_size)", limits.spare_size))
+        } else if passes(totals.scheduled_bytes, wanted.scheduled_bytes, limits.scheduled_size.as_u64()) {
+            Some(format!(
+                "scheduled messages would pass their limit of {} (journal.scheduled_size)",
+                limits.scheduled_size
+            ))
         } else if incoming == 0 {
             return Ok(());
         } else if self.space.free < self.space.min_free.saturating_add(2 * (self.appended + incoming)) {

@@ -158,7 +158,7 @@ impl<D: Disk> Writer<D> {
             let can_be_overtaken = old.metadata.group.is_some() && self.limits.has_replicas;
             if *change != Change::Confirmed || old.metadata.idempotency_key.is_some() || can_be_overtaken {
                 self.answer(move || _ = slot.resolve(outcome));
-            } else if slot.resolve(outcome) && old.metadata.track_ms.is_none() {
+            } else if slot.resolve(outcome) && new.as_ref().is_some_and(|new| !new.is_held()) {
                 new = None;
             }
         }
@@ -254,8 +254,11 @@ impl<D: Disk> Writer<D> {
 fn outcome_of(status: &Status) -> JournalOutcome {
     match status.state() {
         State::Parked => JournalOutcome::Reached(State::Parked, status.progress.last_error.clone()),
+        State::Scheduled => JournalOutcome::Reached(State::Confirmed, None),
         // Only the retained copy was cancelled or expired. The broker has the message and may still deliver it.
-        State::Cancelled | State::Expired if status.progress.confirmed_at.is_some() => {
+        State::Cancelled | State::Expired
+            if status.progress.confirmed_at.is_some() && !status.is_cancelled_in_time() =>
+        {
             JournalOutcome::Reached(State::Confirmed, None)
         }
         state => JournalOutcome::Reached(state, None),

@@ -53,6 +53,7 @@ impl<D: Disk> Writer<D> {
                 incidents: self.incidents.clone(),
                 behind_parked: self.store.groups.behind_parked(),
             }),
+            Read::Scheduled { broker, queue, done } => done(self.store.scheduled.of(&broker, queue.as_deref())),
             Read::UnsentBuckets(done) => done(self.store.groups.buckets()),
         }
         Ok(())
@@ -65,7 +66,9 @@ impl<D: Disk> Writer<D> {
     fn with_message(&mut self, status: Status, whole: bool) -> io::Result<FoundMessage> {
         let mut content = status.is_held().then(|| read_content(&mut self.store.disk, &status, whole)).transpose()?;
         content.iter_mut().filter(|_| !whole).for_each(|content| content.body = Default::default());
-        Ok(FoundMessage { message: content.map(|content| content.into_message(&status.metadata)).transpose()?, status })
+        let mut message = content.map(|content| content.into_message(&status.metadata)).transpose()?;
+        message.iter_mut().for_each(|message| message.is_retained_copy = status.progress.resends > 0);
+        Ok(FoundMessage { message, status })
     }
 
     fn list(&mut self, state: State, first: MessageId) -> io::Result<Page<FoundMessage>> {
@@ -74,6 +77,9 @@ impl<D: Disk> Writer<D> {
         let trees: &[Tree] = match state {
             State::Pending => &[Tree::Untried, Tree::Retrying],
             State::Parked => &[Tree::Parked],
+            State::Scheduled => &[Tree::Scheduled],
+            State::Cancelled => &[Tree::Cancelled],
+            State::Leased => &[Tree::Leases],
             _ => &[Tree::Overdue],
         };
         let (mut statuses, mut next) = (Vec::new(), None);

@@ -86,3 +86,17 @@ async fn dead_letters_are_listed_as_text_and_go_only_when_asked() {
     assert_eq!(dead("discard", "--all --yes").ok().await, "2 dead letters discarded\n");
     gateway.reaches(&queue, [1, 0, 0]).await;
 }
+
+#[tokio::test]
+async fn scheduled_messages_are_listed_and_cancelled_by_filter() {
+    let (gateway, queue) = with_queue("").await;
+    for correlation_id in ["order-17", "order-18"] {
+        let path = format!("/v1/queues/{queue}/messages?delay=7d&correlation_id={correlation_id}");
+        gateway.post(&path, &[], "x").await.expect(201);
+    }
+    assert_eq!(cli(&gateway, "messages cancel --correlation-id order-17 --yes").ok().await, "1 message cancelled\n");
+    cli(&gateway, "messages cancel --yes").exits(2, "").await;
+    let listed = cli(&gateway, "messages list --state Scheduled").ok().await;
+    assert!(listed.contains("DUE") && listed.contains("order-18") && !listed.contains("order-17"), "{listed}");
+    assert_eq!(words(&cli(&gateway, &format!("queues {queue}")).ok().await).last(), Some(&"1"));
+}

@@ -97,6 +97,11 @@ impl Setup {
         setup.journal_in(&journal)
     }
 
+    /// The default broker's.
+    pub fn url(&self) -> String {
+        self.variables.iter().rfind(|(name, _)| name.ends_with("DEFAULT__URLS")).unwrap().1.clone()
+    }
+
     pub fn journal(&self) -> PathBuf {
         self.dir.path().join("journal")
     }

@@ -34,6 +34,8 @@ pub struct QueueView<'a> {
     uncounted: Option<bool>,
     /// Messages that are leased through the gateway.
     leased: usize,
+    /// Delayed messages that were published to it, and are not due yet.
+    scheduled: usize,
     /// Its dead letters.
     dead: usize,
     /// True if `dead` includes the letters of other queues that have the same dead-letter queue.
@@ -164,6 +166,7 @@ impl<'a> From<&'a QueueState> for QueueView<'a> {
             ready: depth.ready,
             uncounted: queue.depth.is_none().then_some(true),
             leased: queue.leased,
+            scheduled: queue.scheduled,
             dead: queue.dead,
             dead_shared: queue.is_dead_shared.then_some(true),
             consumers: depth.consumers,

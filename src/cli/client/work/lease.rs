@@ -14,6 +14,9 @@ use crate::{
 /// An extension takes time to reach the gateway, and must not pass the lease's limit when it does.
 const MARGIN: Duration = Duration::from_millis(500);
 
+/// A persisted lease does not end while its holder is away for up to this long, by default.
+const HOLDER_AWAY: Duration = Duration::from_secs(60);
+
 pub struct Lease<'a> {
     remote: &'a Remote,
     queue: &'a str,
@@ -60,12 +63,16 @@ impl<'a> Lease<'a> {
         }
     }
 
-    /// Settles the message, and retries for as long as the lease lasts.
+    /// Settles the message, and retries for as long as the lease may last.
     pub async fn settle(self, verb: &str, reason: Option<&str>) -> Result<(), RequestError> {
         let mut body = json!({ "receipts": [self.receipt] });
         if let Some(reason) = reason {
             body["reason"] = reason.into();
         }
-        self.remote.post(&["queues", self.queue, verb], &body).send_with_retries(self.ends).await.map(drop)
+        self.remote
+            .post(&["queues", self.queue, verb], &body)
+            .send_with_retries(self.ends + HOLDER_AWAY)
+            .await
+            .map(drop)
     }
 }

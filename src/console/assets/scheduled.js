@@ -1,0 +1,62 @@
+// The delayed messages that are not due yet, and cancelling them.
+
+/** @import {Action} from "./actions.js" */
+/** @import {Choices} from "./search.js" */
+/** @import {Message, Page, View} from "./types.js" */
+/** @import {Column} from "./widgets.js" */
+import { WITHDRAWING, actor, changeEach } from "./actions.js";
+import { request } from "./api.js";
+import { destination } from "./content.js";
+import { el } from "./dom.js";
+import { cut, moment, plural } from "./format.js";
+import { listing, pager } from "./listing.js";
+import { PROPERTIES, filtersOf, scopeOf, search } from "./search.js";
+import { button, empty, heading, href, region } from "./widgets.js";
+
+/** @type {Choices} */
+const CHOICES = [...PROPERTIES, ["queue", "Queue"], ["exchange", "Exchange"]];
+
+/** @type {Column<Message>[]} */
+const COLUMNS = [
+  { title: "Message", kind: "id mono", cell: ({ id }) => el("a", { href: href("message", { id }) }, id) },
+  { title: "Due", kind: "time", cell: (it) => it.deliver_at && moment(it.deliver_at) },
+  { title: "Sent to", kind: "text", cell: (it) => [destination(it), it.broker !== "default" && ` on ${it.broker}`] },
+  { title: "Correlation id", kind: "text", cell: (it) => cut(it.correlation_id ?? "", 80) },
+  { title: "Accepted", kind: "time", cell: (it) => moment(it.accepted_at) },
+];
+
+/** @type {View} */
+export function scheduled(params, signal) {
+  const { broker, cursor } = Object.fromEntries(params);
+  const filters = { ...filtersOf(params, CHOICES), state: "scheduled" };
+  const filtered = Object.keys(filters).length > 1;
+  /** @type {Action} */
+  const cancel = { ...WITHDRAWING, scope: scopeOf(params, CHOICES, { Broker: broker }) };
+  const list = region(signal, load);
+  const { element: outcome, act } = actor(signal, list.reload);
+
+  const cancelAll = () =>
+    act({ ...cancel, effect: `This covers every page. ${cancel.effect}` }, "all matching messages", async () => {
+      /** @type {{count: number, too_late: number}} */
+      const { count, too_late: late } = await request("POST", "/v1/messages/cancel", { query: { broker }, body: filters });
+      return late ? { count, title: `Cancelled ${plural(count, "message")}; too late for ${late} more` } : { count };
+    });
+
+  /** @param {AbortSignal} signal */
+  async function load(signal) {
+    /** @type {Page<Message>} */
+    const page = await request("GET", "/v1/messages", { query: { ...filters, broker, cursor }, signal });
+    const run = (/** @type {string[]} */ ids) => act(cancel, plural(ids.length, "scheduled message"), () => changeEach("cancel", ids));
+    const forAll = filtered && Boolean(page.next || cursor) && button("Cancel all matching", cancelAll, "danger");
+    const none = page.next
+      ? empty("None found so far", "The search goes on with the next page.")
+      : filtered
+        ? empty("No scheduled message matches", "A search needs the whole value, exactly.")
+        : empty("No scheduled messages", "This covers the destinations that the token may inspect, and its own messages.");
+    const shown = page.messages.length ? listing(page, { columns: COLUMNS, actions: [{ ...cancel, run }], forAll }) : none;
+    return [shown, pager("scheduled", params, page)];
+  }
+
+  const { bar, results, refresh } = search("scheduled", params, CHOICES, [], list);
+  return [heading("Scheduled", "Delayed messages that are not due yet.", button("Refresh", refresh)), bar, outcome, results];
+}

@@ -1,0 +1,151 @@
+//! Cancelling messages that wait in the broker.
+//!
+//! Every gateway looks for a cancellation each time that it forwards a delayed message. So a cancellation is needed only
+//! until the message has left the wait queue that it is in. Two notes then remove it. The first is due at that time, and
+//! sends the second, which is due `publish.key_window` later. The second thus enters `consign.due` behind the message,
+//! however long the gateways were away.
+
+use std::{sync::Arc, time::Duration};
+
+use futures_util::{StreamExt, TryStreamExt, stream};
+use jiff::Timestamp;
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep};
+
+use crate::{
+    broker::{Broker, LONGEST_WAIT, LinkState, Note, Outgoing},
+    config::Publish,
+    error::{Code, Error, Result},
+    forward::{self, OnFailure},
+    journal::{Journal, State},
+    message::{MessageId, later},
+};
+
+const CONCURRENT_BINDS: usize = 8;
+
+pub struct Cancellations {
+    broker: Arc<Broker>,
+    margin: Duration,
+    /// Set while the broker forbids probes: until when that is taken for granted.
+    forbidden_until: tokio::sync::Mutex<Option<Instant>>,
+    /// Set while nothing can be sent to the broker: since when.
+    offline_since: Mutex<Option<Timestamp>>,
+}
+
+impl Cancellations {
+    pub fn new(broker: Arc<Broker>, settings: Publish) -> Self {
+        let (margin, offline_since) = (settings.cancel_margin, Mutex::new(Some(Timestamp::now())));
+        Self { broker, margin, forbidden_until: Default::default(), offline_since }
+    }
+
+    /// Whether a cancellation that the broker has now is in time for a message that is due then.
+    pub fn is_in_time(&self, due: Timestamp) -> bool {
+        later(Timestamp::now(), self.margin) < due
+    }
+
+    /// Whether a message that was accepted then is sure not to have reached the broker.
+    pub fn was_never_sent(&self, accepted_at: Timestamp) -> bool {
+        let is_down = matches!(*self.broker.publishing().borrow(), LinkState::Starting | LinkState::Down(_));
+        is_down && self.offline_since.lock().is_some_and(|since| since < accepted_at)
+    }
+
+    /// Returns the time until which the broker must keep the cancellation.
+    pub async fn add(&self, id: MessageId, due: Timestamp) -> Result<Timestamp> {
+        let until = due.min(later(Timestamp::now(), LONGEST_WAIT));
+        // The note goes first, so that no cancellation stays for ever.
+        let prepare = async {
+            self.broker.is_cancelled(id).await?;
+            let note = Outgoing::note(Note::Passed, id).not_before(until, Timestamp::now());
+            forward::send(self.broker.clone(), note, OnFailure::Report).await.into_result()
+        };
+        self.broker.while_publishing(prepare).await.map_err(|error| match error.code {
+            Code::Forbidden => error.at("cancelling needs the broker's write permission on consign\\..*"),
+            _ => error,
+        })?;
+        self.broker.add_cancellation(id).await.map_err(|error| match error.code {
+            Code::Forbidden => error,
+            _ => may_be_cancelled(&error.detail),
+        })?;
+        if self.is_in_time(due) { Ok(until) } else { Err(may_be_cancelled("it became due meanwhile")) }
+    }
+
+    /// A gateway whose user may not probe cannot cancel either. It goes by the broker's refusal for half of the margin,
+    /// which no cancellation can be too late for.
+    pub(super) async fn has(&self, id: MessageId) -> Result<bool> {
+        let began = Instant::now();
+        let turn = Some(self.forbidden_until.lock().await).filter(|until| until.is_some());
+        if turn.as_ref().is_some_and(|until| **until > Some(Instant::now())) {
+            return Ok(false);
+        }
+        let answer = self.broker.is_cancelled(id).await;
+        let is_forbidden = matches!(answer, Err(Error { code: Code::Forbidden, .. }));
+        let until = is_forbidden.then(|| began + self.margin / 2);
+        match turn {
+            Some(mut turn) => *turn = until,
+            None if is_forbidden => *self.forbidden_until.lock().await = until,
+            None => {}
+        }
+        if is_forbidden { Ok(false) } else { answer }
+    }
+
+    /// Watches the link, and restores this journal's cancellations if the broker loses them. It never returns.
+    pub async fn keep_up(&self, journal: &Journal, interval: Duration) {
+        let watch_link = async {
+            let mut link = self.broker.publishing();
+            loop {
+                let is_down = matches!(*link.borrow_and_update(), LinkState::Starting | LinkState::Down(_));
+                let since = self.offline_since.lock().unwrap_or_else(Timestamp::now);
+                *self.offline_since.lock() = is_down.then_some(since);
+                if link.changed().await.is_err() {
+                    return;
+                }
+            }
+        };
+        let restore = async {
+            let (mut is_marked, mut is_whole) = (false, true);
+            loop {
+                sleep(interval).await;
+                if let Err(error) = self.restore(journal, &mut is_marked, &mut is_whole).await {
+                    tracing::debug!(%error, "the cancellations could not be checked");
+                }
+            }
+        };
+        tokio::join!(watch_link, restore);
+    }
+
+    /// The journal's own id is bound beside its cancellations. When that binding is missing, they may be too.
+    async fn restore(&self, journal: &Journal, is_marked: &mut bool, is_whole: &mut bool) -> Result<()> {
+        let (marker, name) = (journal.origins()[0], &**self.broker.name());
+        if journal.usage().await?.totals.brokers.get(name).is_none_or(|counts| counts.cancellations == 0) {
+            if *is_marked {
+                self.broker.remove_cancellation(marker).await?;
+            }
+            *is_marked = false;
+            return Ok(());
+        }
+        if !self.broker.is_cancelled(marker).await? {
+            if *is_marked {
+                self.broker.note_deleted("the record of cancelled messages".into());
+            }
+            *is_whole = false;
+            self.broker.add_cancellation(marker).await?;
+        }
+        *is_marked = true;
+        let mut next = Some(MessageId::MIN).filter(|_| !*is_whole);
+        while let Some(first) = next {
+            let page = journal.list(State::Cancelled, first).await?;
+            let ids = page.items.iter().map(|it| &it.status).filter(|it| it.metadata.broker == name).map(|it| it.id);
+            let ids = stream::iter(ids.collect::<Vec<_>>()).map(Ok);
+            ids.try_for_each_concurrent(CONCURRENT_BINDS, |id| self.broker.add_cancellation(id)).await?;
+            next = page.next;
+        }
+        *is_whole = true;
+        Ok(())
+    }
+}
+
+/// The error of a cancel that failed after the broker may have taken the cancellation.
+pub fn may_be_cancelled(cause: &str) -> Error {
+    let detail = format!("the message may or may not be delivered, unless a repeat of this succeeds: {cause}");
+    Error { retryable: true, ..Code::OutcomeUnknown.with(detail) }
+}
