@@ -121,8 +121,8 @@ impl<T> Forwarder<T> {
 }
 
 /// Sends one copy, for an owner that bounds their number by itself.
-pub async fn send(broker: Arc<Broker>, copy: Outgoing, on_failure: OnFailure) -> Outcome {
-    Job { copy, pause: Duration::ZERO, give_up_at: Instant::now() + KEEP_TRYING }.run(broker, on_failure).await
+pub fn send(broker: Arc<Broker>, copy: Outgoing, on_failure: OnFailure) -> BoxFuture<'static, Outcome> {
+    Job { copy, pause: Duration::ZERO, give_up_at: Instant::now() + KEEP_TRYING }.run(broker, on_failure).boxed()
 }
 
 impl Job {
