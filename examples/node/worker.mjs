@@ -71,7 +71,8 @@ async function call(queue, verb, fields, timeoutMs = VISIBILITY_MS / 4) {
  * @param {string} [reason]
  */
 async function settle(queue, verb, receipt, reason) {
-  const deadline = performance.now() + VISIBILITY_MS;
+  // A lease goes on while its gateway restarts.
+  const deadline = performance.now() + VISIBILITY_MS + 60_000;
   for (;;) {
     const answer = await call(queue, verb, { receipts: [receipt], reason });
     if (!answer.retryable || performance.now() > deadline) return;

@@ -54,7 +54,7 @@ def is_transient(error: grpc.aio.AioRpcError) -> bool:
 
 async def call(method: Any, request: object) -> bool:
     """Says whether it took effect. Repeating a settle is safe. So is giving up: the message then comes again."""
-    deadline = time.monotonic() + VISIBILITY
+    deadline = time.monotonic() + VISIBILITY + 60  # A lease goes on while its gateway restarts.
     while True:
         try:
             await method(request, metadata=METADATA, timeout=VISIBILITY / 4)

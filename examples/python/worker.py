@@ -72,7 +72,7 @@ def keep_leased(queue: str, receipt: str, done: threading.Event) -> None:
 
 def settle(queue: str, verb: str, receipt: str, **fields: str) -> None:
     """Repeating a settle is safe. So is giving up, or `lease-expired`: the message then comes again."""
-    deadline = time.monotonic() + VISIBILITY
+    deadline = time.monotonic() + VISIBILITY + 60  # A lease goes on while its gateway restarts.
     while True:
         answer, pause = call(queue, verb, {"receipts": [receipt], **fields}, VISIBILITY / 4)
         if not answer.get("retryable") or time.monotonic() > deadline:

@@ -49,7 +49,7 @@ keep_leased() {
 
 # settle VERB RECEIPT [REASON]. Repeating it is safe. So is giving up, or `lease-expired`: the message then comes again.
 settle() {
-    local deadline=$((SECONDS + visibility)) fields
+    local deadline=$((SECONDS + visibility + 60)) fields # A lease goes on while its gateway restarts.
     fields=$(jq -n --argjson receipt "$2" --arg reason "${3:-}" '{receipts: [$receipt]} + if $reason == "" then {} else {$reason} end')
     while call "$1" "$fields" "$quarter" && is .retryable && ((SECONDS <= deadline)); do sleep "$pause"; done
 }

@@ -4,15 +4,19 @@
 //! AMQP cannot read a binding, so a probe is published with that key: the broker returns it unless the message is
 //! cancelled. The bindings lead to the shortest wait queue, which is replicated and is kept from expiring.
 
+use jiff::Timestamp;
+
 use super::{Broker, Note, Outcome, Outgoing, topology::Declaration};
 use crate::{
     config::{Binding, Exchange},
     error::{Code, Error, Result},
-    message::{ExchangeName, Headers, MessageId, QueueName},
+    message::{ExchangeName, Headers, MessageId, QueueName, Value},
 };
 
-fn binding(id: MessageId) -> Binding {
-    Binding::new(ExchangeName::cancellations(), QueueName::wait(0), id.into(), Headers::new())
+/// Each attempt to cancel has a binding of its own, told by its time `until`, so that the end of one leaves the others.
+fn binding(id: MessageId, until: Timestamp) -> Binding {
+    let arguments = Headers::from([("until".into(), Value::Text(until.as_millisecond().to_string()))]);
+    Binding::new(ExchangeName::cancellations(), QueueName::wait(0), id.into(), arguments)
 }
 
 impl Broker {
@@ -43,8 +47,8 @@ impl Broker {
     }
 
     /// Call [`Self::is_cancelled`] first, which declares the exchange.
-    pub async fn add_cancellation(&self, id: MessageId) -> Result<()> {
-        let binding = binding(id);
+    pub async fn add_cancellation(&self, id: MessageId, until: Timestamp) -> Result<()> {
+        let binding = binding(id, until);
         let bind = async || self.manager.run(&Declaration::Binding(&binding)).await;
         match bind().await {
             Err(error) if error.is_not_found() => {
@@ -56,7 +60,7 @@ impl Broker {
         .map_err(|error| self.manager.explain(&error))
     }
 
-    pub async fn remove_cancellation(&self, id: MessageId) -> Result<()> {
-        super::if_present(self.manager.unbind(&binding(id)).await).map(drop)
+    pub async fn remove_cancellation(&self, id: MessageId, until: Timestamp) -> Result<()> {
+        super::if_present(self.manager.unbind(&binding(id, until)).await).map(drop)
     }
 }

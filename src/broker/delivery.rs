@@ -366,6 +366,7 @@ impl Delivery {
         let mut outgoing =
             Outgoing { destination: destination.clone(), routing_key, expires_at, ..copy }.resent(nacks > 0);
         outgoing.remove(&[header::TO_QUEUE, header::TO_EXCHANGE, header::TO_ROUTING_KEY, header::NACKS]);
+        let outgoing = if self.header(header::REJECTED).is_some() { outgoing.marked_rejected() } else { outgoing };
         Some(DueMessage { outgoing, destination, nacks, due: self.time_header(header::DUE_AT)?, expires_at })
     }
 

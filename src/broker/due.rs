@@ -26,18 +26,18 @@ pub struct LeaseCopy {
 pub enum Note {
     /// It has served its purpose once it is routed.
     Probe,
-    /// When it is due, the cancelled message has left the wait queue that it was in.
-    Passed,
-    /// When it is due, the cancellation is removed.
-    Forget,
+    /// It is due at this time, by which the cancelled message has left the wait queue that it was in.
+    Passed(Timestamp),
+    /// When it is due, the cancellation that was needed until this time is removed.
+    Forget(Timestamp),
 }
 
 impl Note {
     fn name(self) -> &'static str {
         match self {
             Self::Probe => "probe",
-            Self::Passed => "passed",
-            Self::Forget => "forget",
+            Self::Passed(_) => "passed",
+            Self::Forget(_) => "forget",
         }
     }
 }
@@ -47,6 +47,9 @@ impl Outgoing {
         let mut message = Self::empty(QueueName::due());
         message.set_text(header::NOTE, note.name());
         message.set_text(header::ID, &about.to_string());
+        if let Note::Passed(until) | Note::Forget(until) = note {
+            message.set_int(header::NOTE_UNTIL, until.as_millisecond());
+        }
         message
     }
 
@@ -67,7 +70,9 @@ impl Delivery {
     /// Its kind, the id that it is about, and when it is due.
     pub fn note(&self) -> Option<(Note, MessageId, Timestamp)> {
         let name = self.text_header(header::NOTE)?;
-        let note = [Note::Probe, Note::Passed, Note::Forget].into_iter().find(|note| note.name() == name)?;
+        let until = self.time_header(header::NOTE_UNTIL).unwrap_or_default();
+        let note =
+            [Note::Probe, Note::Passed(until), Note::Forget(until)].into_iter().find(|note| note.name() == name)?;
         Some((note, self.id()?.parse().ok()?, self.time_header(header::DUE_AT).unwrap_or_default()))
     }
 

@@ -25,8 +25,9 @@ pub mod header {
     pub const TRACKED_BY_QUEUE: &str = "consign-tracked-by-queue";
     /// The message is a dead letter for the broker to make, so the gateway that receives it rejects it.
     pub const REJECTED: &str = "consign-rejected";
-    /// The kind of a [`crate::broker::Note`].
+    /// The kind of a [`crate::broker::Note`], and its time.
     pub const NOTE: &str = "consign-note";
+    pub const NOTE_UNTIL: &str = "consign-note-until";
     /// The fields of a [`crate::broker::LeaseCopy`]. The first is a prefix of the others.
     pub const LEASE: &str = "consign-lease";
     pub const LEASE_ORIGIN: &str = "consign-lease-origin";

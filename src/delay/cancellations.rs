@@ -7,7 +7,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use futures_util::{StreamExt, TryStreamExt, stream};
+use futures_util::{TryStreamExt, stream};
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
@@ -43,6 +43,11 @@ impl Cancellations {
         later(Timestamp::now(), self.margin) < due
     }
 
+    /// A probe that began then has seen every cancellation of a message that is due by the time that this returns.
+    pub(super) fn probe_holds_until(&self, began: Timestamp) -> Timestamp {
+        later(began, self.margin / 4)
+    }
+
     /// Whether a message that was accepted then is sure not to have reached the broker.
     pub fn was_never_sent(&self, accepted_at: Timestamp) -> bool {
         let is_down = matches!(*self.broker.publishing().borrow(), LinkState::Starting | LinkState::Down(_));
@@ -55,14 +60,14 @@ impl Cancellations {
         // The note goes first, so that no cancellation stays for ever.
         let prepare = async {
             self.broker.is_cancelled(id).await?;
-            let note = Outgoing::note(Note::Passed, id).not_before(until, Timestamp::now());
+            let note = Outgoing::note(Note::Passed(until), id).not_before(until, Timestamp::now());
             forward::send(self.broker.clone(), note, OnFailure::Report).await.into_result()
         };
         self.broker.while_publishing(prepare).await.map_err(|error| match error.code {
             Code::Forbidden => error.at("cancelling needs the broker's write permission on consign\\..*"),
             _ => error,
         })?;
-        self.broker.add_cancellation(id).await.map_err(|error| match error.code {
+        self.broker.add_cancellation(id, until).await.map_err(|error| match error.code {
             Code::Forbidden => error,
             _ => may_be_cancelled(&error.detail),
         })?;
@@ -118,7 +123,7 @@ impl Cancellations {
         let (marker, name) = (journal.origins()[0], &**self.broker.name());
         if journal.usage().await?.totals.brokers.get(name).is_none_or(|counts| counts.cancellations == 0) {
             if *is_marked {
-                self.broker.remove_cancellation(marker).await?;
+                self.broker.remove_cancellation(marker, Timestamp::UNIX_EPOCH).await?;
             }
             *is_marked = false;
             return Ok(());
@@ -128,15 +133,16 @@ impl Cancellations {
                 self.broker.note_deleted("the record of cancelled messages".into());
             }
             *is_whole = false;
-            self.broker.add_cancellation(marker).await?;
+            self.broker.add_cancellation(marker, Timestamp::UNIX_EPOCH).await?;
         }
         *is_marked = true;
         let mut next = Some(MessageId::MIN).filter(|_| !*is_whole);
         while let Some(first) = next {
             let page = journal.list(State::Cancelled, first).await?;
-            let ids = page.items.iter().map(|it| &it.status).filter(|it| it.metadata.broker == name).map(|it| it.id);
-            let ids = stream::iter(ids.collect::<Vec<_>>()).map(Ok);
-            ids.try_for_each_concurrent(CONCURRENT_BINDS, |id| self.broker.add_cancellation(id)).await?;
+            let own = page.items.iter().map(|it| &it.status).filter(|it| it.metadata.broker == name);
+            let own: Vec<_> = own.filter_map(|it| Some(Ok((it.id, it.progress.cancellation_until?.get())))).collect();
+            let bind = |(id, until)| self.broker.add_cancellation(id, until);
+            stream::iter(own).try_for_each_concurrent(CONCURRENT_BINDS, bind).await?;
             next = page.next;
         }
         *is_whole = true;

@@ -17,8 +17,9 @@ use crate::{
 /// A waiting copy comes by at growing intervals between these two, so that it is dropped soon after its lease is settled.
 const SHORTEST_ROUND: Duration = Duration::from_secs(4);
 const LONGEST_ROUND: Duration = Duration::from_secs(128);
-/// A holder that is no replica cannot be asked. It must receive the copy itself, so that comes by often.
-const QUICK_ROUND: Duration = Duration::from_millis(500);
+/// A holder that is no replica cannot be asked. It must receive the copy itself, so that comes by often. With one
+/// length of wait, gateways that take turns could each get the other's copy every time.
+const QUICK_ROUNDS: [Duration; 2] = [Duration::from_millis(250), Duration::from_millis(500)];
 
 /// What the holder of a persisted lease says of it. Replicas send this to each other.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -34,7 +35,8 @@ pub enum LeaseState {
 pub type AskHolder = Arc<dyn Fn(LeaseCopy) -> BoxFuture<'static, Option<LeaseState>> + Send + Sync>;
 
 pub enum Checked {
-    Deliver,
+    /// It may go to its destination, if it is due by this time.
+    Deliver(Timestamp),
     Drop,
     /// This takes its place in a wait queue.
     Wait(Box<Outgoing>),
@@ -70,7 +72,7 @@ fn keep_waiting(
         None => {
             // Waits are added up, so that an outage of the broker does not count against the holder.
             let is_quick = copy.holder.is_none() || timeout < 4 * SHORTEST_ROUND;
-            let wait = if is_quick { QUICK_ROUND } else { SHORTEST_ROUND };
+            let wait = if is_quick { QUICK_ROUNDS[rand::random_range(0..2)] } else { SHORTEST_ROUND };
             return Some((LeaseCopy { unanswered: copy.unanswered + wait, ..copy }, wait));
         }
     };
@@ -95,9 +97,10 @@ impl Checker {
         }
         let id = delivery.id()?.parse().ok().filter(|_| delivery.failed_attempts() == 0)?;
         let check = async move {
+            let holds_until = checker.cancellations.probe_holds_until(Timestamp::now());
             match checker.cancellations.has(id).await {
                 Ok(true) => Checked::Drop,
-                Ok(false) => Checked::Deliver,
+                Ok(false) => Checked::Deliver(holds_until),
                 Err(_) => Checked::Failed,
             }
         };
@@ -112,7 +115,7 @@ impl Checker {
         };
         match keep_waiting(copy, left, self.holder_timeout, Timestamp::now()) {
             Some((copy, wait)) => Checked::Wait(message.for_lease(&copy, self.holder_timeout).waiting(wait).into()),
-            None => Checked::Deliver,
+            None => Checked::Deliver(Timestamp::MAX),
         }
     }
 
@@ -122,8 +125,8 @@ impl Checker {
         match note {
             Note::Probe => Checked::Drop,
             _ if due > now => wait(note, due),
-            Note::Passed => wait(Note::Forget, later(now, self.forget_after)),
-            Note::Forget => match self.broker.remove_cancellation(id).await {
+            Note::Passed(until) => wait(Note::Forget(until), later(now, self.forget_after)),
+            Note::Forget(until) => match self.broker.remove_cancellation(id, until).await {
                 Ok(()) => Checked::Drop,
                 Err(_) => wait(note, later(now, LONGEST_ROUND)),
             },

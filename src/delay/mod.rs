@@ -194,7 +194,7 @@ impl Mover {
     }
 
     fn begin(&mut self, pause: Duration, delivery: Delivery) {
-        let Some(check) = self.checker.check(&delivery) else { return self.route(pause, delivery) };
+        let Some(check) = self.checker.check(&delivery) else { return self.route(pause, delivery, Timestamp::now()) };
         let checked = async move {
             if !pause.is_zero() {
                 sleep(pause).await;
@@ -209,7 +209,7 @@ impl Mover {
         let (mut next, mut dropped) = (Some(first), Vec::new());
         while let Some((delivery, checked)) = next {
             match checked {
-                Checked::Deliver => self.route(Duration::ZERO, delivery),
+                Checked::Deliver(latest) => self.route(Duration::ZERO, delivery, latest.min(Timestamp::now())),
                 Checked::Wait(copy) => {
                     self.forward(Duration::ZERO, delivery, Hop { target: Target::Wait, copy: *copy })
                 }
@@ -224,8 +224,8 @@ impl Mover {
         self.channel.ack(&dropped).await
     }
 
-    fn route(&mut self, pause: Duration, delivery: Delivery) {
-        let hop = self.router.first_hop(&delivery, Timestamp::now());
+    fn route(&mut self, pause: Duration, delivery: Delivery, now: Timestamp) {
+        let hop = self.router.first_hop(&delivery, now);
         match &hop.target {
             _ if self.held.is_oversized(delivery.body().len()) => self.hold_oversized(&delivery, true),
             // One that was held before is what tests whether the queue has room.

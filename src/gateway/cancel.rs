@@ -11,7 +11,7 @@ use crate::{
     config::Right,
     delay::may_be_cancelled,
     error::{Code, Error, Result},
-    journal::{Change, Metadata, State, Status, Time},
+    journal::{Change, Metadata, Progress, State, Status, Time},
     message::MessageId,
     peer::StatusFrame,
 };
@@ -134,6 +134,11 @@ impl RequestContext {
         // A pending message may have reached the broker too, by a send whose confirm was lost.
         let is_unsent =
             status.state() != State::Scheduled && backend.cancellations.was_never_sent(metadata.accepted_at.get());
+        if due.is_none() && !is_unsent && metadata.deliver_at.is_some() && status.progress == Progress::default() {
+            return Err(
+                Code::MessageInFlight.with("it is too late to cancel: the message is due, and the broker may have it")
+            );
+        }
         let Some(due) = due.filter(|_| !is_unsent) else { return backend.outbox.cancel(*id).await };
         access.check_can_cancel(&metadata.broker, &metadata.owner).await?;
         let until = backend.cancellations.add(*id, due).await?;

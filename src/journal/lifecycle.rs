@@ -46,7 +46,8 @@ pub enum Change {
     /// The broker has its cancellation, and must keep that until this time.
     CancelledInBroker(Time),
     Retried,
-    /// A message to an exchange is consumed, or dead, in one queue. Without a queue, this goes for all of them.
+    /// A message to an exchange is consumed, or dead, in one queue. Without a queue, it is dead in all of them, or
+    /// consumed in the one that is left.
     Consumed(Option<QueueName>),
     Dead(Option<QueueName>),
     /// Replaces the lease of a lease's record, or deletes the record.
@@ -186,6 +187,10 @@ impl Status {
 
     /// It is finished when no tracked queue is awaited, and is dead if it is dead in any of them.
     fn complete(&mut self, queue: Option<&QueueName>, outcome: State, lifetimes: Lifetimes, now: Time) {
+        // An earlier release does not say in which queue it was consumed.
+        if queue.is_none() && outcome == State::Consumed && self.metadata.awaited_queues().count() > 1 {
+            return;
+        }
         let (metadata, allowed) = (&mut self.metadata, self.progress.overdue_at);
         for tracked in metadata.tracked_queues.iter_mut().filter(|it| queue.is_none_or(|name| **name == *it.name)) {
             tracked.consumed |= outcome == State::Consumed;

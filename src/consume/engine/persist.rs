@@ -4,13 +4,14 @@
 //! is it handed over and its delivery acked. Leases go in batches, one batch at a time.
 
 use std::{
+    collections::{HashMap, HashSet},
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use jiff::Timestamp;
 
-use super::{Action, ChannelState, Engine, Now};
+use super::{Action, ChannelState, Engine, Now, settle::Held};
 use crate::{
     broker::Delivery,
     consume::{Receipt, persisted::Claim},
@@ -20,7 +21,9 @@ const MAX_BATCH: usize = 1024;
 const MAX_BATCH_BYTES: usize = 8 << 20;
 /// The least time between two looks at all the leases.
 const SWEEP_GAP: Duration = Duration::from_millis(20);
-const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(1);
+/// The pause before another try at a lease grows with its age, between these.
+const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 
 /// A lease that is to be persisted.
 pub struct OldLease {
@@ -33,12 +36,13 @@ pub struct OldLease {
 #[derive(Default)]
 pub struct Persisting {
     pub is_allowed: bool,
-    /// The size of the batch that is in progress.
-    batch: Option<usize>,
+    /// The batch that is in progress.
+    batch: Option<Vec<Receipt>>,
+    /// When to try again at each lease that could not be persisted.
+    retries: HashMap<Receipt, Instant>,
     next_sweep: Option<Instant>,
     /// The gateway is stopping, so every lease is old enough.
     wants_all: bool,
-    has_failed: bool,
 }
 
 impl Persisting {
@@ -62,14 +66,16 @@ impl Engine {
     }
 
     pub(super) fn persist_all(&mut self, now: Now) {
-        (self.persisting.wants_all, self.persisting.has_failed) = (true, false);
+        self.persisting.wants_all = true;
+        self.persisting.retries.clear();
         self.note_new_leases(now);
     }
 
     /// Whether no more leases will be persisted soon.
     pub fn has_persisted_all(&self) -> bool {
-        let Persisting { is_allowed, batch, has_failed, .. } = self.persisting;
-        batch.is_none() && (!is_allowed || has_failed || self.leases.len() == 0 || self.channel.is_ordered())
+        let Persisting { is_allowed, batch, retries, .. } = &self.persisting;
+        let has_tried_all = || self.leases.iter().all(|(receipt, _)| retries.contains_key(&receipt));
+        batch.is_none() && (!is_allowed || self.channel.is_ordered() || has_tried_all())
     }
 
     pub(super) fn persist_old_leases(&mut self, now: Now) {
@@ -84,15 +90,18 @@ impl Engine {
         let (after, longest_hold) = (self.persist_after(), self.longest_hold());
         self.leases.end_where(now.instant, |held| held.leased_at + longest_hold < now.instant);
         self.expire_leases(now);
+        let retries = &mut self.persisting.retries;
+        retries.retain(|receipt, _| self.leases.get(*receipt, now.instant).is_some());
+        let turn = |receipt: &Receipt, held: &Held| retries.get(receipt).copied().unwrap_or(held.leased_at + after);
         let (mut old, young): (Vec<_>, Vec<_>) =
-            self.leases.iter().partition(|(_, lease)| lease.item.leased_at + after <= now.instant);
-        let next = young.iter().map(|(_, lease)| lease.item.leased_at + after).min();
+            self.leases.iter().partition(|(it, lease)| turn(it, &lease.item) <= now.instant);
+        let next = young.iter().map(|(it, lease)| turn(it, &lease.item).min(lease.item.leased_at + longest_hold)).min();
         self.persisting.next_sweep = next.map(|at| at.max(now.instant + SWEEP_GAP));
         if old.is_empty() {
             return;
         }
         if !self.persisting.is_allowed {
-            self.persisting.next_sweep = Some(now.instant + PAUSE_AFTER_FAILURE);
+            self.persisting.next_sweep = Some(now.instant + SHORTEST_PAUSE);
             return;
         }
         old.sort_by_key(|(_, lease)| lease.item.delivery.tag());
@@ -106,15 +115,19 @@ impl Engine {
             let (ends_at, extendable_until) = (now.wall_time(lease.ends), now.wall_time(lease.ceiling));
             batch.push(OldLease { receipt, delivery: lease.item.delivery.clone(), ends_at, extendable_until });
         }
-        self.persisting.batch = Some(batch.len());
+        self.persisting.batch = Some(batch.iter().map(|lease| lease.receipt).collect());
         self.actions.push(Action::Persist(batch));
     }
 
     /// `receipts` are those of the batch that the journal and the broker have taken.
     pub(super) fn persisted(&mut self, receipts: &[Receipt], now: Now) {
-        self.persisting.has_failed = self.persisting.batch.take() != Some(receipts.len());
-        if self.persisting.has_failed {
-            self.persisting.next_sweep = Some(now.instant + PAUSE_AFTER_FAILURE);
+        let taken: HashSet<&Receipt> = receipts.iter().collect();
+        for receipt in self.persisting.batch.take().into_iter().flatten().filter(|receipt| !taken.contains(receipt)) {
+            let Some(held) = self.leases.get(receipt, now.instant) else { continue };
+            let at = now.instant + ((now.instant - held.leased_at) / 10).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
+            self.persisting.retries.insert(receipt, at);
+            self.persisting.next_sweep =
+                self.persisting.next_sweep.into_iter().chain([now.instant + SHORTEST_PAUSE]).min();
         }
         for &receipt in receipts {
             let Some((ends, held)) = self.leases.take(receipt) else { continue };

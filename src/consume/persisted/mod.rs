@@ -47,7 +47,9 @@ const SHARE: Tenant = Tenant { id: 0, share: 0.5 };
 const LEDGER_FACTOR: usize = 5;
 const CONCURRENT_COPIES: usize = 256;
 /// A worker could not settle or extend while this gateway was away. After a start it has at least this long.
-const AFTER_START: Duration = Duration::from_secs(5);
+const AFTER_START: Duration = Duration::from_secs(15);
+/// A smaller difference between two ends of a lease is that of two clocks, and no extension.
+const CLOCK_NOISE: Duration = Duration::from_millis(100);
 
 /// What an open lease takes of the limits.
 pub struct Claim {
@@ -91,7 +93,7 @@ impl Prepared {
     pub fn take_over(mut self, ends: Instant, claim: Claim) {
         let Some(persisted) = self.persisted.take() else { return };
         let (mut ledger, now) = (persisted.ledger.lock(), Instant::now());
-        let has_moved = ledger.get(self.id).is_some_and(|it| it.ends.max(ends) - it.ends.min(ends) > AFTER_START / 10);
+        let has_moved = ledger.get(self.id).is_some_and(|it| it.ends.max(ends) - it.ends.min(ends) > CLOCK_NOISE);
         ledger.open(self.id, claim);
         let record = ledger.set_end(self.id, ends, later(Timestamp::now(), ends.saturating_duration_since(now)));
         if has_moved {
@@ -187,7 +189,7 @@ impl Persisted {
     pub fn prepare(self: &Arc<Self>, queue: &QueueName, leases: Vec<OldLease>) -> oneshot::Receiver<Vec<Prepared>> {
         let (persisted, queue, (done, prepared)) = (self.clone(), queue.clone(), oneshot::channel());
         self.tasks.spawn(async move {
-            let has_room = persisted.ledger.lock().len() < persisted.max_entries;
+            let has_room = persisted.ledger.lock().len() < persisted.max_entries && !persisted.closed.is_cancelled();
             let leases = if has_room && persisted.can_publish() { leases } else { Vec::new() };
             let journalled = persisted.journal_leases(&queue, leases).await;
             let copies = journalled.into_iter().map(|(prepared, copy)| persisted.send_waiting_copy(prepared, copy));

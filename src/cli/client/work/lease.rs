@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use serde_json::{Value, json};
-use tokio::time::{Instant, sleep_until, timeout_at};
+use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
 use crate::{
     cli::client::{error::RequestError, remote::Remote},
@@ -16,6 +16,13 @@ const MARGIN: Duration = Duration::from_millis(500);
 
 /// A persisted lease does not end while its holder is away for up to this long, by default.
 const HOLDER_AWAY: Duration = Duration::from_secs(60);
+
+/// The last try within a lease needs this long to be answered.
+const LAST_TRY: Duration = Duration::from_millis(100);
+
+fn is_holder_away(fault: &RequestError) -> bool {
+    matches!(fault.code(), "peer-unavailable" | "shutting-down")
+}
 
 pub struct Lease<'a> {
     remote: &'a Remote,
@@ -41,13 +48,22 @@ impl<'a> Lease<'a> {
     pub async fn keep(&mut self) -> String {
         loop {
             sleep_until(self.ends - self.visibility * 2 / 3).await;
-            let asked_at = Instant::now();
+            let mut asked_at = Instant::now();
             let length = self.visibility.min((self.limit - asked_at).saturating_sub(MARGIN));
             if asked_at + length > self.ends {
                 let body = json!({ "receipts": [self.receipt], "visibility": duration::show(length) });
                 // A request that hangs must leave time for another.
                 let call = self.remote.post(&["queues", self.queue, "extend"], &body).within(self.visibility / 3);
-                match timeout_at(self.ends, call.send_with_retries(self.ends)).await {
+                let mut extended = timeout_at(self.ends, call.send_with_retries(self.ends - LAST_TRY)).await;
+                // The lease goes on while its holder restarts. Silence does not show that, so it ends the lease on time.
+                while Instant::now() < self.ends + HOLDER_AWAY
+                    && extended.as_ref().is_ok_and(|it| it.as_ref().is_err_and(is_holder_away))
+                {
+                    sleep(Duration::from_secs(1)).await;
+                    asked_at = Instant::now();
+                    extended = Ok(call.send().await);
+                }
+                match extended {
                     Ok(Ok(_)) if length == self.visibility => {
                         self.ends = asked_at + length;
                         continue;
