@@ -1,4 +1,4 @@
-"""A consumer process: `python -m drill.consumer HISTORY NUMBER SLOT SEED`. It runs until it is killed."""
+"""A consumer process: `python -m drill.consumer HISTORY NUMBER SLOT SEED USES_SQS`. It runs until it is killed."""
 
 import asyncio
 import sys
@@ -8,6 +8,7 @@ from pathlib import Path
 from random import Random
 from time import monotonic
 
+from . import sqs_client
 from .dead_letters import until_consumers_may_pull
 from .grpc_client import GrpcClient
 from .history import Delivery, Recorder, Result, Seen, Settled, Settling, Verb
@@ -24,12 +25,14 @@ MAX_HEARTBEATS = 5
 
 
 class Consumer:
-    def __init__(self, history: Path, number: int, seed: int, tasks: asyncio.TaskGroup) -> None:
+    def __init__(self, history: Path, number: int, seed: int, uses_sqs: bool, tasks: asyncio.TaskGroup) -> None:
         self._recorder = Recorder(history, f"consumer-{number}")
         self._random = Random(f"{seed} consumer {number}")
         self._leases = count(number * 10**9)
         self._grpc = GrpcClient()
         self._clients: dict[str, Consuming] = {"http": HttpClient(), "grpc": self._grpc}
+        if uses_sqs:
+            self._clients["sqs"] = sqs_client.SqsClient()
         self._tasks = tasks
         self._room = asyncio.Semaphore(MAX_SETTLING)
 
@@ -40,7 +43,8 @@ class Consumer:
             max_per_group = self._random.choice((1, 4)) if queue == ORDERED else None
             received = await self._clients[protocol].pull(gateway, queue, max_per_group)
             await self._take(received, asked + VISIBILITY, gateway, f"{protocol} pull", queue)
-            await asyncio.sleep(pause if len(received) < 50 else 0)
+            many = sqs_client.MAX_ENTRIES if protocol == "sqs" else 50
+            await asyncio.sleep(pause if len(received) < many else 0)
 
     async def pull_dead_letters(self, queue: str) -> None:
         await until_consumers_may_pull(queue)
@@ -92,20 +96,24 @@ class Consumer:
         self._recorder.record(Settling(start, verb, list(receipts)))
         results: dict[int, Result] = dict.fromkeys(receipts, "unknown")
         remaining = list(receipts)
+        suits_sqs = verb in sqs_client.VERBS and len(receipts) <= sqs_client.MAX_ENTRIES
         for tries in range(SETTLE_TRIES):
             if tries:
                 await asyncio.sleep(0.3)
                 gateway = self._random.choice(GATEWAYS)
-            client = self._random.choice(list(self._clients.values()))
-            answers = await client.settle(gateway, queue, verb, [receipts[lease] for lease in remaining])
+            protocol = self._random.choice([name for name in self._clients if name != "sqs" or suits_sqs])
+            answers = await self._clients[protocol].settle(
+                gateway, queue, verb, [receipts[lease] for lease in remaining]
+            )
             for lease, answer in zip(remaining, answers, strict=True):
                 # After an unanswered try, "gone" may mean that it took effect and the holder then restarted.
-                results[lease] = "unknown" if tries and answer == "gone" else answer
+                results[lease] = "unknown" if tries and answer in ("gone", "unproven") else answer
             remaining = [lease for lease, answer in zip(remaining, answers, strict=True) if answer == "unknown"]
             if not remaining:
                 break
+        forwarded, until = gateway != holder, start + VISIBILITY
         self._recorder.record(
-            Settled(monotonic(), verb, gateway != holder, list(results), list(results.values()), start + VISIBILITY)
+            Settled(monotonic(), verb, forwarded, list(results), list(results.values()), until, protocol)
         )
 
 
@@ -113,9 +121,9 @@ def _number(text: str) -> int:
     return int(text) if text.isdecimal() else -1
 
 
-async def main(history: Path, number: int, slot: int, seed: int) -> None:
+async def main(history: Path, number: int, slot: int, seed: int, uses_sqs: int) -> None:
     async with asyncio.TaskGroup() as tasks:
-        consumer = Consumer(history, number, seed, tasks)
+        consumer = Consumer(history, number, seed, bool(uses_sqs), tasks)
         for queue in (*QUEUES, ORDERED):
             tasks.create_task(consumer.pull(queue, pause=0.15 if queue == ORDERED else 0.4))
             tasks.create_task(consumer.pull_dead_letters(queue))

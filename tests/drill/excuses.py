@@ -93,7 +93,7 @@ class Excuses:
 
     def overdue(self, leases: list[Lease]) -> bool:
         """Whether each ack of a tracked message went unanswered, with a fault at the gateway that held it."""
-        acks = [lease for lease in leases if lease.verb == "ack" and lease.result != "gone"]
+        acks = [lease for lease in leases if lease.verb == "ack" and lease.result not in ("gone", "unproven")]
         return bool(acks) and all(lease.result == "unknown" and self._ack_interrupted(lease) for lease in acks)
 
     def _ack_interrupted(self, lease: Lease) -> bool:

@@ -9,7 +9,7 @@ from grpc import StatusCode, aio
 
 from . import messages, stubs
 from .history import Result, Verb, Verdict
-from .messages import CONTENT_TYPE, HEADER, NO_ANSWER, Message, Received, Request
+from .messages import CONTENT_TYPE, COPY_HEADER, HEADER, NO_ANSWER, Message, Received, Request
 from .network import ADDRESSES, API_PORT, GATEWAYS
 from .settings import CLIENT_SECRET, EXCHANGE
 
@@ -146,7 +146,10 @@ def _fields(message: Message, request: Request) -> dict[str, object]:
         **(routed if message.routing_key else {"queue": message.queue}),
         "body": message.body,
         "content_type": CONTENT_TYPE,
-        "headers": {HEADER: {"int_value": message.serial}},
+        "headers": {
+            name: {"int_value" if isinstance(value, int) else "string_value": value}
+            for name, value in messages.headers(message, request).items()
+        },
         "message_id": str(message.serial),
         "correlation_id": str(request.attempt),
         "idempotency_key": message.key,
@@ -160,5 +163,7 @@ def _verdict(item: Any) -> Verdict:
 
 
 def _received(item: Any) -> Received:
-    digest = messages.digest(item.body, item.headers[HEADER].int_value, item.content_type, item.idempotency_key)
-    return Received(item.receipt, item.id, item.message_id, item.correlation_id, digest, item.group)
+    serial, copy = item.headers[HEADER].int_value, item.headers[COPY_HEADER].string_value
+    identity = messages.identity(item.message_id, item.correlation_id, serial, copy)
+    digest = messages.digest(item.body, serial, item.content_type, item.idempotency_key)
+    return Received(item.receipt, item.id, *identity, digest, item.group)

@@ -10,7 +10,8 @@ from typing import Any, Literal, NamedTuple
 
 Outcome = Literal["confirmed", "pending", "refused", "unknown"]
 Verb = Literal["ack", "nack", "release", "reject", "extend"]
-Result = Literal["ok", "gone", "unknown"]
+# "unproven" is the success of an SQS delete, which is also the answer when the lease is gone.
+Result = Literal["ok", "gone", "unknown", "unproven"]
 ChangeOutcome = Literal["done", "refused", "unknown"]
 Fields = dict[str, Any]
 
@@ -88,6 +89,7 @@ class Settled(NamedTuple):
     leases: list[int]
     results: list[Result]
     until: float  # For an extension, how long the leases now last at least.
+    protocol: str = ""  # Of the last try.
 
 
 class Cancel(NamedTuple):

@@ -8,7 +8,7 @@ import aiohttp
 
 from . import messages
 from .history import ChangeOutcome, Result, Verb, Verdict
-from .messages import CONTENT_TYPE, HEADER, NO_ANSWER, Message, Received, Request
+from .messages import CONTENT_TYPE, COPY_HEADER, HEADER, NO_ANSWER, Message, Received, Request
 from .settings import CLIENT_SECRET, EXCHANGE, url
 
 FAILURES = (aiohttp.ClientError, TimeoutError)
@@ -32,7 +32,7 @@ class HttpClient:
     async def publish_one(self, gateway: str, request: Request) -> list[Verdict]:
         (message,) = request.messages
         query = _options(message, request)
-        headers = {"Content-Type": CONTENT_TYPE, "Consign-Headers": json.dumps({HEADER: message.serial})}
+        headers = {"Content-Type": CONTENT_TYPE, "Consign-Headers": json.dumps(messages.headers(message, request))}
         if message.key:
             headers["Idempotency-Key"] = message.key
         path = f"/v1/queues/{message.queue}/messages"
@@ -114,15 +114,14 @@ def _batch_item(message: Message, request: Request) -> dict[str, object]:
         "body": b64encode(message.body).decode(),
         "body_encoding": "base64",
         "content_type": CONTENT_TYPE,
-        "headers": {HEADER: message.serial},
+        "headers": messages.headers(message, request),
         "idempotency_key": message.key or None,
     }
 
 
 def _received(item: dict[str, Any]) -> Received:
     body = b64decode(item["body"]) if item["body_encoding"] == "base64" else item["body"].encode()
-    digest = messages.digest(
-        body, item["headers"].get(HEADER), item.get("content_type", ""), item.get("idempotency_key", "")
-    )
+    serial, copy = item["headers"].get(HEADER), item["headers"].get(COPY_HEADER, "")
+    digest = messages.digest(body, serial, item.get("content_type", ""), item.get("idempotency_key", ""))
     id, message_id, correlation_id, group = (item.get(it, "") for it in ("id", "message_id", "correlation_id", "group"))
-    return Received(item["receipt"], id, message_id, correlation_id, digest, group)
+    return Received(item["receipt"], id, *messages.identity(message_id, correlation_id, serial, copy), digest, group)

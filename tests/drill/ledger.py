@@ -156,6 +156,8 @@ class Ledger:
                 lease.settled, lease.result = settled, result
             elif result == "ok":
                 lease.until = settled.until
+            if settled.protocol == "sqs":
+                self.exercised[f"sqs {settled.verb}"] += result in ("ok", "unproven")
             if result == "ok":
                 self.exercised[settled.verb] += 1
                 self.exercised["forwarded"] += settled.forwarded

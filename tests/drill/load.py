@@ -3,7 +3,9 @@
 import asyncio
 from collections import Counter
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from itertools import count
+from math import ceil
 from random import Random
 from time import monotonic
 
@@ -13,6 +15,7 @@ from .http_client import HttpClient
 from .messages import Message, Request, key_of
 from .network import GATEWAYS
 from .settings import BOUND_KEY, ORDERED, QUEUES, ROUTED, TRACKED, UNBOUND_KEY, WORK
+from .sqs_client import MAX_ENTRIES, UNAVAILABLE, SqsClient
 
 Send = Callable[[str, Request], Awaitable[list[Verdict]]]
 
@@ -20,6 +23,7 @@ MAX_REQUESTS = 256
 RETRY_SECONDS = 30
 PROBE_EVERY = 0.2
 RETRYABLE = ("not-connected", "shutting-down", "peer-unavailable", "journal-full", "overloaded", "broker-refused")
+SQS_WAYS = ("sqs send", "sqs batch")
 MISROUTED = ("unroutable", "exchange-not-found")
 # Above the numbers of a client's ordinary attempts.
 REPEAT_ATTEMPT = 1000
@@ -34,6 +38,23 @@ CANCEL_WITHIN = 1.5
 SCHEDULE_EVERY = 0.25
 
 
+def _for_sqs(request: Request) -> Request:
+    """Cuts it down to what SQS has: one queue, no empty body, delays in whole seconds, and keys only with groups."""
+    messages = [
+        replace(
+            message,
+            queue=request.messages[0].queue,
+            routing_key="",
+            body=message.body or b"\0",
+            key=message.key if message.group else "",
+            delay_ms=ceil(message.delay_ms / 1000) * 1000,
+            content_type="",
+        )
+        for message in request.messages
+    ]
+    return Request(messages, request.attempt, False)
+
+
 class Load:
     def __init__(self, recorder: Recorder, seed: int, rate: float, has_one_release: bool) -> None:
         self.accepted = 0
@@ -46,7 +67,7 @@ class Load:
         self._groups = range(min(int(rate / RATE_FOR_A_GROUP) + 1, MAX_GROUPS) if has_one_release else 0)
         self._seed = seed
         self._serials = count()
-        self._http, self._grpc = HttpClient(), GrpcClient()
+        self._http, self._grpc, self._sqs = HttpClient(), GrpcClient(), SqsClient()
         self._ways: dict[str, tuple[Send, int]] = {
             "http publish": (self._http.publish_one, 1),
             "grpc publish": (self._grpc.publish_one, 1),
@@ -54,6 +75,8 @@ class Load:
             "grpc batch": (self._grpc.publish_batch, 80),
             "grpc stream": (self._grpc.publish_stream, 12),
         }
+        if has_one_release:
+            self._ways |= {"sqs send": (self._sqs.publish_one, 1), "sqs batch": (self._sqs.publish_batch, MAX_ENTRIES)}
         self._stopping = False
         self._odd_codes: set[str] = set()
 
@@ -69,6 +92,7 @@ class Load:
         finally:
             await self._http.close()
             await self._grpc.close()
+            await self._sqs.close()
 
     def stop(self) -> None:
         self._stopping = True
@@ -84,6 +108,8 @@ class Load:
             keyed, respond_async = random.random() < 0.5, random.random() < 0.25
             size = random.randint(1, self._ways[via][1])
             request = Request([self._message(keyed, respond_async) for _ in range(size)], 1, respond_async)
+            if via in SQS_WAYS:
+                request = _for_sqs(request)
             await room.acquire()
             job = self._job(via, random.choice(GATEWAYS), request)
             self._tasks.create_task(job).add_done_callback(lambda _: room.release())
@@ -98,7 +124,13 @@ class Load:
             serials = [next(self._serials) for _ in range(random.randint(1, min(self._ways[via][1], LONGEST_RUN)))]
             run = [Message(it, ORDERED, "", random.randbytes(40), key_of(it) * keyed, 0, group) for it in serials]
             send = self._retry if keyed else self._send
-            await send(via, random.choice(GATEWAYS), Request(run, 1, random.random() < 0.4))
+            gateway, request = random.choice(GATEWAYS), Request(run, 1, random.random() < 0.4)
+            if via in SQS_WAYS:
+                request = _for_sqs(request)
+            await send(via, gateway, request)
+            # Only here does SQS have keys, so only here can it repeat a request for no need.
+            if via in SQS_WAYS and keyed and random.random() < 0.25:
+                await self._send(via, self._other(gateway), request._replace(attempt=REPEAT_ATTEMPT))
             if random.random() < 0.5:
                 await asyncio.sleep(random.uniform(0, 2 * GROUP_PAUSE))
 
@@ -193,7 +225,11 @@ class Load:
         for outcome, _, code in verdicts:
             self.accepted += outcome in ACCEPTED and request.attempt != REPEAT_ATTEMPT
             self.answers[gateway, code if outcome == "refused" else outcome] += not keyed
-            if outcome == "refused" and code not in RETRYABLE + MISROUTED and code not in self._odd_codes:
+            if (
+                outcome == "refused"
+                and code not in (*RETRYABLE, UNAVAILABLE, *MISROUTED)
+                and code not in self._odd_codes
+            ):
                 self._odd_codes.add(code)
                 self._recorder.record(Problem(f"gateway {gateway} refused a valid {via} with {code!r}"))
         return verdicts

@@ -16,6 +16,7 @@ VISIBILITY = 5
 NACK_DELAY_MS = 300
 CONTENT_TYPE = "application/x-drill"
 HEADER = "Drill-Serial"
+COPY_HEADER = "Drill-Copy"
 
 NO_ANSWER = Verdict("unknown", code="no-answer")
 
@@ -37,10 +38,11 @@ class Message:
     key: str
     delay_ms: int
     group: str = ""
+    content_type: str = CONTENT_TYPE  # Empty if it is sent over SQS.
 
     @property
     def digest(self) -> int:
-        return digest(self.body, self.serial, CONTENT_TYPE, self.key)
+        return digest(self.body, self.serial, self.content_type, self.key)
 
 
 class Request(NamedTuple):
@@ -56,6 +58,29 @@ class Received(NamedTuple):
     correlation_id: str
     digest: int
     group: str
+
+
+class Copy(NamedTuple):
+    """The properties that SQS cannot send or show, as every message has them in a header."""
+
+    attempt: str = ""
+    content_type: str = ""
+    key: str = ""
+
+    @classmethod
+    def parse(cls, header: str) -> "Copy":
+        return cls(*header.split(",", 2))
+
+
+def headers(message: Message, request: Request) -> dict[str, int | str]:
+    copy = Copy(str(request.attempt), message.content_type, message.key)
+    return {HEADER: message.serial, COPY_HEADER: ",".join(copy)}
+
+
+def identity(message_id: str, correlation_id: str, serial: object, copy_header: str) -> tuple[str, str]:
+    """A message's serial and attempt. They come from its headers only if it was sent over SQS."""
+    copy = Copy.parse(copy_header)
+    return (message_id, correlation_id) if copy.content_type else (str(serial), copy.attempt)
 
 
 class Consuming(Protocol):

@@ -22,13 +22,19 @@ DURING_LOAD = (
     LISTED_OFTEN,
 )
 MUST_EXERCISE = (*DURING_LOAD, "dead letters pulled")
+OVER_SQS = ("sqs send", "sqs batch", "sqs pull", "sqs ack", "sqs nack", "sqs extend")
+
+
+def never_succeeded(ledger: Ledger, names: tuple[str, ...]) -> list[str]:
+    """Those of `names`, and of the SQS requests unless a previous release runs."""
+    return [name for name in names + (() if ledger.has_mixed_releases else OVER_SQS) if not ledger.exercised[name]]
 
 
 def failures(ledger: Ledger, findings: Findings, enforce_targets: bool) -> list[str]:
     reasons = [f"{count}: {number:,}" for count, number in findings.violations.items()] + ledger.problems
     if findings.failed_in_rolling_restarts:
         reasons.append("a rolling restart failed clients that retried with a key")
-    if missing := [name for name in MUST_EXERCISE if not ledger.exercised[name]]:
+    if missing := never_succeeded(ledger, MUST_EXERCISE):
         reasons.append(f"the load never had: {', '.join(missing)}")
     if not (ledger.exercised[CANCELLED] or ledger.has_mixed_releases):
         reasons.append("no scheduled message was cancelled")

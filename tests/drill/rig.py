@@ -12,7 +12,7 @@ import aiohttp
 from . import network, stubs
 from .broker import Broker
 from .gateway import BINARY, CONFIG_FILE, PREVIOUS_BINARY, Gateway
-from .settings import CONFIG, ORDERED, TRACK, TRACKED, TRACKED_CONFIG
+from .settings import CONFIG, ORDERED, SQS_CONFIG, TRACK, TRACKED, TRACKED_CONFIG
 from .system import DrillError, until
 
 CONSUMERS = 3
@@ -32,11 +32,12 @@ class Rig:
     async def start(
         self, binary: Path, previous_release: Path | None, policy: str | None, connection_limit: int | None
     ) -> None:
+        self._has_one_release = not previous_release
         shutil.copy(binary, BINARY)
         if previous_release:
             shutil.copy(previous_release, PREVIOUS_BINARY)
             self.gateways[UPGRADED].binary = self.gateways[NEVER_UPGRADED].binary = PREVIOUS_BINARY
-        CONFIG_FILE.write_text(CONFIG + (TRACKED_CONFIG if previous_release else ""))
+        CONFIG_FILE.write_text(CONFIG + (TRACKED_CONFIG if previous_release else SQS_CONFIG))
         await network.build()
         await asyncio.gather(
             stubs.generate(),
@@ -66,7 +67,8 @@ class Rig:
 
     async def start_consumer(self, slot: int) -> None:
         number = next(self._starts) * CONSUMERS + slot
-        command = [sys.executable, "-m", "drill.consumer", str(self._folder), str(number), str(slot), str(self._seed)]
+        arguments = self._folder, number, slot, self._seed, int(self._has_one_release)
+        command = [sys.executable, "-m", "drill.consumer", *map(str, arguments)]
         with (self._folder / "consumers.log").open("ab") as log:
             process = await asyncio.create_subprocess_exec(*command, stdout=asyncio.subprocess.PIPE, stderr=log)
         self.consumers[slot] = process

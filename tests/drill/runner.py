@@ -15,7 +15,7 @@ from .ledger import Ledger
 from .load import Load
 from .network import ADDRESSES
 from .options import Options
-from .report import DURING_LOAD
+from .report import DURING_LOAD, never_succeeded
 from .rig import Rig
 from .schedule import Schedule
 from .settings import OPERATOR_SECRET
@@ -77,8 +77,7 @@ async def _load_and_faults(options: Options, folder: Path, rig: Rig, catalog: Ca
         if load.accepted > SHORT_RUN_MESSAGES:
             return True
         await asyncio.sleep(1)
-        exercised = (await asyncio.to_thread(Ledger, history.read(folder))).exercised
-        return all(exercised[name] for name in DURING_LOAD)
+        return not never_succeeded(await asyncio.to_thread(Ledger, history.read(folder)), DURING_LOAD)
 
     load, start = Load(recorder, options.seed, options.rate, not options.previous_release), monotonic()
     schedule = Schedule(rig, load, recorder, options.seed, announce)

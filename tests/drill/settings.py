@@ -1,5 +1,6 @@
 """The one config file that the gateways share, and the names and secrets in it."""
 
+from .messages import CONFIRM_TIMEOUT
 from .network import ADDRESSES, AMQP_PORT, API_PORT, BROKERS, GATEWAYS
 
 WORK, ROUTED, TRACKED = QUEUES = ("work", "routed", "tracked")
@@ -80,4 +81,10 @@ TRACKED_CONFIG = f"""
 [[queues]]
 name = "{TRACKED}"
 track = "{TRACK}"
+"""
+
+# An SQS send cannot name a timeout, and the default outlasts the clients' patience. They would never be told `pending`.
+SQS_CONFIG = f"""
+[limits]
+timeout = "{CONFIRM_TIMEOUT}s"
 """

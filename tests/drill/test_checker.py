@@ -93,7 +93,7 @@ def findings(*events: Event) -> Findings:
 
 def failures(*events: Event, enforce_targets: bool = False) -> list[str]:
     ledger = Ledger([fault(0, 1), *events])
-    ledger.exercised.update([*report.MUST_EXERCISE, CANCELLED])
+    ledger.exercised.update([*report.MUST_EXERCISE, *report.OVER_SQS, CANCELLED])
     return report.failures(ledger, check(ledger), enforce_targets)
 
 
@@ -308,3 +308,19 @@ def test_the_answer_to_a_cancel_says_whether_the_message_arrives(
 ) -> None:
     cancel = Cancel(10.5, "a", 0, outcome)
     assert (findings(*SOUND, cancel).violations, findings(publish(), cancel).violations) == (if_seen, if_not)
+
+
+def test_an_sqs_delete_may_or_may_not_be_an_ack() -> None:
+    leased: list[Event] = [publish(), delivery()]
+    assert not findings(*leased, *settle(result="unproven")).violations
+    late = [*leased, delivery(2, at=17), *settle(2, at=17.5), *settle(result="unproven", at=18)]
+    assert not findings(*late).counts
+    overlap = [*leased, delivery(2, at=12), *settle(2, at=12.5), *settle(result="unproven", at=13)]
+    assert findings(*overlap).violations == {OVERLAPS: 1}
+    answered_in_a_fault = [*leased, *settle(result="unproven"), fault(11, 12, disturbed="b"), OVERDUE]
+    assert findings(*answered_in_a_fault).violations == {STUCK: 1}
+
+
+def test_sqs_must_succeed_unless_a_previous_release_runs() -> None:
+    assert report.never_succeeded(Ledger([]), ()) == list(report.OVER_SQS)
+    assert not report.never_succeeded(Ledger([MixedReleases()]), ())
