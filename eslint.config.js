@@ -23,5 +23,5 @@ export default [
       "no-restricted-properties": ["error", ...MARKUP.map((property) => ({ property, message: "Use dom.js." }))],
     },
   },
-  { files: ["examples/**/*.mjs"], languageOptions: { globals: globals.nodeBuiltin } },
+  { files: ["examples/**/*.mjs", "tests/node/*.mjs"], languageOptions: { globals: globals.nodeBuiltin } },
 ];

@@ -29,10 +29,14 @@ struct Leased<'a> {
 
 /// What is left to consume. A worker claims messages before it asks for them, so none waits on an empty queue.
 #[derive(Clone)]
-struct Left(Arc<AtomicUsize>);
+pub struct Left(Arc<AtomicUsize>);
 
 impl Left {
-    fn claim(&self, most: usize) -> usize {
+    pub fn new(count: usize) -> Self {
+        Self(Arc::new(count.into()))
+    }
+
+    pub fn claim(&self, most: usize) -> usize {
         self.0.update(Ordering::Relaxed, Ordering::Relaxed, |left| left.saturating_sub(most)).min(most)
     }
 }
@@ -52,7 +56,7 @@ pub async fn direct(rig: &Rig<'_>, prefetch: u16, count: usize) -> Vec<Worker> {
 }
 
 pub async fn gets(rig: &Rig<'_>, clients: usize, count: usize) -> (Vec<Worker>, Vec<Arc<Amqp>>) {
-    let (left, mut workers, mut connections) = (Left(Arc::new(count.into())), Vec::new(), Vec::new());
+    let (left, mut workers, mut connections) = (Left::new(count), Vec::new(), Vec::new());
     for left in vec![left; clients] {
         let amqp = Arc::new(Amqp::to(&rig.broker.node.url()).await);
         connections.push(amqp.clone());
@@ -84,7 +88,7 @@ pub async fn ack(connection: &mut Connection, queue: &str, receipts: &[String]) 
 
 /// Each pull carries the acks of the one before.
 pub async fn pulls(rig: &Rig<'_>, queue: &'static str, clients: usize, max: usize, count: usize) -> Vec<Worker> {
-    let (left, mut workers) = (Left(Arc::new(count.into())), Vec::new());
+    let (left, mut workers) = (Left::new(count), Vec::new());
     for left in vec![left; clients] {
         let (mut connection, mut receipts) = (Connection::to(&rig.gateway.address).await, Vec::new());
         workers.push(Box::pin(async move {

@@ -13,6 +13,7 @@ mod publishing;
 mod rig;
 mod scale;
 mod soak;
+mod sqs;
 #[allow(dead_code, unused_imports)]
 #[path = "../../tests/gateway/support/mod.rs"]
 mod support;

@@ -12,6 +12,7 @@ use crate::{
     client::bodies,
     consuming, mebibytes, peak_memory, publishing,
     rig::{Broker, QUEUE, Rig, Round, guarded},
+    sqs,
     support::{Amqp, Proxy, eventually, pb},
 };
 
@@ -22,6 +23,7 @@ pub enum Contender {
     Limit,
     Http,
     Keyed,
+    SqsSends,
     Direct,
     Management,
     Replay,
@@ -35,6 +37,8 @@ pub enum Contender {
     Subscribe,
     Gets,
     Pulls,
+    Tens,
+    SqsTens,
 }
 
 /// One figure of a round.
@@ -46,7 +50,7 @@ const TAIL: Figure = |round| round.latency.unwrap()[1];
 type Side = (Contender, Figure);
 
 /// A name, what is divided by what, and the goal: at least a positive one, or at most a negative one's size.
-const GOALS: [(&str, [Side; 2], f64); 12] = [
+const GOALS: [(&str, [Side; 2], f64); 14] = [
     ("256 HTTP clients, against the limit", [(Http, RATE), (Limit, RATE)], 0.45),
     ("the same, against 256 AMQP connections", [(Http, RATE), (Direct, RATE)], 1.4),
     ("the same, against the management API", [(Http, RATE), (Management, RATE)], 12.0),
@@ -58,6 +62,8 @@ const GOALS: [(&str, [Side; 2], f64); 12] = [
     ("pulls of 100, against direct consume", [(PullBatches, RATE), (Consume, RATE)], 0.6),
     ("`Subscribe`, against direct consume", [(Subscribe, RATE), (Consume, RATE)], 0.6),
     ("64 clients pulling one, against `basic.get`", [(Pulls, RATE), (Gets, RATE)], 5.0),
+    ("signed `SendMessage`, against HTTP publishes", [(SqsSends, RATE), (Http, RATE)], 0.8),
+    ("SQS receives and deletes, against pulls and acks", [(SqsTens, RATE), (Tens, RATE)], 0.8),
     ("replay, against the limit", [(Replay, RATE), (Limit, RATE)], 0.7),
 ];
 
@@ -78,6 +84,7 @@ impl Contender {
             Limit => ("The limit: lapin, one channel, 256 in flight", 60_000),
             Http => ("**256 HTTP clients, one message a request**", 60_000),
             Keyed => ("**The same with a key each**", 60_000),
+            SqsSends => ("**256 SQS clients, signed `SendMessage`**", 60_000),
             Direct => ("256 AMQP connections, each awaiting its confirm", 30_000),
             Management => ("256 clients of RabbitMQ's management API", 3_000),
             Replay => ("**Replaying a backlog**", 60_000),
@@ -91,6 +98,8 @@ impl Contender {
             Subscribe => ("**`Subscribe`, 1,000 outstanding**", 60_000),
             Gets => ("64 AMQP connections, `basic.get` and ack", 10_000),
             Pulls => ("**64 HTTP clients, pulls of one**", 10_000),
+            Tens => ("**64 HTTP clients, pulls and acks in tens**", 40_000),
+            SqsTens => ("**64 SQS clients, receives and deletes in tens**", 40_000),
         }
     }
 
@@ -101,6 +110,7 @@ impl Contender {
             Limit => publishing::pipelined(rig, 256, bodies).await,
             Http => publishing::http(rig, 256, bodies).await,
             Keyed => publishing::keyed(rig, 256, bodies).await,
+            SqsSends => sqs::sends(rig, 256, bodies).await,
             Direct => publishing::direct(rig, 256, bodies).await,
             Management => publishing::management(rig, 256, bodies).await,
             WideLimit => publishing::pipelined(rig, 1000, bodies).await,
@@ -111,7 +121,8 @@ impl Contender {
             OneDirect => publishing::direct(rig, 1, bodies).await,
             OneHttp => publishing::http(rig, 1, bodies).await,
             Replay => return replay(rig.broker, bodies).await,
-            Consume | PullBatches | Subscribe | Gets | Pulls => {
+            Consume | PullBatches | Subscribe | Gets | Pulls | Tens | SqsTens => {
+                let bodies = if matches!(self, Tens | SqsTens) { sqs::as_text(bodies) } else { bodies };
                 rig.time(count, publishing::pipelined(rig, 1000, bodies).await).await;
                 return self.consume(rig, count).await;
             }
@@ -128,6 +139,7 @@ impl Contender {
             PullBatches => (consuming::pulls(rig, QUEUE, 10, 100, count).await, Vec::new()),
             Subscribe => (consuming::subscription(rig, QUEUE, (1000, count), drop).await, Vec::new()),
             Gets => consuming::gets(rig, 64, count).await,
+            Tens | SqsTens => (sqs::in_tens(rig, 64, count, self == SqsTens).await, Vec::new()),
             _ => (consuming::pulls(rig, QUEUE, 64, 1, count).await, Vec::new()),
         };
         let round = rig.time(count, workers).await;

@@ -35,6 +35,8 @@ pub struct Access {
     anonymous: Arc<Token>,
     /// A caller with no valid token on a public route. It has no grants.
     unauthenticated: Arc<Token>,
+    /// A caller whose signature has yet to be checked. It has no grants.
+    unverified: Arc<Token>,
     /// A replica that calls another for no client. It has no grants.
     replica: Arc<Token>,
     hosts: browser::HostPolicy,
@@ -46,6 +48,8 @@ pub struct Token {
     pub tenant: Tenant,
     pub admin: bool,
     pub monitor: bool,
+    /// Its secrets that the config has in full. Checking a signature takes the secret itself.
+    pub signing_secrets: Arc<[Secret]>,
     grants: Vec<Grant>,
     bucket: Option<Mutex<Bucket>>,
 }
@@ -83,8 +87,7 @@ pub fn read_secrets(whose: &str, given: &[Secret], files: &[PathBuf]) -> Result<
     Ok(secrets)
 }
 
-fn digests(token: &config::Token) -> Result<Vec<Digest>, String> {
-    let secrets = read_secrets(&token.name, &token.secrets, &token.secret_files)?;
+fn digests(token: &config::Token, secrets: &[String]) -> Result<Vec<Digest>, String> {
     let hashed =
         token.secret_sha256.iter().map(|hex| parse_digest(hex.0.trim()).ok_or("secret_sha256 has 64 hex digits"));
     let all = secrets.iter().map(|secret| Ok(digest_of(secret))).chain(hashed).collect::<Result<Vec<_>, _>>()?;
@@ -98,7 +101,10 @@ impl Access {
         for settings in &config.tokens {
             let fault = |cause: &str| ConfigError(format!("token {:?}: {cause}", settings.name));
             let share = settings.share.unwrap_or(if single_tenant { 1.0 } else { DEFAULT_SHARE });
+            let secrets = read_secrets(&settings.name, &settings.secrets, &settings.secret_files)
+                .map_err(|cause| fault(&cause))?;
             let token = Arc::new(Token {
+                signing_secrets: secrets.iter().cloned().map(Secret).collect(),
                 name: settings.name.as_str().into(),
                 tenant: Tenant { id: digest_of(&settings.name)[0] as u64, share },
                 admin: settings.admin,
@@ -106,7 +112,7 @@ impl Access {
                 grants: settings.grants.clone(),
                 bucket: settings.rate.map(|rate| Mutex::new(Bucket::new(rate, Instant::now()))),
             });
-            for digest in digests(settings).map_err(|cause| fault(&cause))? {
+            for digest in digests(settings, &secrets).map_err(|cause| fault(&cause))? {
                 if let Some((_, other)) = tokens.iter().find(|(known, it)| *known == digest && it.name != token.name) {
                     return Err(fault(&format!("it has the same secret as token {:?}", other.name)));
                 }
@@ -114,13 +120,22 @@ impl Access {
             }
         }
         let built_in = |name: &str, tenant, admin, monitor| {
-            Arc::new(Token { name: name.into(), tenant, admin, monitor, grants: Vec::new(), bucket: None })
+            Arc::new(Token {
+                name: name.into(),
+                tenant,
+                admin,
+                monitor,
+                signing_secrets: Arc::default(),
+                grants: Vec::new(),
+                bucket: None,
+            })
         };
         Ok(Self {
             tokens,
             anonymous: built_in("", Tenant::WHOLE, true, true),
             replica: built_in(REPLICA, Tenant::WHOLE, false, true),
             unauthenticated: built_in("", Tenant { id: 1, share: 0.1 }, false, config.public_metrics),
+            unverified: built_in("", Tenant { id: 3, share: DEFAULT_SHARE }, false, false),
             hosts: browser::HostPolicy::new(config),
         })
     }
@@ -150,6 +165,10 @@ impl Access {
 
     pub fn unauthenticated(&self) -> Arc<Token> {
         self.unauthenticated.clone()
+    }
+
+    pub fn unverified(&self) -> Arc<Token> {
+        self.unverified.clone()
     }
 
     /// Browsers never attach a bearer token by themselves, so the origin is checked only if there are no tokens.

@@ -1,24 +1,29 @@
-//! Authenticates each HTTP or gRPC request, gives it an id, and applies the limits of its route's [`Class`].
+//! Authenticates each request, gives it an id, and applies the limits of its route's [`Class`].
 
 use std::{convert::Infallible, sync::Arc};
 
 use axum::{
     Router,
-    extract::{FromRequestParts, Request},
-    http::{HeaderMap, HeaderValue, StatusCode, Version, header, request::Parts},
+    extract::{FromRequest, FromRequestParts, Request},
+    http::{HeaderMap, HeaderValue, StatusCode, Uri, Version, header, request::Parts},
     response::{IntoResponse, Response},
 };
+use jiff::Timestamp;
 use tonic::codegen::Service;
 
 use super::{
     connection::{ActiveRequest, Connection},
-    grpc, http, peer,
+    grpc,
+    http::{self, BATCH, Input},
+    peer,
     response::{self, Admitted},
     routes::{Class, Classes},
+    sqs::{self, Signature},
     upload::charge,
 };
 use crate::{
-    access::{BrowserHeaders, digest_of},
+    access::{BrowserHeaders, Digest, digest_of},
+    config::Config,
     console,
     error::Result,
     gateway::{Gateway, RequestContext, RequestInfo},
@@ -36,6 +41,25 @@ pub struct Admission {
     gateway: Arc<Gateway>,
     router: Router,
     classes: Arc<Classes>,
+    /// `None` if that API is turned off.
+    sqs: Option<Arc<sqs::Settings>>,
+}
+
+/// Who a request says that it is from.
+#[derive(Clone, Copy)]
+enum Credentials {
+    /// The digest of a secret, if it has one.
+    Secret(Option<Digest>),
+    /// It has a signature, which has yet to be checked.
+    Unverified,
+}
+
+/// What admission reads of a request.
+struct Head<'a> {
+    headers: &'a HeaderMap,
+    uri: &'a Uri,
+    class: Class,
+    credentials: Credentials,
 }
 
 impl FromRequestParts<()> for RequestContext {
@@ -50,6 +74,10 @@ fn text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
     headers.get(name).map(|value| value.to_str().unwrap_or("?"))
 }
 
+fn host<'a>(headers: &'a HeaderMap, uri: &'a Uri) -> &'a str {
+    uri.authority().map(|it| it.as_str()).or(text(headers, "host")).unwrap_or_default()
+}
+
 /// The caller's request id if it is safe to log, or else a random one.
 fn request_id(headers: &HeaderMap) -> String {
     let fit = |id: &&str| {
@@ -59,12 +87,17 @@ fn request_id(headers: &HeaderMap) -> String {
 }
 
 impl Admission {
-    pub async fn new(gateway: Arc<Gateway>) -> Self {
+    pub async fn new(gateway: Arc<Gateway>, config: &Config) -> Self {
         // A browser cannot send a token when it loads a page.
         let routes =
             console::routes().fold(http::routes(), |routes, (path, file)| routes.route(path, Class::Public, file));
         let (router, classes) = grpc::add_routes(peer::add_routes(routes), gateway.clone()).await.finish();
-        Self { gateway, router: router.fallback(http::no_route), classes: classes.into() }
+        Self {
+            gateway,
+            router: router.fallback(http::no_route),
+            classes: classes.into(),
+            sqs: sqs::Settings::of(config).map(Arc::new),
+        }
     }
 
     pub async fn handle(mut self, mut request: Request, connection: Arc<Connection>) -> Response {
@@ -72,18 +105,14 @@ impl Admission {
         let (echo, is_http2) = (HeaderValue::from_str(&id), request.version() == Version::HTTP_2);
         let span = tracing::debug_span!("request", id, method = %request.method(), path = request.uri().path());
         request.extensions_mut().insert(active.clone());
-        let mut response = match self.admit(&request, &connection, active, id) {
-            Ok(admitted) => {
-                let (context, admitted) = (admitted.context.clone(), Arc::new(admitted));
-                request.extensions_mut().insert(context);
-                let Ok(response) = self.router.call(request).await;
-                response.map(|body| response::metered(body, admitted))
+        let mut response = match self.sqs.clone().filter(|_| sqs::is_sqs(&request)) {
+            Some(settings) => {
+                let served = Box::pin(self.serve_sqs(&settings, request, &connection, active, id)).await;
+                let mut response = served.unwrap_or_else(IntoResponse::into_response);
+                response.headers_mut().extend(echo.as_ref().ok().map(|id| (sqs::REQUEST_ID, id.clone())));
+                response
             }
-            Err(error) if grpc::is_grpc(request.headers()) => tonic::Status::from(error).into_http(),
-            Err(error) => {
-                http::discard(request);
-                error.into_response()
-            }
+            None => self.route(request, &connection, active, id).await,
         };
         if !response.status().is_success() {
             tracing::debug!(parent: &span, status = response.status().as_u16(), "a request failed");
@@ -98,35 +127,110 @@ impl Admission {
         response
     }
 
+    async fn route(
+        &mut self,
+        mut request: Request,
+        connection: &Connection,
+        active: Arc<ActiveRequest>,
+        id: String,
+    ) -> Response {
+        let (headers, uri) = (request.headers(), request.uri());
+        let bearer = text(headers, "authorization").and_then(|value| value.split_once(' '));
+        let secret =
+            bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, it)| digest_of(it.trim()));
+        let head = Head { headers, uri, class: self.classes.of(uri.path()), credentials: Credentials::Secret(secret) };
+        match self.admit(&head, connection, active, id) {
+            Ok(admitted) => {
+                let (context, admitted) = (admitted.context.clone(), Arc::new(admitted));
+                request.extensions_mut().insert(context);
+                let Ok(response) = self.router.call(request).await;
+                response.map(|body| response::metered(body, admitted))
+            }
+            Err(error) if grpc::is_grpc(request.headers()) => tonic::Status::from(error).into_http(),
+            Err(error) => {
+                http::discard(request);
+                error.into_response()
+            }
+        }
+    }
+
+    /// A signature covers the body. So a signed request is admitted twice: with no grants until its body is read, and
+    /// then as its token.
+    async fn serve_sqs(
+        &self,
+        settings: &sqs::Settings,
+        mut request: Request,
+        connection: &Connection,
+        active: Arc<ActiveRequest>,
+        id: String,
+    ) -> Result<Response, sqs::Fault> {
+        let Some(action) = sqs::action(request.headers()).map(String::from) else {
+            http::discard(request);
+            return Ok(sqs::refuse_query_protocol());
+        };
+        let (class, signature) = (sqs::class_of(&action), Signature::of(request.headers()));
+        let begin = |headers: &HeaderMap, uri: &Uri| {
+            let mut signed = None;
+            if self.gateway.has_tokens() {
+                let signature = signature.as_ref().map_err(Clone::clone)?;
+                let secrets = self.gateway.signing_secrets(&signature.access_key);
+                signed = Some((signature, signature.check_head(headers, &secrets, Timestamp::now())?, secrets));
+            }
+            let credentials = if signed.is_some() { Credentials::Unverified } else { Credentials::Secret(None) };
+            let admitted =
+                self.admit(&Head { headers, uri, class, credentials }, connection, active.clone(), id.clone())?;
+            Ok::<_, sqs::Fault>((admitted, signed))
+        };
+        let (mut admitted, signed) = match begin(request.headers(), request.uri()) {
+            Ok(begun) => begun,
+            Err(fault) => {
+                http::discard(request);
+                return Err(fault);
+            }
+        };
+        request.extensions_mut().insert(admitted.context.clone());
+        let input = Input::<BATCH>::from_request(request, &()).await?;
+        let (headers, uri) = (&input.parts.headers, &input.parts.uri);
+        if let Some((signature, signed_at, secrets)) = signed {
+            let secret = signature.verify(&input.parts, &input.body, signed_at, &secrets)?;
+            drop(admitted);
+            let credentials = Credentials::Secret(Some(digest_of(&secret.0)));
+            admitted = self.admit(&Head { headers, uri, class, credentials }, connection, active, id)?;
+        }
+        let (context, region) = (&admitted.context, signature.as_ref().ok().map(|it| it.region.as_str()));
+        let response =
+            sqs::Call { context, settings, host: host(headers, uri), region, body: &input.body }.run(&action).await?;
+        Ok(response.map(|body| response::metered(body, Arc::new(admitted))))
+    }
+
     fn admit(
         &self,
-        request: &Request,
+        head: &Head,
         connection: &Connection,
         active: Arc<ActiveRequest>,
         request_id: String,
     ) -> Result<Admitted> {
-        let (headers, class) = (request.headers(), self.classes.of(request.uri().path()));
+        let &Head { headers, uri, class, credentials } = head;
+        let secret = if let Credentials::Secret(secret) = credentials { secret } else { None };
         let public = class.is_public() || (class == Class::Metrics && self.gateway.has_public_metrics());
-        let bearer = text(headers, "authorization").and_then(|value| value.split_once(' '));
-        let secret =
-            bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, it)| digest_of(it.trim()));
         let browser = BrowserHeaders {
-            host: request.uri().authority().map(|it| it.as_str()).or(text(headers, "host")).unwrap_or_default(),
+            host: host(headers, uri),
             origin: text(headers, "origin").unwrap_or_default(),
             fetch_site: text(headers, "sec-fetch-site").unwrap_or_default(),
             user_agent: text(headers, "user-agent").unwrap_or_default(),
         };
         let trace = TraceContext::of(|name| text(headers, name));
         let info = RequestInfo { secret, request_id, peer: connection.peer, trace };
-        let context = match class {
-            Class::PeerControl | Class::PeerPublish => {
+        let context = match (class, credentials) {
+            (_, Credentials::Unverified) => RequestContext::unverified(&self.gateway, info),
+            (Class::PeerControl | Class::PeerPublish, _) => {
                 RequestContext::admit_forwarded(&self.gateway, wire::from_headers(headers), &active.binding())?
             }
             _ => RequestContext::admit(&self.gateway, info, &browser, public)?,
         };
         let (quotas, tenant) = (&self.gateway.quotas, context.tenant());
         let fields = headers.iter().map(|(name, value)| name.as_str().len() + value.len() + size_of::<HeaderValue>());
-        let size = fields.sum::<usize>() + request.uri().path_and_query().map_or(0, |it| it.as_str().len());
+        let size = fields.sum::<usize>() + uri.path_and_query().map_or(0, |it| it.as_str().len());
         let large_headers = (size > FREE_HEADER_BYTES).then(|| {
             let mut held = quotas.memory.empty_permit(tenant);
             charge(&quotas.memory, &mut held, size).map(|()| held)
@@ -142,7 +246,7 @@ impl Admission {
                 }
             }
         };
-        if !public {
+        if !public && matches!(credentials, Credentials::Secret(_)) {
             connection.mark_authenticated();
         }
         Ok(Admitted { _permits: [stream.transpose()?, large_headers.transpose()?], context, active })

@@ -8,6 +8,7 @@ mod peer;
 mod response;
 mod retry_signals;
 mod routes;
+mod sqs;
 mod upload;
 
 use bytesize::ByteSize;

@@ -24,6 +24,8 @@ pub struct QueueChange {
     /// `None` removes a tag.
     pub tags: BTreeMap<String, Option<String>>,
     pub replaces_tags: bool,
+    /// `None` removes an SQS attribute.
+    pub sqs: BTreeMap<String, Option<String>>,
     /// It cannot be changed, so any other value than the queue's own is a conflict.
     pub ordered: Option<bool>,
     /// `Some(None)` resumes. A queue that is paused already keeps its first pause.
@@ -39,6 +41,8 @@ impl QueueChange {
         queue.overrides = self.set.or(&queue.overrides);
         queue.tags.retain(|name, _| !self.replaces_tags && !self.tags.contains_key(name));
         queue.tags.extend(self.tags.iter().filter_map(|(name, value)| Some((name.clone(), value.clone()?))));
+        queue.sqs.0.retain(|name, _| !self.sqs.contains_key(name));
+        queue.sqs.0.extend(self.sqs.iter().filter_map(|(name, value)| Some((name.clone(), value.clone()?))));
         if let Some(pause) = &self.pause {
             queue.pause = pause.clone().map(|pause| queue.pause.take().unwrap_or(pause));
         }
@@ -70,7 +74,8 @@ impl QueueChange {
         let set = self.set.values().into_iter().map(|(key, value)| format!("{key} = {value}"));
         let reset = self.reset.iter().take(20).map(|key| format!("reset {}", quoted(key)));
         let tags = self.tags.keys().take(50).map(|name| format!("tag {}", quoted(name)));
-        [queue.to_string()].into_iter().chain(set).chain(reset).chain(tags).collect::<Vec<_>>().join(", ")
+        let sqs = self.sqs.iter().filter_map(|(name, value)| Some(format!("{name} = {}", quoted(value.as_ref()?))));
+        [queue.to_string()].into_iter().chain(set).chain(reset).chain(sqs).chain(tags).collect::<Vec<_>>().join(", ")
     }
 }
 
@@ -105,8 +110,10 @@ impl Transaction<'_> {
         if change.pause.is_none() {
             merged.check_policy(known.defaults(), self.catalog.limits.lease).map_err(invalid)?;
         }
-        let has_nothing =
-            queue.overrides == PolicyOverrides::default() && queue.tags == Tags::new() && queue.pause.is_none();
+        let has_nothing = queue.overrides == PolicyOverrides::default()
+            && queue.tags == Tags::new()
+            && queue.pause.is_none()
+            && queue.sqs.is_empty();
         if has_nothing && !queue.declare {
             if self.remove(queue_key(&queue.name))? {
                 self.check_writable()?;

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
 use crate::{
-    config::{Binding, Exchange, Pause, PolicyOverrides, Queue, QueueType, Tags},
+    config::{Binding, Exchange, Pause, PolicyOverrides, Queue, QueueType, SqsAttributes, Tags},
     message::{ExchangeName, Headers, QueueName, ShortText, check_table, check_text, duration::HumanDuration},
 };
 
@@ -75,6 +75,8 @@ struct StoredQueue {
     #[serde(default, skip_serializing_if = "Tags::is_empty")]
     tags: Tags,
     paused: Option<StoredPause>,
+    #[serde(default, skip_serializing_if = "SqsAttributes::is_empty")]
+    sqs: SqsAttributes,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -185,17 +187,18 @@ impl Entry {
 
 impl From<&Queue> for StoredQueue {
     fn from(queue: &Queue) -> Self {
-        let Queue { name, declare, kind, ordered, max_length, message_ttl, arguments, overrides, tags, pause, .. } =
-            queue.clone();
+        let Queue {
+            name, declare, kind, ordered, max_length, message_ttl, arguments, overrides, tags, pause, sqs, ..
+        } = queue.clone();
         let (kind, paused) =
             (declare.then(|| kind.name().into()), pause.map(|Pause { by, at }| StoredPause { by, at }));
-        Self { name, kind, ordered, max_length, message_ttl, arguments, policy: overrides, tags, paused }
+        Self { name, kind, ordered, max_length, message_ttl, arguments, policy: overrides, tags, paused, sqs }
     }
 }
 
 impl StoredQueue {
     fn into_queue(self) -> Option<Queue> {
-        let Self { name, kind, ordered, max_length, message_ttl, arguments, policy, tags, paused } = self;
+        let Self { name, kind, ordered, max_length, message_ttl, arguments, policy, tags, paused, sqs } = self;
         Some(Queue {
             declare: kind.is_some(),
             kind: QueueType::parse(&kind.unwrap_or_default()).ok()?,
@@ -206,6 +209,7 @@ impl StoredQueue {
             overrides: policy,
             tags,
             pause: paused.map(|StoredPause { by, at }| Pause { by, at }),
+            sqs,
             ..Queue::named(name)
         })
     }

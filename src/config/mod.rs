@@ -8,6 +8,7 @@ mod limits;
 mod load;
 mod overrides;
 mod policy;
+mod sqs;
 mod topology;
 
 use std::{collections::BTreeMap, fmt, net::SocketAddr, path::PathBuf, time::Duration};
@@ -25,7 +26,8 @@ pub use overrides::PolicyOverrides;
 pub use overrides::tests::any_overrides;
 pub(crate) use overrides::with_policy_overrides;
 pub use policy::{DeadLetter, Pause, QueuePolicy};
-pub use topology::{Binding, Exchange, Queue, QueueType, Tags, Topology};
+pub use sqs::{Sqs, SqsAttributes};
+pub use topology::{Binding, Exchange, MAX_TAGS, Queue, QueueType, Tags, Topology};
 
 use crate::message::{cloudevents::AttributePrefix, duration};
 
@@ -55,6 +57,7 @@ pub struct Config {
     pub journal: Journal,
     pub publish: Publish,
     pub consume: Consume,
+    pub sqs: Sqs,
     pub limits: Limits,
     pub alerts: Alerts,
     pub brokers: BTreeMap<String, Broker>,
@@ -211,6 +214,7 @@ impl Default for Config {
             journal: Journal::default(),
             publish: Publish::default(),
             consume: Consume::default(),
+            sqs: Sqs::default(),
             limits: Limits::default(),
             alerts: Alerts::default(),
             brokers: [(DEFAULT_BROKER.into(), Broker::default())].into(),
@@ -324,6 +328,7 @@ impl Config {
         self.traces.endpoint.as_ref().map_or(Ok(()), |url| url.check_http("traces.endpoint"))?;
         require((0.0..=1.0).contains(&self.traces.sample), "traces.sample must be between 0 and 1")?;
         self.cluster.as_ref().map_or(Ok(()), |cluster| cluster.check(self.tls.is_some()))?;
+        self.check_sqs()?;
         self.check_tokens()?;
         self.check_topology()
     }
@@ -348,6 +353,7 @@ impl Config {
             ("journal", self.journal == new.journal),
             ("publish", self.publish == new.publish),
             ("consume", self.consume == new.consume),
+            ("sqs", self.sqs == new.sqs),
             ("limits", self.limits == new.limits),
             ("alerts", self.alerts == new.alerts),
             ("traces", self.traces == new.traces),

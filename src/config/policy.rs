@@ -29,6 +29,12 @@ pub struct QueuePolicy {
     /// The queue's message TTL. The gateway needs it because the broker restarts the TTL for each copy.
     #[serde(skip)]
     pub message_ttl: Option<Duration>,
+    /// The `ttl` of a message that is published to the queue without one.
+    #[serde(skip)]
+    pub retention: Option<Duration>,
+    /// On an ordered queue, a message is not leased until it is this old.
+    #[serde(skip)]
+    pub delay_in_window: Option<Duration>,
     #[serde(skip)]
     pub is_paused: bool,
     #[serde(skip)]
@@ -84,6 +90,8 @@ impl Default for QueuePolicy {
             track: None,
             max_resends: 0,
             message_ttl: None,
+            retention: None,
+            delay_in_window: None,
             is_paused: false,
             is_ordered: false,
             group_header: None,

@@ -11,13 +11,13 @@ use serde::{
 };
 
 use super::{
-    Config, ConfigError, DeadLetter, Pause, PolicyOverrides, QueuePolicy, access::default_broker, check_duration,
-    load::any_case, require, with_policy_overrides,
+    Config, ConfigError, DeadLetter, Pause, PolicyOverrides, QueuePolicy, SqsAttributes, access::default_broker,
+    check_duration, load::any_case, require, with_policy_overrides,
 };
 use crate::error::{Error, quoted};
 use crate::message::{ExchangeName, Headers, QueueName, ShortText, Value, duration::HumanDuration, headers_from_json};
 
-const MAX_TAGS: usize = 50;
+pub const MAX_TAGS: usize = 50;
 const MAX_TAG_NAME_CHARS: usize = 128;
 const MAX_TAG_VALUE_CHARS: usize = 256;
 
@@ -47,6 +47,7 @@ pub struct Queue {
     pub overrides: PolicyOverrides,
     pub tags: Tags,
     pub pause: Option<Pause>,
+    pub sqs: SqsAttributes,
 }
 
 with_policy_overrides!(
@@ -76,7 +77,20 @@ impl From<WrittenQueue> for Queue {
         let overrides = written.policy_overrides().or(&PolicyOverrides::default());
         let WrittenQueue { name, broker, declare, kind, ordered, max_length, message_ttl, arguments, tags, .. } =
             written;
-        Self { name, broker, declare, kind, ordered, max_length, message_ttl, arguments, overrides, tags, pause: None }
+        Self {
+            name,
+            broker,
+            declare,
+            kind,
+            ordered,
+            max_length,
+            message_ttl,
+            arguments,
+            overrides,
+            tags,
+            pause: None,
+            sqs: SqsAttributes::default(),
+        }
     }
 }
 
@@ -173,6 +187,7 @@ impl Queue {
             overrides: PolicyOverrides::default(),
             tags: Tags::new(),
             pause: None,
+            sqs: SqsAttributes::default(),
         }
     }
 
@@ -218,6 +233,8 @@ impl Queue {
             message_ttl: self.message_ttl.map(Duration::from),
             is_paused: self.pause.is_some(),
             is_ordered: self.ordered,
+            retention: self.sqs.seconds(SqsAttributes::RETENTION),
+            delay_in_window: self.sqs.seconds(SqsAttributes::DELAY),
             ..self.overrides.apply_to(defaults)
         }
     }

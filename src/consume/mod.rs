@@ -27,7 +27,7 @@ use tokio::sync::{mpsc, oneshot};
 
 pub use ages::{Age, Ages};
 pub use budget::Budget;
-pub use dead::{DeadFilter, DeadLetter, DeadLetters, Disposal, Page, Removal};
+pub use dead::{DeadFilter, DeadLetter, DeadLetters, Disposal, Pace, Page, Removal};
 pub use engine::lease_ended_error;
 pub use persisted::Persisted;
 pub use receipt::Receipt;

@@ -80,6 +80,7 @@ impl RequestContext {
         let (which, max, matcher) = (search.describe(), extent.limit(search.is_filtered())?, self.matcher(search)?);
         let mut audit =
             self.audit("cancel", matcher.broker.as_deref().unwrap_or("*"), format_args!("messages: {which}"));
+        let began = jiff::Timestamp::now();
         let cancel_all = async {
             // A delayed message is pending until the broker has it, and may pass from one state to the next meanwhile.
             for listed in state.map_or(vec![State::Pending, State::Parked, State::Scheduled], |state| vec![state]) {
@@ -87,7 +88,8 @@ impl RequestContext {
                 while let Some(first) = next.filter(|_| done.count < max) {
                     let page = access.journal().list(listed, first).await?;
                     let is_wanted = |metadata: &Metadata| {
-                        (state.is_some() || metadata.deliver_at.is_some()) && self.may_cancel(metadata)
+                        let is_ahead = metadata.deliver_at.is_some_and(|due| due.get() > began);
+                        (state.is_some() || is_ahead) && self.may_cancel(metadata)
                     };
                     let matching =
                         page.items.into_iter().filter(|it| is_wanted(&it.status.metadata) && matcher.matches(it));

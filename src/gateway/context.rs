@@ -85,10 +85,16 @@ impl RequestContext {
 
     /// Checks that the token has one of `rights` on anything, and charges one request to its rate.
     pub(super) fn authorize_any(&self, rights: &[Right]) -> Result<PartialAccess<'_>> {
+        let access = self.require_any(rights)?;
+        self.charge_rate(1).map(|()| access)
+    }
+
+    /// The same, without charging the token's rate.
+    pub(super) fn require_any(&self, rights: &[Right]) -> Result<PartialAccess<'_>> {
         if !rights.iter().any(|right| self.token().may_somewhere(*right)) {
             return Err(self.token().forbidden(format_args!("{} anything", verb(rights[0]))));
         }
-        self.charge_rate(1).map(|()| PartialAccess(&self.0.gateway))
+        Ok(PartialAccess(&self.0.gateway))
     }
 
     pub(super) fn authorize_monitor(&self) -> Result<&Gateway> {
@@ -120,6 +126,12 @@ impl RequestContext {
             .identify(info.secret, browser)
             .or_else(|error| if public { Ok(access.unauthenticated()) } else { Err(error) })?;
         Ok(Self::new(gateway, token, info, false))
+    }
+
+    /// For reading the body of a signed request, which must come before its signature can be checked. It has no grants.
+    pub fn unverified(gateway: &Arc<Gateway>, info: RequestInfo) -> Self {
+        let token = gateway.access.borrow().unverified();
+        Self::new(gateway, token, info, false)
     }
 
     /// Authenticates a forwarded call. The caller gets the grants that its token has in this replica's config.
@@ -215,9 +227,9 @@ impl RequestContext {
         self.0.gateway.stopping.is_cancelled()
     }
 
-    /// Which of the caller's own idempotency keys this replica has.
-    pub(super) async fn holds_keys(&self, keys: &[String]) -> Result<Vec<bool>> {
-        self.0.gateway.journal.has_keys(&self.token().name, keys).await
+    /// Which idempotency keys this replica has. Each is the caller's own, or belongs to a queue that it may publish to.
+    pub(super) async fn holds_keys(&self, keys: &[(String, String)]) -> Result<Vec<bool>> {
+        self.0.gateway.journal.has_keys(keys).await
     }
 
     /// The caller must show only the counts of queues that it has checked a grant for.

@@ -1,6 +1,6 @@
 //! Dead letters.
 
-use super::{BulkLimit, Paging, RequestContext, Selection, queues::inspectable_queue};
+use super::{Backend, BulkLimit, Paging, RequestContext, Selection, queues::inspectable_queue};
 use crate::{
     access::Target,
     config::Right,
@@ -41,10 +41,8 @@ impl RequestContext {
         let subject = format!("the dead letters of {queue}: {}", which.0.describe([("cause", &which.1)]));
         let filter = self.dead_filter(which)?;
         let mut audit = self.audit(if redrive { "redrive" } else { "discard" }, backend.broker.name(), subject);
-        let (context, broker) = (self.clone(), backend.broker.name().clone());
-        let may_manage = move |queue: &QueueName| context.token().may(Right::Manage, &broker, Target::Queue(queue));
-        let disposal = if redrive { Disposal::Redrive(Box::new(may_manage)) } else { Disposal::Discard };
-        match backend.dead_letters.remove(queue, filter, max, disposal).await {
+        let disposal = if redrive { self.redrive_where_allowed(backend) } else { Disposal::Discard };
+        match backend.dead_letters.remove(queue, filter, max, disposal, backend.dead_letters.pace(None)).await {
             Ok(removal) => {
                 audit.count = Some(removal.count);
                 let _ = audit.finish(removal.error.clone().map_or(Ok(()), Err));
@@ -52,6 +50,13 @@ impl RequestContext {
             }
             failed => audit.finish(failed),
         }
+    }
+
+    pub(super) fn redrive_where_allowed(&self, backend: &Backend) -> Disposal {
+        let (context, broker) = (self.clone(), backend.broker.name().clone());
+        Disposal::Redrive(Box::new(move |queue: &QueueName| {
+            context.token().may(Right::Manage, &broker, Target::Queue(queue))
+        }))
     }
 
     fn dead_filter(&self, (selection, cause): DeadSelection) -> Result<DeadFilter> {

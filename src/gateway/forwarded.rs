@@ -18,7 +18,12 @@ impl RequestContext {
             | Call::PublishGroups { broker, messages, wait, timeout } => {
                 encode(&self.publish_forwarded(&broker, messages, wait, timeout).await)
             }
-            Call::Holds { keys } => encode(&self.holds_keys(&keys).await),
+            Call::Holds { keys } => {
+                let keys: Vec<_> = keys.into_iter().map(|key| (String::from(&*self.token().name), key)).collect();
+                encode(&self.holds_keys(&keys).await)
+            }
+            Call::HoldsScoped { keys } => encode(&self.holds_keys(&keys).await),
+            Call::Moves { broker, source, cancel } => encode(&self.moves(&broker, &source, cancel).await),
             Call::Settle { broker, queue, receipts, how } => {
                 encode(&self.settle(&broker, &queue, &receipts, how).await)
             }

@@ -6,6 +6,8 @@
 //!
 //! A message with a group is ranked by that, and its key goes with it. While a replica has
 //! [pending messages](super::pending_groups) in the group's bucket, no other may take it.
+//!
+//! A key that belongs to a queue can come with any group, so every replica is asked about it, at all times.
 
 use std::{cmp::Reverse, collections::BTreeMap, sync::Arc};
 
@@ -15,6 +17,7 @@ use tokio::time::Instant;
 use super::{Backend, Candidate, RequestContext, refuse_all, relay::Call};
 use crate::{
     error::{Code, Error, Result},
+    message::Message,
     peer::{CallError, Cluster, Peer, Placement},
     publish::PublishOutcome,
     quota::Permit,
@@ -102,7 +105,8 @@ impl KeyRouter {
         let (cluster, others) =
             (self.context.cluster().expect("it is made only in a cluster"), self.context.others().await);
         let mut remaining = route(&self.context, &others, messages, permit);
-        if cluster.stable_for(&others) < cluster.key_window {
+        let has_scoped_keys = remaining.iter().any(|message| message.candidate.0.key_scope.is_some());
+        if has_scoped_keys || cluster.stable_for(&others) < cluster.key_window {
             self.prefer_holders(cluster, &others, &mut remaining).await;
         }
         let mut outcomes = BTreeMap::new();
@@ -126,13 +130,15 @@ impl KeyRouter {
     async fn prefer_holders(&self, cluster: &Cluster, others: &[Arc<Peer>], messages: &mut [Routed]) {
         let mut questions: BTreeMap<ReplicaIndex, Vec<usize>> = BTreeMap::new();
         for message in messages.iter().filter(|message| message.candidate.0.properties.idempotency_key.is_some()) {
-            for replica in message.route.iter().skip(1).take(FALLBACKS) {
+            let asked = if message.candidate.0.key_scope.is_some() { usize::MAX } else { FALLBACKS };
+            for replica in message.route.iter().skip(1).take(asked) {
                 questions.entry(*replica).or_default().push(message.index);
             }
         }
         let asked = questions.into_iter().map(async |(replica, indexes)| {
-            let key = |index: &usize| messages[*index].candidate.0.properties.idempotency_key.clone();
-            let keys: Vec<String> = indexes.iter().filter_map(key).collect();
+            let key =
+                |message: &Message| Some((message.key_owner().into(), message.properties.idempotency_key.clone()?));
+            let keys: Vec<_> = indexes.iter().filter_map(|index| key(&messages[*index].candidate.0)).collect();
             let held = match replica {
                 None => Ok(self.context.holds_keys(&keys).await.unwrap_or_default()),
                 Some(index) => self.holds(cluster, &others[index], keys).await,
@@ -152,12 +158,16 @@ impl KeyRouter {
     }
 
     /// Asks which of `keys` a peer has. Fails if the peer may be running and may have some, but does not answer.
-    async fn holds(&self, cluster: &Cluster, peer: &Peer, keys: Vec<String>) -> Result<Vec<bool>> {
+    async fn holds(&self, cluster: &Cluster, peer: &Peer, keys: Vec<(String, String)>) -> Result<Vec<bool>> {
         let matters = peer.may_hold_fallback_keys(cluster.key_window);
         if !matters && !peer.is_answering() {
             return Ok(Vec::new());
         }
-        match self.context.call::<Vec<bool>>(peer, &Call::Holds { keys }).await {
+        let call = match keys.iter().all(|(owner, _)| *owner == *self.context.token().name) {
+            true => Call::Holds { keys: keys.into_iter().map(|(_, key)| key).collect() },
+            false => Call::HoldsScoped { keys },
+        };
+        match self.context.call::<Vec<bool>>(peer, &call).await {
             Ok(Ok(held)) => Ok(held),
             Err(error @ (CallError::Unresponsive(_) | CallError::OutcomeUnknown(_))) if matters => {
                 Err(peer.unavailable(&error))

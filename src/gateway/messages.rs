@@ -8,7 +8,7 @@ use futures_util::{
     stream::FuturesUnordered,
 };
 use serde::de::DeserializeOwned;
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 
 use super::{BulkLimit, Paging, RequestContext, Search, context::PartialAccess, relay::Call};
 use crate::{
@@ -22,6 +22,8 @@ use crate::{
 
 /// After this long a listing returns what it has found, with a cursor.
 const SEARCH_TIMEOUT: Duration = Duration::from_secs(5);
+
+const POLL_EVERY: Duration = Duration::from_millis(500);
 
 pub(super) struct Matcher {
     pub broker: Option<String>,
@@ -100,7 +102,29 @@ impl RequestContext {
     }
 
     pub async fn message(&self, broker: &str, id: &str) -> Result<FoundMessage> {
-        let access = self.authorize_any(&[Right::Inspect, Right::Publish])?;
+        self.charge_rate(1)?;
+        self.look_up(broker, id).await
+    }
+
+    /// Waits until the broker has confirmed a message that the caller has published, for as long as this gateway runs.
+    pub async fn until_confirmed(&self, id: MessageId) -> Result<()> {
+        while !self.is_stopping() {
+            sleep(POLL_EVERY).await;
+            match self.look_up("", &id.to_string()).await.map(|found| found.status) {
+                Ok(status) if status.progress.confirmed_at.is_some() => return Ok(()),
+                Ok(status) if !status.is_held() => {
+                    return Err(Code::MessageDecided.with(format!("it is {}", status.state())));
+                }
+                // Only the record of a finished message is deleted.
+                Err(Error { code: Code::MessageNotFound, .. }) => return Ok(()),
+                _ => {}
+            }
+        }
+        Err(Code::ShuttingDown.with("the gateway is stopping, and sends it when it is back"))
+    }
+
+    async fn look_up(&self, broker: &str, id: &str) -> Result<FoundMessage> {
+        let access = self.require_any(&[Right::Inspect, Right::Publish])?;
         let here = self.find(access, Right::Inspect, broker, id, |it| self.may_access(Right::Inspect, it)).await;
         self.or_from_peers::<FoundFrame, _>(here, Call::Find { broker: broker.into(), id: id.into() }).await
     }

@@ -14,6 +14,7 @@ mod indirect_routes;
 mod key_routing;
 mod messages;
 mod monitor;
+mod moves;
 mod ownership;
 mod pending_groups;
 mod publish;
@@ -44,8 +45,9 @@ pub use consume::{PullRequest, Pulled};
 pub use context::{RequestContext, RequestInfo};
 pub use dead::DeadSelection;
 pub use monitor::Monitor;
+pub use moves::{Move, MoveState};
 pub use publish::{InFlightPublish, PublishOptions};
-pub use queues::{QueueFilter, QueueState, queue_name};
+pub use queues::{QueueFilter, QueueSettings, QueueState, queue_name};
 pub use selection::{BulkLimit, Paging, Search, Selection};
 pub use status::Status;
 pub use topology::{Listing, exchange_name};
@@ -54,7 +56,7 @@ use crate::{
     access::Access,
     broker::{Broker, Nodes},
     catalog::{Catalog, Repairer},
-    config::{CloudEvents, Config, DEFAULT_BROKER, Limits},
+    config::{CloudEvents, Config, DEFAULT_BROKER, Limits, Secret},
     consume::{Budget, Consumers, DeadLetters, Persisted},
     delay::{self, Cancellations},
     error::{Code, Error, Result, quoted},
@@ -113,6 +115,7 @@ struct Backend {
     outbox: Outbox,
     consumers: Consumers,
     dead_letters: DeadLetters,
+    moves: moves::Moves,
     oversized: delay::Oversized,
     cancellations: Arc<Cancellations>,
     tracker: Tracker,
@@ -191,7 +194,7 @@ impl Gateway {
             // Configured queues get their labels first, and every counter that an alert may watch starts at 0.
             broker.topology().queues.keys().for_each(|queue| drop(METRICS.queue(&name, queue)));
             ["confirmed", "pending"].into_iter().for_each(|outcome| drop(METRICS.publishes(&name, outcome)));
-            let (owners, depths) = Default::default();
+            let (owners, depths, moves) = Default::default();
             (
                 name,
                 Arc::new(Backend {
@@ -200,6 +203,7 @@ impl Gateway {
                     outbox,
                     consumers,
                     dead_letters,
+                    moves,
                     oversized,
                     cancellations,
                     tracker,
@@ -234,6 +238,11 @@ impl Gateway {
 
     pub fn has_tokens(&self) -> bool {
         self.access.borrow().has_tokens()
+    }
+
+    /// The secrets with which a token can sign a request.
+    pub fn signing_secrets(&self, token: &str) -> Arc<[Secret]> {
+        self.access.borrow().named(token).map(|token| token.signing_secrets.clone()).unwrap_or_default()
     }
 
     pub fn has_public_metrics(&self) -> bool {

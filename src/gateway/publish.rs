@@ -134,7 +134,10 @@ impl RequestContext {
         };
         let backend = self.require(Right::Publish, broker, target)?;
         match &message.destination {
-            Destination::Queue(queue) => message.tracking = backend.broker.policy(queue).tracking(),
+            Destination::Queue(queue) => {
+                let policy = backend.broker.policy(queue);
+                (message.tracking, message.ttl) = (policy.tracking(), message.ttl.or(policy.retention));
+            }
             Destination::Exchange(exchange) => {
                 message.tracked_queues = backend.broker.known().tracked_queues(exchange, message);
                 message.tracking = message.tracked_queues.first().map(|(_, tracking)| *tracking);

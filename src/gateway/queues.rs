@@ -1,6 +1,10 @@
 //! Looking at queues: their counts, their settings, and lists of them.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
@@ -36,6 +40,12 @@ pub struct QueueFilter {
     pub max: Option<u32>,
     /// The last name of the page before.
     pub cursor: String,
+}
+
+/// A queue as the config file and the catalog have it, whether or not it exists.
+pub struct QueueSettings {
+    pub queue: Arc<Queue>,
+    pub policy: QueuePolicy,
 }
 
 pub struct QueueState {
@@ -89,12 +99,7 @@ impl RequestContext {
 
         let mut known = backend.known_queues();
         known.extend(elsewhere.leased_elsewhere.keys().filter_map(|name| queue_name(name).ok()));
-        let others =
-            all.values().filter(|it| it.exclusive != Some(true)).filter_map(|it| QueueName::new(&it.name).ok());
-        let mut names = known.clone();
-        names.extend(others.filter(|name| name.dead_letter_source().is_none_or(|source| !all.contains_key(&*source))));
-        names.retain(|name| name.starts_with(&filter.prefix) && self.may(Right::Inspect, backend, Target::Queue(name)));
-
+        let names = self.visible_names(backend, known.clone(), &all, &filter.prefix);
         let (total, mut rest) = (names.len(), names.into_iter().filter(|name| **name > *filter.cursor));
         let page: Vec<_> = rest.by_ref().take(filter.max.map_or(usize::MAX, |max| max as usize)).collect();
         let next = rest.next().and(page.last()).map(|name| String::from(&**name));
@@ -102,6 +107,66 @@ impl RequestContext {
             page.iter().map(|name| self.listed_queue(backend, name, known.contains(name), &all, &elsewhere)).collect();
         let items = stream::iter(states).buffered(CONCURRENT_COUNTS).try_collect().await?;
         Ok(Listing { items, total, next, note })
+    }
+
+    /// `names`, and those that the management API has listed.
+    fn visible_names(
+        &self,
+        backend: &Backend,
+        mut names: BTreeSet<QueueName>,
+        all: &BTreeMap<String, ListedQueue>,
+        prefix: &str,
+    ) -> BTreeSet<QueueName> {
+        let others =
+            all.values().filter(|it| it.exclusive != Some(true)).filter_map(|it| QueueName::new(&it.name).ok());
+        names.extend(others.filter(|name| name.dead_letter_source().is_none_or(|source| !all.contains_key(&*source))));
+        names.retain(|name| name.starts_with(prefix) && self.may(Right::Inspect, backend, Target::Queue(name)));
+        names
+    }
+
+    /// Lists queues without counting them.
+    pub async fn queue_names(&self, broker: &str, prefix: &str) -> Result<BTreeSet<QueueName>> {
+        let backend = self.authorize_any(&[Right::Inspect])?.backend(broker)?;
+        let (all, _) = listed(backend.broker.management().map(|api| api.queues())).await;
+        let all = all.into_iter().flatten().map(|it| (it.name.clone(), it)).collect();
+        Ok(self.visible_names(backend, backend.broker.known().queues().keys().cloned().collect(), &all, prefix))
+    }
+
+    /// The queues whose dead letters go to `name`.
+    pub fn dead_letter_sources(&self, broker: &str, name: &QueueName) -> Result<Vec<QueueName>> {
+        let backend = self.authorize(Right::Inspect, broker, Target::Queue(name))?;
+        let known = backend.broker.known();
+        let is_source = |queue: &&QueueName| {
+            known.policy(queue).dead_letters_of(queue).as_ref() == Some(name)
+                && self.may(Right::Inspect, backend, Target::Queue(queue))
+        };
+        Ok(known.queues().keys().filter(is_source).cloned().collect())
+    }
+
+    /// It takes any grant on the queue, and asks nothing of the broker.
+    pub fn queue_settings(&self, broker: &str, name: &QueueName) -> Result<QueueSettings> {
+        let known = self.require_any_on(broker, name)?.broker.known();
+        let queue = known.queues().get(name).cloned().unwrap_or_else(|| Queue::unmanaged(name.clone()).into());
+        Ok(QueueSettings { policy: queue.policy(known.defaults()), queue })
+    }
+
+    /// The same, for a queue that must exist.
+    pub async fn find_queue(&self, broker: &str, name: &QueueName) -> Result<QueueSettings> {
+        let backend = self.require_any_on(broker, name)?;
+        self.charge_rate(1)?;
+        match backend.broker.manager().find_queue(name).await {
+            // A publisher that starts during an outage can still hand its messages to the journal.
+            Err(error)
+                if error.code == Code::BrokerUnavailable && backend.broker.known().queues().contains_key(name) => {}
+            found => found?,
+        }
+        self.queue_settings(broker, name)
+    }
+
+    fn require_any_on(&self, broker: &str, name: &QueueName) -> Result<&Arc<Backend>> {
+        let require = |right| self.require(right, broker, Target::Queue(name));
+        let is_allowed = |right: &Right| self.token().may(*right, broker, Target::Queue(name));
+        require([Right::Publish, Right::Consume].into_iter().find(is_allowed).unwrap_or(Right::Inspect))
     }
 
     pub async fn queue(&self, broker: &str, name: &str) -> Result<QueueState> {

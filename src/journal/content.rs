@@ -104,6 +104,7 @@ impl Content {
             tracking: metadata.track_ms.map(|millis| tracking(millis, metadata.max_resends)),
             tracked_queues: metadata.awaited_queues().map(awaited).collect::<io::Result<_>>()?,
             is_retained_copy: false,
+            key_scope: metadata.key_scope.clone(),
             body: self.body,
         })
     }

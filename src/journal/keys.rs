@@ -22,7 +22,8 @@ pub fn fingerprint(broker: &str, message: &Message) -> Digest {
         Destination::Queue(queue) => (queue.as_bytes(), &[][..]),
         Destination::Exchange(exchange) => (&[][..], exchange.as_bytes()),
     };
-    hash(&[broker.as_bytes(), queue, exchange, message.routing_key.as_bytes(), &message.body])
+    let body = if message.key_scope.is_some() { &[][..] } else { &message.body };
+    hash(&[broker.as_bytes(), queue, exchange, message.routing_key.as_bytes(), body])
 }
 
 pub fn hash(parts: &[&[u8]]) -> Digest {

@@ -30,6 +30,8 @@ use crate::{
 
 /// After an outage, consumers get up to this long to catch up before anything is overdue.
 const CATCH_UP: Duration = Duration::from_secs(300);
+/// For how long a key that belongs to a queue is remembered, as in SQS.
+const DEDUPLICATION_WINDOW: Duration = Duration::from_secs(300);
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Change {
@@ -228,7 +230,8 @@ impl Status {
     fn finish(&mut self, state: State, lifetimes: Lifetimes, now: Time) {
         self.decide(state);
         if self.metadata.fingerprint.is_some() {
-            self.progress.key_until = Some(now.plus(lifetimes.key_window));
+            let window = if self.metadata.key_scope.is_some() { DEDUPLICATION_WINDOW } else { lifetimes.key_window };
+            self.progress.key_until = Some(now.plus(window));
         }
         let progress = &mut self.progress;
         (progress.overdue_at, progress.finished_at) = (None, Some(now));

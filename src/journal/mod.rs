@@ -223,7 +223,7 @@ impl AppendItem {
     /// An item that only looks up the message's key, and so keeps just its digests in memory.
     pub fn lookup(broker: &str, message: &Message, refusal: Error) -> Self {
         let key = message.properties.idempotency_key.as_ref();
-        let key = key.map(|key| (keys::digest(&message.owner, key), keys::fingerprint(broker, message)));
+        let key = key.map(|key| (keys::digest(message.key_owner(), key), keys::fingerprint(broker, message)));
         Self { key, new: Err(refusal), lease: None }
     }
 }
@@ -321,9 +321,9 @@ impl Journal {
         self.ask(|done| Command::Read(Read::Find(id, done))).await
     }
 
-    /// Whether the journal has each of a token's idempotency keys.
-    pub async fn has_keys(&self, owner: &str, keys: &[String]) -> Result<Vec<bool>> {
-        let digests = keys.iter().map(|key| keys::digest(owner, key)).collect();
+    /// Whether the journal has each idempotency key. They are given with whom they belong to.
+    pub async fn has_keys(&self, keys: &[(String, String)]) -> Result<Vec<bool>> {
+        let digests = keys.iter().map(|(owner, key)| keys::digest(owner, key)).collect();
         self.ask(|done| Command::Read(Read::HasKeys(digests, done))).await
     }
 

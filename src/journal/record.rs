@@ -90,6 +90,7 @@ stored! { Metadata as StoredMetadata:
     #[prost(uint32, tag = "16")] max_resends: u32,
     #[prost(string, optional, tag = "17")] group: Option<String>,
     #[prost(message, repeated, tag = "18")] tracked_queues: Vec<TrackedQueue>,
+    #[prost(string, optional, tag = "19")] key_scope: Option<String>,
 }
 
 stored! { Progress as StoredProgress:

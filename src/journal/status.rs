@@ -71,6 +71,8 @@ pub struct Metadata {
     pub group: Option<String>,
     /// For a tracked message to an exchange. `track_ms` and `max_resends` follow from those that are still awaited.
     pub tracked_queues: Vec<TrackedQueue>,
+    /// Whom the idempotency key belongs to, if that is not `owner`.
+    pub key_scope: Option<String>,
 }
 
 /// A tracked queue that an exchange routes a message to. It is its own stored and exported form.
@@ -198,6 +200,7 @@ impl Metadata {
             track_ms: message.tracking.map(|tracking| tracking.within.as_millis() as u64),
             max_resends: message.tracking.map_or(0, |tracking| tracking.max_resends),
             group: properties.group.as_deref().map(String::from),
+            key_scope: message.key_scope.clone(),
             tracked_queues: message.tracked_queues.iter().map(tracked).collect(),
         };
         metadata.follow_awaited_queues();
@@ -229,7 +232,10 @@ impl Metadata {
 
     /// The digest of the idempotency key, or `None` once that has expired.
     pub(super) fn live_key(&self) -> Option<keys::Digest> {
-        self.fingerprint.as_ref().and(self.idempotency_key.as_ref()).map(|key| keys::digest(&self.owner, key))
+        self.fingerprint
+            .as_ref()
+            .and(self.idempotency_key.as_ref())
+            .map(|key| keys::digest(self.key_scope.as_ref().unwrap_or(&self.owner), key))
     }
 }
 

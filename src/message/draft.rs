@@ -22,9 +22,19 @@ pub struct Draft {
     pub content_type: String,
     pub content_encoding: String,
     pub idempotency_key: Option<String>,
+    /// It takes the place of `idempotency_key`.
+    pub deduplication: Option<Deduplication>,
     pub options: MessageOptions,
     pub headers: Headers,
     pub body: Bytes,
+}
+
+/// An idempotency key that belongs to a queue, and not to a token. It ignores the body, and lasts five minutes.
+#[derive(Clone, Debug)]
+pub struct Deduplication {
+    pub id: String,
+    /// Ids of one queue with different scopes have nothing to do with each other.
+    pub scope: String,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -58,6 +68,11 @@ impl Draft {
         self.options.apply(&mut properties)?;
         let key = self.idempotency_key.as_deref().map(idempotency_key).transpose();
         properties.idempotency_key = key.map_err(|error| error.at("idempotency_key"))?;
+        let key_scope = self.deduplication.map(|Deduplication { id, scope }| {
+            properties.idempotency_key = Some(id);
+            // No token's name has a control character.
+            format!("\n{}\n{scope}", self.queue)
+        });
         let (owner, body) = ("".into(), self.body);
         Ok(Message {
             owner,
@@ -67,6 +82,7 @@ impl Draft {
             ttl,
             accepted_at: now,
             deliver_at,
+            key_scope,
             tracking: None,
             tracked_queues: Vec::new(),
             is_retained_copy: false,

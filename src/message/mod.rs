@@ -19,7 +19,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 pub use death::{Cause, Death};
-pub use draft::{Draft, MessageLimits, check_headers, check_table, idempotency_key};
+pub use draft::{Deduplication, Draft, MessageLimits, check_headers, check_table, idempotency_key};
 pub use filter::{Filter, passes};
 pub use id::MessageId;
 pub use name::{Destination, ExchangeName, QueueName, ShortText, check_text, is_reserved};
@@ -43,6 +43,9 @@ pub struct Message {
     pub accepted_at: Timestamp,
     /// Set only if it was in the future at acceptance.
     pub deliver_at: Option<Timestamp>,
+    /// Set if its idempotency key is a [`Deduplication`] id. It stands in for the owner.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub key_scope: Option<String>,
     pub tracking: Option<Tracking>,
     /// For a message to an exchange, the tracked queues that it is routed to and has not been consumed from.
     #[serde(skip)]
@@ -62,6 +65,11 @@ pub struct Tracking {
 }
 
 impl Message {
+    /// Whom its idempotency key belongs to.
+    pub fn key_owner(&self) -> &str {
+        self.key_scope.as_deref().unwrap_or(&self.owner)
+    }
+
     pub fn expires_at(&self) -> Option<Timestamp> {
         self.ttl.map(|ttl| later(self.deliver_at.unwrap_or(self.accepted_at), ttl))
     }
@@ -104,6 +112,7 @@ pub mod tests {
             routing_key: ShortText::default(),
             properties: Properties::default(),
             owner: "".into(),
+            key_scope: None,
             tracking: None,
             tracked_queues: Vec::new(),
             is_retained_copy: false,

@@ -20,9 +20,9 @@ pub enum Placement<'a> {
 
 impl<'a> Placement<'a> {
     /// `None` for a message that any replica may take.
-    pub fn of(Message { owner, properties, .. }: &'a Message) -> Option<Self> {
+    pub fn of(message @ Message { properties, .. }: &'a Message) -> Option<Self> {
         let group = properties.group.as_deref().map(|group| Self::Group(group::bucket(group)));
-        group.or_else(|| Some(Self::Key { owner, key: properties.idempotency_key.as_deref()? }))
+        group.or_else(|| Some(Self::Key { owner: message.key_owner(), key: properties.idempotency_key.as_deref()? }))
     }
 
     pub fn score(self, node: &str) -> u64 {

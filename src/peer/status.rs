@@ -74,6 +74,8 @@ struct MetadataFrame {
     group: Option<String>,
     #[serde(skip)]
     tracked_queues: Vec<TrackedQueue>,
+    #[serde(skip)]
+    key_scope: Option<String>,
 }
 
 #[skip_serializing_none]

@@ -92,7 +92,7 @@ async fn run(file: Option<&Path>, config: &Config, credentials: Credentials) -> 
     let Credentials { access, tls, peers, nodes } = credentials;
     let gateway = Arc::new(Gateway::start(config, access, nodes, peers, connections, journal, &recovered));
     Monitor::spawn(&gateway, config, alerts);
-    let (admission, tls) = (Admission::new(gateway.clone()).await, watch::Sender::new(tls));
+    let (admission, tls) = (Admission::new(gateway.clone(), config).await, watch::Sender::new(tls));
     if !config.tokens.is_empty() && config.tls.is_none() && !config.listen.ip().to_canonical().is_loopback() {
         tracing::warn!("tokens cross the network in the clear; set [tls], unless a proxy in front has it");
     }

@@ -65,7 +65,8 @@ async fn queues_share_connections_when_the_broker_refuses_more() {
 async fn at_the_broker_s_limit_a_long_lease_does_not_keep_a_link_from_being_replaced() {
     let url = Node::shared().vhost().await;
     Node::shared().ctl(&["set_vhost_limits", "-p", vhost_of(&url), r#"{"max-connections": 3}"#]).await;
-    let gateway = Setup::on(&format!("{url}?channel_max=32")).toml(&routed("q")).start().await;
+    let gateway =
+        Setup::on(&format!("{url}?channel_max=32")).without_persisted_leases().toml(&routed("q")).start().await;
     gateway.publish("q", "x").await;
     gateway.pull_one("q", "1h").await;
     // Each look uses channel ids of the connection that has the lease.

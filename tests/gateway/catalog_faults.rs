@@ -72,7 +72,7 @@ async fn a_queue_that_is_made_again_with_other_settings_is_reported_and_costs_no
     gateway.stop().await;
     amqp.delete("q").await;
     amqp.declare("q", "classic", &[]).await;
-    let gateway = setup.start().await;
+    let gateway = setup.without_persisted_leases().start().await;
     assert!(gateway.alert("topology-conflict").await.contains(r#"queue "q" exists with a different"#));
     gateway.connected().await;
     gateway.on("q", "pull", json!({"visibility": "2h"})).await.problem(400, "lease-too-long", "consumer_timeout");

@@ -115,6 +115,7 @@ impl BatchMessage {
             content_type: self.content_type.unwrap_or_else(|| default_type.into()),
             content_encoding: self.content_encoding.unwrap_or_default(),
             idempotency_key: self.idempotency_key,
+            deduplication: None,
             options,
             headers,
             body,

@@ -15,6 +15,12 @@ pub struct Capped<T> {
     pub count: usize,
 }
 
+impl<T> Capped<T> {
+    pub fn empty() -> Self {
+        Self { items: Vec::new(), count: 0 }
+    }
+}
+
 impl<'de, T: Deserialize<'de>> Deserialize<'de> for Capped<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         deserializer.deserialize_seq(Items(PhantomData))

@@ -32,7 +32,7 @@ pub const FORWARDED: u8 = 3;
 
 /// A request with its whole body. `Q` and `B` are what its query and its JSON body are read as.
 pub struct Input<const KIND: u8, Q = NoFields, B = NoFields> {
-    parts: Parts,
+    pub parts: Parts,
     pub body: Bytes,
     _permit: Permit,
     shape: PhantomData<fn() -> (Q, B)>,

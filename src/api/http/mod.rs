@@ -22,7 +22,8 @@ use axum::{
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-pub use input::{FORWARDED, Input, discard};
+pub use bounds::Capped;
+pub use input::{BATCH, FORWARDED, Input, discard, json_object};
 
 use self::operation::Operation;
 use super::{grpc::is_grpc, routes::Routes};

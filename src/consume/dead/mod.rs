@@ -9,7 +9,10 @@ mod scan;
 use std::{
     collections::BTreeMap,
     hash::{BuildHasher, RandomState},
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    },
     time::Duration,
 };
 
@@ -33,6 +36,7 @@ use crate::{
 const LOCKS: usize = 8;
 const LOCK_WAIT: Duration = Duration::from_secs(30);
 
+#[derive(Default)]
 pub struct DeadFilter {
     pub filter: Filter,
     pub cause: Option<String>,
@@ -48,8 +52,20 @@ pub enum Disposal {
     Discard,
     /// Each goes back to the queue that it died in. Those of the queues that this function refuses stay.
     Redrive(Box<dyn Fn(&QueueName) -> bool + Send + Sync>),
+    /// Each is redriven to this queue.
+    RedriveTo(QueueName),
     /// They move to this queue, and are still dead letters there.
     Move(QueueName),
+}
+
+/// How fast letters are removed, and until when.
+#[derive(Clone)]
+pub struct Pace {
+    /// Letters a second.
+    rate: Option<u32>,
+    /// It is cancelled when the gateway stops, at the latest.
+    pub stop: CancellationToken,
+    pub removed: Arc<AtomicUsize>,
 }
 
 /// A queue that may hold dead letters which a request about `subject` covers.
@@ -111,7 +127,7 @@ impl Disposal {
         match self {
             Self::Discard => None,
             Self::Redrive(_) => letter.death.queue.as_ref(),
-            Self::Move(queue) => Some(queue),
+            Self::RedriveTo(queue) | Self::Move(queue) => Some(queue),
         }
     }
 
@@ -157,6 +173,10 @@ impl DeadLetters {
         .await
     }
 
+    pub fn pace(&self, rate: Option<u32>) -> Pace {
+        Pace { rate, stop: self.0.draining.child_token(), removed: Arc::default() }
+    }
+
     /// Removes up to `max` that pass `filter`. One that goes elsewhere is removed only after its copy is confirmed.
     pub async fn remove(
         &self,
@@ -164,17 +184,18 @@ impl DeadLetters {
         filter: DeadFilter,
         max: usize,
         disposal: Disposal,
+        pace: Pace,
     ) -> Result<Removal> {
         self.detached(move |shared| async move {
             let (mut removal, mut holders) =
                 (Removal { count: 0, truncated: false, error: None }, shared.holders(&queue)?);
             match disposal {
-                Disposal::Discard => {}
+                Disposal::Discard | Disposal::RedriveTo(_) => {}
                 Disposal::Redrive(_) => _ = shared.broker.manager().depth(&queue).await?,
                 Disposal::Move(_) => holders.retain(|holder| holder.name.dead_letter_source().as_ref() == Some(&queue)),
             }
             for holder in holders {
-                let removed = shared.remove(&holder, &filter, max, &disposal, &mut removal);
+                let removed = shared.remove(&holder, &filter, max, &disposal, &pace, &mut removal);
                 if let Err(error) = shared.in_turn(&holder.name, removed).await {
                     removal.error = Some(error);
                     break;
@@ -188,8 +209,8 @@ impl DeadLetters {
 
     /// Moves the letters of `QUEUE.dlq` to the queue's `dead_letter_queue`. Returns how many.
     pub async fn collect(&self, queue: QueueName, dead_letter_queue: QueueName) -> Result<usize> {
-        let all = DeadFilter { filter: Filter::default(), cause: None };
-        let removal = self.remove(queue, all, usize::MAX, Disposal::Move(dead_letter_queue)).await?;
+        let disposal = Disposal::Move(dead_letter_queue);
+        let removal = self.remove(queue, DeadFilter::default(), usize::MAX, disposal, self.pace(None)).await?;
         removal.error.map_or(Ok(removal.count), Err)
     }
 
@@ -266,13 +287,15 @@ impl Shared {
         filter: &DeadFilter,
         max: usize,
         disposal: &Disposal,
+        pace: &Pace,
         removal: &mut Removal,
     ) -> Result<()> {
         let discards_all = matches!(disposal, Disposal::Discard) && max == usize::MAX && filter.admits_all();
         let Some(mut scan) = self.begin(holder, holder.is_shared || !discards_all).await? else { return Ok(()) };
         let mut failures = BTreeMap::<QueueName, usize>::new();
         // It reads to the end even with nothing left to do, so that those that stay keep their order.
-        while let Some(chunk) = scan.next(&self.draining).await? {
+        pace.rate.into_iter().for_each(|rate| scan.limit_chunks(rate as usize));
+        while let Some(chunk) = scan.next(&pace.stop).await? {
             let (mut discarded, mut copies) = (Vec::new(), Vec::new());
             for mut delivery in chunk {
                 let has_room = removal.count + discarded.len() + copies.len() < max;
@@ -286,7 +309,12 @@ impl Shared {
                 }
             }
             discarded.extend(scan.forward(copies, |queue| *failures.entry(queue).or_default() += 1).await);
-            removal.count += scan.discard(discarded).await?;
+            let removed = scan.discard(discarded).await?;
+            removal.count += removed;
+            pace.removed.fetch_add(removed, Ordering::Relaxed);
+            if let Some(rate) = pace.rate.filter(|_| removal.count < max) {
+                pace.stop.run_until_cancelled(sleep(Duration::from_secs(removed as u64) / rate)).await;
+            }
         }
         removal.truncated |= scan.finish().await?;
         let Some((queue, failed)) = failures.pop_first() else { return Ok(()) };

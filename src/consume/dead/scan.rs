@@ -45,6 +45,7 @@ pub struct Scan {
     truncated: bool,
     deadline: Instant,
     chunk: usize,
+    largest_chunk: usize,
     duplicates: HashMap<u64, u64>,
 }
 
@@ -64,8 +65,13 @@ impl Scan {
             truncated: ready > MAX_SCAN,
             deadline: Instant::now() + MAX_SCAN_TIME,
             chunk: 1,
+            largest_chunk: CHUNK_MESSAGES,
             duplicates: HashMap::new(),
         })
+    }
+
+    pub fn limit_chunks(&mut self, letters: usize) {
+        self.largest_chunk = letters.clamp(1, CHUNK_MESSAGES);
     }
 
     /// The next letters. Each must be kept, redriven or discarded.
@@ -88,7 +94,7 @@ impl Scan {
         self.left = if chunk.len() < asked { 0 } else { self.left - asked };
         // Sizes are unknown until messages arrive, so the next chunk goes by this one's largest.
         let largest = chunk.iter().map(Delivery::weight).max().unwrap_or(1);
-        self.chunk = (CHUNK_BYTES / largest).clamp(1, CHUNK_MESSAGES.min(self.chunk * 4));
+        self.chunk = (CHUNK_BYTES / largest).clamp(1, self.largest_chunk.min(self.chunk * 4));
         Ok(Some(chunk))
     }
 

@@ -13,7 +13,7 @@ use crate::{
     broker::{ConsumerId, Delivery, Tag},
     consume::{BusyGroup, Settlement, WindowStatus},
     error::Code,
-    message::until,
+    message::{MessageId, later, until},
 };
 
 /// A recovery ends on an empty queue only after this long without a delivery. It must miss none that is on its way.
@@ -43,7 +43,14 @@ impl Engine {
         let group = delivery.group(policy.group_header.as_deref());
         let expires_at = delivery.expires_at(policy.message_ttl).map(|at| now.instant + until(at, now.wall));
         let most_bytes = DROP_FACTOR * self.settings.budget.window_limit().1;
+        let (tag, accepted_at) =
+            (delivery.tag(), policy.delay_in_window.and_then(|_| delivery.id()?.parse().ok()).map(MessageId::time));
+        let left =
+            policy.delay_in_window.zip(accepted_at).map(|(delay, at)| until(later(at, delay), now.wall).min(delay));
         self.window.add(delivery, group, expires_at, permit, most_bytes, now.instant);
+        if let Some(left) = left.filter(|left| !left.is_zero()) {
+            self.window.put_back(tag, |history| history.not_before = history.not_before.max(Some(now.instant + left)));
+        }
     }
 
     pub(super) fn consumer_ended_ordered(&mut self) {
@@ -215,11 +222,11 @@ impl Engine {
     /// When a message of a run fails or is released, those after it go back, and spend no attempt. Settling one of
     /// them as `how` still succeeds.
     pub(super) fn return_rest_of_run(&mut self, tag: Tag, how: &Settlement, now: Now) {
-        for (later, receipt) in self.window.leases_after(tag) {
+        for (behind, receipt) in self.window.leases_after(tag) {
             if self.leases.settle(receipt, how, now.instant).is_err() {
                 self.leases.revoke(receipt);
             }
-            self.window.put_back(later, |_| {});
+            self.window.put_back(behind, |_| {});
         }
     }
 

@@ -223,6 +223,7 @@ impl Persisted {
                 ttl: None,
                 accepted_at: now,
                 deliver_at: None,
+                key_scope: None,
                 tracking: None,
                 tracked_queues: Vec::new(),
                 is_retained_copy: false,

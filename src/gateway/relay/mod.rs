@@ -15,7 +15,7 @@ use super::{BulkLimit, Candidate, RequestContext, Search, ownership::PullFrame, 
 use crate::{
     consume::Settlement,
     error::{Code, Error, Result},
-    message::MessageId,
+    message::{MessageId, QueueName},
     peer::{
         CallError, Peer,
         wire::{self, Lane},
@@ -98,6 +98,15 @@ pub(super) enum Call {
         broker: String,
         queue: String,
     },
+    /// Each key with whom it belongs to.
+    HoldsScoped {
+        keys: Vec<(String, String)>,
+    },
+    Moves {
+        broker: String,
+        source: QueueName,
+        cancel: Option<MessageId>,
+    },
     CancelAll {
         search: Search,
         extent: BulkLimit,
@@ -129,6 +138,7 @@ impl Call {
                 2
             }
             Self::Find { .. } | Self::Retry { .. } | Self::Cancel { .. } | Self::List { .. } => 10,
+            Self::HoldsScoped { .. } | Self::Moves { .. } => 2,
             Self::Settle { .. } | Self::Pull { .. } => 30,
             Self::RetryAll { .. } | Self::CancelAll { .. } => 600,
         })

@@ -68,6 +68,7 @@ struct MetadataFields {
     group: Option<String>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     tracked_queues: Vec<TrackedQueue>,
+    key_scope: Option<String>,
 }
 
 #[skip_serializing_none]

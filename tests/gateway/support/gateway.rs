@@ -120,6 +120,11 @@ impl Setup {
         self.variable(&format!("CONSIGN__{}", key.replace('.', "__").to_uppercase()), value)
     }
 
+    /// For a test of leases as they are while the broker holds their messages.
+    pub fn without_persisted_leases(self) -> Self {
+        self.set("consume.persist_leases", "false")
+    }
+
     /// For a test that deletes something configured, and needs it to stay deleted.
     pub fn without_repairs(self) -> Self {
         self.set("brokers.default.check_interval", "1h")

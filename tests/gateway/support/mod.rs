@@ -63,6 +63,12 @@ pub async fn with_queue(settings: &str) -> (Gateway, String) {
     (Setup::new().toml(&format!("[[queues]]\nname = '{queue}'\n{settings}")).start().await, queue)
 }
 
+/// As [`with_queue`], with leases that are never persisted.
+pub async fn with_unpersisted_leases() -> (Gateway, String) {
+    let queue = unique("queue");
+    (Setup::new().without_persisted_leases().toml(&format!("[[queues]]\nname = '{queue}'")).start().await, queue)
+}
+
 /// A gateway on a vhost of its own. Any gateway moves its vhost's waiting messages, so tests of waits need that.
 pub async fn isolated(toml: &str) -> (Gateway, Amqp) {
     let url = Node::shared().vhost().await;

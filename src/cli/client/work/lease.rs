@@ -32,6 +32,8 @@ pub struct Lease<'a> {
     ends: Instant,
     /// It cannot be extended past this.
     limit: Instant,
+    /// How long past its end it may wait for its holder.
+    holder_away: Duration,
 }
 
 impl<'a> Lease<'a> {
@@ -41,7 +43,9 @@ impl<'a> Lease<'a> {
         let room = time("lease_extendable_until").zip(time("lease_expires_at")).map(|(limit, ends)| until(limit, ends));
         let ends = Instant::now() + visibility;
         let limit = ends + room.unwrap_or(duration::YEAR).min(duration::YEAR);
-        Self { remote, queue, receipt: message["receipt"].clone(), visibility, ends, limit }
+        // The leases of an ordered queue are not persisted.
+        let holder_away = if message["group"].is_string() { Duration::ZERO } else { HOLDER_AWAY };
+        Self { remote, queue, receipt: message["receipt"].clone(), visibility, ends, limit, holder_away }
     }
 
     /// Extends the lease each time a third of it has passed. Returns only when the lease is lost, with the reason.
@@ -56,7 +60,7 @@ impl<'a> Lease<'a> {
                 let call = self.remote.post(&["queues", self.queue, "extend"], &body).within(self.visibility / 3);
                 let mut extended = timeout_at(self.ends, call.send_with_retries(self.ends - LAST_TRY)).await;
                 // The lease goes on while its holder restarts. Silence does not show that, so it ends the lease on time.
-                while Instant::now() < self.ends + HOLDER_AWAY
+                while Instant::now() < self.ends + self.holder_away
                     && extended.as_ref().is_ok_and(|it| it.as_ref().is_err_and(is_holder_away))
                 {
                     sleep(Duration::from_secs(1)).await;

@@ -1,0 +1,258 @@
+//! `ReceiveMessage`, and the actions on a receipt handle.
+
+use std::{borrow::Cow, collections::BTreeMap, time::Duration};
+
+use axum::response::Response;
+use futures_util::future::join_all;
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
+
+use super::{
+    Call, Fault, Kind, Result,
+    attributes::{self, MAX_VISIBILITY, MAX_WAIT},
+    batch::{Answer, Batch, Entry, MAX_ENTRIES},
+    content::{self, Attributes, md5, md5_of_attributes, system_attribute},
+    done, reply, required,
+    send::{GROUP, TRACE, sequence_number},
+    within,
+};
+use crate::{
+    broker::Received,
+    consume::{Leased, Settlement},
+    error::{Code, Error, quoted},
+    gateway::{PullRequest, Pulled, QueueSettings},
+    message::MessageId,
+};
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct ReceiveRequest {
+    queue_url: Option<String>,
+    attribute_names: Option<Vec<String>>,
+    message_system_attribute_names: Option<Vec<String>>,
+    message_attribute_names: Option<Vec<String>>,
+    max_number_of_messages: Option<i64>,
+    visibility_timeout: Option<i64>,
+    wait_time_seconds: Option<i64>,
+}
+
+/// A request about one receipt handle, or an entry of a batch.
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "PascalCase")]
+pub struct Handle {
+    queue_url: Option<String>,
+    id: String,
+    receipt_handle: Option<String>,
+    visibility_timeout: Option<i64>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Verb {
+    Delete,
+    ChangeVisibility,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "PascalCase")]
+struct Messages<'a> {
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    messages: Vec<MessageView<'a>>,
+}
+
+#[skip_serializing_none]
+#[derive(Serialize)]
+#[serde(rename_all = "PascalCase")]
+struct MessageView<'a> {
+    message_id: MessageId,
+    receipt_handle: String,
+    #[serde(rename = "MD5OfBody")]
+    md5_of_body: String,
+    body: Cow<'a, str>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    attributes: BTreeMap<&'static str, String>,
+    #[serde(rename = "MD5OfMessageAttributes")]
+    md5_of_attributes: Option<String>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    message_attributes: Attributes,
+}
+
+#[derive(Serialize)]
+struct Settled {}
+
+impl Entry for Handle {
+    fn take_id(&mut self) -> String {
+        std::mem::take(&mut self.id)
+    }
+}
+
+/// A visibility timeout of 0. It counts as a receive, and has no backoff.
+fn visible_again() -> Settlement {
+    Settlement::Nack { delay: Some(Duration::ZERO), reason: "it was made visible again".into() }
+}
+
+fn seconds(seconds: u32) -> Duration {
+    Duration::from_secs(seconds.into())
+}
+
+/// Workers use it to tell the entries of a batch apart, so an AMQP publisher's message that has no UUID gets a new one.
+fn message_id(message: &Received) -> MessageId {
+    let ids = message.id.as_deref().into_iter().chain(message.properties.message_id.as_deref());
+    ids.filter_map(|id| id.parse().ok()).next().unwrap_or_else(|| MessageId::new(Timestamp::now()))
+}
+
+impl Call<'_> {
+    pub(super) async fn receive_message(&self, request: ReceiveRequest) -> Result<Response> {
+        let settings = self.queue_at(request.queue_url.as_deref())?;
+        let QueueSettings { queue, .. } = &settings;
+        let max = within("MaxNumberOfMessages", request.max_number_of_messages, 1, MAX_ENTRIES)?;
+        let wait = within("WaitTimeSeconds", request.wait_time_seconds, 0, MAX_WAIT)?;
+        let wait = wait.or_else(|| queue.sqs.number("ReceiveMessageWaitTimeSeconds")).map(seconds);
+        let visibility = within("VisibilityTimeout", request.visibility_timeout, 0, MAX_VISIBILITY)?;
+        let is_a_look = visibility.unwrap_or_else(|| attributes::visibility(&settings)) == 0;
+        let pull = PullRequest {
+            max,
+            max_per_group: max,
+            max_bytes: self.context.limits().request.as_u64() as usize,
+            wait: wait.map(|wait| wait.min(self.context.limits().wait)),
+            deadline: None,
+            visibility: if is_a_look { Some(seconds(1)) } else { visibility.map(seconds) },
+        };
+        let Pulled::Messages(leases) = self.context.pull(self.broker(), &queue.name, pull, &[]).await? else {
+            unreachable!("the pull has no acks");
+        };
+        if is_a_look && !leases.is_empty() {
+            let receipts: Vec<String> = leases.iter().map(Leased::receipt).collect();
+            // One that fails ends with its lease.
+            self.context.settle(self.broker(), &queue.name, &receipts, visible_again()).await?;
+        }
+        let system: Vec<String> =
+            [request.attribute_names, request.message_system_attribute_names].into_iter().flatten().flatten().collect();
+        let wanted = request.message_attribute_names.unwrap_or_default();
+        reply(&Messages {
+            messages: leases.iter().map(|lease| self.view(lease, &settings, &system, &wanted)).collect(),
+        })
+    }
+
+    fn view<'a>(
+        &self,
+        lease: &'a Leased,
+        queue: &QueueSettings,
+        system: &[String],
+        wanted: &[String],
+    ) -> MessageView<'a> {
+        let (message, message_id) = (&lease.message, message_id(&lease.message));
+        let (body, message_attributes) = content::from_message(&message.body, &message.properties.headers, wanted);
+        let mut attributes = BTreeMap::new();
+        if !system.is_empty() {
+            let all = self.system_attributes(message, message_id, attributes::is_fifo(queue));
+            let is_wanted = |name: &str| system.iter().any(|it| it == name || it == "All" || it == ".*");
+            attributes
+                .extend(all.into_iter().filter_map(|(name, value)| Some((name, value.filter(|_| is_wanted(name))?))));
+        }
+        MessageView {
+            message_id,
+            receipt_handle: lease.receipt(),
+            md5_of_body: md5(body.as_bytes()),
+            body,
+            attributes,
+            md5_of_attributes: md5_of_attributes(&message_attributes),
+            message_attributes,
+        }
+    }
+
+    fn system_attributes(
+        &self,
+        message: &Received,
+        id: MessageId,
+        is_fifo: bool,
+    ) -> [(&'static str, Option<String>); 8] {
+        let (properties, now) = (&message.properties, Timestamp::now());
+        // AMQP's timestamp has whole seconds. The gateway's id has the milliseconds.
+        let sent_at =
+            message.published_at.map(|at| if id.time().as_second() == at.as_second() { id.time() } else { at });
+        let sent_with = |name| system_attribute(&properties.headers, name);
+        [
+            ("ApproximateReceiveCount", Some(message.attempt.to_string())),
+            ("ApproximateFirstReceiveTimestamp", Some(now.as_millisecond().to_string())),
+            ("SentTimestamp", Some(sent_at.unwrap_or(now).as_millisecond().to_string())),
+            ("SenderId", Some(self.settings.config.account_id.clone())),
+            (TRACE, sent_with(TRACE).map(String::from)),
+            (GROUP, properties.group.as_deref().or_else(|| sent_with(GROUP)).map(String::from)),
+            ("MessageDeduplicationId", properties.idempotency_key.clone().filter(|_| is_fifo)),
+            ("SequenceNumber", is_fifo.then(|| sequence_number(id))),
+        ]
+    }
+
+    pub(super) async fn settle_one(&self, handle: Handle, verb: Verb) -> Result<Response> {
+        let queue = self.queue_at(handle.queue_url.as_deref())?;
+        match self.settle(&queue, vec![handle], verb).await?.swap_remove(0) {
+            Err(fault) if fault.kind == Kind::ReceiptHandleIsInvalid => {
+                Err(fault.kind.with("The input receipt handle is invalid."))
+            }
+            result => result.and_then(|_| done()),
+        }
+    }
+
+    pub(super) async fn settle_batch(&self, batch: Batch<Handle>, verb: Verb) -> Result<Response> {
+        let queue = self.queue_at(batch.queue_url.as_deref())?;
+        let (ids, handles) =
+            batch.into_entries(if verb == Verb::Delete { "DeleteMessage" } else { "ChangeMessageVisibility" })?;
+        reply(&Answer::of(ids, self.settle(&queue, handles, verb).await?)?)
+    }
+
+    /// One result for each handle, in order. Those with the same visibility timeout are settled together.
+    async fn settle(&self, queue: &QueueSettings, handles: Vec<Handle>, verb: Verb) -> Result<Vec<Result<Settled>>> {
+        let mut results: Vec<Result<Settled>> = Vec::new();
+        let mut alike: BTreeMap<Option<u32>, (Vec<usize>, Vec<String>)> = BTreeMap::new();
+        for (index, Handle { receipt_handle, visibility_timeout, .. }) in handles.into_iter().enumerate() {
+            let add = || {
+                let timeout = within("VisibilityTimeout", visibility_timeout, 0, MAX_VISIBILITY)?;
+                let timeout =
+                    (verb == Verb::ChangeVisibility).then(|| required("VisibilityTimeout", timeout)).transpose()?;
+                let (receipt, (indexes, receipts)) =
+                    (required("ReceiptHandle", receipt_handle)?, alike.entry(timeout).or_default());
+                indexes.push(index);
+                receipts.push(receipt);
+                Ok(Settled {})
+            };
+            results.push(add());
+        }
+        let settled = alike.iter().map(async |(timeout, (_, receipts))| {
+            let how = match *timeout {
+                None => Settlement::Ack,
+                Some(0) => visible_again(),
+                Some(timeout) => Settlement::Extend { visibility: Some(seconds(timeout)) },
+            };
+            self.context.settle(self.broker(), &queue.queue.name, receipts, how).await
+        });
+        for (settled, (indexes, receipts)) in
+            join_all(settled.collect::<Vec<_>>()).await.into_iter().zip(alike.values())
+        {
+            for ((result, index), receipt) in settled?.into_iter().zip(indexes).zip(receipts) {
+                results[*index] =
+                    result.map(|_| Settled {}).or_else(|error| after_failure(error, receipt, queue, verb));
+            }
+        }
+        // No lease says whether its queue exists.
+        if results.iter().all(|result| result.as_ref().is_err_and(|fault| fault.kind == Kind::ReceiptHandleIsInvalid)) {
+            self.context.find_queue(self.broker(), &queue.queue.name).await?;
+        }
+        Ok(results)
+    }
+}
+
+fn after_failure(error: Error, receipt: &str, queue: &QueueSettings, verb: Verb) -> Result<Settled> {
+    match error.code {
+        Code::InvalidRequest => {
+            let cause = format!("The input receipt handle {} is not a valid receipt handle.", quoted(receipt));
+            Err(Kind::ReceiptHandleIsInvalid.with(cause))
+        }
+        Code::LeaseExpired if verb == Verb::Delete && attributes::is_fifo(queue) => {
+            Err(Fault::parameter("ReceiptHandle", receipt, "The receipt handle has expired."))
+        }
+        // As in SQS, a late delete succeeds although the message may come again.
+        Code::LeaseExpired if verb == Verb::Delete => Ok(Settled {}),
+        _ => Err(error.into()),
+    }
+}

@@ -1,0 +1,150 @@
+//! Checks AWS's signature version 4, by signing the request again.
+
+use std::time::Duration;
+
+use aws_credential_types::Credentials;
+use aws_sigv4::{
+    http_request::{SignableBody, SignableRequest, SigningSettings, sign},
+    sign::v4::SigningParams,
+};
+use axum::http::{HeaderMap, request::Parts};
+use jiff::{Timestamp, civil::DateTime, tz::Offset};
+use subtle::ConstantTimeEq;
+
+use super::{Fault, Kind, Result, TARGET};
+use crate::{config::Secret, error::quoted};
+
+const MAX_SKEW: Duration = Duration::from_secs(15 * 60);
+const DATE: &str = "x-amz-date";
+const MUST_BE_SIGNED: [&str; 3] = ["host", DATE, TARGET];
+
+/// What a request's `Authorization` header says.
+#[derive(Debug, PartialEq)]
+pub struct Signature {
+    /// The name of a token.
+    pub access_key: String,
+    pub region: String,
+    signed_headers: String,
+    hex: String,
+}
+
+fn incomplete(cause: impl Into<String>) -> Fault {
+    Kind::IncompleteSignature.with(cause)
+}
+
+impl Signature {
+    pub fn of(headers: &HeaderMap) -> Result<Self> {
+        let missing = || Kind::MissingAuthenticationToken.with("Sign the request with a token's name and secret.");
+        let header = headers.get("authorization").ok_or_else(missing)?;
+        let form = "The Authorization header must be AWS4-HMAC-SHA256 with Credential, SignedHeaders and Signature.";
+        str::from_utf8(header.as_bytes()).ok().and_then(Self::parse).ok_or_else(|| incomplete(form))
+    }
+
+    /// It reads from the end, because a token's name may have any character.
+    fn parse(header: &str) -> Option<Self> {
+        let (rest, hex) = header.rsplit_once("Signature=")?;
+        let (rest, signed_headers) = rest.rsplit_once("SignedHeaders=")?;
+        let credential = rest.strip_prefix("AWS4-HMAC-SHA256")?.trim_start().strip_prefix("Credential=")?;
+        let field = |text: &'_ str| text.trim_end_matches([',', ' ']).to_owned();
+        let credential = field(credential);
+        let [_terminator, _service, region, _date, access_key] = credential.rsplitn(5, '/').collect::<Vec<_>>()[..]
+        else {
+            return None;
+        };
+        let is_region = region.len() <= 64 && region.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-');
+        let (access_key, region) = (access_key.into(), region.into());
+        is_region.then(|| Self { access_key, region, signed_headers: field(signed_headers), hex: field(hex) })
+    }
+
+    /// The checks that need no body. Returns when the request was signed.
+    pub fn check_head(&self, headers: &HeaderMap, secrets: &[Secret], now: Timestamp) -> Result<Timestamp> {
+        if let Some(name) =
+            MUST_BE_SIGNED.into_iter().find(|name| !self.signed_headers.split(';').any(|it| it == *name))
+        {
+            return Err(incomplete(format!("The header {name} must be among the SignedHeaders.")));
+        }
+        let date = headers.get(DATE).and_then(|date| DateTime::strptime("%Y%m%dT%H%M%SZ", date.as_bytes()).ok());
+        let signed_at = date.and_then(|date| Offset::UTC.to_timestamp(date).ok());
+        let signed_at = signed_at.ok_or_else(|| incomplete("X-Amz-Date must be a time like 20260131T235959Z."))?;
+        if now.duration_since(signed_at).unsigned_abs() > MAX_SKEW {
+            let state = if signed_at < now { "expired" } else { "not yet current" };
+            let cause = format!("Signature {state}: {signed_at} is over 15 minutes from the gateway's time, {now:.0}.");
+            return Err(Kind::SignatureDoesNotMatch.with(cause));
+        }
+        if secrets.is_empty() {
+            return Err(Kind::InvalidClientTokenId.with(format!(
+                "The access key id {} is not the name of a token that can sign. That takes `secrets` or `secret_files`, \
+                 and not `secret_sha256`.",
+                quoted(&self.access_key)
+            )));
+        }
+        Ok(signed_at)
+    }
+
+    /// Returns the secret that the request was signed with.
+    pub fn verify<'a>(
+        &self,
+        parts: &Parts,
+        body: &[u8],
+        signed_at: Timestamp,
+        secrets: &'a [Secret],
+    ) -> Result<&'a Secret> {
+        let matches = |secret: &&Secret| {
+            self.sign(parts, body, signed_at, secret)
+                .is_some_and(|hex| hex.as_bytes().ct_eq(self.hex.as_bytes()).into())
+        };
+        secrets.iter().find(matches).ok_or_else(|| {
+            Kind::SignatureDoesNotMatch.with(
+                "The signature does not match. Check the secret key, and that no proxy changes the host, the path or the body.",
+            )
+        })
+    }
+
+    fn sign(&self, parts: &Parts, body: &[u8], signed_at: Timestamp, secret: &Secret) -> Option<String> {
+        let signed = self.signed_headers.split(';').flat_map(|name| {
+            // HTTP/2 has the host in the URI.
+            let host = parts.uri.authority().filter(|_| name == "host" && !parts.headers.contains_key(name));
+            let values = parts.headers.get_all(name).iter().filter_map(|value| str::from_utf8(value.as_bytes()).ok());
+            values.chain(host.map(|host| host.as_str())).map(move |value| (name, value))
+        });
+        let identity = Credentials::new(&self.access_key, &secret.0, None, None, "token").into();
+        let params = SigningParams::builder()
+            .identity(&identity)
+            .region(&self.region)
+            .name("sqs")
+            .time(signed_at.try_into().ok()?);
+        let params = params.settings(signing_settings()).build().ok()?.into();
+        let path = parts.uri.path_and_query().map_or("/", |path| path.as_str());
+        let request = SignableRequest::new("POST", path, signed, SignableBody::Bytes(body)).ok()?;
+        Some(sign(request, &params).ok()?.into_parts().1)
+    }
+}
+
+fn signing_settings() -> SigningSettings {
+    static SETTINGS: std::sync::LazyLock<SigningSettings> = std::sync::LazyLock::new(|| {
+        let mut settings = SigningSettings::default();
+        // The client has said which headers it signed.
+        settings.excluded_headers = None;
+        settings
+    });
+    SETTINGS.clone()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn any_name_of_a_token_is_read_and_no_header_panics(name in "[^ ].{0,20}", comma in ", ?", junk in ".{0,80}") {
+            let header = format!("AWS4-HMAC-SHA256 Credential={name}/20260101/eu-1/sqs/aws4_request{comma}SignedHeaders=a;b{comma}Signature=0f");
+            let expected = Signature { access_key: name, region: "eu-1".into(), signed_headers: "a;b".into(), hex: "0f".into() };
+            prop_assert_eq!(Signature::parse(&header), Some(expected));
+            prop_assert_eq!(Signature::parse(&format!("AWS4-HMAC-SHA256 Credential={junk}")), None);
+        }
+    }
+}

@@ -1,0 +1,165 @@
+//! Redrives that run in the background, at a set rate, until they are done or cancelled.
+//!
+//! A move is known only to the memory of the replica that runs it. If that stops, the letters that are left stay dead.
+
+use std::{collections::VecDeque, sync::atomic::Ordering};
+
+use jiff::Timestamp;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use super::{Backend, RequestContext, relay::Call};
+use crate::{
+    access::Target,
+    config::Right,
+    consume::{DeadFilter, Disposal, Pace},
+    error::{Code, Error, Result},
+    message::{MessageId, QueueName},
+};
+
+const MAX_KEPT: usize = 1000;
+/// Each takes one of the turns to look through dead letters, and others must be left.
+const MAX_RUNNING: usize = 4;
+
+/// Replicas send this to each other.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Move {
+    pub id: MessageId,
+    pub source: QueueName,
+    /// Without one, each letter goes back to the queue that it died in.
+    pub destination: Option<QueueName>,
+    /// Messages a second.
+    pub rate: Option<u32>,
+    pub total: usize,
+    pub moved: usize,
+    pub state: MoveState,
+    pub failure: Option<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum MoveState {
+    Running,
+    Cancelling,
+    Completed,
+    Cancelled,
+    Failed,
+}
+
+/// The latest moves on one broker, oldest first.
+#[derive(Default)]
+pub struct Moves(Mutex<VecDeque<(Move, Pace)>>);
+
+impl Move {
+    fn is_active(&self) -> bool {
+        matches!(self.state, MoveState::Running | MoveState::Cancelling)
+    }
+}
+
+fn busy(source: &QueueName) -> Error {
+    Code::TopologyConflict.with(format!("the dead letters in {source} are being moved already"))
+}
+
+impl Moves {
+    fn add(&self, task: &Move, pace: &Pace) -> Result<()> {
+        let mut all = self.0.lock();
+        let active: Vec<_> = all.iter().filter(|(task, _)| task.is_active()).map(|(task, _)| &task.source).collect();
+        if active.contains(&&task.source) {
+            return Err(busy(&task.source));
+        }
+        if active.len() >= MAX_RUNNING {
+            return Err(Code::Overloaded.with(format!("this gateway runs {MAX_RUNNING} moves of dead letters already")));
+        }
+        if let Some(oldest) = all.iter().position(|(task, _)| !task.is_active()).filter(|_| all.len() >= MAX_KEPT) {
+            all.remove(oldest);
+        }
+        all.push_back((task.clone(), pace.clone()));
+        Ok(())
+    }
+
+    fn end(&self, id: MessageId, result: &Result<usize>) {
+        if let Some((task, _)) = self.0.lock().iter_mut().find(|(task, _)| task.id == id) {
+            (task.state, task.failure) = match result {
+                _ if task.state == MoveState::Cancelling => (MoveState::Cancelled, None),
+                Ok(_) => (MoveState::Completed, None),
+                Err(error) => (MoveState::Failed, Some(error.detail.clone())),
+            };
+        }
+    }
+}
+
+impl RequestContext {
+    /// `source` is the queue that holds the dead letters.
+    pub async fn start_move(
+        &self,
+        broker: &str,
+        source: QueueName,
+        destination: Option<QueueName>,
+        rate: Option<u32>,
+    ) -> Result<Move> {
+        let backend = self.require(Right::Manage, broker, Target::Queue(&source))?.clone();
+        let total = backend.broker.manager().depth(&source).await?.ready;
+        let subject = match backend.broker.known().dead_letter_queues().contains_key(&source) {
+            true => Some(source.clone()),
+            false => source.dead_letter_source(),
+        };
+        let subject =
+            subject.ok_or_else(|| Error::invalid(format!("{source} is not the dead-letter queue of any queue")))?;
+        if let Some(destination) = &destination {
+            self.require(Right::Manage, broker, Target::Queue(destination))?
+                .broker
+                .manager()
+                .find_queue(destination)
+                .await?;
+        }
+        if self.moves(broker, &source, None).await?.iter().any(Move::is_active) {
+            return Err(busy(&source));
+        }
+        let (id, state, pace) = (MessageId::new(Timestamp::now()), MoveState::Running, backend.dead_letters.pace(rate));
+        let task = Move { id, source, destination, rate, total, moved: 0, state, failure: None };
+        backend.moves.add(&task, &pace)?;
+        let (context, running) = (self.clone(), task.clone());
+        tokio::spawn(async move {
+            let audit =
+                context.audit("redrive", backend.broker.name(), format_args!("the dead letters in {}", running.source));
+            let result = context.run_move(&backend, &running, subject, &pace).await;
+            backend.moves.end(id, &audit.finish_with_count(result));
+        });
+        Ok(task)
+    }
+
+    /// One look through the letters has a time limit, so a slow move takes several.
+    async fn run_move(&self, backend: &Backend, task: &Move, subject: QueueName, pace: &Pace) -> Result<usize> {
+        let mut moved = 0;
+        while moved < task.total && !pace.stop.is_cancelled() {
+            let disposal =
+                task.destination.clone().map_or_else(|| self.redrive_where_allowed(backend), Disposal::RedriveTo);
+            let left = task.total - moved;
+            let removal = backend
+                .dead_letters
+                .remove(subject.clone(), DeadFilter::default(), left, disposal, pace.clone())
+                .await?;
+            moved += removal.error.map_or(Ok(removal.count), Err)?;
+            if !removal.truncated || removal.count == 0 {
+                break;
+            }
+        }
+        if pace.stop.is_cancelled() && moved < task.total { Err(Error::shutting_down()) } else { Ok(moved) }
+    }
+
+    /// The moves from `source` on every replica, newest first. The one with the id `cancel` is cancelled first.
+    pub async fn moves(&self, broker: &str, source: &QueueName, cancel: Option<MessageId>) -> Result<Vec<Move>> {
+        let right = if cancel.is_some() { Right::Manage } else { Right::Inspect };
+        let backend = self.authorize(right, broker, Target::Queue(source))?;
+        let call = Call::Moves { broker: broker.into(), source: source.clone(), cancel };
+        let mut found = self.broadcast::<Vec<Move>>(&call).await.concat();
+        for (task, pace) in backend.moves.0.lock().iter_mut().filter(|(task, _)| task.source == *source) {
+            if Some(task.id) == cancel && task.state == MoveState::Running {
+                task.state = MoveState::Cancelling;
+                pace.stop.cancel();
+            }
+            found.push(Move { moved: pace.removed.load(Ordering::Relaxed), ..task.clone() });
+        }
+        found.sort_by_key(|task| std::cmp::Reverse(task.id));
+        Ok(found)
+    }
+}
