@@ -174,7 +174,7 @@ impl Admission {
             if self.gateway.has_tokens() {
                 let signature = signature.as_ref().map_err(Clone::clone)?;
                 let secrets = self.gateway.signing_secrets(&signature.access_key);
-                signed = Some((signature, signature.check_head(headers, &secrets, Timestamp::now())?, secrets));
+                signed = Some((signature, signature.check_head(headers, uri, &secrets, Timestamp::now())?, secrets));
             }
             let credentials = if signed.is_some() { Credentials::Unverified } else { Credentials::Secret(None) };
             let admitted =

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Backoff, ConfigError, backoff, check_duration, require};
 use crate::message::{
-    QueueName, ShortText, Tracking,
+    Death, QueueName, ShortText, Tracking,
     duration::{self, HumanDuration},
 };
 
@@ -108,6 +108,16 @@ impl QueuePolicy {
     /// Where the gateway puts the dead letters of `queue`. `None` if its name leaves no room for `.dlq`.
     pub fn dead_letters_of(&self, queue: &QueueName) -> Option<QueueName> {
         self.dead_letter_queue.clone().or_else(|| queue.dead_letters().ok())
+    }
+
+    /// On a queue with a retention period, a message that expires is deleted.
+    pub fn deletes(&self, death: &Death) -> bool {
+        self.retention.is_some() && death.cause == "expired"
+    }
+
+    /// Where one dead letter goes. Those to be deleted join the ones that the broker has put into `QUEUE.dlq`.
+    pub fn destination_of(&self, queue: &QueueName, death: &Death) -> Option<QueueName> {
+        queue.dead_letters().ok().filter(|_| self.deletes(death)).or_else(|| self.dead_letters_of(queue))
     }
 
     pub(super) fn check(&self, lease_limit: Duration) -> Result<(), ConfigError> {

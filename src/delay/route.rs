@@ -65,11 +65,11 @@ impl Router {
         match &destination {
             Destination::Queue(queue) if has_expired => {
                 let policy = self.broker.policy(queue);
-                match policy.dead_letters_of(queue) {
+                let death = Death::new(Cause::Expired, "", delivery.failed_attempts(), now).in_queue(queue);
+                match policy.destination_of(queue, &death) {
                     // It is sent with no time left, and the queue's own dead-lettering takes it.
                     _ if policy.dead_letter == DeadLetter::Broker => {}
                     Some(dead_letters) => {
-                        let death = Death::new(Cause::Expired, "", delivery.failed_attempts(), now).in_queue(queue);
                         return Hop { target: Target::Expired, copy: outgoing.dead(dead_letters, &death) };
                     }
                     None => return undeliverable(delivery, Cause::Expired, "", now),

@@ -60,6 +60,7 @@ impl RequestContext {
     }
 
     fn dead_filter(&self, (selection, cause): DeadSelection) -> Result<DeadFilter> {
-        Ok(DeadFilter { filter: self.filter(selection)?, cause: cause.map(|cause| cause.trim().to_lowercase()) })
+        let cause = cause.map(|cause| cause.trim().to_lowercase());
+        Ok(DeadFilter { filter: self.filter(selection)?, cause, kept_in: None })
     }
 }

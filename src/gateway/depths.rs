@@ -150,13 +150,13 @@ impl DepthPoller {
         }
         let Ok(Some(count)) = timeout(ROUND_EVERY, backend.dead_letters.settled_count(queue)).await else { return };
         self.record(queue, Task::CountDead, count, |depths| depths.dead = count.unwrap_or(0));
-        let task = (queue.clone(), Task::CollectDead);
-        if let Some(target) = backend.broker.policy(queue).dead_letter_queue
+        let (task, policy) = ((queue.clone(), Task::CollectDead), backend.broker.policy(queue));
+        if (policy.dead_letter_queue.is_some() || policy.retention.is_some())
             && count > Some(0)
             && !self.skipped.contains_key(&task)
         {
             // A long move goes on by itself.
-            match timeout(ROUND_EVERY, backend.dead_letters.collect(queue.clone(), target)).await {
+            match timeout(ROUND_EVERY, backend.dead_letters.collect(queue.clone(), policy)).await {
                 Ok(Ok(0) | Err(_)) => _ = self.skipped.insert(task, Instant::now()),
                 _ => backend.depths.lock().entry(queue.clone()).or_default().dead = 0,
             }

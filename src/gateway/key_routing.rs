@@ -159,11 +159,12 @@ impl KeyRouter {
 
     /// Asks which of `keys` a peer has. Fails if the peer may be running and may have some, but does not answer.
     async fn holds(&self, cluster: &Cluster, peer: &Peer, keys: Vec<(String, String)>) -> Result<Vec<bool>> {
-        let matters = peer.may_hold_fallback_keys(cluster.key_window);
+        let are_own = keys.iter().all(|(owner, _)| *owner == *self.context.token().name);
+        let matters = !are_own || peer.may_hold_fallback_keys(cluster.key_window);
         if !matters && !peer.is_answering() {
             return Ok(Vec::new());
         }
-        let call = match keys.iter().all(|(owner, _)| *owner == *self.context.token().name) {
+        let call = match are_own {
             true => Call::Holds { keys: keys.into_iter().map(|(_, key)| key).collect() },
             false => Call::HoldsScoped { keys },
         };

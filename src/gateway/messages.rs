@@ -108,17 +108,18 @@ impl RequestContext {
 
     /// Waits until the broker has confirmed a message that the caller has published, for as long as this gateway runs.
     pub async fn until_confirmed(&self, id: MessageId) -> Result<()> {
+        let mut has_record = false;
         while !self.is_stopping() {
-            sleep(POLL_EVERY).await;
             match self.look_up("", &id.to_string()).await.map(|found| found.status) {
                 Ok(status) if status.progress.confirmed_at.is_some() => return Ok(()),
-                Ok(status) if !status.is_held() => {
-                    return Err(Code::MessageDecided.with(format!("it is {}", status.state())));
-                }
-                // Only the record of a finished message is deleted.
-                Err(Error { code: Code::MessageNotFound, .. }) => return Ok(()),
-                _ => {}
+                Ok(status) if status.state() == State::Pending => has_record = true,
+                Ok(status) => return Err(Code::MessageDecided.with(format!("it is {}", status.state()))),
+                // A message that was confirmed just as its wait ended leaves no record.
+                Err(Error { code: Code::MessageNotFound, .. }) if !has_record => return Ok(()),
+                Err(error) if !error.code.is_transient() => return Err(error),
+                Err(_) => {}
             }
+            sleep(POLL_EVERY).await;
         }
         Err(Code::ShuttingDown.with("the gateway is stopping, and sends it when it is back"))
     }

@@ -121,7 +121,11 @@ impl RequestContext {
         tokio::spawn(async move {
             let audit =
                 context.audit("redrive", backend.broker.name(), format_args!("the dead letters in {}", running.source));
-            let result = context.run_move(&backend, &running, subject, &pace).await;
+            let result = tokio::select! {
+                result = context.run_move(&backend, &running, subject, &pace) => result,
+                error = context.revoked() => Err(error),
+            };
+            pace.stop.cancel();
             backend.moves.end(id, &audit.finish_with_count(result));
         });
         Ok(task)
@@ -133,11 +137,9 @@ impl RequestContext {
         while moved < task.total && !pace.stop.is_cancelled() {
             let disposal =
                 task.destination.clone().map_or_else(|| self.redrive_where_allowed(backend), Disposal::RedriveTo);
+            let filter = DeadFilter { kept_in: Some(task.source.clone()), ..DeadFilter::default() };
             let left = task.total - moved;
-            let removal = backend
-                .dead_letters
-                .remove(subject.clone(), DeadFilter::default(), left, disposal, pace.clone())
-                .await?;
+            let removal = backend.dead_letters.remove(subject.clone(), filter, left, disposal, pace.clone()).await?;
             moved += removal.error.map_or(Ok(removal.count), Err)?;
             if !removal.truncated || removal.count == 0 {
                 break;

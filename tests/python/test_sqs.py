@@ -1,6 +1,7 @@
 """Stock SDKs use the SQS API of a real gateway."""
 
 import json
+import re
 import subprocess
 import time
 from base64 import b64encode
@@ -267,12 +268,30 @@ def test_a_request_overrides_the_default_delay_and_wait(create):
     assert time.monotonic() - began < 10
 
 
-def test_a_message_goes_when_its_retention_ends(create):
-    queue = create(MessageRetentionPeriod=1)
+@pytest.mark.parametrize("fifo", [False, True])
+def test_a_message_is_deleted_when_its_retention_ends(gateway, create, fifo):
+    target = create(fifo=fifo)
+    queue = create(fifo=fifo, MessageRetentionPeriod=1, RedrivePolicy=target.as_target(5))
     began = time.monotonic()
-    queue.send("brief")
+    queue.send("brief", **({"MessageGroupId": "g", "MessageDeduplicationId": "d"} if fifo else {}))
     wait_for("it to expire", lambda: queue.counts() == [0, 0, 0] and time.monotonic() - began >= 1, 20)
-    assert queue.poll() == []
+    wait_for("its deletion", lambda: gateway.native("GET", f"/v1/queues/{queue.name}/dead")["total"] == 0, 90)
+    assert queue.poll() == target.poll() == []
+
+
+@pytest.mark.parametrize(
+    ("signed", "naming"),
+    [
+        ("host;host;x-amz-date;x-amz-target", "each name once"),
+        ("absent;host;x-amz-date;x-amz-target", "absent"),
+    ],
+)
+def test_signed_headers_that_no_sdk_would_write(gateway, signed, naming):
+    headers = gateway.signed("ListQueues", "{}")
+    headers["Authorization"] = re.sub("SignedHeaders=[^,]+", f"SignedHeaders={signed}", headers["Authorization"])
+    status, code, answer = gateway.raw(headers, "{}")
+    assert (status, code) == (400, "IncompleteSignature;Sender")
+    assert naming in answer
 
 
 def test_without_a_redrive_policy_a_message_comes_again_and_every_receive_counts(create):

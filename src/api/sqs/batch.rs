@@ -82,14 +82,17 @@ impl<T> Answer<T> {
     /// A queue that does not exist fails the whole request.
     pub fn of(ids: Vec<String>, results: Vec<Result<T>>) -> Result<Self> {
         let mut answer = Self { successful: Vec::new(), failed: Vec::new() };
-        let has_successes = results.iter().any(Result::is_ok);
+        // SDKs retry a whole request by themselves, and never one entry.
+        let faults = results.iter().filter_map(|result| result.as_ref().err());
+        let faults = faults.filter(|fault| fault.kind == Kind::QueueDoesNotExist || !fault.is_senders());
+        // Any other error says that nothing was accepted.
+        let worst = faults.min_by_key(|fault| fault.kind != Kind::InternalError);
+        if let Some(fault) = worst.filter(|_| results.iter().all(Result::is_err)) {
+            return Err(fault.clone());
+        }
         for (id, result) in ids.into_iter().zip(results) {
             match result {
                 Ok(result) => answer.successful.push(Success { id, result }),
-                // SDKs retry a whole request by themselves, and never one entry.
-                Err(fault) if !has_successes && (fault.kind == Kind::QueueDoesNotExist || !fault.is_senders()) => {
-                    return Err(fault);
-                }
                 Err(fault) => answer.failed.push(Failure {
                     id,
                     sender_fault: fault.is_senders(),

@@ -10,7 +10,7 @@ use serde_with::skip_serializing_none;
 
 use super::{
     Call, Fault, Kind, Result,
-    attributes::{self, MAX_DELAY, MAX_MESSAGE},
+    attributes::{self, FIFO_SUFFIX, MAX_DELAY, MAX_MESSAGE},
     batch::{Answer, Batch, Entry},
     content::{self, Attributes, md5, md5_of_attributes, size_of_attributes},
     reply, required, within,
@@ -171,8 +171,19 @@ impl Call<'_> {
         PublishOptions { broker: self.broker().into(), ..PublishOptions::default() }
     }
 
+    /// A replica that has yet to hear of a new FIFO queue would send the message with no order and no deduplication.
+    async fn check_is_known(&self, QueueSettings { queue, .. }: &QueueSettings, message: &Outbound) -> Result<()> {
+        if queue.declare || queue.ordered || message.message_group_id.is_none() || !queue.name.ends_with(FIFO_SUFFIX) {
+            return Ok(());
+        }
+        Box::pin(self.context.find_queue(self.broker(), &queue.name)).await?;
+        Err(Kind::ServiceUnavailable
+            .with("This gateway does not know the queue as a FIFO queue. If it was just created, send again shortly."))
+    }
+
     pub(super) async fn send_message(&self, message: Outbound) -> Result<Response> {
         let queue = self.queue_at(message.queue_url.as_deref())?;
+        self.check_is_known(&queue, &message).await?;
         message.check_fifo(&queue)?;
         let (draft, sent) = message.into_draft(&queue)?;
         let outcome = self.context.publish(draft, &self.publish_options()).await?.one().await;
@@ -190,7 +201,10 @@ impl Call<'_> {
                 format!("Batch requests cannot be longer than {MAX_MESSAGE} bytes. You have sent {size} bytes.");
             return Err(Kind::BatchRequestTooLong.with(cause));
         }
-        messages.iter().try_for_each(|message| message.check_fifo(&queue))?;
+        for message in &messages {
+            self.check_is_known(&queue, message).await?;
+            message.check_fifo(&queue)?;
+        }
         // One entry that is not valid must not fail the others, as it would in the gateway's own batch.
         let (limits, now, mut drafts) = (self.context.limits().message(), Timestamp::now(), Vec::new());
         let accept = |message: Outbound| {
@@ -221,9 +235,7 @@ impl Call<'_> {
     async fn conclude(&self, sent: Sent, outcome: PublishOutcome) -> Result<Sent> {
         let mut is_pending = outcome.is_with_gateway();
         let id = match (outcome.accepted, outcome.error) {
-            (Some(accepted), Some(error))
-                if matches!(accepted.state, State::Expired | State::Cancelled) && !accepted.duplicate =>
-            {
+            (Some(accepted), Some(error)) if matches!(accepted.state, State::Expired | State::Cancelled) => {
                 return Err(error.into());
             }
             (Some(accepted), _) => accepted.id,

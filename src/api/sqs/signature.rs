@@ -7,7 +7,7 @@ use aws_sigv4::{
     http_request::{SignableBody, SignableRequest, SigningSettings, sign},
     sign::v4::SigningParams,
 };
-use axum::http::{HeaderMap, request::Parts};
+use axum::http::{HeaderMap, Uri, request::Parts};
 use jiff::{Timestamp, civil::DateTime, tz::Offset};
 use subtle::ConstantTimeEq;
 
@@ -57,11 +57,17 @@ impl Signature {
     }
 
     /// The checks that need no body. Returns when the request was signed.
-    pub fn check_head(&self, headers: &HeaderMap, secrets: &[Secret], now: Timestamp) -> Result<Timestamp> {
-        if let Some(name) =
-            MUST_BE_SIGNED.into_iter().find(|name| !self.signed_headers.split(';').any(|it| it == *name))
-        {
+    pub fn check_head(&self, headers: &HeaderMap, uri: &Uri, secrets: &[Secret], now: Timestamp) -> Result<Timestamp> {
+        let names = || self.signed_headers.split(';');
+        if let Some(name) = MUST_BE_SIGNED.into_iter().find(|name| !names().any(|it| it == *name)) {
             return Err(incomplete(format!("The header {name} must be among the SignedHeaders.")));
+        }
+        // A name that is repeated would have its value copied each time.
+        if !names().is_sorted_by(|one, next| one < next) || self.signed_headers.contains(char::is_uppercase) {
+            return Err(incomplete("SignedHeaders must be in lower case and sorted, with each name once."));
+        }
+        if let Some(name) = names().find(|name| values(headers, uri, name).next().is_none()) {
+            return Err(incomplete(format!("The request does not have the signed header {}.", quoted(name))));
         }
         let date = headers.get(DATE).and_then(|date| DateTime::strptime("%Y%m%dT%H%M%SZ", date.as_bytes()).ok());
         let signed_at = date.and_then(|date| Offset::UTC.to_timestamp(date).ok());
@@ -101,12 +107,8 @@ impl Signature {
     }
 
     fn sign(&self, parts: &Parts, body: &[u8], signed_at: Timestamp, secret: &Secret) -> Option<String> {
-        let signed = self.signed_headers.split(';').flat_map(|name| {
-            // HTTP/2 has the host in the URI.
-            let host = parts.uri.authority().filter(|_| name == "host" && !parts.headers.contains_key(name));
-            let values = parts.headers.get_all(name).iter().filter_map(|value| str::from_utf8(value.as_bytes()).ok());
-            values.chain(host.map(|host| host.as_str())).map(move |value| (name, value))
-        });
+        let values = |name| values(&parts.headers, &parts.uri, name).map(move |value| (name, value));
+        let signed = self.signed_headers.split(';').flat_map(values);
         let identity = Credentials::new(&self.access_key, &secret.0, None, None, "token").into();
         let params = SigningParams::builder()
             .identity(&identity)
@@ -118,6 +120,13 @@ impl Signature {
         let request = SignableRequest::new("POST", path, signed, SignableBody::Bytes(body)).ok()?;
         Some(sign(request, &params).ok()?.into_parts().1)
     }
+}
+
+fn values<'a>(headers: &'a HeaderMap, uri: &'a Uri, name: &str) -> impl Iterator<Item = &'a str> + use<'a> {
+    // HTTP/2 has the host in the URI.
+    let host = uri.authority().filter(|_| name == "host" && !headers.contains_key(name));
+    let values = headers.get_all(name).into_iter().filter_map(|value| str::from_utf8(value.as_bytes()).ok());
+    values.chain(host.map(|host| host.as_str()))
 }
 
 fn signing_settings() -> SigningSettings {

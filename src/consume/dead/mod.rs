@@ -40,6 +40,8 @@ const LOCK_WAIT: Duration = Duration::from_secs(30);
 pub struct DeadFilter {
     pub filter: Filter,
     pub cause: Option<String>,
+    /// Only the letters in this dead-letter queue are removed.
+    pub kept_in: Option<QueueName>,
 }
 
 pub struct DeadLetter {
@@ -54,8 +56,15 @@ pub enum Disposal {
     Redrive(Box<dyn Fn(&QueueName) -> bool + Send + Sync>),
     /// Each is redriven to this queue.
     RedriveTo(QueueName),
-    /// They move to this queue, and are still dead letters there.
-    Move(QueueName),
+    /// Those that this policy deletes are discarded. The others move to its `dead_letter_queue`, as dead letters.
+    Collect(Box<config::QueuePolicy>),
+}
+
+/// What becomes of one dead letter.
+enum Step<'a> {
+    Keep,
+    Discard,
+    SendTo(&'a QueueName),
 }
 
 /// How fast letters are removed, and until when.
@@ -122,22 +131,20 @@ impl Holder {
 }
 
 impl Disposal {
-    /// The queue that the letter goes to, if any.
-    fn destination<'a>(&'a self, letter: &'a DeadLetter) -> Option<&'a QueueName> {
-        match self {
-            Self::Discard => None,
-            Self::Redrive(_) => letter.death.queue.as_ref(),
-            Self::RedriveTo(queue) | Self::Move(queue) => Some(queue),
-        }
-    }
-
-    fn allows(&self, destination: &QueueName) -> bool {
-        if let Self::Redrive(allows) = self { allows(destination) } else { true }
+    fn step<'a>(&'a self, death: &'a Death) -> Step<'a> {
+        let destination = match self {
+            Self::Discard => return Step::Discard,
+            Self::Collect(policy) if policy.deletes(death) => return Step::Discard,
+            Self::Collect(policy) => policy.dead_letter_queue.as_ref(),
+            Self::Redrive(allows) => death.queue.as_ref().filter(|queue| allows(queue)),
+            Self::RedriveTo(queue) => Some(queue),
+        };
+        destination.map_or(Step::Keep, Step::SendTo)
     }
 
     fn copy(&self, delivery: &Delivery, death: &Death, destination: &QueueName) -> Outgoing {
         match self {
-            Self::Move(_) => delivery.copy(destination).dead(destination.clone(), death),
+            Self::Collect(_) => delivery.copy(destination).dead(destination.clone(), death),
             _ => delivery.copy(destination).for_redrive(Timestamp::now()),
         }
     }
@@ -192,8 +199,9 @@ impl DeadLetters {
             match disposal {
                 Disposal::Discard | Disposal::RedriveTo(_) => {}
                 Disposal::Redrive(_) => _ = shared.broker.manager().depth(&queue).await?,
-                Disposal::Move(_) => holders.retain(|holder| holder.name.dead_letter_source().as_ref() == Some(&queue)),
+                Disposal::Collect(_) => holders.retain(|it| it.name.dead_letter_source().as_ref() == Some(&queue)),
             }
+            holders.retain(|holder| filter.kept_in.as_ref().is_none_or(|name| holder.name == *name));
             for holder in holders {
                 let removed = shared.remove(&holder, &filter, max, &disposal, &pace, &mut removal);
                 if let Err(error) = shared.in_turn(&holder.name, removed).await {
@@ -207,9 +215,9 @@ impl DeadLetters {
         .await
     }
 
-    /// Moves the letters of `QUEUE.dlq` to the queue's `dead_letter_queue`. Returns how many.
-    pub async fn collect(&self, queue: QueueName, dead_letter_queue: QueueName) -> Result<usize> {
-        let disposal = Disposal::Move(dead_letter_queue);
+    /// Applies [`Disposal::Collect`] to `QUEUE.dlq`. Returns how many letters left it.
+    pub async fn collect(&self, queue: QueueName, policy: config::QueuePolicy) -> Result<usize> {
+        let disposal = Disposal::Collect(policy.into());
         let removal = self.remove(queue, DeadFilter::default(), usize::MAX, disposal, self.pace(None)).await?;
         removal.error.map_or(Ok(removal.count), Err)
     }
@@ -300,9 +308,9 @@ impl Shared {
             for mut delivery in chunk {
                 let has_room = removal.count + discarded.len() + copies.len() < max;
                 let letter = holder.read(&mut delivery, &mut scan).filter(|letter| has_room && filter.admits(letter));
-                match letter.as_ref().map(|letter| (&letter.death, disposal.destination(letter))) {
-                    Some((_, None)) => discarded.push(delivery),
-                    Some((death, Some(queue))) if disposal.allows(queue) && !failures.contains_key(queue) => {
+                match letter.as_ref().map(|letter| (&letter.death, disposal.step(&letter.death))) {
+                    Some((_, Step::Discard)) => discarded.push(delivery),
+                    Some((death, Step::SendTo(queue))) if !failures.contains_key(queue) => {
                         copies.push((disposal.copy(&delivery, death, queue), delivery, queue.clone()));
                     }
                     _ => scan.keep(&delivery),

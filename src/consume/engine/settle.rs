@@ -218,7 +218,7 @@ impl Engine {
         self.stats.dead_letters += 1;
         self.window.begin_ending(ending.tag);
         let ending = ending.completing(delivery, &self.settings.queue, true);
-        match policy.dead_letters_of(&self.settings.queue) {
+        match policy.destination_of(&self.settings.queue, &death) {
             _ if policy.dead_letter == DeadLetter::Broker => self.settling.to_send.push((Frame::Reject, ending)),
             Some(dead_letters) => self.copy(ending, delivery.copy(&self.settings.queue).dead(dead_letters, &death)),
             None => return self.requeue_instead(ending, "the queue's name leaves no room for \".dlq\"", now),

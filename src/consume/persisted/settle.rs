@@ -211,7 +211,7 @@ impl Persisted {
             RetryDecision::Retry { due } => (Some(copy.with_failed_attempts(attempt).not_before(due, now)), false),
             RetryDecision::Dead(_) if policy.dead_letter == DeadLetter::Broker => (Some(copy.marked_rejected()), true),
             RetryDecision::Dead(death) => {
-                (policy.dead_letters_of(queue).map(|target| copy.dead(target, &death.in_queue(queue))), true)
+                (policy.destination_of(queue, &death).map(|target| copy.dead(target, &death.in_queue(queue))), true)
             }
         }
     }
