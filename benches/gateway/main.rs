@@ -1,6 +1,6 @@
 //! The release binary against a private broker. docs/performance.md says what each part measures.
 //!
-//! `cargo bench` runs `table`. `cargo bench -- NAME...` runs those parts, or those contenders of the table.
+//! `cargo bench --profile dist` runs `table`. With `-- NAME...` it runs those parts, or those contenders of the table.
 
 mod backlog;
 mod catalog;
@@ -12,6 +12,7 @@ mod promptness;
 mod publishing;
 mod rig;
 mod scale;
+mod slow_disk;
 mod soak;
 mod sqs;
 #[allow(dead_code, unused_imports)]
@@ -25,8 +26,19 @@ use support::{Gateway, Setup};
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-const PARTS: [&str; 10] =
-    ["table", "scale", "soak", "promptness", "backlog", "keys", "catalog", "ordered", "scheduled", "leases"];
+const PARTS: [&str; 11] = [
+    "table",
+    "scale",
+    "soak",
+    "promptness",
+    "backlog",
+    "keys",
+    "catalog",
+    "ordered",
+    "scheduled",
+    "leases",
+    "slow-disk",
+];
 
 fn setup(url: &str, queue: &str) -> Setup {
     Setup::on(url).set("log.level", "info").toml(&format!("[[queues]]\nname = '{queue}'"))
@@ -58,6 +70,7 @@ async fn main() {
         match part.as_str() {
             "table" => table::run(&broker, &contenders).await,
             "scale" => scale::run(&broker).await,
+            "slow-disk" => slow_disk::run(&broker).await,
             "soak" => soak::run(&broker).await,
             "promptness" => promptness::run(&broker.node).await,
             "backlog" => backlog::run(&broker.node).await,

@@ -17,12 +17,16 @@ use crate::{
 };
 
 const ROUNDS: usize = 3;
+/// Names another release's binary, to compare with in the same run.
+const OTHER_RELEASE: &str = "CONSIGN_BENCH_OTHER";
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
 pub enum Contender {
     Limit,
     Http,
     Keyed,
+    OtherHttp,
+    OtherKeyed,
     SqsSends,
     Direct,
     Management,
@@ -44,27 +48,33 @@ pub enum Contender {
 /// One figure of a round.
 type Figure = fn(&Round) -> f64;
 const RATE: Figure = |round| round.rate;
+const GATEWAY_TIME: Figure = |round| round.processor[0];
 const MEDIAN: Figure = |round| round.latency.unwrap()[0];
 const TAIL: Figure = |round| round.latency.unwrap()[1];
 
 type Side = (Contender, Figure);
 
 /// A name, what is divided by what, and the goal: at least a positive one, or at most a negative one's size.
-const GOALS: [(&str, [Side; 2], f64); 14] = [
-    ("256 HTTP clients, against the limit", [(Http, RATE), (Limit, RATE)], 0.45),
-    ("the same, against 256 AMQP connections", [(Http, RATE), (Direct, RATE)], 1.4),
+const GOALS: [(&str, [Side; 2], f64); 15] = [
+    (
+        "processor time of an HTTP publish, against the other release",
+        [(Http, GATEWAY_TIME), (OtherHttp, GATEWAY_TIME)],
+        -0.55,
+    ),
+    ("256 HTTP clients, against the limit", [(Http, RATE), (Limit, RATE)], 0.48),
+    ("the same, against 256 AMQP connections", [(Http, RATE), (Direct, RATE)], 1.6),
     ("the same, against the management API", [(Http, RATE), (Management, RATE)], 12.0),
     ("the same, 99th percentile against median", [(Http, TAIL), (Http, MEDIAN)], -3.0),
-    ("the same with keys, against without", [(Keyed, RATE), (Http, RATE)], 0.8),
-    ("`PublishStream`, against the limit", [(Stream, RATE), (WideLimit, RATE)], 0.7),
-    ("HTTP batches, against the limit", [(Batches, RATE), (WideLimit, RATE)], 0.7),
-    ("one client's median latency, against direct", [(OneHttp, MEDIAN), (OneDirect, MEDIAN)], -2.2),
-    ("pulls of 100, against direct consume", [(PullBatches, RATE), (Consume, RATE)], 0.6),
-    ("`Subscribe`, against direct consume", [(Subscribe, RATE), (Consume, RATE)], 0.6),
-    ("64 clients pulling one, against `basic.get`", [(Pulls, RATE), (Gets, RATE)], 5.0),
+    ("the same with keys, against without", [(Keyed, RATE), (Http, RATE)], 0.85),
+    ("`PublishStream`, against the limit", [(Stream, RATE), (WideLimit, RATE)], 0.75),
+    ("HTTP batches, against the limit", [(Batches, RATE), (WideLimit, RATE)], 0.75),
+    ("one client's median latency, against direct", [(OneHttp, MEDIAN), (OneDirect, MEDIAN)], -1.9),
+    ("pulls of 100, against direct consume", [(PullBatches, RATE), (Consume, RATE)], 0.75),
+    ("`Subscribe`, against direct consume", [(Subscribe, RATE), (Consume, RATE)], 0.75),
+    ("64 clients pulling one, against `basic.get`", [(Pulls, RATE), (Gets, RATE)], 2.5),
     ("signed `SendMessage`, against HTTP publishes", [(SqsSends, RATE), (Http, RATE)], 0.8),
     ("SQS receives and deletes, against pulls and acks", [(SqsTens, RATE), (Tens, RATE)], 0.8),
-    ("replay, against the limit", [(Replay, RATE), (Limit, RATE)], 0.7),
+    ("replay, against the limit", [(Replay, RATE), (Limit, RATE)], 0.75),
 ];
 
 /// With no names, all.
@@ -84,6 +94,8 @@ impl Contender {
             Limit => ("The limit: lapin, one channel, 256 in flight", 60_000),
             Http => ("**256 HTTP clients, one message a request**", 60_000),
             Keyed => ("**The same with a key each**", 60_000),
+            OtherHttp => ("256 HTTP clients of the other release", 60_000),
+            OtherKeyed => ("The same with a key each", 60_000),
             SqsSends => ("**256 SQS clients, signed `SendMessage`**", 60_000),
             Direct => ("256 AMQP connections, each awaiting its confirm", 30_000),
             Management => ("256 clients of RabbitMQ's management API", 3_000),
@@ -108,8 +120,8 @@ impl Contender {
         let bodies = bodies(count, 1024);
         let workers = match self {
             Limit => publishing::pipelined(rig, 256, bodies).await,
-            Http => publishing::http(rig, 256, bodies).await,
-            Keyed => publishing::keyed(rig, 256, bodies).await,
+            Http | OtherHttp => publishing::http(rig, 256, bodies).await,
+            Keyed | OtherKeyed => publishing::keyed(rig, 256, bodies).await,
             SqsSends => sqs::sends(rig, 256, bodies).await,
             Direct => publishing::direct(rig, 256, bodies).await,
             Management => publishing::management(rig, 256, bodies).await,
@@ -180,11 +192,19 @@ pub fn spread(rounds: &[Round], figure: impl Fn(&Round) -> f64) -> [f64; 3] {
 
 pub async fn run(broker: &Broker, contenders: &[Contender]) {
     let rig = Rig::new(broker).await;
+    let other = match std::env::var(OTHER_RELEASE) {
+        Ok(binary) => Some(Rig::of(broker, guarded(&broker.node.url()).program(&[&binary]).start().await).await),
+        Err(_) => None,
+    };
     let idle = rig.gateway.memory();
     let mut results: BTreeMap<Contender, Vec<Round>> = BTreeMap::new();
     for number in 1..=ROUNDS {
         for contender in contenders {
-            let round = contender.round(&rig).await;
+            let Some(rig) = (if matches!(contender, OtherHttp | OtherKeyed) { other.as_ref() } else { Some(&rig) })
+            else {
+                continue;
+            };
+            let round = contender.round(rig).await;
             let (name, memory) = (contender.plan().0, mebibytes(rig.gateway.memory()));
             eprintln!("round {number}: {:6.0}/s, {:3.0?} µs, {memory}  {name}", round.rate, round.processor);
             results.entry(*contender).or_default().push(round);

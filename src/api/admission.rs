@@ -91,6 +91,7 @@ impl Admission {
         // A browser cannot send a token when it loads a page.
         let routes =
             console::routes().fold(http::routes(), |routes, (path, file)| routes.route(path, Class::Public, file));
+        let routes = routes.route("/", Class::Public, axum::routing::any(http::root));
         let (router, classes) = grpc::add_routes(peer::add_routes(routes), gateway.clone()).await.finish();
         Self {
             gateway,

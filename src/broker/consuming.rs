@@ -39,21 +39,42 @@ impl Broker {
         Ok(ConsumerChannel::new(channel, self.manager.clone(), queue.clone(), traits, Some(lock)))
     }
 
-    /// Opens a channel for looking through a dead-letter queue. It refuses one that has other settings than the
-    /// gateway's, because a look could make that drop messages.
-    pub async fn dead_letter_channel(&self, queue: &QueueName) -> Result<ConsumerChannel> {
+    /// Opens a channel for looking through a dead-letter queue. Also returns whether that may have a delivery limit,
+    /// which each requeue would count towards.
+    pub async fn dead_letter_channel(&self, queue: &QueueName) -> Result<(ConsumerChannel, bool)> {
         self.count_ready(queue).await?;
         let arguments = self.managed_arguments(queue).await?;
-        if arguments.is_none() && !(queue.is_dead_letters() && self.manager.ensure_dead_letters(queue).await?) {
-            return Err(Code::TopologyConflict.with(format!(
-                "{queue} was not declared by the gateway, so looking through it could make the broker drop messages; pull from it instead"
-            )));
-        }
-        self.consumer_channel(self.consuming.open().await, queue, Some(arguments.unwrap_or_default()))
+        let may_have_limit =
+            if arguments.is_some() || (queue.is_dead_letters() && self.manager.ensure_dead_letters(queue).await?) {
+                self.may_limit_dead_letters(queue).await
+            } else {
+                self.check_unmanaged_dead_letters(queue).await?;
+                match self.management() {
+                    Some(api) => api.queue(queue).await.map_or(true, |listed| listed.kind != "classic"),
+                    None => true,
+                }
+            };
+        let channel = self.consumer_channel(self.consuming.open().await, queue, Some(arguments.unwrap_or_default()))?;
+        Ok((channel, may_have_limit))
     }
 
-    /// Whether a policy may have given the dead-letter queue `name` a delivery limit.
-    pub async fn may_limit_dead_letters(&self, name: &QueueName) -> bool {
+    /// Looking through a queue can change its messages, so another application's queue is read only if it is named.
+    async fn check_unmanaged_dead_letters(&self, queue: &QueueName) -> Result<()> {
+        if self.known().naming_as_dead_letter_queue(queue).next().is_none() {
+            return Err(Code::TopologyConflict.with(format!(
+                "{queue} was not declared by the gateway; to look through it, name it as the queue's dead_letter_queue"
+            )));
+        }
+        if self.manager.is_temporary(queue).await {
+            return Err(Code::TopologyConflict.with(format!(
+                "{queue} is auto-delete or not durable, so looking through it could make the broker delete it"
+            )));
+        }
+        self.streams.refuse_stream(&self.manager, queue).await
+    }
+
+    /// Whether a policy may have given one of the gateway's own dead-letter queues a delivery limit.
+    async fn may_limit_dead_letters(&self, name: &QueueName) -> bool {
         let has_classic_source = name.dead_letter_source().is_some_and(|source| self.is_classic(&source));
         match &self.policy_check {
             _ if has_classic_source && self.manager.is_classic_dead_letters(name).await => false,

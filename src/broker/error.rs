@@ -90,6 +90,9 @@ impl From<lapin::Error> for AmqpError {
             ErrorKind::ParsingError(_) => Self::new("a frame could not be decoded"),
             // Nothing was sent, and the same would happen again.
             ErrorKind::SerialisationError(_) => Self { code: Some(UNSENDABLE), ..Self::new(error.to_string()) },
+            ErrorKind::InvalidChannelState(..) | ErrorKind::InvalidConnectionState(..) => {
+                Self::new("the connection or its channel was closed")
+            }
             _ => Self::new(error.to_string()),
         }
     }

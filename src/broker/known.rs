@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use super::routing;
 use crate::{
-    config::{Binding, Exchange, Queue, QueuePolicy, Topology},
+    config::{Binding, DeadLetter, Exchange, Queue, QueuePolicy, Topology},
     message::{Destination, ExchangeName, Headers, Message, QueueName, Tracking},
 };
 
@@ -87,6 +87,17 @@ impl KnownTopology {
     /// Each queue that is a `dead_letter_queue`, with how many queues name it.
     pub fn dead_letter_queues(&self) -> &BTreeMap<QueueName, usize> {
         &self.dead_letter_queues
+    }
+
+    /// The queues whose `dead_letter_queue` is set to `name`, even if that is their default one.
+    pub fn naming_as_dead_letter_queue<'a>(&'a self, name: &'a QueueName) -> impl Iterator<Item = &'a Queue> {
+        self.queues.values().map(Arc::as_ref).filter(move |it| it.overrides.dead_letter_queue.as_ref() == Some(name))
+    }
+
+    /// Whether the gateway knows where the dead letters of `name` end up.
+    pub fn knows_dead_letters_of(&self, name: &QueueName) -> bool {
+        self.policy(name).dead_letter == DeadLetter::Gateway
+            || self.queues.get(name).is_some_and(|queue| queue.overrides.dead_letter_queue.is_some())
     }
 
     pub fn defaults(&self) -> &QueuePolicy {

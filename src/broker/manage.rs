@@ -205,6 +205,16 @@ impl Manager {
         self.matches(&topology::queue_declaration(queue)).await
     }
 
+    /// Whether a queue that exists may be one that the broker deletes when its last consumer leaves. The broker compares
+    /// those two properties of a declaration before its arguments.
+    pub(super) async fn is_temporary(&self, queue: &QueueName) -> bool {
+        let refusal = self.run(&Declaration::Queue(queue.clone(), Default::default())).await.err();
+        let differs = |error: AmqpError| {
+            ["'durable'", "'auto_delete'"].iter().any(|it| error.text.contains(&format!("arg {it}")))
+        };
+        refusal.is_some_and(differs)
+    }
+
     async fn matches(&self, declaration: &Declaration<'_>) -> Result<bool> {
         match self.declare(declaration).await {
             Err(Error { code: Code::TopologyConflict | Code::Forbidden, .. }) => Ok(false),

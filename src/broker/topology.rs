@@ -39,7 +39,8 @@ pub fn declarations(topology: &Topology) -> Vec<Declaration<'_>> {
         let dead_letters = dead_letter_declaration(queue).filter(|_| !lists_dead_letters(topology, queue));
         steps.extend(dead_letters.into_iter().chain([queue_declaration(queue)]));
     }
-    let targets: BTreeSet<_> = topology.queues.values().filter_map(Queue::dead_letter_queue).collect();
+    let sources = topology.queues.values().filter(|queue| !queue.has_external_dead_letter_queue(&topology.defaults));
+    let targets: BTreeSet<_> = sources.filter_map(Queue::dead_letter_queue).collect();
     for target in targets.into_iter().filter(|name| !topology.queues.contains_key(*name)).cloned() {
         match target.dead_letter_source().map(|source| topology.queues.get(&source)) {
             Some(Some(source)) if source.declare && dead_letter_target(source).is_some() => {}
@@ -77,7 +78,8 @@ impl External {
 
 pub fn undeclared(topology: &Topology) -> Vec<External> {
     let declared: BTreeSet<String> = declarations(topology).iter().map(Declaration::subject).collect();
-    let queues: BTreeSet<_> = topology.queues.keys().chain(topology.bindings.iter().map(|it| &it.queue)).collect();
+    let named = topology.queues.keys().chain(topology.queues.values().filter_map(Queue::dead_letter_queue));
+    let queues: BTreeSet<_> = named.chain(topology.bindings.iter().map(|it| &it.queue)).collect();
     let alternates = topology.exchanges.iter().filter_map(|it| it.alternate.as_ref());
     let exchanges: BTreeSet<_> = topology.bindings.iter().map(|it| &it.exchange).chain(alternates).collect();
     let exchanges =

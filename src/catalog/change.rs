@@ -199,7 +199,11 @@ impl Transaction<'_> {
 
 pub(super) async fn declare_dead_letter_queue(broker: &Broker, queue: &Queue) -> Result<()> {
     let Some(name) = queue.dead_letter_queue() else { return Ok(()) };
-    broker.declare_dead_letter_queue(name).await.map_err(|error| error.at("dead_letter_queue"))
+    let declared = match queue.has_external_dead_letter_queue(broker.known().defaults()) {
+        true => broker.manager().find_queue(name).await,
+        false => broker.declare_dead_letter_queue(name).await,
+    };
+    declared.map_err(|error| error.at("dead_letter_queue"))
 }
 
 /// An entry can be deleted even if the broker has lost what it describes.

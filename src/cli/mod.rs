@@ -76,6 +76,10 @@ impl ConfigFile {
 
 /// Runs the `consign` command with the process's arguments.
 pub fn run() -> ExitCode {
+    if std::env::args_os().nth(1).is_some_and(|command| command == client::watchdog::COMMAND) {
+        client::watchdog::watch();
+        return ExitCode::SUCCESS;
+    }
     crate::tls::init();
     match run_command(Command::parse()) {
         Ok(()) => ExitCode::SUCCESS,

@@ -244,6 +244,11 @@ impl Queue {
         self.overrides.dead_letter_queue.as_ref().filter(|name| self.name.dead_letters().as_ref() != Ok(name))
     }
 
+    /// Whether its `dead_letter_queue` is where the broker's own dead-lettering ends, and so is not the gateway's to declare.
+    pub fn has_external_dead_letter_queue(&self, defaults: &QueuePolicy) -> bool {
+        self.dead_letter_queue().is_some() && self.policy(defaults).dead_letter == DeadLetter::Broker
+    }
+
     /// Whether the broker deletes it when it goes unused.
     pub fn expires(&self) -> bool {
         self.arguments.contains_key("x-expires")
@@ -307,10 +312,6 @@ impl Queue {
         let (policy, PolicyOverrides { max_resends, dead_letter_queue, .. }) = (self.policy(defaults), &self.overrides);
         require(max_resends.is_none() || policy.tracking().is_some(), "max_resends has no effect without track")?;
         require(dead_letter_queue.as_ref() != Some(&self.name), "dead_letter_queue must be another queue")?;
-        require(
-            dead_letter_queue.is_none() || policy.dead_letter == DeadLetter::Gateway,
-            "dead_letter_queue has no effect with dead_letter = \"broker\"",
-        )?;
         let header = self.overrides.group_header.as_deref();
         require(header.is_none() || self.ordered, "group_header has no effect without ordered")?;
         require(header != Some(""), "group_header is empty")?;

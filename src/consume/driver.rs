@@ -19,7 +19,7 @@ use tokio::{
 
 use super::{
     Holding, Leased, Receipt, SettleResult, Shared, WindowStatus,
-    engine::{Action, ChannelRequest, Engine, Event, Now, RequestId, Settings, Stats},
+    engine::{Action, ChannelRequest, Engine, Event, Now, OpenLease, RequestId, Settings, Stats},
     persisted::Prepared,
 };
 use crate::{
@@ -39,6 +39,7 @@ pub enum Command {
     Settle(RequestId, Event, oneshot::Sender<Vec<SettleResult>>),
     HungUp(RequestId),
     Count(oneshot::Sender<Holding>),
+    Leases(oneshot::Sender<Vec<OpenLease>>),
     Window(oneshot::Sender<Option<WindowStatus>>),
     /// The answer is how many buffered messages were discarded.
     Emptied(Event, oneshot::Sender<usize>),
@@ -158,6 +159,7 @@ impl Driver {
                 let leased = self.engine.leased() + self.shared.persisted.leased(&self.queue);
                 let _ = reply.send(Holding { leased, buffered: self.engine.buffered() });
             }
+            Command::Leases(reply) => _ = reply.send(self.engine.open_leases(self.now)),
             Command::Window(reply) => _ = reply.send(self.engine.window_status(self.now)),
             Command::Emptied(event, reply) => {
                 let before = self.engine.buffered();

@@ -27,7 +27,7 @@ use tokio::sync::{mpsc, oneshot};
 
 pub use ages::{Age, Ages};
 pub use budget::Budget;
-pub use dead::{DeadFilter, DeadLetter, DeadLetters, Disposal, Pace, Page, Removal};
+pub use dead::{DeadFilter, DeadLetter, DeadLetters, Disposal, Pace, Page, PageRequest, Position, Removal, Words};
 pub use engine::lease_ended_error;
 pub use persisted::Persisted;
 pub use receipt::Receipt;
@@ -36,7 +36,7 @@ pub use window_status::{BusyGroup, WindowStatus};
 
 use self::{
     driver::{Command, Driver},
-    engine::{Event, RequestId},
+    engine::{Event, OpenLease, RequestId},
     subscription::Subscriptions,
 };
 use crate::{
@@ -254,6 +254,10 @@ impl Consumers {
         self.0.persisted.loaded().await;
         let only_persisted = || Holding { leased: self.0.persisted.leased(queue), buffered: 0 };
         self.ask(queue, Command::Count).await.unwrap_or_else(only_persisted)
+    }
+
+    pub async fn unpersisted_leases(&self, queue: &QueueName) -> Vec<OpenLease> {
+        self.ask(queue, Command::Leases).await.unwrap_or_default()
     }
 
     pub fn persisted(&self) -> &Persisted {

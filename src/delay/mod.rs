@@ -46,7 +46,7 @@ use crate::{
     forward::{Forwarder, OnFailure},
     message::{Destination, until},
     telemetry::spawn_vital,
-    tracking::{Completion, Tracker},
+    tracking::{Completion, Progress, Tracker},
 };
 
 const TRY_EVERY: Duration = Duration::from_millis(250);
@@ -109,7 +109,7 @@ fn death_of(delivery: &Delivery) -> Option<Completion> {
         Some(Destination::Queue(queue)) => Some(queue),
         _ => None,
     };
-    Completion::of(delivery.tracked(), queue.as_ref(), true)
+    Completion::of(delivery.tracked(), queue.as_ref(), Progress::Dead)
 }
 
 impl Mover {

@@ -6,7 +6,9 @@ use futures_util::{StreamExt, stream};
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep};
 
-use super::{Backend, BulkLimit, RequestContext, Search, context::PartialAccess, messages::listable, relay::Call};
+use super::{
+    Backend, BulkLimit, RequestContext, Search, context::PartialAccess, messages::unfinished_state, relay::Call,
+};
 use crate::{
     config::Right,
     delay::may_be_cancelled,
@@ -76,7 +78,7 @@ impl RequestContext {
         extent: &BulkLimit,
         done: &mut Cancelled,
     ) -> Result<()> {
-        let state = search.state.as_deref().map(listable).transpose()?;
+        let state = search.state.as_deref().map(unfinished_state).transpose()?;
         let (which, max, matcher) = (search.describe(), extent.limit(search.is_filtered())?, self.matcher(search)?);
         let mut audit =
             self.audit("cancel", matcher.broker.as_deref().unwrap_or("*"), format_args!("messages: {which}"));

@@ -83,7 +83,7 @@ impl RequestContext {
         receipts: &[String],
         how: Settlement,
     ) -> Result<Vec<SettleResult>> {
-        let queue = self.check_broker(broker).and_then(|()| queue_name(queue))?;
+        let queue = self.broker_name(broker).and_then(|_| queue_name(queue))?;
         // Settling is not rate-limited, because it frees the gateway's resources.
         let backend = self.require(Right::Consume, broker, Target::Queue(&queue))?;
         self.check_count("receipts", receipts.len())?;

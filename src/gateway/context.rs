@@ -6,13 +6,15 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
 
 use super::{Backend, Candidate, Gateway, Quotas, group_turns::GroupTurns, pending_groups::PendingGroups};
 use crate::{
     access::{BrowserHeaders, Digest, Target, Token},
+    broker::LinkState,
     config::{CloudEvents, Limits, Right},
     error::{Code, Error, Result},
-    journal::Journal,
+    journal::{Journal, State, Status},
     message::group,
     peer::{
         ChannelBinding, Cluster, not_a_peer,
@@ -55,6 +57,24 @@ impl<'a> PartialAccess<'a> {
 
     pub fn backend(self, name: &str) -> Result<&'a Arc<Backend>> {
         self.0.backend(name)
+    }
+
+    pub fn backends(self) -> impl Iterator<Item = &'a Backend> {
+        self.0.backends.values().map(Arc::as_ref)
+    }
+
+    pub fn searches(self) -> &'a tokio::sync::Semaphore {
+        &self.0.searches
+    }
+
+    /// This replica's name, if it is one of several.
+    pub fn node(self) -> Option<String> {
+        self.0.cluster.as_ref().map(|cluster| cluster.node().to_string())
+    }
+
+    /// A token that is cancelled when the gateway stops, at the latest.
+    pub fn stop_token(self) -> CancellationToken {
+        self.0.stopping.child_token()
     }
 
     pub async fn check_can_cancel(self, broker: &str, owner: &str) -> Result<()> {
@@ -210,9 +230,28 @@ impl RequestContext {
         self.0.gateway.cloudevents
     }
 
-    /// Fails if no broker has this name. An empty name means the default broker.
-    pub(super) fn check_broker(&self, name: &str) -> Result<()> {
-        self.0.gateway.backend(name).map(drop)
+    /// Fails if no broker has this name. An empty name means the default broker, or the only one.
+    pub(super) fn broker_name(&self, name: &str) -> Result<&str> {
+        Ok(self.0.gateway.backend(name)?.broker.name())
+    }
+
+    pub(super) fn broker_names(&self) -> Vec<String> {
+        self.0.gateway.backends.keys().cloned().collect()
+    }
+
+    /// What keeps the gateway from sending this message now, if it has yet to be sent. Only the status has the cause.
+    pub fn broker_problem(&self, status: &Status) -> Option<&'static str> {
+        if !matches!(status.state(), State::Pending | State::Parked | State::Overdue) {
+            return None;
+        }
+        let Ok(backend) = self.0.gateway.backend(&status.metadata.broker) else {
+            return Some("its broker is no longer in the config");
+        };
+        match *backend.broker.publishing().borrow() {
+            LinkState::Up => None,
+            LinkState::Blocked => Some("a memory or disk alarm in the broker blocks publishing"),
+            _ => Some("the broker is unavailable"),
+        }
     }
 
     pub(super) fn check_not_draining(&self) -> Result<()> {

@@ -1,16 +1,33 @@
 //! Dead letters.
 
-use super::{Backend, BulkLimit, Paging, RequestContext, Selection, queues::inspectable_queue};
+use std::collections::BTreeMap;
+
+use super::{Backend, BulkLimit, Paging, RequestContext, Selection, queues::inspectable_queue, relay::Call};
 use crate::{
     access::Target,
     config::Right,
-    consume::{DeadFilter, Disposal, Page, Removal},
-    error::Result,
+    consume::{DeadFilter, Disposal, Page, PageRequest, Position, Removal, Words},
+    error::{Error, Result, quoted},
     message::QueueName,
 };
 
-/// The common filter, and optionally a cause of death.
-pub type DeadSelection = (Selection, Option<String>);
+/// A filter for dead letters, as either protocol received it.
+#[derive(Default, PartialEq)]
+pub struct DeadSelection {
+    pub common: Selection,
+    pub cause: Option<String>,
+    pub reason: Option<String>,
+    pub text: Option<String>,
+    pub positions: Option<Vec<String>>,
+}
+
+/// Which page of dead letters, besides what [`Paging`] says.
+pub struct DeadPaging<'a> {
+    /// `oldest` or `newest`. Empty means the first.
+    pub order: &'a str,
+    /// The `previous` of a later page.
+    pub before: &'a str,
+}
 
 impl RequestContext {
     pub async fn dead_letters(
@@ -19,12 +36,24 @@ impl RequestContext {
         queue: &str,
         which: DeadSelection,
         paging: Paging<'_>,
+        DeadPaging { order, before }: DeadPaging<'_>,
     ) -> Result<Page> {
         let queue = inspectable_queue(queue)?;
         let dead_letters = &self.authorize(Right::Inspect, broker, Target::Queue(&queue))?.dead_letters;
-        let max = self.page_size(&paging)?;
-        let cursor = Some(paging.cursor).filter(|cursor| !cursor.is_empty()).map(str::parse).transpose()?;
-        dead_letters.list(queue, self.dead_filter(which)?, cursor, max, paging.max_bytes).await
+        let is_newest_first = match order.trim().to_lowercase().as_str() {
+            "" | "oldest" => false,
+            "newest" => true,
+            _ => return Err(Error::invalid(format!("order: expected oldest or newest, not {}", quoted(order)))),
+        };
+        let cursor = match (paging.cursor, before) {
+            ("", "") => None,
+            (cursor, "") => Some(position("cursor", cursor)?),
+            ("", before) => Some(position("before", before)?),
+            _ => return Err(Error::invalid("give cursor or before, and not both")),
+        };
+        let (max, max_bytes) = (self.page_size(&paging)?, paging.max_bytes);
+        let request = PageRequest { is_newest_first, cursor, is_backwards: !before.is_empty(), max, max_bytes };
+        dead_letters.list(queue, self.dead_filter(which)?, request).await
     }
 
     pub async fn remove_dead_letters(
@@ -38,18 +67,37 @@ impl RequestContext {
         let queue = inspectable_queue(queue)?;
         let backend = self.authorize(Right::Manage, broker, Target::Queue(&queue))?;
         let max = extent.limit(which != DeadSelection::default())?;
-        let subject = format!("the dead letters of {queue}: {}", which.0.describe([("cause", &which.1)]));
+        // A text may be part of a body, so the audit log only says that there was one.
+        let (text, positions) =
+            (which.text.as_ref().map(|_| "…".into()), which.positions.as_ref().map(|all| all.join(" ")));
+        let more = [("cause", &which.cause), ("reason", &which.reason), ("text", &text), ("positions", &positions)];
+        let subject = format!("the dead letters of {queue}: {}", which.common.describe(more));
         let filter = self.dead_filter(which)?;
         let mut audit = self.audit(if redrive { "redrive" } else { "discard" }, backend.broker.name(), subject);
         let disposal = if redrive { self.redrive_where_allowed(backend) } else { Disposal::Discard };
-        match backend.dead_letters.remove(queue, filter, max, disposal, backend.dead_letters.pace(None)).await {
-            Ok(removal) => {
-                audit.count = Some(removal.count);
-                let _ = audit.finish(removal.error.clone().map_or(Ok(()), Err));
-                Ok(Removal { error: removal.error.map(|error| extent.stopped(removal.count, error)), ..removal })
-            }
-            failed => audit.finish(failed),
-        }
+        let mut removal =
+            match backend.dead_letters.remove(queue, filter, max, disposal, backend.dead_letters.pace(None)).await {
+                Ok(removal) => removal,
+                failed => return audit.finish(failed),
+            };
+        audit.count = Some(removal.count);
+        let _ = audit.finish(removal.error.clone().map_or(Ok(()), Err));
+        let caveat = match removal.count {
+            count if removal.may_repeat => format!(
+                ". At least {count} were redriven. Some messages may now be both in their queue and dead letters, so \
+                 another redrive can repeat them"
+            ),
+            count @ 1.. if !redrive => format!(". Up to {count} were discarded; some of those may come back"),
+            _ => String::new(),
+        };
+        let (done, may_repeat) = (removal.count, removal.may_repeat);
+        removal.error = removal.error.map(|error| {
+            extent.stopped(
+                done,
+                Error { detail: error.detail + &caveat, retryable: error.retryable && !may_repeat, ..error },
+            )
+        });
+        Ok(removal)
     }
 
     pub(super) fn redrive_where_allowed(&self, backend: &Backend) -> Disposal {
@@ -59,8 +107,32 @@ impl RequestContext {
         }))
     }
 
-    fn dead_filter(&self, (selection, cause): DeadSelection) -> Result<DeadFilter> {
-        let cause = cause.map(|cause| cause.trim().to_lowercase());
-        Ok(DeadFilter { filter: self.filter(selection)?, cause, kept_in: None })
+    /// How many messages each dead-letter queue has that another replica is looking through.
+    pub(super) async fn scanned_elsewhere(&self, broker: &str) -> BTreeMap<QueueName, usize> {
+        let answers = self.broadcast::<BTreeMap<QueueName, usize>>(&Call::Scanned { broker: broker.into() }).await;
+        answers.into_iter().flatten().collect()
     }
+
+    pub(super) fn scanned_here(&self, broker: &str) -> Result<BTreeMap<QueueName, usize>> {
+        Ok(self.authorize_replica()?.backend(broker)?.dead_letters.all_scanned())
+    }
+
+    fn dead_filter(
+        &self,
+        DeadSelection { common, cause, reason, text, positions }: DeadSelection,
+    ) -> Result<DeadFilter> {
+        positions.as_ref().map_or(Ok(()), |all| self.check_count("positions", all.len()))?;
+        Ok(DeadFilter {
+            filter: self.filter(common)?,
+            cause: cause.map(|cause| cause.trim().to_lowercase()),
+            reason: reason.map(|reason| reason.trim().into()),
+            words: text.as_deref().map(Words::new).transpose().map_err(|error| error.at("text"))?,
+            positions: positions.map(|all| all.iter().map(|it| position("positions", it)).collect()).transpose()?,
+            kept_in: None,
+        })
+    }
+}
+
+fn position(field: &str, text: &str) -> Result<Position> {
+    text.parse().map_err(|error: Error| error.at(field))
 }

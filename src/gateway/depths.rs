@@ -25,6 +25,8 @@ const ROUND_EVERY: Duration = Duration::from_secs(2);
 const COUNT_GAP: Duration = Duration::from_millis(5);
 /// How long a count that found nothing is left out. Asking for a missing queue logs an error in the broker.
 const SKIP_FOR: Duration = Duration::from_secs(60);
+/// The same for a queue that the config or the catalog has, whose absence raises an alert.
+const SKIP_KNOWN_FOR: Duration = Duration::from_secs(10);
 const SAVE_EVERY: Duration = Duration::from_secs(60);
 
 /// The name and help of each gauge that a queue has, in the order of [`Backend::queue_gauges`].
@@ -49,6 +51,8 @@ pub struct Depths {
     dead: usize,
     /// The values of the last four of [`QUEUE_GAUGES`], if it is ordered and has an owner.
     window: Option<[usize; 4]>,
+    /// Since when the broker has not had the queue.
+    pub missing_since: Option<Instant>,
 }
 
 #[derive(PartialEq, Eq, Hash)]
@@ -98,7 +102,15 @@ impl DepthPoller {
 
     async fn round(&mut self) {
         sleep(ROUND_EVERY).await;
-        self.skipped.retain(|_, since| since.elapsed() < SKIP_FOR);
+        let known = self.backend.broker.known();
+        self.skipped.retain(|(queue, task), since| {
+            since.elapsed()
+                < if *task == Task::CountReady && known.queues().contains_key(queue) {
+                    SKIP_KNOWN_FOR
+                } else {
+                    SKIP_FOR
+                }
+        });
         let queues = self.watched_queues();
         for queue in &queues {
             self.count_ready(queue).await;
@@ -137,8 +149,16 @@ impl DepthPoller {
         {
             let (ready, window) = count.map(|(depth, window)| (depth.ready, window)).unzip();
             let window = window.flatten().map(|it| [it.messages, it.bytes, it.groups_in_flight, it.groups_blocked]);
+            let ready = match backend.broker.known().dead_letter_queues().contains_key(queue) {
+                true => {
+                    let before = backend.depths.lock().get(queue).and_then(|depths| depths.ready);
+                    self.with_scans(queue, ready, before.unwrap_or(0)).await
+                }
+                false => ready,
+            };
             self.record(queue, Task::CountReady, ready, |depths| {
-                (depths.ready, depths.window) = (ready.or(Some(0)), window)
+                (depths.ready, depths.window) = (ready.or(Some(0)), window);
+                depths.missing_since = ready.is_none().then(|| depths.missing_since.unwrap_or_else(Instant::now));
             });
         }
     }
@@ -148,19 +168,36 @@ impl DepthPoller {
         if self.skipped.contains_key(&(queue.clone(), Task::CountDead)) {
             return;
         }
-        let Ok(Some(count)) = timeout(ROUND_EVERY, backend.dead_letters.settled_count(queue)).await else { return };
+        let Ok(holder) = queue.dead_letters() else { return };
+        let Ok(Ok(count)) = timeout(ROUND_EVERY, backend.dead_letters.count(&holder)).await else { return };
+        let before = backend.depths.lock().get(queue).map_or(0, |depths| depths.dead);
+        let count = self.with_scans(&holder, count, before).await;
         self.record(queue, Task::CountDead, count, |depths| depths.dead = count.unwrap_or(0));
         let (task, policy) = ((queue.clone(), Task::CollectDead), backend.broker.policy(queue));
         if (policy.dead_letter_queue.is_some() || policy.retention.is_some())
             && count > Some(0)
+            && backend.dead_letters.scanned(&holder) == 0
             && !self.skipped.contains_key(&task)
         {
             // A long move goes on by itself.
             match timeout(ROUND_EVERY, backend.dead_letters.collect(queue.clone(), policy)).await {
                 Ok(Ok(0) | Err(_)) => _ = self.skipped.insert(task, Instant::now()),
-                _ => backend.depths.lock().entry(queue.clone()).or_default().dead = 0,
+                Ok(Ok(_)) => backend.depths.lock().entry(queue.clone()).or_default().dead = 0,
+                Err(_) => {}
             }
         }
+    }
+
+    /// A count of dead letters that has fallen may only mean that another replica is looking through them.
+    async fn with_scans(&self, holder: &QueueName, count: Option<usize>, before: usize) -> Option<usize> {
+        let count = count?;
+        if count >= before {
+            return Some(count);
+        }
+        let scanned = self.context.scanned_elsewhere(self.backend.broker.name()).await.get(holder).copied();
+        // Such a scan may also have just ended.
+        let again = self.backend.dead_letters.count(holder).await.ok().flatten();
+        scanned.max(again).or(Some(count))
     }
 
     /// `count` is `None` if the queue is missing.
@@ -184,9 +221,10 @@ impl Backend {
         bounds.iter().for_each(|(queue, time)| self.consumers.ages().advance(queue, *time));
     }
 
-    /// Each watched queue's labels, and its values for [`QUEUE_GAUGES`].
+    /// Each watched queue's labels, and its values for [`QUEUE_GAUGES`]. While the broker is unavailable, only the pause is known.
     pub(super) fn queue_gauges(&self) -> Vec<(Labels, Vec<Option<u64>>)> {
         let (known, broker, now) = (self.broker.known(), self.broker.name(), Timestamp::now());
+        let is_live = self.broker.trouble().is_none_or(|(is_alarm, _)| is_alarm);
         let gauges = |(queue, depths): (&QueueName, &Depths)| {
             let labels = match known.queues().contains_key(queue) {
                 true => vec![("broker", String::from(&**broker)), ("queue", String::from(&**queue))],
@@ -196,12 +234,11 @@ impl Backend {
             let (ready, dead) = (depths.ready.map(|ready| ready as u64), depths.dead_letters(queue, &known) as u64);
             let window =
                 (0..4).map(|index| known.is_ordered(queue).then(|| depths.window.unwrap_or_default()[index] as u64));
+            let live = |count: Option<u64>| count.filter(|_| is_live);
+            let paused = Some(known.policy(queue).is_paused.into());
             Some((
                 labels,
-                [ready, Some(dead), age, Some(known.policy(queue).is_paused.into())]
-                    .into_iter()
-                    .chain(window)
-                    .collect(),
+                [live(ready), live(Some(dead)), live(age), paused].into_iter().chain(window.map(live)).collect(),
             ))
         };
         self.depths.lock().iter().filter_map(gauges).collect()

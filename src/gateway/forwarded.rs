@@ -43,6 +43,8 @@ impl RequestContext {
             Call::CancelAll { search, extent } => encode(&self.cancel_messages(search, extent).await),
             Call::Scheduled { broker, queue } => encode(&self.scheduled_here(&broker, queue.as_deref()).await),
             Call::Lease { broker, origin, id } => encode(&self.lease_state(&broker, origin, id).await),
+            Call::Search(query) => encode(&self.find_here(&query).await),
+            Call::Scanned { broker } => encode(&self.scanned_here(&broker)),
             Call::AgeBounds { broker } => encode(&self.age_bounds(&broker)),
         })
     }

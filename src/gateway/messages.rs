@@ -1,6 +1,6 @@
 //! Looking up, listing and retrying the messages in the journal.
 
-use std::time::Duration;
+use std::{borrow::Cow, time::Duration};
 
 use futures_util::{
     StreamExt,
@@ -15,8 +15,8 @@ use crate::{
     access::{Keys, Target},
     config::Right,
     error::{Code, Error, Result, quoted},
-    journal::{Change, FoundMessage, Metadata, Page, State, Status},
-    message::{Filter, MessageId, passes},
+    journal::{Change, FoundMessage, Metadata, Page, Scope, State, Status},
+    message::{Filter, MessageId, Properties, ShortText, passes},
     peer::{FoundFrame, PageFrame, StatusFrame},
 };
 
@@ -34,22 +34,40 @@ pub(super) struct Matcher {
 
 impl Matcher {
     pub fn matches(&self, FoundMessage { status: Status { id, metadata, .. }, message }: &FoundMessage) -> bool {
+        // A finished message has only its ids left.
+        let ids = || Properties {
+            message_id: metadata.message_id.as_deref().and_then(|id| ShortText::new(id).ok()),
+            correlation_id: metadata.correlation_id.as_deref().and_then(|id| ShortText::new(id).ok()),
+            idempotency_key: metadata.idempotency_key.clone(),
+            ..Properties::default()
+        };
+        let properties = message.as_ref().map_or_else(|| Cow::Owned(ids()), |it| Cow::Borrowed(&it.properties));
         passes(&self.broker, Some(&metadata.broker))
             && passes(&self.queue, metadata.queue.as_deref())
             && passes(&self.exchange, metadata.exchange.as_deref())
-            && message
-                .as_ref()
-                .is_some_and(|it| self.filter.admits(Some(&id.to_string()), &it.properties, it.accepted_at))
+            && self.filter.admits(Some(&id.to_string()), &properties, Some(metadata.accepted_at.get()))
     }
 }
 
-pub(super) fn listable(state: &str) -> Result<State> {
-    let named = [State::Pending, State::Parked, State::Overdue, State::Scheduled]
-        .into_iter()
-        .find(|it| it.name().eq_ignore_ascii_case(state.trim()));
-    named.ok_or_else(|| {
-        Error::invalid(format!("state: expected pending, parked, overdue or scheduled, not {}", quoted(state)))
+/// The states in which a message can be retried or cancelled. The first release lists only the first three.
+const UNFINISHED: [State; 4] = [State::Pending, State::Parked, State::Overdue, State::Scheduled];
+const OTHER_STATES: [State; 5] = [State::Confirmed, State::Consumed, State::Dead, State::Cancelled, State::Expired];
+
+fn state_among(states: &[State], name: &str) -> Result<State> {
+    states.iter().copied().find(|it| it.name().eq_ignore_ascii_case(name.trim())).ok_or_else(|| {
+        let (last, others) = states.split_last().expect("there are states");
+        let others: Vec<_> = others.iter().map(|state| state.name()).collect();
+        Error::invalid(format!("state: expected {} or {last}, not {}", others.join(", "), quoted(name)))
     })
+}
+
+pub(super) fn unfinished_state(name: &str) -> Result<State> {
+    state_among(&UNFINISHED, name)
+}
+
+/// `None` for every state.
+fn listed_state(search: &Search) -> Result<Option<State>> {
+    search.state.as_deref().map(|name| state_among(&[&UNFINISHED[..], &OTHER_STATES].concat(), name)).transpose()
 }
 
 fn target(metadata: &Metadata) -> Target<'_> {
@@ -150,7 +168,9 @@ impl RequestContext {
         id: &str,
         is_allowed: impl Fn(&Metadata) -> bool,
     ) -> Result<FoundMessage> {
-        let (broker, id) = (self.named_broker(broker)?, id.parse().map_err(|error: Error| error.at("id"))?);
+        let hint = "; a search (GET /v1/find) also takes a publisher's own ids";
+        let id = id.parse().map_err(|error: Error| Error::invalid(error.detail + hint).at("id"))?;
+        let broker = self.named_broker(broker)?;
         let is_wanted =
             |status: &Status| status.state() != State::Leased && passes(&broker, Some(&status.metadata.broker));
         let found = access.journal().find(id).await?.filter(|found| is_wanted(&found.status));
@@ -160,7 +180,7 @@ impl RequestContext {
         found.ok_or_else(|| {
             Code::MessageNotFound.with(format!(
                 "there is no record of message {id}; one is kept, for journal.retention, only if the message had a key, \
-                 was tracked, was delayed or was ever pending"
+                 was tracked, was delayed or was ever pending. A search (GET /v1/find) also looks at leases and dead letters"
             ))
         })
     }
@@ -170,9 +190,16 @@ impl RequestContext {
         let access = self.authorize_any(&[Right::Inspect, Right::Publish])?;
         let here = self.messages_here(access, search.clone(), &paging).await?;
         let mut others = if search.local { Vec::new() } else { self.others().await };
-        // An earlier release keeps no record of what it has scheduled.
-        if listable(search.state.as_deref().unwrap_or_default())? == State::Scheduled {
-            others.retain(|peer| !peer.lacks_due_checks());
+        match (listed_state(&search)?, others.iter().find(|peer| peer.lacks_due_checks())) {
+            // The first release keeps no record of what it has scheduled.
+            (Some(State::Scheduled), _) => others.retain(|peer| !peer.lacks_due_checks()),
+            (Some(State::Pending | State::Parked | State::Overdue), _) | (_, None) => {}
+            (_, Some(peer)) => {
+                return Err(Code::PeerUnavailable.with(format!(
+                    "{peer} has an earlier release, which lists only pending, parked or overdue messages; give such a \
+                     state, or list one replica with local=true"
+                )));
+            }
         }
         let Paging { max, max_bytes, cursor } = paging;
         let call = Call::List { search, max, max_bytes, cursor: cursor.into() };
@@ -191,7 +218,7 @@ impl RequestContext {
         search: Search,
         paging: &Paging<'_>,
     ) -> Result<Page<FoundMessage>> {
-        let state = listable(search.state.as_deref().unwrap_or_default())?;
+        let state = listed_state(&search)?;
         let (matcher, max, give_up) = (self.matcher(search)?, self.page_size(paging)?, Instant::now() + SEARCH_TIMEOUT);
         let mut next = Some(match paging.cursor {
             "" => MessageId::MIN,
@@ -199,7 +226,8 @@ impl RequestContext {
         });
         let (mut items, mut bytes) = (Vec::new(), 0);
         while let Some(first) = next.filter(|_| Instant::now() < give_up) {
-            let page = access.journal().list(state, first).await?;
+            let is_in_state = move |status: &Status| state.is_none_or(|state| status.state() == state);
+            let page = access.journal().search(state.map_or(Scope::Messages, Scope::In), first, is_in_state).await?;
             next = page.next;
             let visible =
                 |it: &FoundMessage| self.may_access(Right::Inspect, &it.status.metadata) && matcher.matches(it);
@@ -247,7 +275,7 @@ impl RequestContext {
     }
 
     async fn retry_all_here(&self, access: PartialAccess<'_>, search: Search, extent: &BulkLimit) -> Result<usize> {
-        let state = search.state.as_deref().map(listable).transpose()?;
+        let state = search.state.as_deref().map(unfinished_state).transpose()?;
         if state == Some(State::Scheduled) {
             return Err(Error::invalid(
                 "state: a scheduled message cannot be sent early; cancel it and publish it again",

@@ -1,11 +1,13 @@
 //! The operations that the API offers. The HTTP and gRPC layers only translate to and from these.
 
 mod audit;
+mod caller;
 mod cancel;
 mod consume;
 mod context;
 mod dead;
 mod depths;
+mod find;
 mod forwarded;
 mod group_turns;
 mod health;
@@ -40,10 +42,12 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
+pub use caller::CallerAccess;
 pub use cancel::Cancelled;
 pub use consume::{PullRequest, Pulled};
 pub use context::{RequestContext, RequestInfo};
-pub use dead::DeadSelection;
+pub use dead::{DeadPaging, DeadSelection};
+pub use find::{FindRequest, Findings, FoundLease, Place};
 pub use monitor::Monitor;
 pub use moves::{Move, MoveState};
 pub use publish::{InFlightPublish, PublishOptions};
@@ -106,6 +110,8 @@ pub struct Gateway {
     pending_groups: Option<pending_groups::PendingGroups>,
     pub gate: Gate,
     stopping: CancellationToken,
+    /// A search of the journal shares its thread with the publishes, so only a few run at once.
+    searches: tokio::sync::Semaphore,
 }
 
 /// One broker, with everything that publishes to it and consumes from it.
@@ -180,7 +186,7 @@ impl Gateway {
                 gate.clone(),
                 node.cloned(),
             );
-            let dead_letters = DeadLetters::new(broker.clone(), stopping.clone());
+            let dead_letters = DeadLetters::new(broker.clone(), tracker.clone(), stopping.clone());
             let repairs =
                 Repairer::new(catalog.clone(), dead_letters.clone()).run(config.brokers[&name].check_interval);
             spawn_vital(stopping.clone().run_until_cancelled_owned(repairs).map(drop));
@@ -233,6 +239,7 @@ impl Gateway {
             cluster,
             gate,
             stopping,
+            searches: tokio::sync::Semaphore::new(find::MAX_JOURNAL_SEARCHES),
         }
     }
 
@@ -310,7 +317,8 @@ impl Gateway {
 
     /// An empty name means the default broker.
     fn backend(&self, name: &str) -> Result<&Arc<Backend>> {
-        let name = if name.is_empty() { DEFAULT_BROKER } else { name };
+        let only = self.backends.keys().next().filter(|_| self.backends.len() == 1);
+        let name = if name.is_empty() { only.map_or(DEFAULT_BROKER, String::as_str) } else { name };
         self.backends.get(name).ok_or_else(|| {
             let known: Vec<&String> = self.backends.keys().collect();
             Error::invalid(format!("broker: there is none named {}; the gateway has {known:?}", quoted(name)))

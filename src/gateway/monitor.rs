@@ -204,6 +204,12 @@ impl Monitor {
         for (queue, depths) in backend.depths.lock().iter() {
             let mut fire =
                 |alert, detail| firing.insert((alert, format!("{queue} of {broker}")), Condition { detail, events: 0 });
+            // One that the gateway declares is normally back at once.
+            if let Some((settings, since)) = known.queues().get(queue).zip(depths.missing_since)
+                && (!settings.declare || since.elapsed() >= self.link_after)
+            {
+                fire("queue-missing", "the config or the catalog has it, but the broker does not".into());
+            }
             let (dead, threshold) = (depths.dead_letters(queue, &known), self.dead_letters);
             if dead > threshold {
                 fire(

@@ -83,7 +83,7 @@ impl RequestContext {
     }
 
     pub async fn publish(&self, draft: Draft, options: &PublishOptions) -> Result<InFlightPublish> {
-        self.check_broker(&options.broker)?;
+        self.broker_name(&options.broker)?;
         let (mut message, backend) = self.accept(draft, &options.broker, Timestamp::now())?;
         if let Some(key) = options.key()?
             && *message.properties.idempotency_key.get_or_insert_with(|| key.clone()) != key
@@ -100,7 +100,7 @@ impl RequestContext {
         options: &PublishOptions,
     ) -> Result<InFlightPublish> {
         self.check_count("messages", drafts.len())?;
-        self.check_broker(&options.broker)?;
+        self.broker_name(&options.broker)?;
         // Headers that a request shares among its messages can make it far larger in memory than on the wire.
         let (now, mut room) = (Timestamp::now(), 2 * self.limits().request.as_u64() as usize + 1024 * drafts.len());
         let (mut messages, key, mut authorized) = (Vec::with_capacity(drafts.len()), options.key()?, None);

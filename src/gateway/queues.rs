@@ -33,6 +33,8 @@ type Counts = BTreeMap<String, usize>;
 struct ReplicaCounts {
     leased_elsewhere: Counts,
     scheduled: Counts,
+    /// The dead-letter queues that other replicas are looking through.
+    scanned: BTreeMap<QueueName, usize>,
 }
 
 pub struct QueueFilter {
@@ -164,6 +166,7 @@ impl RequestContext {
     }
 
     fn require_any_on(&self, broker: &str, name: &QueueName) -> Result<&Arc<Backend>> {
+        let broker = self.broker_name(broker)?;
         let require = |right| self.require(right, broker, Target::Queue(name));
         let is_allowed = |right: &Right| self.token().may(*right, broker, Target::Queue(name));
         require([Right::Publish, Right::Consume].into_iter().find(is_allowed).unwrap_or(Right::Inspect))
@@ -196,7 +199,9 @@ impl RequestContext {
     /// What this replica has fetched ahead counts as ready, and so does what waits in the window of an ordered queue.
     pub(super) async fn count(&self, backend: &Backend, name: &QueueName) -> Result<(Depth, Option<WindowStatus>)> {
         let (began, is_ordered) = (Timestamp::now(), backend.broker.known().is_ordered(name));
-        let depth = backend.broker.manager().depth(name).await?;
+        let scanned = backend.dead_letters.scanned(name);
+        let mut depth = backend.broker.manager().depth(name).await?;
+        depth.ready = depth.ready.max(scanned).max(backend.dead_letters.scanned(name));
         let window = if is_ordered { self.window(backend, name).await } else { None };
         let held = match &window {
             Some(window) => window.waiting,
@@ -233,8 +238,12 @@ impl RequestContext {
         let scheduled = elsewhere.scheduled.get(&**name).copied().unwrap_or(0);
         let state = QueueState { depth, scheduled, ..backend.uncounted_queue(name, real) };
         if !is_known {
-            let dead_letters = name.dead_letters().ok().and_then(|name| all.get(&*name));
-            return Ok(QueueState { dead: dead_letters.and_then(|it| it.messages_ready).unwrap_or(0), ..state });
+            let count = |holder: QueueName| {
+                let scanned =
+                    elsewhere.scanned.get(&holder).copied().unwrap_or_else(|| backend.dead_letters.scanned(&holder));
+                all.get(&*holder).and_then(|it| it.messages_ready).unwrap_or(0).max(scanned)
+            };
+            return Ok(QueueState { dead: name.dead_letters().map_or(0, count), ..state });
         }
         let counted = match state.settings.is_renewed_by_counts() {
             true => {
@@ -261,10 +270,14 @@ impl RequestContext {
         };
         let leased = Call::Leased { broker: broker.into(), queue: queue.map(String::from) };
         let scheduled = Call::Scheduled { broker: broker.into(), queue: queue.map(String::from) };
-        let (leased, mut scheduled, here) =
-            tokio::join!(self.broadcast(&leased), self.broadcast(&scheduled), self.scheduled_in_journal(broker, queue));
+        let (leased, mut scheduled, here, scanned) = tokio::join!(
+            self.broadcast(&leased),
+            self.broadcast(&scheduled),
+            self.scheduled_in_journal(broker, queue),
+            self.scanned_elsewhere(broker)
+        );
         scheduled.extend(here);
-        ReplicaCounts { leased_elsewhere: sum(leased), scheduled: sum(scheduled) }
+        ReplicaCounts { leased_elsewhere: sum(leased), scheduled: sum(scheduled), scanned }
     }
 
     /// Counts the messages that this replica has scheduled for one queue, or for each.
@@ -319,11 +332,14 @@ impl Backend {
         state.leased =
             self.consumers.holding(name).await.leased + elsewhere.leased_elsewhere.get(&**name).unwrap_or(&0);
         state.scheduled = elsewhere.scheduled.get(&**name).copied().unwrap_or(0);
-        state.dead = self.dead_letters.count(name).await?.unwrap_or(0);
+        let scanned = |holder: &QueueName| elsewhere.scanned.get(holder).copied().unwrap_or(0);
+        state.depth.iter_mut().for_each(|depth| depth.ready = depth.ready.max(scanned(name)));
+        for holder in name.dead_letters().iter().chain(&state.policy.dead_letter_queue) {
+            state.dead += self.dead_letters.count(holder).await?.unwrap_or(0).max(scanned(holder));
+        }
         let sharers = |name: &QueueName| known.dead_letter_queues().get(name).copied().unwrap_or(0);
         state.is_dead_shared = name.dead_letters().is_ok_and(|own| sharers(&own) > 0);
         if let Some(target) = &state.policy.dead_letter_queue {
-            state.dead += if_present(self.broker.manager().depth(target).await)?.map_or(0, |depth| depth.ready);
             state.is_dead_shared |= sharers(target) > 1 || target.is_dead_letters();
         }
         state.dead += state.depth.filter(|_| sharers(name) > 0).map_or(0, |depth| depth.ready);

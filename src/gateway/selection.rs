@@ -108,7 +108,7 @@ impl BulkLimit {
 impl RequestContext {
     /// Validates an optional broker filter. An empty name means every broker.
     pub(super) fn named_broker(&self, name: &str) -> Result<Option<String>> {
-        (!name.is_empty()).then(|| self.check_broker(name).map(|()| name.to_owned())).transpose()
+        (!name.is_empty()).then(|| self.broker_name(name).map(String::from)).transpose()
     }
 
     /// A `max` above `limits.batch` is reported as `invalid-request`, because the request itself is not too large.

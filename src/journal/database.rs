@@ -7,6 +7,7 @@ use bytesize::MIB;
 use super::{
     disk::{Blob, Disk, Slice, Source, Tree, damaged},
     folder::Folder,
+    packs::{self, Unapplied},
     record::TOTALS_KEY,
     slabs, sled_metadata,
     store::read_totals,
@@ -24,16 +25,25 @@ const ENTRY_BYTES: u64 = 128;
 /// sled never evicts a leaf that was written since it opened, so it is reopened once this many bytes are pinned. Larger
 /// files take longer to open, so the threshold grows from the first value to the second.
 const REOPEN_AT: [u64; 2] = [12 * MIB, 32 * MIB];
+/// sled's compaction would keep moving the packs, and make each flush sync more files. Smaller files are compacted only
+/// when their space is given back.
+const COMPACT_ABOVE: u64 = 128 * MIB;
 
 #[derive(Clone)]
 pub struct Trees {
     trees: Vec<sled::Tree<FANOUT>>,
+    packs: Vec<sled::Tree<FANOUT>>,
     db: sled::Db<FANOUT>,
 }
 
 pub struct Database {
     /// `None` only while it is being reopened.
     trees: Option<Trees>,
+    unapplied: Unapplied,
+    /// Some writes since the last flush are in their trees already, so the next flush must be a checkpoint.
+    has_applied: bool,
+    /// sled may have packs, even if they are outdated.
+    has_packs: bool,
     pub folder: Folder,
     pub heartbeat: Heartbeat,
     /// Keys with this id or a later one were written since sled was opened.
@@ -51,8 +61,8 @@ pub struct Database {
 }
 
 impl Trees {
-    /// Opens it with compaction off: a flush would move leaves to compact the files, and hang on a damaged one.
-    pub fn open_for_reading(path: &Path) -> io::Result<Self> {
+    /// With compaction, a flush would move leaves to compact the files, and hang on a damaged one.
+    pub fn open_without_compaction(path: &Path) -> io::Result<Self> {
         Self::open(path, sled::Config { target_heap_file_fill_ratio: 0.0, ..sled::Config::new() })
     }
 
@@ -62,7 +72,9 @@ impl Trees {
         let open = || {
             let db: sled::Db<FANOUT> = config.zstd_compression_level(-7).open()?;
             let trees = Tree::ALL.iter().map(|tree| db.open_tree(tree.name())).collect::<io::Result<_>>()?;
-            Ok(Self { trees, db })
+            let packs =
+                (0..packs::SLOTS).map(|slot| db.open_tree(packs::tree_name(slot))).collect::<io::Result<_>>()?;
+            Ok(Self { trees, packs, db })
         };
         // Opening waits for jobs on the current rayon pool, which on the writer's pool of one would never run.
         thread::scope(|scope| scope.spawn(open).join()).map_err(|_| damaged("sled cannot read it"))?
@@ -70,9 +82,10 @@ impl Trees {
 
     /// sled does not store the leaf of a tree that was never written to. Once its cache has evicted that leaf, every
     /// read of the tree spins for ever.
-    pub fn open_for_writing(path: &Path) -> io::Result<Self> {
-        let opened = Self::open(path, sled::Config::new())?;
-        for tree in &opened.trees {
+    pub fn open_for_writing(path: &Path, compacts: bool) -> io::Result<Self> {
+        let opened =
+            if compacts { Self::open(path, sled::Config::new()) } else { Self::open_without_compaction(path) }?;
+        for tree in opened.trees.iter().chain(&opened.packs) {
             tree.insert([], [].as_slice())?;
             tree.remove([])?;
         }
@@ -81,6 +94,10 @@ impl Trees {
 
     pub fn tree(&self, tree: Tree) -> &sled::Tree<FANOUT> {
         &self.trees[tree as usize]
+    }
+
+    pub fn pack(&self, slot: u64) -> io::Result<Option<Blob>> {
+        self.packs[slot as usize].get(packs::KEY)
     }
 }
 
@@ -102,10 +119,13 @@ pub fn fill(slice: &mut Slice, entries: impl Iterator<Item = io::Result<(Blob, B
 impl Database {
     pub fn open(folder: Folder, heartbeat: Heartbeat) -> io::Result<Self> {
         folder.sync_all(&heartbeat)?;
-        let trees = Some(heartbeat.during(|| Trees::open_for_writing(&folder.database()))?);
+        let trees = Some(heartbeat.during(|| Trees::open_for_writing(&folder.database(), false))?);
         folder.sync_all(&heartbeat)?;
         let mut database = Self {
             trees,
+            unapplied: Unapplied::default(),
+            has_applied: false,
+            has_packs: false,
             folder,
             heartbeat,
             first_new: None,
@@ -115,8 +135,76 @@ impl Database {
             scattered_timers: 0,
             least_overhead: 0,
         };
+        database.replay()?;
         database.check_flushes()?;
         Ok(database)
+    }
+
+    fn replay(&mut self) -> io::Result<()> {
+        let checkpoint = read_totals(self)?.map_or(0, |totals| totals.flushes);
+        let packs = (0..packs::SLOTS).filter_map(|slot| self.call(|trees| trees.pack(slot)).transpose());
+        let packs = packs.collect::<io::Result<Vec<_>>>()?;
+        let (unapplied, result) = Unapplied::replay(checkpoint, &packs);
+        (self.unapplied, self.has_packs) = (unapplied, !packs.is_empty());
+        result
+    }
+
+    fn write(&mut self, tree: Tree, key: &[u8], value: Option<&[u8]>) -> io::Result<()> {
+        if self.has_applied {
+            return self.apply(tree, key, value.map(Blob::from));
+        }
+        self.unapplied.write(tree, key, value);
+        if self.unapplied.needs_checkpoint() { self.apply_all() } else { Ok(()) }
+    }
+
+    // `apply_batch` leaks memory for every record.
+    fn apply(&mut self, tree: Tree, key: &[u8], value: Option<Blob>) -> io::Result<()> {
+        let new = value.as_ref().map(|value| value.len());
+        let old = self.call(|trees| match value {
+            Some(value) => trees.tree(tree).insert(key, value),
+            None => trees.tree(tree).remove(key),
+        })?;
+        if old.is_some() || new.is_some() {
+            self.wrote(tree, key, old.map(|old| old.len()), new);
+        }
+        Ok(())
+    }
+
+    fn apply_all(&mut self) -> io::Result<()> {
+        self.has_applied = true;
+        self.unapplied.take_all().into_iter().try_for_each(|(tree, key, value)| self.apply(tree, &key, value))
+    }
+
+    /// Brings the trees up to date. Call it only with everything flushed.
+    fn checkpoint(&mut self) -> io::Result<()> {
+        if self.unapplied.is_empty() {
+            return Ok(());
+        }
+        self.apply_all()?;
+        self.sync()
+    }
+
+    /// Deletes the packs, which still have the bodies of messages that are gone. Call it only with everything flushed.
+    pub fn delete_packs(&mut self) -> io::Result<()> {
+        if !mem::take(&mut self.has_packs) {
+            return Ok(());
+        }
+        self.apply_all()?;
+        self.call(|trees| trees.packs.iter().try_for_each(|tree| tree.remove(packs::KEY).map(drop)))?;
+        self.sync()
+    }
+
+    fn sync(&mut self) -> io::Result<()> {
+        self.folder.make_room()?;
+        let began = Instant::now();
+        let stats = self.call(|trees| trees.db.flush())?;
+        METRICS.journal_flush.observe(began.elapsed().as_secs_f64());
+        self.has_applied = false;
+        // A write under an old id pins whatever else its leaf holds.
+        let (keys, bytes) = mem::take(&mut self.old_writes);
+        self.pinned += keys.min(stats.objects_flushed) * FANOUT as u64 * bytes.checked_div(keys).unwrap_or(0);
+        self.pinned += mem::take(&mut self.scattered_timers).min(stats.objects_flushed) * FANOUT as u64 * ENTRY_BYTES;
+        Ok(())
     }
 
     /// Detects lost writes: sled can mistake an unreadable log for a torn write, and roll back to an earlier flush.
@@ -152,8 +240,9 @@ impl Database {
         if self.pinned < self.reopen_at {
             return Ok(());
         }
-        self.reopen_at = (self.file_bytes()? / 16).clamp(REOPEN_AT[0], REOPEN_AT[1]);
-        self.reopen(|_| Ok(()))
+        let file_bytes = self.file_bytes()?;
+        self.reopen_at = (file_bytes / 16).clamp(REOPEN_AT[0], REOPEN_AT[1]);
+        self.reopen(file_bytes > COMPACT_ABOVE, |_| Ok(()))
     }
 
     /// Truncates the files if over `slack` bytes of them may have become free. `live` is the size of what the journal
@@ -168,11 +257,12 @@ impl Database {
             return Ok(());
         }
         // sled counts the slots that were freed last only after an opening. The flush then moves leaves into them.
-        self.reopen(|_| Ok(()))?;
+        self.delete_packs()?;
+        self.reopen(true, |_| Ok(()))?;
         self.call(|trees| trees.db.flush())?;
-        self.reopen(|path| {
+        self.reopen(live > COMPACT_ABOVE, |path| {
             // An opening replaces sled's logs with one synced snapshot, which names only the slots that are in use.
-            drop(Trees::open_for_reading(path)?);
+            drop(Trees::open_without_compaction(path)?);
             sled_metadata::wait_until_unlocked(path)?;
             match slabs::truncate_unused(path) {
                 Err(error) if error.kind() == io::ErrorKind::InvalidData => {
@@ -191,14 +281,15 @@ impl Database {
         self.heartbeat.during(|| slabs::total_bytes(&self.folder.database()))
     }
 
-    fn reopen(&mut self, while_closed: impl FnOnce(&Path) -> io::Result<()>) -> io::Result<()> {
+    fn reopen(&mut self, compacts: bool, while_closed: impl FnOnce(&Path) -> io::Result<()>) -> io::Result<()> {
+        self.checkpoint()?;
         // Closing flushes, and opening writes a snapshot.
         self.folder.make_room()?;
         let path = self.folder.database();
         self.heartbeat.during(|| self.trees = None);
         self.heartbeat.during(|| sled_metadata::wait_until_unlocked(&path))?;
         self.heartbeat.during(|| while_closed(&path))?;
-        self.trees = Some(self.heartbeat.during(|| Trees::open_for_writing(&path))?);
+        self.trees = Some(self.heartbeat.during(|| Trees::open_for_writing(&path, compacts))?);
         (self.first_new, self.pinned) = (None, 0);
         self.check_flushes()
     }
@@ -206,25 +297,23 @@ impl Database {
 
 impl Source for Database {
     fn get(&mut self, tree: Tree, key: &[u8]) -> io::Result<Option<Blob>> {
-        self.call(|trees| trees.tree(tree).get(key))
+        self.unapplied.get(tree, key).map_or_else(|| self.call(|trees| trees.tree(tree).get(key)), Ok)
     }
 }
 
-// Writes use `insert` and `remove`: `apply_batch` leaks memory for every record.
 impl Disk for Database {
     fn insert(&mut self, tree: Tree, key: &[u8], value: &[u8]) -> io::Result<()> {
-        let old = self.call(|trees| trees.tree(tree).insert(key, value))?;
-        self.wrote(tree, key, old.map(|old| old.len()), Some(value.len()));
-        Ok(())
+        self.write(tree, key, Some(value))
     }
 
-    fn remove(&mut self, tree: Tree, key: &[u8]) -> io::Result<Option<Blob>> {
-        let old = self.call(|trees| trees.tree(tree).remove(key))?;
-        self.wrote(tree, key, old.as_ref().map(|old| old.len()), None);
-        Ok(old)
+    fn remove(&mut self, tree: Tree, key: &[u8]) -> io::Result<()> {
+        self.write(tree, key, None)
     }
 
     fn range(&mut self, tree: Tree, first: &[u8], last: &[u8]) -> io::Result<Slice> {
+        if self.unapplied.of(tree).any(|(key, _)| (first..=last).contains(&&**key)) {
+            self.checkpoint()?;
+        }
         let mut slice = Slice::default();
         self.call(|trees| fill(&mut slice, trees.tree(tree).range(first..=last)))?;
         // sled's cache does not track what a short-lived iterator read, and so never evicts it. Timers are read
@@ -236,16 +325,13 @@ impl Disk for Database {
     }
 
     fn flush(&mut self, number: u64) -> io::Result<()> {
-        self.folder.make_room()?;
-        let began = Instant::now();
-        let stats = self.call(|trees| trees.db.flush())?;
-        METRICS.journal_flush.observe(began.elapsed().as_secs_f64());
-        self.folder.note_flush(number)?;
-        // A write under an old id pins whatever else its leaf holds.
-        let (keys, bytes) = mem::take(&mut self.old_writes);
-        self.pinned += keys.min(stats.objects_flushed) * FANOUT as u64 * bytes.checked_div(keys).unwrap_or(0);
-        self.pinned += mem::take(&mut self.scattered_timers).min(stats.objects_flushed) * FANOUT as u64 * ENTRY_BYTES;
-        Ok(())
+        if !self.has_applied {
+            let pack = self.unapplied.take_pack(number);
+            self.call(|trees| trees.packs[(number % packs::SLOTS) as usize].insert(packs::KEY, pack))?;
+            self.has_packs = true;
+        }
+        self.sync()?;
+        self.folder.note_flush(number)
     }
 }
 
@@ -308,8 +394,35 @@ mod tests {
             store.replace(&parked, None).unwrap();
         }
         store.flush().unwrap();
-        let entries = store.disk.call(|trees| Ok(trees.trees.iter().map(|tree| tree.iter().count()).sum::<usize>()));
+        store.disk.delete_packs().unwrap();
+        let entries = store
+            .disk
+            .call(|trees| Ok(trees.trees.iter().chain(&trees.packs).map(|tree| tree.iter().count()).sum::<usize>()));
         assert_eq!((store.totals().bytes(), store.totals().records(), entries.unwrap()), (0, 0, 1));
+    }
+
+    #[test]
+    fn every_flush_is_there_after_an_opening_whether_it_was_packed_or_not() {
+        let _turn = crate::journal::take_turn();
+        let (dir, mut held) = (tempfile::tempdir().unwrap(), Vec::new());
+        for flushes in [1, packs::SLOTS - 1, packs::SLOTS, packs::SLOTS + 1, 2 * packs::SLOTS + 5] {
+            let mut store = open(dir.path());
+            for flush in 0..flushes {
+                let message = noise(if flush == 40 { 600_000 } else { flush as usize });
+                held.push((add(&mut store, &message), message));
+                if flush % 3 == 2 {
+                    store.replace(&held.swap_remove(flush as usize / 2).0, None).unwrap();
+                }
+                store.flush().unwrap();
+            }
+            drop(store);
+            let mut store = open(dir.path());
+            for (status, message) in &held {
+                assert_eq!(read_content(&mut store.disk, status, true).unwrap(), Content::of(message));
+            }
+            let all = crate::message::MessageId::MIN..=crate::message::MessageId::MAX;
+            assert_eq!(store.list(Tree::Untried, all).unwrap().0.len(), held.len());
+        }
     }
 
     #[test]
@@ -364,7 +477,7 @@ mod tests {
                 // As in the replay of a large backlog, little of a file becomes free between two openings.
                 if index % 8 == 1 {
                     store.flush().unwrap();
-                    store.disk.reopen(|_| Ok(())).unwrap();
+                    store.disk.reopen(false, |_| Ok(())).unwrap();
                 }
             }
             flush_and_release_memory(&mut store);

@@ -36,7 +36,7 @@ pub trait Source {
 
 pub trait Disk: Source {
     fn insert(&mut self, tree: Tree, key: &[u8], value: &[u8]) -> io::Result<()>;
-    fn remove(&mut self, tree: Tree, key: &[u8]) -> io::Result<Option<Blob>>;
+    fn remove(&mut self, tree: Tree, key: &[u8]) -> io::Result<()>;
     /// The first entries from `first` to `last`. Call it only with everything flushed.
     fn range(&mut self, tree: Tree, first: &[u8], last: &[u8]) -> io::Result<Slice>;
     /// Makes every write so far durable, all or none. `number` counts the journal's flushes.
@@ -49,6 +49,7 @@ pub fn damaged(cause: impl std::fmt::Display) -> io::Error {
 }
 
 impl Tree {
+    /// Their order is part of the disk format.
     pub const ALL: [Self; 14] = [
         Self::Untried,
         Self::Retrying,

@@ -11,6 +11,7 @@
 //! | parked, overdue | pending | a retry |
 //! | pending, parked, overdue | cancelled, expired | a cancel; the end of its `ttl` |
 //! | any | consumed, dead | a consumer's ack or dead letter, which may come before the confirm |
+//! | dead | confirmed, with no retained copy | a redrive |
 //!
 //! A message that needs nothing more from the gateway is *finished*. Its content is deleted at once, its idempotency
 //! key after `publish.key_window`, and its status after `journal.retention`. The key of a scheduled message that is not
@@ -52,6 +53,7 @@ pub enum Change {
     /// consumed in the one that is left.
     Consumed(Option<QueueName>),
     Dead(Option<QueueName>),
+    Redriven(Option<QueueName>, Time),
     /// Replaces the lease of a lease's record, or deletes the record.
     Lease(Option<Box<Lease>>),
     /// [`Status::deadline`] has passed. The value is the time since which consumers have been able to ack.
@@ -116,6 +118,9 @@ impl Status {
             Change::Retried if self.tree() != Tree::Untried => next.send_again(now),
             Change::Consumed(queue) => next.complete(queue.as_ref(), Consumed, lifetimes, now),
             Change::Dead(queue) => next.complete(queue.as_ref(), Dead, lifetimes, now),
+            // A report from another replica can arrive after the message has died again.
+            Change::Redriven(_, at) if state == Dead && self.progress.finished_at > Some(*at) => {}
+            Change::Redriven(queue, _) => next.redrive(queue.as_ref(), lifetimes, now),
             Change::DeadlinePassed(serving_since) if self.deadline().is_some_and(|deadline| deadline <= now) => {
                 let caught_up =
                     serving_since.plus(Duration::from_millis(self.metadata.track_ms.unwrap_or(0)).min(CATCH_UP));
@@ -210,9 +215,20 @@ impl Status {
             queues => queues.iter().any(|queue| queue.dead),
         };
         let state = if is_dead { State::Dead } else { State::Consumed };
-        if state != self.state() {
+        if state != self.state() || outcome == State::Dead && state == State::Dead {
             self.finish(state, lifetimes, now);
         }
+    }
+
+    fn redrive(&mut self, queue: Option<&QueueName>, lifetimes: Lifetimes, now: Time) {
+        let queues = &mut self.metadata.tracked_queues;
+        queues.iter_mut().filter(|it| queue.is_none_or(|name| **name == *it.name)).for_each(|it| it.dead = false);
+        if self.progress.state == State::Dead && !queues.iter().any(|queue| queue.dead) {
+            self.finish(State::Confirmed, lifetimes, now);
+        }
+        self.metadata.follow_awaited_queues();
+        let allowed = now.plus(Duration::from_millis(self.metadata.track_ms.unwrap_or(0)));
+        self.progress.overdue_at = self.progress.overdue_at.map(|at| at.max(allowed));
     }
 
     fn send_again(&mut self, now: Time) {
@@ -272,6 +288,7 @@ mod tests {
             CancelledInBroker(Time::default()),
             Consumed(None),
             Dead(None),
+            Redriven(None, Time::from(jiff::Timestamp::MAX)),
             DeadlinePassed(Time::default()),
             TimerFired,
             TimerFired,
@@ -313,6 +330,16 @@ mod tests {
                 }
                 status = next;
             }
+        }
+
+        #[test]
+        fn a_redrive_counts_only_if_it_came_after_the_last_death(redriven_at in 0..9u64) {
+            let mut status = accepted(None, Some(0));
+            let at = |seconds| Time::default().plus(Duration::from_secs(seconds));
+            for (change, now) in [(Change::Dead(None), 1), (Change::Dead(None), 5), (Change::Redriven(None, at(redriven_at)), 9)] {
+                status = status.after(&change, LIFETIMES, at(now)).unwrap().unwrap();
+            }
+            prop_assert_eq!(status.state(), if redriven_at < 5 { State::Dead } else { State::Confirmed });
         }
 
         #[test]

@@ -27,6 +27,7 @@ mod keys;
 mod lease;
 mod lifecycle;
 mod outcome;
+mod packs;
 mod record;
 mod scheduled;
 #[cfg(test)]
@@ -71,6 +72,7 @@ use crate::{
 };
 
 type Callback<T> = Box<dyn FnOnce(T) + Send>;
+type Predicate = Box<dyn Fn(&Status) -> bool + Send>;
 type Listener = Box<dyn Fn(Notice) + Send>;
 
 #[derive(Clone)]
@@ -154,6 +156,21 @@ pub enum PendingIndex {
     Retrying,
 }
 
+/// Which records a search reads.
+#[derive(Clone, Copy, Debug)]
+pub enum Scope {
+    /// Those that may be in this state. Finished ones of other states can be among them.
+    In(State),
+    /// The pending, parked, tracked and overdue messages.
+    Held,
+    Finished,
+    /// Every message, and no lease.
+    Messages,
+    Leases,
+    /// The cancelled messages whose cancellation is in the broker.
+    Cancellations,
+}
+
 #[derive(Debug, PartialEq)]
 pub struct FoundMessage {
     pub status: Status,
@@ -192,7 +209,7 @@ pub enum Read {
     Load(Vec<MessageId>, Callback<Vec<(MessageId, Option<FoundMessage>)>>),
     Find(MessageId, Callback<Option<FoundMessage>>),
     HasKeys(Vec<keys::Digest>, Callback<Vec<bool>>),
-    List(State, MessageId, Callback<Page<FoundMessage>>),
+    List { scope: Scope, first: MessageId, is_wanted: Predicate, done: Callback<Page<FoundMessage>> },
     Deadlines { broker: Arc<str>, since: Time, until: Time, done: Callback<usize> },
     Usage(Callback<Usage>),
     Scheduled { broker: Arc<str>, queue: Option<String>, done: Callback<BTreeMap<String, usize>> },
@@ -330,7 +347,18 @@ impl Journal {
     /// Some of the unfinished messages in a state from `first` on, without their bodies. Of the cancelled ones, it
     /// lists those whose cancellation is in the broker.
     pub async fn list(&self, state: State, first: MessageId) -> Result<Page<FoundMessage>> {
-        self.ask(|done| Command::Read(Read::List(state, first, done))).await
+        let scope = if state == State::Cancelled { Scope::Cancellations } else { Scope::In(state) };
+        self.search(scope, first, |_| true).await
+    }
+
+    /// Reads some records from `first` on, and returns those that are wanted, without their bodies.
+    pub async fn search(
+        &self,
+        scope: Scope,
+        first: MessageId,
+        is_wanted: impl Fn(&Status) -> bool + Send + 'static,
+    ) -> Result<Page<FoundMessage>> {
+        self.ask(|done| Command::Read(Read::List { scope, first, is_wanted: Box::new(is_wanted), done })).await
     }
 
     /// Applies a batch of a broker's tracking deadlines up to `until`, and returns how many. `since` is the time from

@@ -1,6 +1,6 @@
 //! The disk format, version 2. A *record* is the byte 1 followed by a protobuf message.
 //!
-//! Version 1 lacks the last two rows, and the fields that only those use. So it opens as it is.
+//! Version 1 lacks the last three rows, and the fields that only those use. So it opens as it is.
 //!
 //! | Tree | Key | Value |
 //! | --- | --- | --- |
@@ -13,6 +13,7 @@
 //! | `timers` | [`timer_key`] | nothing |
 //! | `scheduled`, `cancelled`, `leases` | id | a [`Record`] with its progress |
 //! | `counts` | [`count_key`] | how many messages are scheduled for that queue, as a big-endian `u64` |
+//! | `pack-0` to `pack-31` | `pack` | the writes of one flush to the other trees, as [`super::packs`] describes |
 
 use std::io;
 

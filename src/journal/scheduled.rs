@@ -39,7 +39,10 @@ impl ScheduledCounts {
     pub fn write(&mut self, disk: &mut impl Disk) -> io::Result<()> {
         for key in mem::take(&mut self.changed) {
             match self.counts[&key] {
-                0 => drop((self.counts.remove(&key), disk.remove(Tree::Counts, key.as_bytes())?)),
+                0 => {
+                    self.counts.remove(&key);
+                    disk.remove(Tree::Counts, key.as_bytes())?;
+                }
                 count => disk.insert(Tree::Counts, key.as_bytes(), &count.to_be_bytes())?,
             }
         }

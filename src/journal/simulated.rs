@@ -41,8 +41,9 @@ impl Disk for Memory {
         Ok(())
     }
 
-    fn remove(&mut self, tree: Tree, key: &[u8]) -> io::Result<Option<Blob>> {
-        Ok(self.written.remove(&(tree, key.into())))
+    fn remove(&mut self, tree: Tree, key: &[u8]) -> io::Result<()> {
+        self.written.remove(&(tree, key.into()));
+        Ok(())
     }
 
     /// Two at a time, so that every reader has to resume.

@@ -76,10 +76,10 @@ mod tests {
 
     /// A closed database with one record, and a slab that has an unused end. Returns that slab.
     fn database_with_unused_end(path: &Path) -> PathBuf {
-        let trees = Trees::open_for_writing(path).unwrap();
+        let trees = Trees::open_for_writing(path, true).unwrap();
         trees.tree(Tree::Chunks).insert("key", "value").unwrap();
         drop(trees);
-        drop(Trees::open_for_reading(path).unwrap());
+        drop(Trees::open_without_compaction(path).unwrap());
         let slab = path.join("slabs/65536");
         File::options().write(true).open(&slab).unwrap().set_len(TAIL_BYTES).unwrap();
         slab
@@ -113,7 +113,7 @@ mod tests {
         fs::write(&snapshot, whole).unwrap();
         truncate_unused(dir.path()).unwrap();
         assert_eq!(slab.metadata().unwrap().len(), 0);
-        let trees = Trees::open_for_reading(dir.path()).unwrap();
+        let trees = Trees::open_without_compaction(dir.path()).unwrap();
         assert_eq!(trees.tree(Tree::Chunks).get("key").unwrap().unwrap(), b"value");
     }
 

@@ -218,6 +218,11 @@ impl Metadata {
         self.max_resends = self.awaited_queues().map(|queue| queue.max_resends).min().unwrap_or(self.max_resends);
     }
 
+    /// The ids that its publisher gave it.
+    pub fn ids(&self) -> impl Iterator<Item = &str> {
+        [&self.message_id, &self.correlation_id, &self.idempotency_key].into_iter().filter_map(Option::as_deref)
+    }
+
     pub fn destination(&self) -> io::Result<Destination> {
         let destination = match &self.queue {
             Some(queue) => QueueName::new(queue).map(Destination::Queue),

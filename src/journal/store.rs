@@ -19,6 +19,9 @@ use super::{
 };
 use crate::message::MessageId;
 
+/// Takes an entry's key and value.
+type Visit<'a> = &'a mut dyn FnMut(&[u8], &[u8]) -> io::Result<()>;
+
 pub struct Store<D> {
     pub disk: D,
     totals: Totals,
@@ -65,7 +68,7 @@ impl<D: Disk> Store<D> {
     /// `between_reads` runs now and then while the keys and the groups are read, with everything flushed.
     pub fn open(mut disk: D, mut between_reads: impl FnMut(&mut D) -> io::Result<()>) -> io::Result<Self> {
         let totals = read_totals(&mut disk)?.unwrap_or_default();
-        let mut each = |tree, last: &[u8], visit: &mut dyn FnMut(&[u8], &[u8]) -> io::Result<()>| {
+        let mut each = |tree, last: &[u8], visit: Visit| {
             let mut next = Some(Blob::from(&[]));
             while let Some(first) = next {
                 let slice = disk.range(tree, &first, last)?;

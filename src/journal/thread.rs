@@ -111,7 +111,8 @@ impl Thread {
         let flushed = !self.writer.store.is_dirty();
         self.writer.respond(Timestamp::now())?;
         if self.writer.closed {
-            return self.writer.store.flush();
+            self.writer.store.flush()?;
+            return self.writer.store.disk.delete_packs();
         }
         self.run_maintenance()?;
         let since = self.dirty_since.filter(|_| !flushed).unwrap_or_else(Instant::now);
@@ -157,6 +158,9 @@ impl Thread {
                 true => DISK_SLACK_WHEN_IDLE,
                 false => DISK_SLACK_WHEN_BUSY,
             };
+            if flushes == self.flushes_at_reclaim {
+                self.writer.store.disk.delete_packs()?;
+            }
             // If another process is filling the disk, it would take the reclaimed space, and reopening sled could fail.
             let filling_up = free < min_free && self.free_at_reclaim.saturating_sub(free) > DISK_SLACK_WHEN_SHORT;
             if !filling_up {

@@ -13,6 +13,7 @@ pub struct Death {
     /// The reason that the consumer gave, or else the cause.
     pub reason: String,
     pub attempts: u32,
+    /// The start of 1970 if the letter has no record of its death.
     pub at: Timestamp,
     /// The queue that it died in. The first release did not record that.
     pub queue: Option<QueueName>,
@@ -42,6 +43,11 @@ impl Death {
         };
         let reason = if reason.is_empty() { cause } else { Self::shorten(reason) };
         Self { cause: cause.into(), reason: reason.into(), attempts, at, queue: None }
+    }
+
+    /// When it died, if that is known.
+    pub fn time(&self) -> Option<Timestamp> {
+        Some(self.at).filter(|at| *at != Timestamp::UNIX_EPOCH)
     }
 
     #[must_use]

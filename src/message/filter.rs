@@ -23,7 +23,7 @@ pub fn passes(wanted: &Option<String>, found: Option<&str>) -> bool {
 }
 
 impl Filter {
-    pub fn admits(&self, id: Option<&str>, properties: &Properties, at: Timestamp) -> bool {
+    pub fn admits(&self, id: Option<&str>, properties: &Properties, at: Option<Timestamp>) -> bool {
         let has_header = |(name, wanted): &(String, String)| match properties.headers.get(name) {
             Some(Value::Text(text)) => text == wanted,
             Some(Value::Int(int)) => wanted.parse() == Ok(*int),
@@ -36,7 +36,7 @@ impl Filter {
             && passes(&self.correlation_id, properties.correlation_id.as_deref())
             && passes(&self.idempotency_key, properties.idempotency_key.as_deref())
             && self.header.as_ref().is_none_or(has_header)
-            && self.since.is_none_or(|since| since <= at)
-            && self.until.is_none_or(|until| at < until)
+            && self.since.is_none_or(|since| at.is_some_and(|at| since <= at))
+            && self.until.is_none_or(|until| at.is_some_and(|at| at < until))
     }
 }

@@ -84,6 +84,15 @@ pub struct Properties {
     pub group: Option<ShortText>,
 }
 
+impl Properties {
+    /// The ids that its publisher gave it.
+    pub fn ids(&self) -> impl Iterator<Item = &str> {
+        [self.message_id.as_deref(), self.correlation_id.as_deref(), self.idempotency_key.as_deref()]
+            .into_iter()
+            .flatten()
+    }
+}
+
 impl MessageOptions {
     /// Validates the options that are AMQP properties, and sets them.
     pub(super) fn apply(&self, properties: &mut Properties) -> Result<()> {

@@ -34,14 +34,22 @@ const REPORT_WAIT: Duration = Duration::from_secs(2);
 /// Messages whose reports are waiting for the broker. Past this they are dropped, and their messages become overdue.
 const MAX_UNSENT: usize = 100_000;
 
-/// A tracked message has been acked or has become a dead letter, so its retained copy can go.
+/// What has become of a tracked message.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Completion {
     pub origin: MessageId,
     pub id: MessageId,
     /// Set for a message to an exchange, which is tracked in each of its queues.
     pub queue: Option<QueueName>,
-    pub dead: bool,
+    pub progress: Progress,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Progress {
+    Consumed,
+    Dead,
+    /// It was a dead letter, and at this time went back to its queue.
+    Redriven(Timestamp),
 }
 
 /// An unbroken run of rounds in which every report was read. Only deadlines that pass during one make a message overdue.
@@ -60,9 +68,9 @@ struct Reader {
 
 impl Completion {
     /// `queue` is where the message was consumed or died. Without one, it has ended in all its queues.
-    pub fn of(tracked: Option<Tracked>, queue: Option<&QueueName>, dead: bool) -> Option<Self> {
+    pub fn of(tracked: Option<Tracked>, queue: Option<&QueueName>, progress: Progress) -> Option<Self> {
         let Tracked { origin, id, is_by_queue } = tracked?;
-        Some(Self { origin, id, queue: queue.filter(|_| is_by_queue).cloned(), dead })
+        Some(Self { origin, id, queue: queue.filter(|_| is_by_queue).cloned(), progress })
     }
 }
 
@@ -130,8 +138,13 @@ impl Tracker {
 
     async fn record(&self, completions: &[Completion]) -> Result<()> {
         let change = |completion: &Completion| {
-            let change = if completion.dead { Change::Dead } else { Change::Consumed };
-            self.journal.change(completion.id, change(completion.queue.clone()))
+            let queue = completion.queue.clone();
+            let change = match completion.progress {
+                Progress::Consumed => Change::Consumed(queue),
+                Progress::Dead => Change::Dead(queue),
+                Progress::Redriven(at) => Change::Redriven(queue, at.into()),
+            };
+            self.journal.change(completion.id, change)
         };
         let mut errors = join_all(completions.iter().map(change)).await.into_iter().filter_map(Result::err);
         // A message that has been forgotten needs no record.

@@ -34,7 +34,7 @@ async fn a_pull_takes_only_what_it_asks_for_in_order() {
 
 #[tokio::test]
 async fn an_acked_message_is_gone_and_the_ack_can_be_repeated() {
-    let (mut gateway, queue) = with_unpersisted_leases().await;
+    let (mut gateway, queue) = with_unpersisted_leases("").await;
     gateway.fill(&queue, 2).await;
     let pulled = gateway.pull(&queue, json!({"max": 2, "body_encoding": "base64"})).await;
     assert_eq!(bodies(&pulled), ["MA==", "MQ=="]);
@@ -97,7 +97,7 @@ async fn an_extended_lease_outlives_its_first_deadline() {
 
 #[tokio::test]
 async fn an_unpersisted_lease_may_not_outlast_the_broker_s_own_timeout() {
-    let (gateway, queue) = with_unpersisted_leases().await;
+    let (gateway, queue) = with_unpersisted_leases("").await;
     let (amqp, foreign) = (Amqp::shared().await, unique("foreign"));
     amqp.declare(&foreign, "quorum", &[]).await;
     let long = json!({"visibility": "12h"});
@@ -147,7 +147,7 @@ async fn a_receipt_works_only_on_its_own_queue() {
 /// Without one, the death of a cluster's node strands the leases that were taken through it. The drill shows that.
 #[tokio::test]
 async fn a_consumer_stays_while_any_lease_is_open_and_takes_nothing() {
-    let (gateway, queue) = with_unpersisted_leases().await;
+    let (gateway, queue) = with_unpersisted_leases("").await;
     tokio::join!(stays_anchored(&gateway, format!("{queue}.dlq")), stays_anchored(&gateway, queue));
 }
 
@@ -385,7 +385,7 @@ async fn competing_consumers_never_share_a_message() {
 
 #[tokio::test]
 async fn thousands_of_leases_can_be_held_and_can_expire_together_with_no_repeat() {
-    let (mut gateway, queue) = with_unpersisted_leases().await;
+    let (mut gateway, queue) = with_unpersisted_leases("").await;
     gateway.fill(&queue, 10_001).await;
     let mut batches = Vec::new();
     for _ in 0..10 {

@@ -108,7 +108,7 @@ async fn a_redrive_into_a_full_queue_leaves_the_rest_dead() {
         "broker-refused",
         "still dead letters",
     );
-    assert_eq!(answer["count"], 2);
+    assert_eq!(json!([answer["count"], answer["failed"], answer["may_repeat"]]), json!([2, 3, null]));
     assert_eq!(bodies(&gateway.dead(&queue, "").await), ["2", "3", "4"]);
 }
 
@@ -136,30 +136,180 @@ async fn a_message_that_expires_in_its_queue_is_a_dead_letter_with_its_route() {
 }
 
 #[tokio::test]
-async fn one_dead_letter_is_found_among_forty_thousand() {
+async fn one_dead_letter_is_found_among_many_chunks() {
     let (gateway, queue) = with_queue("").await;
-    let dead_letters = format!("{queue}.dlq");
-    for thousand in 0..40 {
-        let messages: Vec<Value> = (0..1000)
-            .map(|n| json!({"queue": dead_letters, "body": "", "message_id": (thousand * 1000 + n).to_string()}))
-            .collect();
-        gateway.json("/v1/publish?timeout=60s", json!({"messages": messages})).await.expect(201);
-    }
-    let found = gateway.dead(&queue, "message_id=39876").await;
-    assert_eq!((found.len(), gateway.depths(&queue).await), (1, [0, 0, 40_000]));
-    assert_eq!(gateway.on(&queue, "dead/redrive", json!({"message_id": "2345"})).await.expect(200)["count"], 1);
-    assert_eq!(gateway.pull_one(&queue, "5m").await["message_id"], "2345");
-    gateway.reaches(&queue, [0, 1, 39_999]).await;
+    fill_dead(&gateway, &queue, 5).await;
+    let found = gateway.get(&format!("/v1/find?q=%234876%23&queue={queue}&timeout=5m")).await.expect(200);
+    assert_eq!((bodies(found["dead_letters"].as_array().unwrap()), &found["complete"]), (vec!["#4876#"], &json!(true)));
+    gateway.reaches(&queue, [0, 0, 5000]).await;
+    let positions = [&found["dead_letters"][0]["position"]];
+    assert_eq!(gateway.on(&queue, "dead/redrive", json!({"positions": positions})).await.expect(200)["count"], 1);
+    assert_eq!(gateway.pull_one(&queue, "5m").await["message_id"], "4876");
+
+    // The letter whose id it is comes before the many that only contain it.
+    let found = gateway.get(&format!("/v1/find?q=7&queue={queue}&max=1&timeout=5m")).await.expect(200);
+    assert_eq!(json!([found["dead_letters"][0]["body"], found["truncated"]]), json!(["#7#", true]));
+    let hurried = gateway.get(&format!("/v1/find?q=none&queue={queue}&timeout=1ms")).await.expect(200);
+    assert_eq!(hurried["complete"], false);
+    gateway.reaches(&queue, [0, 1, 4999]).await;
 }
 
 #[tokio::test]
-async fn a_dead_letter_queue_that_might_drop_messages_is_not_looked_through() {
+async fn an_unmanaged_dead_letter_queue_is_read_only_if_it_is_named_and_then_drops_nothing() {
     let (gateway, amqp, queue) = (Setup::new().start().await, Amqp::shared().await, unique("theirs"));
     amqp.declare(&queue, "classic", &[]).await;
     amqp.declare(&format!("{queue}.dlq"), "quorum", &[("x-delivery-limit", AMQPValue::LongInt(0))]).await;
+    bury(&gateway, &queue, 3).await;
+    gateway.get(&format!("/v1/queues/{queue}/dead")).await.problem(409, "topology-conflict", "dead_letter_queue");
+    gateway
+        .patch(&format!("/v1/queues/{queue}"), json!({"dead_letter_queue": format!("{queue}.dlq")}))
+        .await
+        .expect(200);
+    for _ in 0..3 {
+        assert_eq!(bodies(&gateway.dead(&queue, "").await), ["0", "1", "2"]);
+    }
+}
+
+#[tokio::test]
+async fn letters_in_an_existing_set_ups_own_queue_are_listed_and_redriven_by_the_brokers_record() {
+    let (amqp, queue, other, failed) = (Amqp::shared().await, unique("legacy"), unique("other"), unique("failed"));
+    let text = |text: &str| AMQPValue::LongString(text.into());
+    amqp.declare(&failed, "quorum", &[("x-delivery-limit", AMQPValue::LongInt(1))]).await;
+    for name in [&queue, &other] {
+        let arguments = [("x-dead-letter-exchange", text("")), ("x-dead-letter-routing-key", text(&failed))];
+        amqp.declare(name, "classic", &arguments).await;
+        amqp.publish(name, name.as_bytes(), BasicProperties::default().with_expiration("0".into())).await;
+    }
+    let config = format!(
+        "[[queues]]\nname = '{queue}'\ndeclare = false\ndead_letter = 'broker'\ndead_letter_queue = '{failed}'"
+    );
+    let gateway = Setup::new().toml(&config).start().await;
     bury(&gateway, &queue, 1).await;
-    gateway.get(&format!("/v1/queues/{queue}/dead")).await.problem(409, "topology-conflict", "pull from it");
-    assert_eq!(gateway.depths(&queue).await, [0, 0, 1]);
+    amqp.counts(&failed, 3).await;
+    for _ in 0..3 {
+        let letters = gateway.dead(&queue, "").await;
+        let mut causes: Vec<_> = letters.iter().map(|letter| letter["death"]["cause"].to_string()).collect();
+        causes.sort();
+        assert_eq!(causes.concat(), r#""expired""rejected""#);
+    }
+    assert_eq!(gateway.get("/v1/status").await.expect(200)["brokers"][0]["problem"], Value::Null);
+    assert_eq!(gateway.on(&queue, "dead/redrive", json!({"all": true})).await.expect(200)["count"], 2);
+    amqp.counts(&queue, 2).await;
+    assert_eq!(amqp.take_all(&failed).await.iter().map(body).collect::<Vec<_>>(), [other]);
+}
+
+#[tokio::test]
+async fn an_auto_delete_dead_letter_queue_is_not_looked_through() {
+    let (gateway, queue) = with_queue("").await;
+    let (amqp, fleeting) = (Amqp::shared().await, unique("fleeting"));
+    let options = lapin::options::QueueDeclareOptions { durable: true, auto_delete: true, ..Default::default() };
+    amqp.channel.queue_declare(fleeting.as_str().into(), options, table(&[])).await.unwrap();
+    gateway.patch(&format!("/v1/queues/{queue}"), json!({"dead_letter_queue": fleeting})).await.expect(200);
+    bury(&gateway, &queue, 1).await;
+    gateway.get(&format!("/v1/queues/{queue}/dead")).await.problem(409, "topology-conflict", "auto-delete");
+    assert_eq!(amqp.count(&fleeting).await, 1);
+}
+
+#[tokio::test]
+async fn one_faults_letters_are_counted_found_and_redriven_together() {
+    let (gateway, queue) = with_queue("").await;
+    for (body, reason) in
+        [("Müller", "order 1701: Card declined"), ("b", "HTTP 503"), ("c", "order 1702: Card declined")]
+    {
+        gateway.publish(&queue, body).await;
+        let receipts = [gateway.pull_one(&queue, "5m").await["receipt"].clone()];
+        gateway.on(&queue, "reject", json!({"receipts": receipts, "reason": reason})).await.expect(200);
+    }
+    let page = gateway.get(&format!("/v1/queues/{queue}/dead?order=newest&max=2")).await.expect(200);
+    assert_eq!(bodies(page["messages"].as_array().unwrap()), ["c", "b"]);
+    assert_eq!(
+        page["reasons"],
+        json!([{"reason": "order *: Card declined", "count": 2}, {"reason": "HTTP 503", "count": 1}])
+    );
+    let path = format!("/v1/queues/{queue}/dead?order=newest&max=2");
+    let last = gateway.get(&format!("{path}&cursor={}", text(&page["next"]))).await.expect(200);
+    assert_eq!(last["offset"], 2);
+    assert_eq!(gateway.get(&format!("{path}&before={}", text(&last["previous"]))).await.expect(200), page);
+
+    assert_eq!(bodies(&gateway.dead(&queue, "text=+DECLINED+m%C3%9Cller").await), ["Müller"]);
+    let id = text(&page["messages"][0]["id"]);
+    assert!(gateway.dead(&queue, &format!("text={}", &id[..8])).await.is_empty());
+    assert_eq!(bodies(&gateway.dead(&queue, "reason=order+1702:+Card+declined").await), ["c"]);
+    gateway.on(&queue, "dead/discard", json!({"text": " "})).await.problem(400, "invalid-request", "text");
+    gateway.on(&queue, "dead/redrive", json!({"reason": page["reasons"][0]["reason"]})).await.expect(200);
+    assert_eq!(bodies(&gateway.dead(&queue, "").await), ["b"]);
+}
+
+#[tokio::test]
+async fn repeats_of_one_id_are_paged_and_discarded_one_by_one_and_have_no_made_up_time() {
+    let (gateway, queue) = with_queue("").await;
+    let (amqp, id) = (Amqp::shared().await, AMQPValue::LongString("01900000-0000-7000-8000-000000000001".into()));
+    for body in [b"0", b"1", b"2"] {
+        let properties = BasicProperties::default().with_headers(table(&[("consign-id", id.clone())]));
+        amqp.publish(&format!("{queue}.dlq"), body, properties).await;
+    }
+    let first = gateway.get(&format!("/v1/queues/{queue}/dead?max=1")).await.expect(200);
+    let rest = gateway.dead(&queue, &format!("cursor={}", text(&first["next"]))).await;
+    assert_eq!((bodies(&rest), &rest[0]["death"]["at"]), (vec!["1", "2"], &Value::Null));
+    assert!(gateway.dead(&queue, "until=2000-01-01T00:00:00Z").await.is_empty());
+    let discarded = gateway.on(&queue, "dead/discard", json!({"positions": [rest[0]["position"]]})).await.expect(200);
+    assert_eq!((&discarded["count"], bodies(&gateway.dead(&queue, "").await)), (&json!(1), vec!["0", "2"]));
+}
+
+/// Publishes straight to the dead-letter queue. Each body and message id is a number.
+async fn fill_dead(gateway: &Http, queue: &str, thousands: usize) {
+    for thousand in 0..thousands {
+        let message =
+            |n: usize| json!({"queue": format!("{queue}.dlq"), "body": format!("#{n}#"), "message_id": n.to_string()});
+        let messages: Vec<Value> = (0..1000).map(|n| message(thousand * 1000 + n)).collect();
+        gateway.json("/v1/publish?timeout=60s", json!({"messages": messages})).await.expect(201);
+    }
+}
+
+#[tokio::test]
+async fn the_count_holds_on_every_replica_while_one_looks_through_the_letters() {
+    let queue = unique("watched");
+    let [a, b, _c] = replicas(Setup::new().toml(&format!("[[queues]]\nname = '{queue}'\ntype = 'classic'"))).await;
+    fill_dead(&a, &queue, 8).await;
+    sees(&b, "a", "up").await;
+    let (amqp, is_done) = (Amqp::shared().await, std::cell::Cell::new(false));
+    let list = async {
+        while !is_done.get() {
+            a.dead(&queue, "max=1").await;
+        }
+    };
+    let watch = async {
+        eventually("both were asked during a scan", async || {
+            let is_hidden = async || amqp.count(&format!("{queue}.dlq")).await < 7000;
+            let (before, counts, after) =
+                (is_hidden().await, tokio::join!(a.depths(&queue), b.depths(&queue)), is_hidden().await);
+            assert_eq!(counts.0[2], 8000);
+            before && after && counts.1[2] == 8000
+        })
+        .await;
+        is_done.set(true);
+    };
+    tokio::join!(list, watch);
+}
+
+#[tokio::test]
+async fn a_redrive_that_loses_its_broker_gives_a_lower_bound_and_warns_of_repeats() {
+    let (proxy, amqp, queue) = (Proxy::start().await, Amqp::shared().await, unique("cut"));
+    let gateway = Setup::on(&proxy.url()).toml(&format!("[[queues]]\nname = '{queue}'")).start().await;
+    fill_dead(&gateway, &queue, 6).await;
+    let cut = async {
+        eventually("some have arrived", async || amqp.count(&queue).await > 30).await;
+        proxy.cut();
+    };
+    let (answer, ()) = tokio::join!(gateway.on(&queue, "dead/redrive", json!({"all": true})), cut);
+    let answer = answer.problem(503, "broker-unavailable", "At least");
+    assert!(
+        answer["may_repeat"] == true
+            && answer["retryable"] == false
+            && !text(&answer["detail"]).contains("invalid channel"),
+        "{answer}"
+    );
+    assert!(answer["count"].as_u64().unwrap() <= amqp.count(&queue).await as u64);
 }
 
 #[tokio::test]

@@ -94,7 +94,10 @@ async fn the_version_1_journal_opens_whole() {
     assert_eq!(lines(&setup.run(&["journal", "export"]).await.ok())[1..], lines(&expected)[1..]);
     Setup::on(&url).run(&["journal", "import", &format!("{FIXTURE}.jsonl")]).await.ok();
 
+    let format = || fs::read_to_string(setup.journal().join("format")).unwrap();
+    assert!(format().contains('1'));
     let gateway = setup.start().await;
+    assert!(format().contains('2'));
     let line = |state: &str| lines(&expected).into_iter().find(|line| line["progress"]["state"] == state).unwrap();
     gateway.json("/v1/messages/retry", json!({"state": "parked"})).await.expect(200);
     for (queue, state) in [("plain", "pending"), ("missing", "parked")] {

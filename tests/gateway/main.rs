@@ -19,6 +19,7 @@ mod delays;
 mod disk;
 mod draining;
 mod drift;
+mod finding;
 mod grpc;
 mod idempotency;
 mod journal_messages;

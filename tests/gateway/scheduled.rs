@@ -111,7 +111,8 @@ async fn scheduled_messages_are_cancelled_by_filter_and_by_their_publisher_withi
     gateway.stop().await;
     let amqp = Amqp::to(&setup.url()).await;
     amqp.channel.exchange_delete("consign.cancelled".into(), Default::default()).await.unwrap();
-    assert!(setup.run(&["journal", "verify"]).await.ok().contains("scheduled"));
+    setup.run(&["journal", "verify"]).await.ok();
+    assert!(setup.run(&["journal", "inspect"]).await.ok().contains("scheduled"));
     let gateway = setup.launch().await;
     let admin = gateway.holding("the-long-secret-of-the-token-admin");
     assert_eq!(admin.listed("state=scheduled").await, ids[2..]);

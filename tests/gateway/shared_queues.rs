@@ -13,7 +13,7 @@ async fn limited_queue(amqp: &Amqp) -> String {
 
 #[tokio::test]
 async fn repeated_releases_and_restarts_never_reach_a_delivery_limit() {
-    let mut gateway = Setup::new().start().await;
+    let mut gateway = Setup::new().without_persisted_leases().start().await;
     let queue = limited_queue(&Amqp::shared().await).await;
     let id = gateway.publish(&queue, "x").await;
     for round in 0..30 {

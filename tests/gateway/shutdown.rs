@@ -54,7 +54,7 @@ async fn sigterm_keeps_the_acks_that_a_slow_queue_with_no_keepalive_has_not_take
 }
 
 async fn stop_with_acks_for_a_slow_queue(settings: &str) {
-    let (mut gateway, queue) = with_queue(settings).await;
+    let (mut gateway, queue) = with_unpersisted_leases(settings).await;
     let (amqp, resume) = (Amqp::shared().await, unique("resume"));
     gateway.fill(&queue, 200).await;
     let pulled = gateway.pull(&queue, json!({"max": 200, "visibility": "5m"})).await;
@@ -79,7 +79,7 @@ async fn stop_with_acks_for_a_slow_queue(settings: &str) {
 #[tokio::test]
 async fn sigterm_hands_leases_back_and_keeps_every_ack() {
     let idle = unique("idle");
-    let (mut gateway, queue) = with_queue(&format!("[[queues]]\nname = '{idle}'")).await;
+    let (mut gateway, queue) = with_unpersisted_leases(&format!("[[queues]]\nname = '{idle}'")).await;
     let amqp = Amqp::shared().await;
     gateway.fill(&queue, 1000).await;
     let pulled = gateway.pull(&queue, json!({"max": 1000, "visibility": "5m"})).await;

@@ -76,7 +76,8 @@ async fn thousands_flow_through_one_stream_once_and_in_order() {
 
 #[tokio::test]
 async fn a_stream_fails_at_once_on_a_mistake_resumes_on_a_recreated_queue_and_ends_at_shutdown() {
-    let (gateway, amqp, queue) = (Setup::new().start().await, Amqp::shared().await, unique("recreated"));
+    let (gateway, amqp, queue) =
+        (Setup::new().without_persisted_leases().start().await, Amqp::shared().await, unique("recreated"));
     let request = pb::SubscribeRequest { queue: queue.clone(), ..Default::default() };
     failure(gateway.consumer().await.subscribe(request).await, Code::NotFound, "queue-not-found");
 

@@ -156,7 +156,9 @@ def test_every_success_and_every_shape_of_problem_conforms(own_gateway):
     for removal in ("redriveDeadLetters", "discardDeadLetters"):
         call(200, "reject", lease() | {"reason": "no"})
         wait_for("a dead letter", lambda: call(200, "listDeadLetters")["messages"])
+        assert call(200, "findMessages", q="no", queue="walk")["dead_letters"]
         call(200, removal, {"all": True})
+    call(200, "getAccess", queue="walk")
 
     call(200, "deleteBinding", **binding)
     names["id"] = call(202, "publishToExchange", b"lost", {"Prefer": "respond-async", "Idempotency-Key": "lost"})["id"]

@@ -2,17 +2,19 @@ use tonic::{Request, Status};
 
 use super::{
     MAX_RESPONSE_BYTES, Reply, Service,
-    consume::received,
-    messages::{dead_selection, search},
-    nonzero, status,
+    dead::{findings_message, page_message, removed},
+    messages::{dead_selection, message_status, search},
+    nonzero,
     topology::{self, binding, binding_message, definition_message, exchange_message, given, queue_message},
     unpack,
 };
 use crate::{
     config::Exchange,
-    consume::{DeadLetter, Removal},
     error::Result,
-    gateway::{self, BulkLimit, Cancelled, Listing, Paging, QueueFilter, Search, exchange_name},
+    gateway::{
+        self, BulkLimit, Cancelled, DeadPaging, FindRequest, Listing, Paging, QueueFilter, Search, exchange_name,
+    },
+    journal::FoundMessage,
     proto::{
         self,
         v1::{self, *},
@@ -135,12 +137,16 @@ impl v1::admin_service_server::AdminService for Service {
     }
 
     async fn list_dead_letters(&self, request: Request<ListDeadLettersRequest>) -> Reply<ListDeadLettersResponse> {
-        let (context, ListDeadLettersRequest { queue, broker, filter, max, cursor }) = unpack(request);
-        let page = context.dead_letters(&broker, &queue, dead_selection(filter)?, paging(max, &cursor)).await?;
-        let (truncated, total) = (page.truncated, page.total as u64);
-        let messages = page.letters.into_iter().map(letter_message).collect();
-        let next = page.next.map(|next| next.to_string()).unwrap_or_default();
-        Ok(ListDeadLettersResponse { messages, next, truncated, total }.into())
+        let (context, ListDeadLettersRequest { queue, broker, filter, max, cursor, order, before }) = unpack(request);
+        let (which, more) = (dead_selection(filter)?, DeadPaging { order: &order, before: &before });
+        Ok(page_message(context.dead_letters(&broker, &queue, which, paging(max, &cursor), more).await?).into())
+    }
+
+    async fn find_messages(&self, request: Request<FindMessagesRequest>) -> Reply<FindMessagesResponse> {
+        let (context, FindMessagesRequest { q, broker, queue, max, timeout }) = unpack(request);
+        let (queue, timeout) = (given(&queue).map(String::from), proto::duration("timeout", timeout)?);
+        let request = FindRequest { text: q, broker, queue, max: nonzero(max), max_bytes: MAX_RESPONSE_BYTES, timeout };
+        Ok(findings_message(&context, context.find_messages(request).await?).into())
     }
 
     async fn redrive_dead_letters(
@@ -168,12 +174,17 @@ impl v1::admin_service_server::AdminService for Service {
         let page =
             context.messages(gateway::Search { local, ..search(broker, state, filter)? }, paging(max, &cursor)).await?;
         let next = page.next.map(|next| next.to_string()).unwrap_or_default();
-        Ok(ListMessagesResponse { messages: page.items.into_iter().map(Into::into).collect(), next }.into())
+        Ok(ListMessagesResponse {
+            messages: page.items.into_iter().map(|it| message_status(&context, it)).collect(),
+            next,
+        }
+        .into())
     }
 
     async fn retry_message(&self, request: Request<RetryMessageRequest>) -> Reply<RetryMessageResponse> {
         let (context, RetryMessageRequest { id, broker }) = &unpack(request);
-        Ok(RetryMessageResponse { message: Some(context.retry_message(broker, id).await?.into()) }.into())
+        let found = FoundMessage { status: context.retry_message(broker, id).await?, message: None };
+        Ok(RetryMessageResponse { message: Some(message_status(context, found)) }.into())
     }
 
     async fn retry_messages(&self, request: Request<RetryMessagesRequest>) -> Reply<RetryMessagesResponse> {
@@ -212,13 +223,6 @@ fn selected(
 
 fn paging(max: u32, cursor: &str) -> Paging<'_> {
     Paging { max: nonzero(max), max_bytes: MAX_RESPONSE_BYTES, cursor }
-}
-
-fn removed(removal: &Removal) -> Result<(u64, bool), Status> {
-    match &removal.error {
-        Some(error) => Err(status::with_metadata(error, [("count".into(), removal.count.to_string())])),
-        None => Ok((removal.count as u64, removal.truncated)),
-    }
 }
 
 fn status_message(status: gateway::Status) -> GetStatusResponse {
@@ -275,15 +279,4 @@ fn status_message(status: gateway::Status) -> GetStatusResponse {
         brokers: brokers.collect(),
         alerts: alerts.collect(),
     }
-}
-
-fn letter_message(DeadLetter { message, death }: DeadLetter) -> v1::DeadLetter {
-    let death = v1::Death {
-        reason: death.reason,
-        cause: death.cause,
-        attempts: death.attempts,
-        at: Some(proto::timestamp(death.at)),
-        queue: death.queue.as_deref().unwrap_or_default().into(),
-    };
-    v1::DeadLetter { message: Some(received(message)), death: Some(death) }
 }

@@ -2,7 +2,7 @@
 
 use crate::{
     error::Result,
-    gateway::{DeadSelection, Search, Selection},
+    gateway::{DeadSelection, RequestContext, Search, Selection},
     journal::{FoundMessage, Status, Time},
     message::ShortText,
     proto::{self, v1},
@@ -26,7 +26,14 @@ macro_rules! selection {
 
 pub fn dead_selection(filter: Option<v1::DeadLetterFilter>) -> Result<DeadSelection> {
     let filter = filter.unwrap_or_default();
-    Ok((selection!(filter), filter.cause))
+    let positions = Some(filter.positions).filter(|all| !all.is_empty());
+    Ok(DeadSelection {
+        common: selection!(filter),
+        cause: filter.cause,
+        reason: filter.reason,
+        text: filter.text,
+        positions,
+    })
 }
 
 pub fn search(broker: String, state: String, filter: Option<v1::MessageFilter>) -> Result<Search> {
@@ -74,20 +81,19 @@ impl From<Status> for v1::MessageStatus {
     }
 }
 
-impl From<FoundMessage> for v1::MessageStatus {
-    fn from(FoundMessage { status, message }: FoundMessage) -> Self {
-        let Some(message) = message else { return status.into() };
-        let (own, text) =
-            (message.properties, |text: Option<ShortText>| text.as_deref().unwrap_or_default().to_owned());
-        Self {
-            content_type: text(own.content_type),
-            content_encoding: text(own.content_encoding),
-            reply_to: text(own.reply_to),
-            r#type: text(own.kind),
-            priority: own.priority.map(u32::from),
-            headers: proto::fields(&own.headers),
-            body: message.body,
-            ..status.into()
-        }
+pub fn message_status(context: &RequestContext, FoundMessage { status, message }: FoundMessage) -> v1::MessageStatus {
+    let broker_problem = context.broker_problem(&status).unwrap_or_default().into();
+    let status = v1::MessageStatus { broker_problem, ..status.into() };
+    let Some(message) = message else { return status };
+    let (own, text) = (message.properties, |text: Option<ShortText>| text.as_deref().unwrap_or_default().to_owned());
+    v1::MessageStatus {
+        content_type: text(own.content_type),
+        content_encoding: text(own.content_encoding),
+        reply_to: text(own.reply_to),
+        r#type: text(own.kind),
+        priority: own.priority.map(u32::from),
+        headers: proto::fields(&own.headers),
+        body: message.body,
+        ..status
     }
 }

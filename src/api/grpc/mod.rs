@@ -2,6 +2,7 @@
 
 mod admin;
 mod consume;
+mod dead;
 mod input;
 mod messages;
 mod publish;

@@ -92,7 +92,7 @@ impl v1::publish_service_server::PublishService for Service {
 
     async fn get_message(&self, request: Request<v1::GetMessageRequest>) -> Reply<v1::GetMessageResponse> {
         let (context, v1::GetMessageRequest { id, broker }) = &unpack(request);
-        let mut message = v1::MessageStatus::from(context.message(broker, id).await?);
+        let mut message = super::messages::message_status(context, context.message(broker, id).await?);
         if message.body.len() > MAX_RESPONSE_BYTES {
             message.body.clear();
         }

@@ -160,7 +160,15 @@ pub fn json_object<T: DeserializeOwned>(what: &str, text: &[u8]) -> Result<T> {
         return Err(Error::invalid(format!("{what}: expected a JSON object, which starts with {{")));
     }
     let mut json = serde_json::Deserializer::from_slice(text);
-    let value = serde_path_to_error::deserialize(&mut json).map_err(|error| explain(what, &error))?;
+    let value = serde_path_to_error::deserialize(&mut json).map_err(|error| {
+        let (mut explained, cause) = (explain(what, &error), error.inner());
+        // The field's name says where a wrong value is, and the place in the text only helps with broken syntax.
+        let place = format!(" at line {} column {}", cause.line(), cause.column());
+        if cause.is_data() && explained.detail.ends_with(&place) {
+            explained.detail.truncate(explained.detail.len() - place.len());
+        }
+        explained
+    })?;
     json.end().map_err(|error| Error::invalid(format!("{what}: {error}")))?;
     Ok(value)
 }

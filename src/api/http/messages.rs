@@ -20,12 +20,13 @@ use crate::{
 };
 
 filtered!(
-    #[schemars(extend("required" = ["state"]))]
     struct ListQuery {
         /// Only this broker, by its name in the config.
         broker: String,
-        /// Which to list.
-        #[schemars(extend("enum" = ["pending", "parked", "overdue", "scheduled"]))]
+        /// Only those in this state.
+        #[schemars(extend("enum" = [
+            "pending", "parked", "overdue", "scheduled", "confirmed", "consumed", "dead", "cancelled", "expired",
+        ]))]
         state: Option<String>,
         /// The most in one page: 100 by default, and up to `limits.batch`.
         #[schemars(range(min = 1))]
@@ -77,7 +78,7 @@ struct GetQuery {
 #[skip_serializing_none]
 #[derive(Serialize, JsonSchema)]
 #[schemars(rename = "MessageStatus")]
-struct StatusView<'a> {
+pub struct StatusView<'a> {
     /// The gateway's id.
     id: MessageId,
     /// `pending`, `parked`, `scheduled`, `confirmed`, `overdue`, `consumed`, `dead`, `cancelled` or `expired`.
@@ -98,6 +99,8 @@ struct StatusView<'a> {
     resends: u32,
     /// Why the last send failed.
     last_error: Option<&'a str>,
+    /// What keeps it from being sent now, if that is the broker. A retry has no effect until this is gone.
+    broker_problem: Option<&'static str>,
     /// When the gateway accepted it.
     accepted_at: Time,
     /// When it is due, if it was delayed.
@@ -134,9 +137,10 @@ struct PageView<'a> {
     next: Option<MessageId>,
 }
 
-impl<'a> From<&'a Status> for StatusView<'a> {
-    fn from(status @ Status { id, metadata, progress }: &'a Status) -> Self {
+impl<'a> StatusView<'a> {
+    fn new(context: &RequestContext, status @ Status { id, metadata, progress }: &'a Status) -> Self {
         Self {
+            broker_problem: context.broker_problem(status),
             id: *id,
             state: status.state().name(),
             broker: &metadata.broker,
@@ -168,13 +172,11 @@ impl<'a> From<&'a Status> for StatusView<'a> {
             body_encoding: None,
         }
     }
-}
 
-impl<'a> From<&'a FoundMessage> for StatusView<'a> {
-    fn from(FoundMessage { status, message }: &'a FoundMessage) -> Self {
+    pub fn of(context: &RequestContext, FoundMessage { status, message }: &'a FoundMessage) -> Self {
         match message {
-            Some(message) => Self { properties: (&message.properties).into(), ..status.into() },
-            None => status.into(),
+            Some(message) => Self { properties: (&message.properties).into(), ..Self::new(context, status) },
+            None => Self::new(context, status),
         }
     }
 }
@@ -183,6 +185,7 @@ pub fn operations() -> Vec<Operation> {
     let errors = &[Code::MessageNotFound, Code::PeerUnavailable];
     let cancel_errors = &[Code::BrokerUnavailable, Code::BrokerRefused, Code::OutcomeUnknown];
     vec![
+        super::find::operation(),
         Operation::new("GET /v1/messages", "listMessages", list)
             .summary("List messages in the journal", "A search that takes 5 s gives a short page, and a `next`.")
             .success(200, "One page of those that pass every filter.")
@@ -229,7 +232,7 @@ async fn get(context: RequestContext, mut input: Params<GetQuery>) -> Result<Rep
     let query = input.query()?;
     let found = context.message(&query.broker, &input.name().await?).await?;
     let (body, body_encoding) = found.message.as_ref().map(|it| body_view(&it.body, query.body_encoding)).unzip();
-    Ok(Reply::ok(&StatusView { body, body_encoding, ..(&found).into() }))
+    Ok(Reply::ok(&StatusView { body, body_encoding, ..StatusView::of(&context, &found) }))
 }
 
 async fn list(context: RequestContext, input: Params<ListQuery>) -> Result<Reply<PageView<'static>>> {
@@ -238,13 +241,16 @@ async fn list(context: RequestContext, input: Params<ListQuery>) -> Result<Reply
         (query.selection(None), query);
     let paging = Paging { max, max_bytes: context.limits().request.as_u64() as usize, cursor: &cursor };
     let page = context.messages(Search { local, broker, state, queue, exchange, selection }, paging).await?;
-    Ok(Reply::ok(&PageView { messages: page.items.iter().map(Into::into).collect(), next: page.next }))
+    Ok(Reply::ok(&PageView {
+        messages: page.items.iter().map(|it| StatusView::of(&context, it)).collect(),
+        next: page.next,
+    }))
 }
 
 async fn retry(context: RequestContext, mut input: Params<EveryBrokerQuery>) -> Result<Reply<StatusView<'static>>> {
     let EveryBrokerQuery { broker } = input.query()?;
     let status = context.retry_message(&broker, &input.name().await?).await?;
-    Ok(Reply::ok(&StatusView::from(&status)))
+    Ok(Reply::ok(&StatusView::new(&context, &status)))
 }
 
 fn selected(input: &Params<EveryBrokerQuery, SelectionBody>) -> Result<(Search, BulkLimit)> {
@@ -271,5 +277,5 @@ async fn cancel_all(
 async fn cancel(context: RequestContext, mut input: Params<EveryBrokerQuery>) -> Result<Reply<StatusView<'static>>> {
     let EveryBrokerQuery { broker } = input.query()?;
     let status = context.cancel_message(&broker, &input.name().await?).await?;
-    Ok(Reply::ok(&StatusView::from(&status)))
+    Ok(Reply::ok(&StatusView::new(&context, &status)))
 }

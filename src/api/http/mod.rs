@@ -6,6 +6,7 @@ mod consume;
 mod content;
 mod dead;
 mod filter;
+mod find;
 mod input;
 mod messages;
 mod openapi;
@@ -17,7 +18,8 @@ mod topology;
 
 use axum::{
     extract::Request,
-    response::{IntoResponse, Response},
+    http::{Method, header::ACCEPT},
+    response::{IntoResponse, Redirect, Response},
 };
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -85,6 +87,15 @@ pub async fn no_route(request: Request) -> Response {
     }
     input::discard(request);
     Code::RouteNotFound.with(format!("there is no route {path}; a \"/\" in a name is written %2F")).into_response()
+}
+
+/// A browser that asks for `/` is looking for the console.
+pub async fn root(request: Request) -> Response {
+    let accepted = request.headers().get(ACCEPT).and_then(|value| value.to_str().ok());
+    if request.method() == Method::GET && accepted.is_some_and(|types| types.contains("text/html")) {
+        return Redirect::temporary("console").into_response();
+    }
+    no_route(request).await
 }
 
 async fn wrong_method(request: Request) -> Error {

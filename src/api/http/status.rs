@@ -11,7 +11,7 @@ use super::{
 use crate::{
     api::routes::Class,
     error::{Code, Result},
-    gateway::{RequestContext, Status},
+    gateway::{CallerAccess, RequestContext, Status},
 };
 
 const OPENMETRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
@@ -22,6 +22,18 @@ struct ReadyQuery {
     /// Also require that this broker's links are up and unblocked, and that its topology is as configured.
     #[serde(default)]
     broker: String,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct AccessQuery {
+    /// The broker of `queue` or `exchange`; `default` if it is left out.
+    #[serde(default)]
+    broker: String,
+    /// Give the rights on this queue.
+    queue: Option<String>,
+    /// Give the rights on this exchange.
+    exchange: Option<String>,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -53,6 +65,9 @@ pub fn operations() -> Vec<Operation> {
             .class(Class::Monitoring)
             .summary("Get the status", "Links, journal, replicas and alerts. It takes a token with `monitor = true`.")
             .success(200, "This replica's status."),
+        Operation::new("GET /v1/access", "getAccess", access)
+            .summary("Find out what this token may do", "Any token can ask about itself.")
+            .success(200, "The token's name and rights, and the brokers' names."),
         Operation::new("POST /v1/drain", "drain", drain)
             .summary(
                 "Start draining this replica",
@@ -81,6 +96,11 @@ async fn readyz(context: RequestContext, Query(ReadyQuery { broker }): Query<Rea
 
 async fn status(context: RequestContext, input: Params<EveryBrokerQuery>) -> Result<Reply<Status>> {
     Ok(Reply::ok(&context.status(&input.query()?.broker).await?))
+}
+
+async fn access(context: RequestContext, input: Params<AccessQuery>) -> Result<Reply<CallerAccess>> {
+    let AccessQuery { broker, queue, exchange } = input.query()?;
+    Ok(Reply::ok(&context.caller_access(&broker, queue.as_deref(), exchange.as_deref())?))
 }
 
 async fn drain(context: RequestContext, input: Params<NoFields>) -> Result<Reply<Status>> {

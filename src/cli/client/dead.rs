@@ -10,18 +10,21 @@ use serde_with::skip_serializing_none;
 use super::{
     connection::Connection,
     listing::{Filter, ListPrinter, selection},
-    remote::{Remote, SEARCH_TIMEOUT, parse_name},
+    remote::{Remote, SEARCH_TIMEOUT, items, parse_name},
 };
 use crate::cli::{
-    Exit, Failure,
-    terminal::{brief, confirm, counted, escape, plain, print_json, short_time},
+    Exit, Failure, note,
+    terminal::{brief, confirm, counted, escape, plain, print_json, print_table, short_time},
 };
+
+pub const HEAD: [&str; 7] = ["ID", "DIED", "CAUSE", "ATTEMPTS", "REASON", "BODY", "DIED IN"];
 
 /// List, redrive or discard a queue's dead letters.
 #[derive(Args)]
 #[command(after_help = "Examples:
   consign dead list orders
-  consign dead redrive orders --cause max-deliveries
+  consign dead reasons orders
+  consign dead redrive orders --reason 'order *: card declined'
   consign dead discard orders 01a…")]
 pub struct DeadArgs {
     #[command(subcommand)]
@@ -46,6 +49,18 @@ enum Action {
         /// List at most this many.
         #[arg(long, default_value_t = 100, value_name = "N", value_parser = value_parser!(u32).range(1..))]
         max: u32,
+        /// Which deaths come first [default: newest, or with --json oldest].
+        #[arg(long, ignore_case = true, value_parser = ["newest", "oldest"])]
+        order: Option<String>,
+        #[command(flatten)]
+        search: Search,
+    },
+    /// Count them by reason. A * stands for a word that has a digit.
+    #[command(after_help = "Example:\n  consign dead reasons orders --since 1h")]
+    Reasons {
+        /// The queue that they came from.
+        #[arg(value_parser = parse_name)]
+        queue: String,
         #[command(flatten)]
         search: Search,
     },
@@ -71,6 +86,9 @@ struct Removal {
     /// Only those with these ids. Repeats of a message share its id, and all of them go.
     #[arg(value_name = "ID")]
     ids: Vec<String>,
+    /// Only the letter with this position, which `consign find` and `list --json` give.
+    #[arg(long = "position", value_name = "POSITION", allow_hyphen_values = true)]
+    positions: Vec<String>,
     /// Every dead letter of the queue.
     #[arg(long)]
     all: bool,
@@ -88,6 +106,12 @@ struct Search {
     /// Only those with this cause: rejected, max-deliveries, lease-expired, expired or undeliverable.
     #[arg(long)]
     cause: Option<String>,
+    /// Only those with this whole reason, or with this line of `consign dead reasons`.
+    #[arg(long)]
+    reason: Option<String>,
+    /// Only those that have each of these words in their body, reason, ids or headers.
+    #[arg(long, value_name = "WORDS")]
+    text: Option<String>,
     #[command(flatten)]
     #[serde(flatten)]
     filter: Filter,
@@ -96,24 +120,52 @@ struct Search {
 pub async fn run(DeadArgs { action, json, connection }: DeadArgs) -> Result<(), Failure> {
     let remote = connection.open()?;
     match action {
-        Action::List { queue, id, max, search } => {
+        Action::List { queue, id, max, order, search } => {
             let mut query = json!(search);
-            query["id"] = id.into();
-            let head = ["ID", "DIED", "CAUSE", "ATTEMPTS", "REASON", "BODY", "DIED IN"];
+            // Programs rely on the order that --json has always had.
+            (query["id"], query["order"]) = (id.into(), order.or((!json).then(|| "newest".into())).into());
             let row = &|letter: &Value| row(letter, &queue);
-            ListPrinter { head, row, max, json }.print(&remote, &["queues", &queue, "dead"], &[query]).await
+            ListPrinter { head: HEAD, row, max, json }.print(&remote, &["queues", &queue, "dead"], &[query]).await
+        }
+        Action::Reasons { queue, search } => {
+            let call = remote.get(&["queues", &queue, "dead"]).query(&json!(search)).query(&json!({ "max": 1 }));
+            print_reasons(&call.within(SEARCH_TIMEOUT).read().await?, json)
         }
         Action::Redrive(removal) => removal.run(&remote, ("redrive", "redriven"), true, json).await,
         Action::Discard { yes, removal } => removal.run(&remote, ("discard", "discarded"), yes, json).await,
     }
 }
 
+fn print_reasons(page: &Value, json: bool) -> Result<(), Failure> {
+    let reasons = items(&page["reasons"]);
+    match json {
+        true => reasons.iter().try_for_each(print_json)?,
+        false => {
+            print_table(["COUNT", "REASON"], reasons.iter().map(|it| [plain(&it["count"]), plain(&it["reason"])]))?
+        }
+    }
+    let shown: u64 = reasons.iter().filter_map(|it| it["count"].as_u64()).sum();
+    match page["total"].as_u64().unwrap_or(0) {
+        _ if page["truncated"] == true => {
+            note!("the gateway stopped before the end of the dead letters, so there are more")
+        }
+        0 if !json => note!("there are none"),
+        total if total > shown => note!("{} more have other reasons", total - shown),
+        _ => {}
+    }
+    Ok(())
+}
+
 impl Removal {
     async fn run(self, remote: &Remote, (verb, done): (&str, &str), yes: bool, json: bool) -> Result<(), Failure> {
-        let Self { queue, mut ids, all, max, search } = self;
+        let Self { queue, mut ids, positions, all, max, search } = self;
         ids.sort();
         ids.dedup();
-        let mut body = selection(&search, &ids, all)?;
+        let mut filter = json!(search);
+        if !positions.is_empty() {
+            filter["positions"] = json!(positions);
+        }
+        let mut body = selection(&filter, &ids, all)?;
         let which = if all { "every dead letter".into() } else { format!("the dead letters that match {body}") };
         let limit = max.map(|max| format!(", up to {max},")).unwrap_or_default();
         confirm(yes, &format!("{verb} {which}{limit} of queue {queue:?}"))?;
@@ -124,7 +176,10 @@ impl Removal {
         let count = answer["count"].as_u64();
         match count {
             Some(_) if json => print_json(answer)?,
-            Some(count) => writeln!(io::stdout(), "{} {done}", counted(count, "dead letter"))?,
+            Some(count) => {
+                let at_least = if answer["may_repeat"] == true { "at least " } else { "" };
+                writeln!(io::stdout(), "{at_least}{} {done}", counted(count, "dead letter"))?;
+            }
             None => {}
         }
         if result?["truncated"] == true {
@@ -132,7 +187,7 @@ impl Removal {
                 Exit::Failed.with("the gateway stopped before the end of the dead letters; run it again for the rest")
             );
         }
-        let wanted = (ids.len() as u64).min(max.map_or(u64::MAX, u64::from));
+        let wanted = (ids.len().max(positions.len()) as u64).min(max.map_or(u64::MAX, u64::from));
         match wanted.saturating_sub(count.unwrap_or(0)) {
             0 => Ok(()),
             missing => Err(Exit::NotFound.with(format!("{missing} of the ids matched no dead letter"))),
@@ -140,7 +195,7 @@ impl Removal {
     }
 }
 
-fn row(letter: &Value, queue: &str) -> [String; 7] {
+pub fn row(letter: &Value, queue: &str) -> [String; 7] {
     let death = &letter["death"];
     let body = if letter["body_encoding"] == "base64" { "(binary)".into() } else { brief(&letter["body"], 40) };
     let (cause, attempts) = (brief(&death["cause"], 20), plain(&death["attempts"]));

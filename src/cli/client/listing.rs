@@ -41,6 +41,12 @@ pub struct Filter {
     until: Option<jiff::Timestamp>,
 }
 
+impl Filter {
+    pub fn has_an_id(&self) -> bool {
+        self.message_id.is_some() || self.correlation_id.is_some() || self.idempotency_key.is_some()
+    }
+}
+
 #[derive(Clone, Serialize)]
 pub struct Header {
     #[serde(rename = "header")]
@@ -90,6 +96,7 @@ impl<const N: usize> ListPrinter<'_, N> {
     /// Follows the pages of each query in turn.
     pub async fn print(mut self, remote: &Remote, path: &[&str], queries: &[Value]) -> Result<(), Failure> {
         let (mut rows, mut left, mut more, mut sized) = (Vec::new(), self.max as usize, false, true);
+        let mut total = None;
         for query in queries {
             let mut cursor = Value::Null;
             while !more {
@@ -105,6 +112,7 @@ impl<const N: usize> ListPrinter<'_, N> {
                 if page["truncated"] == true {
                     note!("the gateway stopped before the end of the dead letters, so there may be more that match");
                 }
+                total = page["total"].as_u64();
                 let messages = items(&page["messages"]);
                 for message in messages.iter().take(left) {
                     if self.json { print_json(message)? } else { rows.push((self.row)(message)) }
@@ -121,7 +129,8 @@ impl<const N: usize> ListPrinter<'_, N> {
         }
         print_table(self.head, rows)?;
         if more {
-            note!("these are the first {}; raise --max for more", self.max);
+            let total = total.map(|total| format!(" of {total}")).unwrap_or_default();
+            note!("these are the first {}{total}; raise --max for more", self.max);
         } else if left == self.max as usize && !self.json {
             note!("there are none");
         }

@@ -14,13 +14,15 @@ use super::{
     remote::{Remote, SEARCH_TIMEOUT, parse_name},
 };
 use crate::cli::{
-    Failure, note,
+    Exit, Failure, note,
     terminal::{brief, confirm, counted, escape, escape_lines, plain, print_json, print_rows, short_time},
 };
 
 /// The states that need an operator come first.
 pub const STATES: [&str; 3] = ["parked", "overdue", "pending"];
 const SCHEDULED: &str = "scheduled";
+const OTHER_STATES: [&str; 7] = [SCHEDULED, "confirmed", "consumed", "dead", "cancelled", "expired", ANY];
+const ANY: &str = "any";
 const SCHEDULED_HEAD: [&str; 7] = ["ID", "STATE", "BROKER", "DESTINATION", "DUE", "ACCEPTED", "CORRELATION ID"];
 pub const HEAD: [&str; 7] = ["ID", "STATE", "BROKER", "DESTINATION", "ATTEMPTS", "ACCEPTED", "LAST ERROR"];
 
@@ -43,8 +45,8 @@ pub struct MessagesArgs {
 
 #[derive(Subcommand)]
 enum Action {
-    /// List the parked, overdue and pending messages, each kind oldest first. `--state scheduled` lists the delayed
-    /// ones that are not due.
+    /// List the parked, overdue and pending messages, each kind oldest first. With an id or a key as a filter, or with
+    /// `--state any`, list those of every state.
     #[command(after_help = "Example:\n  consign messages list --state parked --correlation-id order-17")]
     List {
         /// List at most this many.
@@ -102,7 +104,7 @@ enum Action {
 #[command(next_help_heading = "Filters")]
 struct Search {
     /// Only those in this state.
-    #[arg(long, ignore_case = true, value_parser = PossibleValuesParser::new(STATES.into_iter().chain([SCHEDULED])))]
+    #[arg(long, ignore_case = true, value_parser = PossibleValuesParser::new(STATES.into_iter().chain(OTHER_STATES)))]
     state: Option<String>,
     /// Only those published to this queue.
     #[arg(long, short)]
@@ -121,10 +123,12 @@ pub async fn run(MessagesArgs { action, json, connection }: MessagesArgs) -> Res
         Action::List { max, local, search } => {
             let query = |state: &str| {
                 let mut query = json!(search);
-                (query["state"], query["local"]) = (state.into(), local.then_some(true).into());
+                (query["state"], query["local"]) =
+                    (Some(state).filter(|it| !it.eq_ignore_ascii_case(ANY)).into(), local.then_some(true).into());
                 query
             };
-            let queries = search.state.as_deref().map_or_else(|| STATES.map(query).into(), |it| vec![query(it)]);
+            let state = search.state.as_deref().or(search.filter.has_an_id().then_some(ANY));
+            let queries = state.map_or_else(|| STATES.map(query).into(), |it| vec![query(it)]);
             let printer = match search.state.as_deref().is_some_and(|state| state.eq_ignore_ascii_case(SCHEDULED)) {
                 true => ListPrinter { head: SCHEDULED_HEAD, row: &scheduled_row, max, json },
                 false => ListPrinter { head: HEAD, row: &row, max, json },
@@ -132,7 +136,11 @@ pub async fn run(MessagesArgs { action, json, connection }: MessagesArgs) -> Res
             printer.print(&remote, &["messages"], &queries).await
         }
         Action::Show { id } => {
-            let message = remote.get(&["messages", &id]).read().await?;
+            let message = remote.get(&["messages", &id]).read().await.inspect_err(|failure| {
+                if matches!(failure.exit(), Exit::NotFound | Exit::Usage) {
+                    note!("`consign find` looks in more places, and takes a publisher's own ids too");
+                }
+            })?;
             Ok(if json { print_json(&message) } else { show(&message) }?)
         }
         // Retry each id separately, so that a wrong id is reported and not skipped.
@@ -181,7 +189,16 @@ async fn change_each(
     for id in ids {
         match remote.call(method.clone(), &[&["messages", id], verb].concat()).send().await {
             Ok(message) if json => print_json(&message)?,
-            Ok(message) => writeln!(io::stdout(), "{} {}", plain(&message["id"]), plain(&message["state"]))?,
+            Ok(message) => {
+                let waits = message["broker_problem"].as_str().map(|it| format!("; it waits, because {}", escape(it)));
+                writeln!(
+                    io::stdout(),
+                    "{} {}{}",
+                    plain(&message["id"]),
+                    plain(&message["state"]),
+                    waits.unwrap_or_default()
+                )?;
+            }
             Err(fault) if fault.problem().is_null() => {
                 return Err(fault.exit().with(format!("stopped at {id}: {fault}")));
             }
@@ -200,7 +217,8 @@ pub fn row(message: &Value) -> [String; 7] {
         true => format!("exchange {}, key {}", field("exchange"), field("routing_key")),
         false => format!("queue {}", field("queue")),
     };
-    let (accepted, error) = (short_time(&message["accepted_at"]), brief(&message["last_error"], 80));
+    let error = if message["broker_problem"].is_null() { &message["last_error"] } else { &message["broker_problem"] };
+    let (accepted, error) = (short_time(&message["accepted_at"]), brief(error, 80));
     [field("id"), field("state"), field("broker"), destination, field("attempts"), accepted, error]
 }
 

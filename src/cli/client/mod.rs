@@ -6,6 +6,7 @@ mod connection;
 mod dead;
 mod drain;
 mod error;
+mod find;
 mod listing;
 mod messages;
 mod publish;
@@ -22,6 +23,7 @@ use std::{io, time::Duration};
 use clap::Subcommand;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
+pub use self::work::watchdog;
 use super::Failure;
 use crate::message::duration;
 
@@ -35,6 +37,7 @@ pub enum Command {
     Queues(queues::QueuesArgs),
     Queue(queue::QueueArgs),
     Topology(topology::TopologyArgs),
+    Find(find::FindArgs),
     Messages(messages::MessagesArgs),
     Dead(dead::DeadArgs),
     Drain(drain::DrainArgs),
@@ -52,6 +55,7 @@ pub fn run(command: Command) -> Result<(), Failure> {
             Command::Queues(arguments) => queues::run(arguments).await,
             Command::Queue(arguments) => queue::run(arguments).await,
             Command::Topology(arguments) => topology::run(arguments).await,
+            Command::Find(arguments) => find::run(arguments).await,
             Command::Messages(arguments) => messages::run(arguments).await,
             Command::Dead(arguments) => dead::run(arguments).await,
             Command::Drain(arguments) => drain::run(arguments).await,

@@ -1,40 +1,69 @@
 //! One page of dead letters. Pages are sorted by time of death, so they do not depend on the queue's order.
 
-use std::{collections::BTreeMap, fmt, str::FromStr};
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, HashMap},
+    fmt,
+    str::FromStr,
+};
 
-use super::DeadLetter;
+use super::{DeadLetter, filter::pattern};
 use crate::error::{Error, Result, quoted};
 
-/// A place in the order of deaths: the cursor between two pages.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Position(i64, String);
+const MAX_REASONS_COUNTED: usize = 10_000;
+const MAX_REASONS_SHOWN: usize = 50;
 
-pub struct Page {
-    pub letters: Vec<DeadLetter>,
+/// One letter's place in the order of deaths. It names that letter, and is the cursor between two pages.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Position {
+    pub(super) millisecond: i64,
+    pub(super) id: String,
+    /// Tells apart the repeats of a message that died at the same time.
+    pub(super) repeat: u32,
+}
+
+#[derive(Clone, Debug)]
+pub struct PageRequest {
+    pub is_newest_first: bool,
+    pub cursor: Option<Position>,
+    /// The page ends just before the cursor, instead of starting after it.
+    pub is_backwards: bool,
+    pub max: usize,
+    pub max_bytes: usize,
+}
+
+pub struct Page<T = DeadLetter> {
+    pub letters: Vec<T>,
+    pub previous: Option<Position>,
     pub next: Option<Position>,
+    /// How many are on earlier pages.
+    pub offset: usize,
     /// How many pass the filter, on all pages.
     pub total: usize,
+    /// The commonest patterns of their reasons, each with its count.
+    pub reasons: Vec<(String, usize)>,
     /// The queue was too long to look through to its end.
     pub truncated: bool,
 }
 
-/// Keeps the oldest `max` letters after `cursor`, or fewer if they would pass `max_bytes`.
-pub struct PageBuilder {
-    cursor: Option<Position>,
-    max: usize,
-    max_bytes: usize,
-    /// Each with its size. The number in the key keeps repeats of one message apart.
-    letters: BTreeMap<(Position, usize), (DeadLetter, usize)>,
+/// Keeps the `max` letters that are nearest to the cursor, or fewer if they would pass `max_bytes`.
+pub struct PageBuilder<T = DeadLetter> {
+    request: PageRequest,
+    /// Each with its size.
+    letters: BTreeMap<Position, (T, usize)>,
     bytes: usize,
-    /// The first place that did not fit.
+    /// The nearest position that did not fit.
     end: Option<Position>,
+    /// How many are at the cursor, or on its other side.
+    behind_cursor: usize,
     total: usize,
+    reasons: HashMap<String, usize>,
     pub truncated: bool,
 }
 
 impl fmt::Display for Position {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}_{}", self.0, self.1)
+        write!(f, "{}.{}_{}", self.millisecond, self.repeat, self.id)
     }
 }
 
@@ -42,34 +71,104 @@ impl FromStr for Position {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let position = text.trim().split_once('_').and_then(|(time, id)| Some(Self(time.parse().ok()?, id.into())));
-        position.ok_or_else(|| Error::invalid(format!("cursor: {} is not the `next` of an earlier page", quoted(text))))
+        let position = text.trim().split_once('_').and_then(|(time, id)| {
+            // A cursor of the first release has no `repeat`.
+            let (time, repeat) = time.split_once('.').map_or((time, Ok(u32::MAX)), |(time, it)| (time, it.parse()));
+            Some(Self { millisecond: time.parse().ok()?, id: id.into(), repeat: repeat.ok()? })
+        });
+        position.ok_or_else(|| Error::invalid(format!("{} does not come from an earlier page", quoted(text))))
     }
 }
 
-impl PageBuilder {
-    pub fn new(cursor: Option<Position>, max: usize, max_bytes: usize) -> Self {
-        Self { cursor, max, max_bytes, letters: BTreeMap::new(), bytes: 0, end: None, total: 0, truncated: false }
+impl<T> PageBuilder<T> {
+    pub fn new(request: PageRequest) -> Self {
+        let (letters, reasons) = (BTreeMap::new(), HashMap::new());
+        Self { request, letters, bytes: 0, end: None, behind_cursor: 0, total: 0, reasons, truncated: false }
     }
 
-    pub fn add(&mut self, letter: DeadLetter, weight: usize) {
+    pub fn add(&mut self, position: Position, reason: &str, letter: T, weight: usize) {
         self.total += 1;
-        let position = Position(letter.death.at.as_millisecond(), letter.message.id.clone().unwrap_or_default());
-        if self.cursor.as_ref().is_none_or(|it| *it < position) && self.end.as_ref().is_none_or(|it| position < *it) {
-            self.bytes += weight;
-            self.letters.insert((position, self.total), (letter, weight));
+        let reason = pattern(reason);
+        if self.reasons.len() < MAX_REASONS_COUNTED || self.reasons.contains_key(&reason) {
+            *self.reasons.entry(reason).or_default() += 1;
         }
-        while (self.letters.len() > self.max || (self.bytes > self.max_bytes && self.letters.len() > 1))
-            && let Some(((position, _), (_, weight))) = self.letters.pop_last()
+        let PageRequest { is_newest_first, ref cursor, is_backwards, max, max_bytes } = self.request;
+        let descends = is_newest_first != is_backwards;
+        let is_nearer = |one: &Position, other: &Position| if descends { one > other } else { one < other };
+        if cursor.as_ref().is_some_and(|cursor| !is_nearer(cursor, &position)) {
+            self.behind_cursor += 1;
+        } else if self.end.as_ref().is_none_or(|end| is_nearer(&position, end)) {
+            self.bytes += weight;
+            self.letters.insert(position, (letter, weight));
+        }
+        while (self.letters.len() > max || (self.bytes > max_bytes && self.letters.len() > 1))
+            && let Some((position, (_, weight))) =
+                if descends { self.letters.pop_first() } else { self.letters.pop_last() }
         {
             self.bytes -= weight;
             self.end = Some(position);
         }
     }
 
-    pub fn finish(self) -> Page {
-        let next = self.end.and(self.letters.last_key_value()).map(|((position, _), _)| position.clone());
-        let letters = self.letters.into_values().map(|(letter, _)| letter).collect();
-        Page { letters, next, total: self.total, truncated: self.truncated }
+    pub fn finish(self) -> Page<T> {
+        let Self { request, letters, behind_cursor, total, reasons, truncated, .. } = self;
+        let mut letters: Vec<_> = letters.into_iter().collect();
+        if request.is_newest_first {
+            letters.reverse();
+        }
+        let offset = if request.is_backwards { total - behind_cursor - letters.len() } else { behind_cursor };
+        let previous = letters.first().filter(|_| offset > 0).map(|(position, _)| position.clone());
+        let next = letters.last().filter(|_| offset + letters.len() < total).map(|(position, _)| position.clone());
+        let mut reasons: Vec<_> = reasons.into_iter().collect();
+        reasons.sort_by(|one, other| (Reverse(one.1), &one.0).cmp(&(Reverse(other.1), &other.0)));
+        reasons.truncate(MAX_REASONS_SHOWN);
+        let letters = letters.into_iter().map(|(_, (letter, _))| letter).collect();
+        Page { letters, previous, next, offset, total, reasons, truncated }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn paging_either_way_gives_each_letter_once_and_in_order(
+            letters in prop::collection::vec((0..3i64, "[a_.]{0,2}", 1..5usize), 1..25),
+            is_newest_first: bool,
+            max in 1..6usize,
+            max_bytes in 0..20usize,
+        ) {
+            let position = |n: usize| Position { millisecond: letters[n].0, id: letters[n].1.clone(), repeat: n as u32 };
+            let page = |cursor: Option<Position>, is_backwards| {
+                let cursor = cursor.map(|cursor| cursor.to_string().parse().unwrap());
+                let mut page = PageBuilder::new(PageRequest { is_newest_first, cursor, is_backwards, max, max_bytes });
+                (0..letters.len()).for_each(|n| page.add(position(n), "why 1", n, letters[n].2));
+                page.finish()
+            };
+            let mut expected: Vec<usize> = (0..letters.len()).collect();
+            expected.sort_by_key(|n| position(*n));
+            if is_newest_first {
+                expected.reverse();
+            }
+            let (mut current, mut seen) = (page(None, false), 0);
+            loop {
+                prop_assert_eq!((current.offset, &current.letters[..]), (seen, &expected[seen..][..current.letters.len()]));
+                seen += current.letters.len();
+                let Some(next) = current.next.clone() else { break };
+                current = page(Some(next), false);
+            }
+            prop_assert_eq!((seen, &current.reasons), (letters.len(), &vec![("why *".to_owned(), letters.len())]));
+            while let Some(previous) = current.previous {
+                let end = current.offset;
+                current = page(Some(previous), true);
+                prop_assert_eq!(&current.letters[..], &expected[current.offset..end]);
+            }
+            prop_assert_eq!(current.offset, 0);
+        }
     }
 }

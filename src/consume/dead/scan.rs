@@ -4,12 +4,19 @@
 //! cheap way to do that, but it counts towards a delivery limit, and a policy can set one that AMQP does not reveal.
 //! So unless there is known to be none, each letter is copied to the back of the queue instead.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, HashMap},
+    hash::BuildHasher,
+    sync::Arc,
+    time::Duration,
+};
 
 use futures_util::{StreamExt, TryStreamExt};
+use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
+use super::Position;
 use crate::{
     broker::{Broker, Consumer, ConsumerChannel, ConsumerId, Delivery, Outcome, Outgoing, Tag},
     error::{Code, Error, Result},
@@ -25,7 +32,12 @@ const CHUNK_BYTES: usize = 16 << 20;
 const SILENCE: Duration = Duration::from_secs(5);
 const RETURN_WAIT: Duration = Duration::from_secs(10);
 
+/// For each queue that is being scanned, how many messages it had at the start, less those that have been removed.
+pub type ScannedCounts = Arc<Mutex<BTreeMap<QueueName, usize>>>;
+
 pub struct Scan {
+    queue: QueueName,
+    scanned: ScannedCounts,
     broker: Arc<Broker>,
     channel: ConsumerChannel,
     /// The first letter's consumer stays live, and that letter is settled last. If the broker node dies, a quorum queue
@@ -35,8 +47,8 @@ pub struct Scan {
     deferred_ack: Option<Tag>,
     /// The first tag of each consumer.
     first_tags: Vec<Tag>,
-    /// The dead-letter queue, if the letters that stay are copied back into it.
-    copy_back: Option<QueueName>,
+    /// The letters that stay are copied back into the queue, instead of being requeued.
+    copies_back: bool,
     copies: Forwarder<Tag>,
     /// Those that stay and are requeued at the end.
     to_requeue: Vec<Tag>,
@@ -47,19 +59,37 @@ pub struct Scan {
     chunk: usize,
     largest_chunk: usize,
     duplicates: HashMap<u64, u64>,
+    /// How many letters it has seen with each hash of an id and a time of death.
+    repeats: HashMap<u64, u32>,
+}
+
+impl Drop for Scan {
+    fn drop(&mut self) {
+        self.scanned.lock().remove(&self.queue);
+    }
 }
 
 impl Scan {
-    pub async fn begin(broker: Arc<Broker>, channel: ConsumerChannel, copy_back: Option<QueueName>) -> Result<Self> {
+    pub async fn begin(
+        broker: Arc<Broker>,
+        channel: ConsumerChannel,
+        queue: QueueName,
+        copies_back: bool,
+        scanned: ScannedCounts,
+    ) -> Result<Self> {
         let ready = channel.count().await?;
+        scanned.lock().insert(queue.clone(), ready);
         Ok(Self {
+            queue,
+            scanned,
+            repeats: HashMap::new(),
             copies: Forwarder::new(broker.clone(), OnFailure::Retry),
             broker,
             channel,
             keepalive: None,
             deferred_ack: None,
             first_tags: Vec::new(),
-            copy_back,
+            copies_back,
             to_requeue: Vec::new(),
             left: ready.min(MAX_SCAN),
             truncated: ready > MAX_SCAN,
@@ -126,7 +156,7 @@ impl Scan {
     }
 
     async fn check_can_copy(&mut self) -> Result<()> {
-        let checked = if self.copy_back.is_some() { self.broker.check_publishing().await } else { Ok(()) };
+        let checked = if self.copies_back { self.broker.check_publishing().await } else { Ok(()) };
         checked.map_err(|Error { code, detail, .. }| {
             code.with(format!(
                 "looking through dead letters copies them, which is not possible now: {detail}. Discarding all of them \
@@ -135,44 +165,42 @@ impl Scan {
         })
     }
 
-    pub fn read_death(&mut self, delivery: &mut Delivery) -> Death {
-        delivery.read_death(&mut self.duplicates)
+    pub fn read_death(&mut self, delivery: &mut Delivery) -> (Death, Position) {
+        let death = delivery.read_death(&mut self.duplicates);
+        let (millisecond, id) = (death.at.as_millisecond(), delivery.id().unwrap_or_default());
+        let seen = self.repeats.entry(self.repeats.hasher().hash_one((millisecond, &id))).or_default();
+        // A crash in a move can leave one letter in two queues, so each queue counts from a number of its own.
+        let repeat = (crc32fast::hash(self.queue.as_bytes()) / 2) + *seen;
+        *seen += 1;
+        (death, Position { millisecond, id, repeat })
     }
 
     /// Call it after [`Self::read_death`], so that a copy keeps the id that the letter was shown with.
     pub fn keep(&mut self, delivery: &Delivery) {
-        match &self.copy_back {
+        if self.copies_back {
             // With its priority, the copy would come round again before the letters that are still unread.
-            Some(queue) => self.copies.start(delivery.tag(), delivery.exact_copy(queue).without_priority()),
-            None => self.to_requeue.push(delivery.tag()),
+            self.copies.start(delivery.tag(), delivery.exact_copy(&self.queue).without_priority());
+        } else {
+            self.to_requeue.push(delivery.tag());
         }
     }
 
-    /// Returns how many.
-    pub async fn discard(&mut self, letters: Vec<Delivery>) -> Result<usize> {
-        self.ack(letters.iter().map(Delivery::tag).collect()).await.map(|()| letters.len())
+    pub async fn discard(&mut self, letters: Vec<Delivery>) -> Result<()> {
+        self.scanned.lock().entry(self.queue.clone()).and_modify(|count| *count = count.saturating_sub(letters.len()));
+        self.ack(letters.iter().map(Delivery::tag).collect()).await
     }
 
-    /// Sends each letter's copy to its queue, and returns the letters whose copies were confirmed. The others are kept,
-    /// and `on_failure` is called with the queue of each.
+    /// Sends each letter's copy to its queue. The letters must still be kept or discarded.
     pub async fn forward(
         &mut self,
         copies: Vec<(Outgoing, Delivery, QueueName)>,
-        mut on_failure: impl FnMut(QueueName),
-    ) -> Vec<Delivery> {
-        let (mut forwarder, mut moved) = (Forwarder::new(self.broker.clone(), OnFailure::Retry), Vec::new());
+    ) -> Vec<((Delivery, QueueName), Outcome)> {
+        let (mut forwarder, mut outcomes) = (Forwarder::new(self.broker.clone(), OnFailure::Retry), Vec::new());
         copies.into_iter().for_each(|(copy, letter, queue)| forwarder.start((letter, queue), copy));
         while !forwarder.is_empty() {
-            for ((letter, queue), outcome) in forwarder.next().await {
-                if outcome == Outcome::Confirmed {
-                    moved.push(letter);
-                } else {
-                    self.keep(&letter);
-                    on_failure(queue);
-                }
-            }
+            outcomes.extend(forwarder.next().await);
         }
-        moved
+        outcomes
     }
 
     async fn finish_copies(&mut self) -> Result<()> {
@@ -197,7 +225,7 @@ impl Scan {
             cancel(consumer).await?;
         }
         self.channel.ack(self.deferred_ack.as_slice()).await?;
-        if self.copy_back.is_some() {
+        if self.copies_back {
             // A full flush would take one of the copies, and requeue it.
             self.channel.pause_after_acks().await?;
         } else {

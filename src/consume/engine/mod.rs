@@ -55,7 +55,7 @@ use self::{
 };
 pub use self::{
     leases::lease_ended_error,
-    persist::OldLease,
+    persist::OpenLease,
     retry::{Failure, RetryDecision, decide},
 };
 use super::{Leased, Pull, Receipt, SettleResult, Settlement, budget::Budget, persisted::Claim, subscription::Slots};
@@ -152,7 +152,7 @@ pub enum Action {
     /// Report finished tracked messages to their journals. It ends in [`Event::Reported`], with these receipts.
     Report(Vec<Completion>, Vec<Receipt>),
     /// It ends in [`Event::Persisted`], even if the channel is dropped.
-    Persist(Vec<OldLease>),
+    Persist(Vec<OpenLease>),
     /// The engine has let go of a lease that the last [`Event::Persisted`] named. The others of those have ended.
     HandOver {
         receipt: Receipt,
@@ -366,6 +366,10 @@ impl Engine {
 
     pub fn leased(&self) -> usize {
         self.leases.len()
+    }
+
+    pub fn open_leases(&self, now: Now) -> Vec<OpenLease> {
+        self.leases.iter().map(|(receipt, lease)| OpenLease::of(receipt, lease, now)).collect()
     }
 
     pub fn buffered(&self) -> usize {

@@ -25,12 +25,19 @@ const SWEEP_GAP: Duration = Duration::from_millis(20);
 const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 
-/// A lease that is to be persisted.
-pub struct OldLease {
+/// A lease that the engine has.
+pub struct OpenLease {
     pub receipt: Receipt,
     pub delivery: Arc<Delivery>,
     pub ends_at: Timestamp,
     pub extendable_until: Timestamp,
+}
+
+impl OpenLease {
+    pub(super) fn of(receipt: Receipt, lease: &super::leases::Lease<super::Held>, now: Now) -> Self {
+        let (ends_at, extendable_until) = (now.wall_time(lease.ends), now.wall_time(lease.ceiling));
+        Self { receipt, delivery: lease.item.delivery.clone(), ends_at, extendable_until }
+    }
 }
 
 #[derive(Default)]
@@ -112,8 +119,7 @@ impl Engine {
                 break;
             }
             bytes += lease.item.delivery.weight();
-            let (ends_at, extendable_until) = (now.wall_time(lease.ends), now.wall_time(lease.ceiling));
-            batch.push(OldLease { receipt, delivery: lease.item.delivery.clone(), ends_at, extendable_until });
+            batch.push(OpenLease::of(receipt, lease, now));
         }
         self.persisting.batch = Some(batch.iter().map(|lease| lease.receipt).collect());
         self.actions.push(Action::Persist(batch));

@@ -24,7 +24,7 @@ use crate::{
     consume::{Receipt, SettleResult, Settlement, budget::Charge, subscription::Slots},
     error::Code,
     message::{QueueName, until},
-    tracking::Completion,
+    tracking::{Completion, Progress},
 };
 
 /// How long a message that was fetched ahead, or for a caller who left, waits for a pull before it goes back.
@@ -90,8 +90,8 @@ impl PendingSettlement {
         (Self { receipt, _charge: Some(charge), ..Self::of(&delivery) }, delivery)
     }
 
-    fn completing(self, delivery: &Delivery, queue: &QueueName, dead: bool) -> Self {
-        Self { completion: Completion::of(delivery.tracked(), Some(queue), dead), ..self }
+    fn completing(self, delivery: &Delivery, queue: &QueueName, progress: Progress) -> Self {
+        Self { completion: Completion::of(delivery.tracked(), Some(queue), progress), ..self }
     }
 }
 
@@ -159,7 +159,9 @@ impl Engine {
             Settlement::Ack | Settlement::Extend { .. } => {
                 self.stats.acks += 1;
                 self.window.begin_ending(ending.tag);
-                self.settling.to_send.push((Frame::Ack, ending.completing(&delivery, &self.settings.queue, false)));
+                self.settling
+                    .to_send
+                    .push((Frame::Ack, ending.completing(&delivery, &self.settings.queue, Progress::Consumed)));
             }
         }
         Ok(None)
@@ -217,7 +219,7 @@ impl Engine {
         };
         self.stats.dead_letters += 1;
         self.window.begin_ending(ending.tag);
-        let ending = ending.completing(delivery, &self.settings.queue, true);
+        let ending = ending.completing(delivery, &self.settings.queue, Progress::Dead);
         match policy.destination_of(&self.settings.queue, &death) {
             _ if policy.dead_letter == DeadLetter::Broker => self.settling.to_send.push((Frame::Reject, ending)),
             Some(dead_letters) => self.copy(ending, delivery.copy(&self.settings.queue).dead(dead_letters, &death)),
@@ -301,7 +303,7 @@ impl Engine {
         if is_rejected {
             self.settling.to_send.push((
                 Frame::Reject,
-                PendingSettlement::of(delivery).completing(delivery, &self.settings.queue, true),
+                PendingSettlement::of(delivery).completing(delivery, &self.settings.queue, Progress::Dead),
             ));
         }
         is_rejected

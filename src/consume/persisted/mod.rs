@@ -24,7 +24,7 @@ use tokio::sync::{Notify, Semaphore, oneshot, watch};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use self::ledger::{Entry, Ledger};
-use super::{Budget, Receipt, engine::OldLease, subscription::Slots};
+use super::{Budget, Receipt, engine::OpenLease, subscription::Slots};
 use crate::{
     broker::{Broker, LeaseCopy, LinkState, Outgoing},
     config::{Config, Consume},
@@ -186,7 +186,7 @@ impl Persisted {
 
     /// The first two steps, for a batch. It returns the leases for which both succeeded, and runs to its end even if
     /// the future is dropped.
-    pub fn prepare(self: &Arc<Self>, queue: &QueueName, leases: Vec<OldLease>) -> oneshot::Receiver<Vec<Prepared>> {
+    pub fn prepare(self: &Arc<Self>, queue: &QueueName, leases: Vec<OpenLease>) -> oneshot::Receiver<Vec<Prepared>> {
         let (persisted, queue, (done, prepared)) = (self.clone(), queue.clone(), oneshot::channel());
         self.tasks.spawn(async move {
             let has_room = persisted.ledger.lock().len() < persisted.max_entries && !persisted.closed.is_cancelled();
@@ -200,10 +200,10 @@ impl Persisted {
     }
 
     /// Returns each lease that the journal has taken, with its waiting copy.
-    async fn journal_leases(self: &Arc<Self>, queue: &QueueName, leases: Vec<OldLease>) -> Vec<(Prepared, Outgoing)> {
+    async fn journal_leases(self: &Arc<Self>, queue: &QueueName, leases: Vec<OpenLease>) -> Vec<(Prepared, Outgoing)> {
         let (queue_ttl, now) = (self.broker.policy(queue).message_ttl, Timestamp::now());
         let (mut items, mut rest) = (Vec::new(), Vec::new());
-        for OldLease { receipt, delivery, ends_at, extendable_until } in leases {
+        for OpenLease { receipt, delivery, ends_at, extendable_until } in leases {
             let copy = delivery.copy(queue).expiring(delivery.expires_at(queue_ttl));
             let (Some(body), shown) = (copy.clone().into_stored(), delivery.received()) else { continue };
             let record = Lease {

@@ -26,7 +26,7 @@ use crate::{
     journal::{Change, Lease},
     message::{MessageId, QueueName, duration::show, later, until},
     telemetry::metrics::METRICS,
-    tracking::Completion,
+    tracking::{Completion, Progress},
 };
 
 pub const MAX_SENDING_BYTES: usize = 16 << 20;
@@ -166,7 +166,7 @@ impl Persisted {
         let failure = match how {
             Some(Settlement::Ack | Settlement::Extend { .. }) => {
                 counters.acks.inc();
-                return Ok((true, Completion::of(delivery.tracked(), Some(&queue), false)));
+                return Ok((true, Completion::of(delivery.tracked(), Some(&queue), Progress::Consumed)));
             }
             Some(Settlement::Release) => None,
             Some(Settlement::Nack { delay, reason }) => Some(Failure::Nacked { delay: *delay, reason }),
@@ -195,7 +195,10 @@ impl Persisted {
         if is_as_asked && failure.is_some() {
             if is_dead { &counters.dead_letters } else { &counters.retries }.inc();
         }
-        Ok((is_as_asked, Completion::of(delivery.tracked().filter(|_| is_dead && is_as_asked), Some(&queue), true)))
+        Ok((
+            is_as_asked,
+            Completion::of(delivery.tracked().filter(|_| is_dead && is_as_asked), Some(&queue), Progress::Dead),
+        ))
     }
 
     /// The retry or the dead letter, and whether it is the latter. There is no dead letter if it has no queue to go to.

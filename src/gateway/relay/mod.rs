@@ -11,7 +11,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use tokio::time::Instant;
 
-use super::{BulkLimit, Candidate, RequestContext, Search, ownership::PullFrame, pending_groups::Reports};
+use super::{BulkLimit, Candidate, RequestContext, Search, find::Query, ownership::PullFrame, pending_groups::Reports};
 use crate::{
     consume::Settlement,
     error::{Code, Error, Result},
@@ -120,6 +120,10 @@ pub(super) enum Call {
         origin: MessageId,
         id: MessageId,
     },
+    Search(Query),
+    Scanned {
+        broker: String,
+    },
 }
 
 impl Call {
@@ -129,6 +133,7 @@ impl Call {
             Self::Publish { timeout, .. } => return *timeout + Duration::from_secs(2),
             // It may have to announce a pending group before it answers.
             Self::PublishGroups { timeout, .. } => return *timeout + Duration::from_secs(6),
+            Self::Search(query) => return query.timeout + Duration::from_secs(2),
             Self::Holds { .. }
             | Self::Leased { .. }
             | Self::Emptied { .. }
@@ -138,7 +143,7 @@ impl Call {
                 2
             }
             Self::Find { .. } | Self::Retry { .. } | Self::Cancel { .. } | Self::List { .. } => 10,
-            Self::HoldsScoped { .. } | Self::Moves { .. } => 2,
+            Self::HoldsScoped { .. } | Self::Moves { .. } | Self::Scanned { .. } => 2,
             Self::Settle { .. } | Self::Pull { .. } => 30,
             Self::RetryAll { .. } | Self::CancelAll { .. } => 600,
         })

@@ -123,6 +123,9 @@ impl Reader {
         let folder = Folder::existing(&settings.dir)?;
         let (mut disk, mut inspection) =
             (SalvageReader::open(folder.database(), settings.stall_after)?, Inspection::default());
+        if folder.version > 1 {
+            disk.replay_packs().into_iter().for_each(|fault| inspection.fault(fault));
+        }
         let totals =
             read_totals(&mut disk).inspect_err(|error| inspection.fault(format!("the totals cannot be read: {error}")));
         if let Ok(totals) = &totals

@@ -18,6 +18,8 @@ use crate::{
     journal::{
         database::{Trees, fill},
         disk::{Blob, Slice, Source, Tree, damaged},
+        packs::{self, Unapplied},
+        store::read_totals,
     },
     message::MessageId,
 };
@@ -37,6 +39,7 @@ pub struct SalvageReader {
     trees: Option<Trees>,
     /// The handle that is moved to each call's thread. A call that hangs never returns it.
     lent: Option<Trees>,
+    unapplied: Unapplied,
     pool: ThreadPool,
     read_bytes: usize,
     hung: usize,
@@ -51,14 +54,49 @@ fn show(key: u128) -> MessageId {
 impl SalvageReader {
     pub fn open(path: PathBuf, open_limit: Duration) -> io::Result<Self> {
         let pool = ThreadPoolBuilder::new().num_threads(THREADS).build().map_err(io::Error::other)?;
-        let mut salvage = Self { path, open_limit, trees: None, lent: None, pool, read_bytes: 0, hung: 0 };
+        let mut salvage = Self {
+            path,
+            open_limit,
+            trees: None,
+            lent: None,
+            unapplied: Unapplied::default(),
+            pool,
+            read_bytes: 0,
+            hung: 0,
+        };
         salvage.call(|_| Ok(()))?;
         Ok(salvage)
+    }
+
+    /// Makes reads see the writes that are only in packs. Returns a description of each pack that cannot be read.
+    pub fn replay_packs(&mut self) -> Vec<String> {
+        // Without it, nothing tells an outdated pack from a current one.
+        let Ok(checkpoint) = read_totals(self).map(|totals| totals.map_or(0, |totals| totals.flushes)) else {
+            return vec!["the latest writes are left out, because the totals cannot be read".into()];
+        };
+        let (mut packs, mut errors) = (Vec::new(), Vec::new());
+        for slot in 0..packs::SLOTS {
+            match self.call(move |trees| trees.pack(slot)) {
+                Ok(pack) => packs.extend(pack),
+                Err(error) => errors.push(error),
+            }
+        }
+        let (unapplied, result) = Unapplied::replay(checkpoint, &packs);
+        self.unapplied = unapplied;
+        errors
+            .into_iter()
+            .chain(result.err())
+            .map(|error| format!("some of the latest writes cannot be read: {error}"))
+            .collect()
     }
 
     /// Visits every entry that can be read, in no set order. Returns a description of each stretch that cannot.
     pub fn each(&mut self, tree: Tree, visit: Visit) -> io::Result<Vec<String>> {
         let (mut ranges, mut gaps) = (vec![(0, u128::MAX)], Vec::new());
+        let is_record = |key: &Blob| MessageId::from_bytes(key).is_some();
+        let packed = self.unapplied.of(tree).filter(|(key, _)| is_record(key));
+        let mut packed: Vec<_> = packed.filter_map(|(key, value)| Some((key.clone(), value.clone()?))).collect();
+        packed.sort();
         while let Some((first, last)) = ranges.pop() {
             let Some((first, _)) = self.sweep(tree, (first, last), false, visit)? else { continue };
             let Some((last, error)) = self.sweep(tree, (first, last), true, visit)? else { continue };
@@ -72,6 +110,7 @@ impl SalvageReader {
                 )),
             }
         }
+        packed.iter().try_for_each(|(key, value)| visit(self, key, value))?;
         Ok(gaps)
     }
 
@@ -86,7 +125,9 @@ impl SalvageReader {
         while first <= last {
             let (slice, result) = self.slice(tree, first, last, backwards);
             for (key, value) in &slice.entries {
-                visit(self, key, value)?;
+                if self.unapplied.get(tree, key).is_none() {
+                    visit(self, key, value)?;
+                }
                 let key = u128::from_be_bytes(key.first_chunk().copied().unwrap_or_default());
                 (first, last) = if backwards { (first, key.saturating_sub(1)) } else { (key.saturating_add(1), last) };
             }
@@ -148,7 +189,7 @@ impl SalvageReader {
             None => {
                 let open = || {
                     let path = self.path.clone();
-                    self.within(self.open_limit, move || Trees::open_for_reading(&path))
+                    self.within(self.open_limit, move || Trees::open_without_compaction(&path))
                 };
                 let pauses = ConstantBuilder::new().with_delay(Duration::from_millis(100)).with_max_times(20);
                 let opened = open.retry(pauses).sleep(std::thread::sleep).when(|it| it.kind() == ErrorKind::WouldBlock);
@@ -182,6 +223,9 @@ impl SalvageReader {
 
 impl Source for SalvageReader {
     fn get(&mut self, tree: Tree, key: &[u8]) -> io::Result<Option<Blob>> {
+        if let Some(value) = self.unapplied.get(tree, key) {
+            return Ok(value);
+        }
         let key = key.to_vec();
         self.call(move |trees| trees.tree(tree).get(key))
     }

@@ -5,7 +5,7 @@ use std::io;
 use super::Writer;
 use crate::{
     journal::{
-        Change, FoundMessage, MessageSummary, Page, PendingIndex, Read, State, Status, Usage,
+        Change, FoundMessage, MessageSummary, Page, PendingIndex, Read, Scope, State, Status, Usage,
         disk::{Disk, Tree},
         status::Time,
         store::read_content,
@@ -36,7 +36,7 @@ impl<D: Disk> Writer<D> {
             Read::HasKeys(keys, done) => {
                 done(keys.into_iter().map(|key| self.store.id_by_key(key).is_some()).collect())
             }
-            Read::List(state, first, done) => done(self.list(state, first)?),
+            Read::List { scope, first, is_wanted, done } => done(self.list(scope, first, &is_wanted)?),
             Read::Deadlines { broker, since, until, done } => {
                 let mut timers = self.store.timers(&broker, (Time::default(), MessageId::MIN))?;
                 timers.retain(|(at, _)| *at <= until.min(now));
@@ -71,21 +71,31 @@ impl<D: Disk> Writer<D> {
         Ok(FoundMessage { message, status })
     }
 
-    fn list(&mut self, state: State, first: MessageId) -> io::Result<Page<FoundMessage>> {
+    fn list(
+        &mut self,
+        scope: Scope,
+        first: MessageId,
+        is_wanted: &dyn Fn(&Status) -> bool,
+    ) -> io::Result<Page<FoundMessage>> {
         /// Headers can be large, and a page is in memory all at once.
         const PAGE_BYTES: usize = 8 << 20;
-        let trees: &[Tree] = match state {
-            State::Pending => &[Tree::Untried, Tree::Retrying],
-            State::Parked => &[Tree::Parked],
-            State::Scheduled => &[Tree::Scheduled],
-            State::Cancelled => &[Tree::Cancelled],
-            State::Leased => &[Tree::Leases],
-            _ => &[Tree::Overdue],
+        use Tree::*;
+        let trees: &[Tree] = match scope {
+            Scope::In(State::Pending) => &[Untried, Retrying],
+            Scope::In(State::Parked) => &[Parked],
+            Scope::In(State::Overdue) => &[Overdue],
+            Scope::In(State::Scheduled) => &[Scheduled],
+            Scope::In(State::Confirmed) => &[Tracked, Finished],
+            Scope::In(State::Leased) | Scope::Leases => &[Leases],
+            Scope::In(_) | Scope::Finished => &[Cancelled, Finished],
+            Scope::Held => &[Untried, Retrying, Parked, Tracked, Overdue],
+            Scope::Messages => &[Untried, Retrying, Parked, Tracked, Overdue, Scheduled, Cancelled, Finished],
+            Scope::Cancellations => &[Cancelled],
         };
         let (mut statuses, mut next) = (Vec::new(), None);
         for tree in trees {
             let (more, rest) = self.store.list(*tree, first..=MessageId::MAX)?;
-            statuses.extend(more);
+            statuses.extend(more.into_iter().filter(is_wanted));
             next = next.into_iter().chain(rest).min();
         }
         statuses.sort_by_key(|status| status.id);

@@ -100,3 +100,25 @@ async fn scheduled_messages_are_listed_and_cancelled_by_filter() {
     assert!(listed.contains("DUE") && listed.contains("order-18") && !listed.contains("order-17"), "{listed}");
     assert_eq!(words(&cli(&gateway, &format!("queues {queue}")).ok().await).last(), Some(&"1"));
 }
+
+#[tokio::test]
+async fn an_order_number_and_a_word_from_the_error_lead_to_the_command_that_redrives_it() {
+    let (gateway, queue) = with_queue("").await;
+    for (order, reason) in [(4711, "card declined"), (4712, "card declined"), (4711, "timeout")] {
+        let key = format!("{queue}-{order}-{}", reason.len());
+        let path = format!("/v1/queues/{queue}/messages");
+        gateway.post(&path, &[("Idempotency-Key", &key)], format!("order {order}")).await.expect(201);
+        let receipts = [gateway.pull_one(&queue, "5m").await["receipt"].clone()];
+        gateway.on(&queue, "reject", json!({"receipts": receipts, "reason": reason})).await.expect(200);
+    }
+    let reasons = cli(&gateway, &format!("dead reasons {queue}")).ok().await;
+    assert_eq!(reasons.split_whitespace().collect::<Vec<_>>().join(" "), "COUNT REASON 2 card declined 1 timeout");
+    let listed = cli(&gateway, &format!("messages list --key {queue}-4712-13")).ok().await;
+    assert!(listed.contains("confirmed"), "{listed}");
+
+    let found = cli(&gateway, &format!("find 4712 Declined --queue {queue}")).ok().await;
+    let commands: Vec<_> = found.lines().filter_map(|line| line.strip_prefix("consign ")).collect();
+    assert!(commands.len() == 1 && found.contains("unsearchable"), "{found}");
+    assert_eq!(cli(&gateway, commands[0]).ok().await, "1 dead letter redriven\n");
+    assert_eq!(gateway.pull_one(&queue, "5m").await["body"], "order 4712");
+}

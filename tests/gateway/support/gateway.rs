@@ -27,6 +27,8 @@ pub struct Setup {
     dir: Arc<TempDir>,
     toml: String,
     variables: Vec<(String, String)>,
+    /// The binary, after any command that wraps it.
+    program: Vec<String>,
 }
 
 pub struct Gateway {
@@ -84,7 +86,8 @@ impl Setup {
     }
 
     pub fn on(urls: &str) -> Self {
-        let setup = Self { dir: Arc::new(TempDir::new().unwrap()), toml: String::new(), variables: Vec::new() };
+        let (dir, program) = (Arc::new(TempDir::new().unwrap()), vec![env!("CARGO_BIN_EXE_consign").into()]);
+        let setup = Self { dir, toml: String::new(), variables: Vec::new(), program };
         let journal = setup.journal();
         let setup = setup.set("listen", "127.0.0.1:0").set("log.format", "json").set("log.level", "debug");
         setup.set("brokers.default.urls", urls).journal_in(&journal)
@@ -139,10 +142,16 @@ impl Setup {
         self.command_for(&["serve"])
     }
 
+    #[allow(dead_code, reason = "the benchmark uses it")]
+    pub fn program(self, words: &[&str]) -> Self {
+        Self { program: words.iter().copied().map(String::from).collect(), ..self }
+    }
+
     fn command_for(&self, arguments: &[&str]) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_consign"));
+        let mut command = Command::new(&self.program[0]);
         fs::write(self.file("consign.toml"), &self.toml).unwrap();
         command
+            .args(&self.program[1..])
             .args(arguments)
             .args(["--config", "consign.toml"])
             .envs(self.variables.clone())

@@ -64,9 +64,16 @@ pub async fn with_queue(settings: &str) -> (Gateway, String) {
 }
 
 /// As [`with_queue`], with leases that are never persisted.
-pub async fn with_unpersisted_leases() -> (Gateway, String) {
+pub async fn with_unpersisted_leases(settings: &str) -> (Gateway, String) {
     let queue = unique("queue");
-    (Setup::new().without_persisted_leases().toml(&format!("[[queues]]\nname = '{queue}'")).start().await, queue)
+    (
+        Setup::new()
+            .without_persisted_leases()
+            .toml(&format!("[[queues]]\nname = '{queue}'\n{settings}"))
+            .start()
+            .await,
+        queue,
+    )
 }
 
 /// A gateway on a vhost of its own. Any gateway moves its vhost's waiting messages, so tests of waits need that.

@@ -18,6 +18,8 @@ use tokio::{
     time::{sleep, timeout},
 };
 
+use super::watchdog::{Watchdog, Watched};
+
 /// Each is passed as `CONSIGN_` and its name in capitals.
 const FIELDS: [&str; 16] = [
     "id",
@@ -45,6 +47,7 @@ const CHECK_EVERY: Duration = Duration::from_millis(20);
 pub struct Child {
     process: tokio::process::Child,
     group: Pid,
+    _watched: Watched,
 }
 
 impl Child {
@@ -54,6 +57,7 @@ impl Child {
         variables: &[(&str, OsString)],
         message: &Value,
         body: &[u8],
+        watchdog: &Watchdog,
     ) -> io::Result<Self> {
         // The body is passed in a file. With a pipe, a command that outlived this process could read a truncated body.
         let mut input = File::from(memfd_create("message", MemfdFlags::CLOEXEC)?);
@@ -70,7 +74,7 @@ impl Child {
         }
         let process = command.spawn()?;
         let group = process.id().and_then(|id| Pid::from_raw(id.try_into().ok()?)).expect("it has not been waited for");
-        Ok(Self { process, group })
+        Ok(Self { process, group, _watched: watchdog.watch(group) })
     }
 
     pub async fn wait(&mut self) -> io::Result<ExitStatus> {

@@ -60,7 +60,8 @@ impl Worker {
     async fn execute(&self, message: &Value, lease: &mut Lease<'_>) -> End {
         let options = &self.options;
         let (program, arguments) = options.command.split_first().expect("a command is required");
-        let start = |body: Vec<u8>| Ok(Child::start(program, arguments, &self.variables, message, &body)?);
+        let start =
+            |body: Vec<u8>| Ok(Child::start(program, arguments, &self.variables, message, &body, &self.watchdog)?);
         let mut child = match body_of(message).and_then(start) {
             Ok(child) => child,
             Err(failure) => return End::CannotStart(failure.to_string()),

@@ -3,6 +3,7 @@
 mod child;
 mod job;
 mod lease;
+pub mod watchdog;
 
 use std::{ffi::OsString, sync::Arc, time::Duration};
 
@@ -99,6 +100,7 @@ struct Worker {
     stopping: CancellationToken,
     /// Once cancelled, the running commands are stopped.
     aborting: CancellationToken,
+    watchdog: watchdog::Watchdog,
 }
 
 pub async fn run(WorkArgs { options, connection }: WorkArgs) -> Result<(), Failure> {
@@ -108,8 +110,14 @@ pub async fn run(WorkArgs { options, connection }: WorkArgs) -> Result<(), Failu
     let mut variables = connection.variables();
     variables.push(("CONSIGN_QUEUE", options.queue.clone().into()));
     let (remote, mut interrupts) = (connection.open()?, Interrupts::catch()?);
-    let worker =
-        Arc::new(Worker { remote, options, variables, stopping: Default::default(), aborting: Default::default() });
+    let worker = Arc::new(Worker {
+        remote,
+        options,
+        variables,
+        stopping: Default::default(),
+        aborting: Default::default(),
+        watchdog: watchdog::Watchdog::start()?,
+    });
     let (stopping, aborting) = (worker.stopping.clone(), worker.aborting.clone());
     tokio::spawn(async move {
         interrupts.next().await;

@@ -1,0 +1,76 @@
+//! Dead letters, and what a search found, in their protobuf forms.
+
+use tonic::Status;
+
+use super::{consume::received, messages::message_status, status};
+use crate::{
+    consume::{DeadLetter, Page, Position, Removal},
+    gateway::{Findings, RequestContext},
+    proto::{self, v1},
+};
+
+fn letter_message(DeadLetter { message, death, position }: DeadLetter) -> v1::DeadLetter {
+    let death = v1::Death {
+        at: death.time().map(proto::timestamp),
+        reason: death.reason,
+        cause: death.cause,
+        attempts: death.attempts,
+        queue: death.queue.as_deref().unwrap_or_default().into(),
+    };
+    v1::DeadLetter { message: Some(received(message)), death: Some(death), position: position.to_string() }
+}
+
+pub fn page_message(page: Page) -> v1::ListDeadLettersResponse {
+    let text = |position: Option<Position>| position.map(|it| it.to_string()).unwrap_or_default();
+    let reasons = page.reasons.into_iter().map(|(reason, count)| v1::ReasonCount { reason, count: count as u64 });
+    v1::ListDeadLettersResponse {
+        messages: page.letters.into_iter().map(letter_message).collect(),
+        next: text(page.next),
+        previous: text(page.previous),
+        truncated: page.truncated,
+        total: page.total as u64,
+        offset: page.offset as u64,
+        reasons: reasons.collect(),
+    }
+}
+
+/// The count, and whether it was truncated.
+pub fn removed(Removal { count, failed, may_repeat, truncated, error }: &Removal) -> Result<(u64, bool), Status> {
+    let Some(error) = error else { return Ok((*count as u64, *truncated)) };
+    let more = [("count", count.to_string()), ("failed", failed.to_string()), ("may_repeat", may_repeat.to_string())];
+    Err(status::with_metadata(error, more.map(|(name, value)| (name.into(), value))))
+}
+
+pub fn findings_message(context: &RequestContext, findings: Findings) -> v1::FindMessagesResponse {
+    let complete = findings.is_complete();
+    let dead_letters = findings.dead_letters.into_iter().map(|found| v1::FoundDeadLetter {
+        broker: found.broker.to_string(),
+        queue: String::from(&*found.queue),
+        matched_by: found.matched_by().into(),
+        letter: Some(letter_message(found.letter)),
+    });
+    let leases = findings.leases.into_iter().map(|lease| v1::FoundLease {
+        broker: lease.broker,
+        queue: lease.queue,
+        replica: lease.replica.unwrap_or_default(),
+        expires_at: Some(proto::timestamp(lease.expires_at)),
+        id: lease.id.unwrap_or_default(),
+        message_id: lease.message_id.unwrap_or_default(),
+        correlation_id: lease.correlation_id.unwrap_or_default(),
+        idempotency_key: lease.idempotency_key.unwrap_or_default(),
+    });
+    let places = findings.places.into_iter().map(|it| v1::SearchedPlace {
+        place: it.place,
+        subject: it.subject,
+        outcome: it.outcome,
+        detail: it.detail,
+    });
+    v1::FindMessagesResponse {
+        dead_letters: dead_letters.collect(),
+        leases: leases.collect(),
+        journal: findings.journal.into_iter().map(|found| message_status(context, found)).collect(),
+        places: places.collect(),
+        complete,
+        truncated: findings.truncated,
+    }
+}

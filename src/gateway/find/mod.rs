@@ -1,0 +1,155 @@
+//! One search for a message, in every place that the gateway can look into.
+
+mod dead;
+mod replica;
+
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+pub use self::dead::FoundLetter;
+pub use self::replica::FoundLease;
+use self::replica::ReplicaFindings;
+use super::{Paging, RequestContext, queues::inspectable_queue, relay::Call};
+use crate::{
+    config::Right,
+    consume::Words,
+    error::{Error, Result},
+    journal::FoundMessage,
+    message::{QueueName, duration::show},
+};
+
+pub const MAX_JOURNAL_SEARCHES: usize = 2;
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
+const MAX_TIMEOUT: Duration = Duration::from_secs(300);
+
+/// A search as either protocol received it.
+pub struct FindRequest {
+    pub text: String,
+    /// Empty for every broker.
+    pub broker: String,
+    pub queue: Option<String>,
+    pub max: Option<u32>,
+    pub max_bytes: usize,
+    pub timeout: Option<Duration>,
+}
+
+/// A checked search. Replicas send this to each other.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Query {
+    text: String,
+    broker: Option<String>,
+    queue: Option<QueueName>,
+    max: usize,
+    pub timeout: Duration,
+}
+
+#[derive(Default)]
+pub struct Findings {
+    pub journal: Vec<FoundMessage>,
+    pub leases: Vec<FoundLease>,
+    pub dead_letters: Vec<FoundLetter>,
+    pub places: Vec<Place>,
+    /// More matched than are returned.
+    pub truncated: bool,
+}
+
+/// A place in which a message can be, and whether the search looked there.
+#[derive(Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "SearchedPlace")]
+pub struct Place {
+    /// `journal`, `scheduled`, `leases`, `dead-letters` or `queues`.
+    pub place: String,
+    /// The replica, broker or queue that this is about, for people. It is empty if there is only one.
+    pub subject: String,
+    /// `searched`, `partly-searched`, `not-searched`, or `unsearchable` for a place that no search can look into.
+    pub outcome: String,
+    /// What was left out and why, for people.
+    pub detail: String,
+}
+
+impl Place {
+    fn new(place: &str, subject: &str, outcome: &str, detail: impl Into<String>) -> Self {
+        Self { place: place.into(), subject: subject.into(), outcome: outcome.into(), detail: detail.into() }
+    }
+
+    fn searched(place: &str, subject: &str, detail: impl Into<String>) -> Self {
+        Self::new(place, subject, "searched", detail)
+    }
+
+    fn out_of_time(place: &str, subject: &str, query: &Query) -> Self {
+        let detail = format!("the search ended after {}; give a longer timeout, or a queue", show(query.timeout));
+        Self::new(place, subject, "partly-searched", detail)
+    }
+
+    fn failed(place: &str, subject: &str, error: &Error) -> Self {
+        Self::new(place, subject, "not-searched", &error.detail)
+    }
+}
+
+impl Query {
+    /// Whether a message has the text as the gateway's id, or as one of its publisher's ids.
+    fn names<'a>(&self, id: Option<&str>, mut others: impl Iterator<Item = &'a str>) -> bool {
+        id.is_some_and(|id| id.eq_ignore_ascii_case(&self.text)) || others.any(|other| other.trim() == self.text)
+    }
+}
+
+impl Findings {
+    /// Whether it looked through all that can be looked through.
+    pub fn is_complete(&self) -> bool {
+        self.places.iter().all(|place| matches!(&*place.outcome, "searched" | "unsearchable"))
+    }
+
+    fn add(&mut self, ReplicaFindings { journal, leases, places }: ReplicaFindings) {
+        self.journal.extend(journal.into_iter().map(FoundMessage::from));
+        self.leases.extend(leases);
+        self.places.extend(places);
+    }
+}
+
+impl RequestContext {
+    pub async fn find_messages(&self, request: FindRequest) -> Result<Findings> {
+        let access = self.authorize_any(&[Right::Inspect, Right::Publish])?;
+        let FindRequest { text, broker, queue, max, max_bytes, timeout } = request;
+        let words = Words::new(&text).map_err(|error| error.at("q"))?;
+        let timeout = timeout.unwrap_or(DEFAULT_TIMEOUT);
+        if timeout > MAX_TIMEOUT || timeout.is_zero() {
+            return Err(Error::invalid(format!("timeout: give more than 0, and at most {}", show(MAX_TIMEOUT))));
+        }
+        let query = Query {
+            text: text.trim().into(),
+            broker: self.named_broker(&broker)?,
+            queue: queue.as_deref().map(inspectable_queue).transpose()?,
+            max: self.page_size(&Paging { max, max_bytes, cursor: "" })?,
+            timeout,
+        };
+        let (others, call) = (self.others().await, Call::Search(query.clone()));
+        let (here, elsewhere, mut findings) = tokio::join!(
+            self.find_here(&query),
+            join_all(others.iter().map(|peer| self.call_idempotent::<ReplicaFindings>(peer, &call))),
+            self.find_dead_letters(access, &query, &words, max_bytes),
+        );
+        let dead_places = std::mem::take(&mut findings.places);
+        findings.add(here?);
+        for (peer, answer) in others.iter().zip(elsewhere) {
+            match answer {
+                Ok(found) => findings.add(found),
+                Err(error) => {
+                    let places = replica::PLACES.map(|place| Place::failed(place, &peer.to_string(), &error));
+                    findings.places.extend(places);
+                }
+            }
+        }
+        findings.places.extend(dead_places);
+        let detail = "RabbitMQ cannot search the messages that are ready in a queue, wait for a retry, or are held by \
+                      an AMQP consumer";
+        findings.places.push(Place::new("queues", "", "unsearchable", detail));
+        findings.journal.sort_by_key(|found| std::cmp::Reverse(found.status.id));
+        findings.truncated |= findings.journal.len() > query.max || findings.leases.len() > query.max;
+        findings.journal.truncate(query.max);
+        findings.leases.truncate(query.max);
+        Ok(findings)
+    }
+}

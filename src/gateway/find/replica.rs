@@ -1,0 +1,159 @@
+//! The part of a search that each replica does itself: its journal and its leases.
+
+use std::collections::{BTreeMap, HashSet};
+
+use jiff::Timestamp;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_with::skip_serializing_none;
+use tokio::time::{Instant, timeout_at};
+
+use super::{Place, Query};
+use crate::{
+    access::Target,
+    config::Right,
+    error::Result,
+    gateway::{RequestContext, context::PartialAccess},
+    journal::{FoundMessage, Scope, State, Status},
+    message::{MessageId, passes, time::Rfc3339Time},
+    peer::FoundFrame,
+};
+
+pub const PLACES: [&str; 3] = ["journal", "scheduled", "leases"];
+
+/// Part of the format between replicas.
+#[derive(Serialize, Deserialize)]
+pub struct ReplicaFindings {
+    pub journal: Vec<FoundFrame>,
+    pub leases: Vec<FoundLease>,
+    pub places: Vec<Place>,
+}
+
+/// A message that a consumer has pulled, and has not settled yet.
+#[skip_serializing_none]
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct FoundLease {
+    /// The broker's name in the config.
+    pub broker: String,
+    /// The queue that it was pulled from.
+    pub queue: String,
+    /// The replica that holds the lease, if there are several.
+    pub replica: Option<String>,
+    /// When the lease ends, unless it is extended.
+    #[schemars(with = "Rfc3339Time")]
+    pub expires_at: Timestamp,
+    /// The gateway's id.
+    pub id: Option<String>,
+    /// The AMQP message id.
+    pub message_id: Option<String>,
+    /// The AMQP correlation id.
+    pub correlation_id: Option<String>,
+    /// The key that it was published with.
+    pub idempotency_key: Option<String>,
+}
+
+impl Query {
+    fn matches(&self, Status { id, metadata, progress }: &Status) -> bool {
+        let is_named = match &progress.lease {
+            Some(lease) => lease.ended_by.is_none() && self.names(lease.message_id.as_deref(), metadata.ids()),
+            None => self.names(Some(&id.to_string()), metadata.ids()),
+        };
+        // A message to an exchange may be in any queue.
+        let is_in_queue = self.queue.as_deref().zip(metadata.queue.as_deref()).is_none_or(|(one, other)| one == other);
+        is_named && is_in_queue && passes(&self.broker, Some(&metadata.broker))
+    }
+}
+
+impl RequestContext {
+    pub(in crate::gateway) async fn find_here(&self, query: &Query) -> Result<ReplicaFindings> {
+        let (access, deadline) = (self.require_any(&[Right::Inspect, Right::Publish])?, Instant::now() + query.timeout);
+        let _turn = timeout_at(deadline, access.searches().acquire()).await;
+        let replica = access.node();
+        let subject = replica.as_ref().map(|node| format!("replica {node:?}")).unwrap_or_default();
+        // A lease moves from the engine to the journal, and a message through these scopes, so none slips past.
+        let (mut leases, receipts) = self.unpersisted_leases(access, query).await;
+        let (mut records, mut is_whole) = (BTreeMap::new(), Vec::new());
+        for scope in [Scope::Leases, Scope::Held, Scope::In(State::Scheduled), Scope::Finished] {
+            is_whole.push(self.search_journal(access, scope, query, deadline, &mut records).await?);
+        }
+        let mut journal = Vec::new();
+        for found in records.into_values().rev() {
+            let Status { metadata, progress, .. } = &found.status;
+            match &progress.lease {
+                Some(lease) if receipts.contains(&lease.receipt) => {}
+                Some(lease) => leases.push(FoundLease {
+                    broker: metadata.broker.clone(),
+                    queue: metadata.queue.clone().unwrap_or_default(),
+                    replica: replica.clone(),
+                    expires_at: lease.ends_at.get(),
+                    id: lease.message_id.clone(),
+                    message_id: metadata.message_id.clone(),
+                    correlation_id: metadata.correlation_id.clone(),
+                    idempotency_key: metadata.idempotency_key.clone(),
+                }),
+                None => journal.push(found.into()),
+            }
+        }
+        let kept = "it has a record of a confirmed message, for journal.retention, only if that had a key, was tracked, \
+                    was delayed or was ever pending";
+        let outcomes = [(is_whole[1] && is_whole[3], kept), (is_whole[2], ""), (is_whole[0], "")];
+        let places = PLACES.into_iter().zip(outcomes).map(|(place, (is_whole, detail))| match is_whole {
+            true => Place::searched(place, &subject, detail),
+            false => Place::out_of_time(place, &subject, query),
+        });
+        Ok(ReplicaFindings { journal, leases, places: places.collect() })
+    }
+
+    /// Adds the newest matches to `found`, up to one more than the query's `max`. Returns whether it got to the end.
+    async fn search_journal(
+        &self,
+        access: PartialAccess<'_>,
+        scope: Scope,
+        query: &Query,
+        deadline: Instant,
+        found: &mut BTreeMap<MessageId, FoundMessage>,
+    ) -> Result<bool> {
+        let (mut next, mut matches) = (Some(MessageId::MIN), BTreeMap::new());
+        while let Some(first) = next.filter(|_| Instant::now() < deadline) {
+            let wanted = query.clone();
+            let page = access.journal().search(scope, first, move |status| wanted.matches(status)).await?;
+            let visible = page.items.into_iter().filter(|it| self.may_access(Right::Inspect, &it.status.metadata));
+            // Without their headers, any number of them fits in an answer.
+            matches.extend(visible.map(|it| (it.status.id, FoundMessage { message: None, ..it })));
+            while matches.len() > query.max + 1 {
+                matches.pop_first();
+            }
+            next = page.next;
+        }
+        found.extend(matches);
+        Ok(next.is_none())
+    }
+
+    /// Returns their receipts too, because the journal has a lease a moment before the engine lets go of it.
+    async fn unpersisted_leases(&self, access: PartialAccess<'_>, query: &Query) -> (Vec<FoundLease>, HashSet<String>) {
+        let (mut found, mut receipts) = (Vec::new(), HashSet::new());
+        for backend in access.backends().filter(|it| passes(&query.broker, Some(it.broker.name()))) {
+            let mut queues = backend.consumers.active();
+            queues.retain(|queue| query.queue.as_ref().is_none_or(|wanted| wanted == queue));
+            for queue in queues.iter().filter(|queue| self.may(Right::Inspect, backend, Target::Queue(queue))) {
+                let leases = backend.consumers.unpersisted_leases(queue).await.into_iter();
+                let leases = leases.map(|lease| (lease.delivery.received(), lease));
+                let leases = leases.filter(|(message, _)| query.names(message.id.as_deref(), message.properties.ids()));
+                for (message, lease) in leases.take((query.max + 1).saturating_sub(found.len())) {
+                    receipts.insert(lease.receipt.to_string());
+                    found.push(FoundLease {
+                        broker: backend.broker.name().to_string(),
+                        queue: String::from(&**queue),
+                        replica: access.node(),
+                        expires_at: lease.ends_at,
+                        id: message.id,
+                        message_id: message.properties.message_id.as_deref().map(String::from),
+                        correlation_id: message.properties.correlation_id.as_deref().map(String::from),
+                        idempotency_key: message.properties.idempotency_key,
+                    });
+                }
+            }
+        }
+        (found, receipts)
+    }
+}

@@ -1,0 +1,145 @@
+//! An operator can find any message, and is told what is not known.
+
+use crate::support::*;
+
+const QUEUE: &str = "[[queues]]\nname = 'jobs'";
+
+async fn find(gateway: &Http, text: &str) -> Value {
+    gateway.get(&format!("/v1/find?q={text}")).await.expect(200)
+}
+
+/// How many it found among the dead letters, the leases and the journal's records.
+fn counts(found: &Value) -> [usize; 3] {
+    ["dead_letters", "leases", "journal"].map(|kind| found[kind].as_array().unwrap().len())
+}
+
+fn places(found: &Value, outcome: &str) -> Vec<String> {
+    let places = found["places"].as_array().unwrap().iter().filter(|place| place["outcome"] == outcome);
+    places.map(|place| text(&place["place"]).into()).collect()
+}
+
+#[tokio::test]
+async fn each_of_a_messages_ids_finds_it_as_it_is_leased_and_dies() {
+    let (gateway, _amqp) = isolated(QUEUE).await;
+    let path = "/v1/queues/jobs/messages?message_id=M-1&correlation_id=C-1";
+    let id = gateway.post(path, &[("Idempotency-Key", "K-1")], "body").await.expect(201)["id"].clone();
+    let names = [&text(&id).to_uppercase(), "M-1", "+C-1%0D%0A", "K-1"];
+    let finds_all = async |expected: [usize; 3]| {
+        for name in names {
+            let found = find(&gateway, name).await;
+            assert_eq!((counts(&found), &found["complete"]), (expected, &json!(true)), "{name}: {found}");
+            assert_eq!(places(&found, "unsearchable"), ["queues"]);
+        }
+    };
+    finds_all([0, 0, 1]).await;
+    let leased = gateway.pull_one("jobs", "5m").await;
+    finds_all([0, 1, 1]).await;
+    eventually("its lease is persisted", async || gateway.metric("persisted_leases").await == Some(1.0)).await;
+    finds_all([0, 1, 1]).await;
+    assert_eq!(find(&gateway, "K-1").await["leases"][0]["id"], id);
+    gateway.settle("jobs", "reject", &[leased]).await.expect(200);
+    finds_all([1, 0, 1]).await;
+    assert_eq!(counts(&find(&gateway, "M-2").await), [0, 0, 0]);
+
+    let request = pb::FindMessagesRequest { q: "C-1".into(), ..Default::default() };
+    let found = gateway.admin().await.find_messages(request).await.unwrap().into_inner();
+    assert_eq!((&*found.dead_letters[0].matched_by, &*found.journal[0].state), ("id", "confirmed"));
+    gateway.get("/v1/find?q=+").await.problem(400, "invalid-request", "q");
+    gateway.get("/v1/messages/M-1").await.problem(400, "invalid-request", "/v1/find");
+}
+
+#[tokio::test]
+async fn a_search_covers_every_replica_and_names_one_that_is_away() {
+    let [a, mut b, _c] = replicas(Setup::isolated().await.toml(QUEUE)).await;
+    sees(&a, "b", "up").await;
+    b.post("/v1/queues/jobs/messages?correlation_id=order-17&delay=1h", &[], "later").await.expect(201);
+    b.post("/v1/queues/jobs/messages?correlation_id=order-17", &[], "now").await.expect(201);
+    b.pull_one("jobs", "5m").await;
+    let found = find(&a, "order-17").await;
+    assert_eq!(json!([found["journal"][0]["state"], found["leases"][0]["replica"]]), json!(["scheduled", "b"]));
+    b.kill();
+    let found = find(&a, "order-17").await;
+    assert_eq!(
+        (places(&found, "not-searched").concat(), &found["complete"]),
+        ("journalscheduledleases".into(), &json!(false))
+    );
+}
+
+#[tokio::test]
+async fn a_token_finds_only_what_it_may_inspect_and_is_told_its_rights() {
+    let tokens = "[[tokens]]\nname = 'admin'\nsecrets = ['admin']\nadmin = true\n\
+                  [[tokens]]\nname = 'team'\nsecrets = ['team']\ngrants = [{ queue = 'ours', allow = ['inspect'] }]";
+    let sharing = |name: &str| format!("[[queues]]\nname = '{name}'\ndead_letter_queue = 'failed'\n");
+    let (gateway, _amqp) = isolated(&[&sharing("ours"), &sharing("theirs"), tokens].concat()).await;
+    let (admin, team) = (gateway.holding("admin"), gateway.holding("team"));
+    for queue in ["ours", "theirs"] {
+        for options in ["delay=1h", "", ""] {
+            admin.post(&format!("/v1/queues/{queue}/messages?message_id=m&{options}"), &[], queue).await.expect(201);
+        }
+        admin.settle(queue, "reject", &[admin.pull_one(queue, "5m").await]).await.expect(200);
+        admin.pull_one(queue, "5m").await;
+    }
+    assert_eq!(counts(&find(&admin, "m").await), [2, 2, 2]);
+    let found = find(&team, "m").await;
+    assert!(counts(&found) == [1, 1, 1] && !found.to_string().contains("theirs"), "{found}");
+    let access = team.get("/v1/access?queue=ours").await.expect(200);
+    assert_eq!(
+        access,
+        json!({"name": "team", "admin": false, "monitor": false, "brokers": ["default"], "rights": ["inspect"]})
+    );
+    assert_eq!(team.get("/v1/access?queue=theirs").await.expect(200)["rights"], json!([]));
+}
+
+#[tokio::test]
+async fn a_list_with_no_state_has_every_state_and_a_redriven_message_is_not_dead() {
+    let (gateway, queue) = with_queue("track = '1h'").await;
+    let path = format!("/v1/queues/{queue}/messages");
+    let id = text(&gateway.post(&path, &[("Idempotency-Key", "k")], "x").await.expect(201)["id"]).to_owned();
+    gateway.post(&format!("{path}?delay=1h"), &[], "y").await.expect(201);
+    gateway.settle(&queue, "reject", &[gateway.pull_one(&queue, "5m").await]).await.expect(200);
+    assert_eq!(gateway.listed("").await.len(), 2);
+    for query in ["idempotency_key=k", "state=dead"] {
+        assert_eq!(gateway.listed(query).await, [&*id]);
+    }
+    gateway.on(&queue, "dead/redrive", json!({"all": true})).await.expect(200);
+    assert_eq!(gateway.message(&id).await["state"], "confirmed");
+    gateway.settle(&queue, "ack", &[gateway.pull_one(&queue, "5m").await]).await.expect(200);
+    assert_eq!(gateway.message(&id).await["state"], "consumed");
+}
+
+#[tokio::test]
+async fn during_an_outage_counts_are_unknown_and_a_retry_says_why_it_waits() {
+    let (proxy, gateway, queue) = offline_gateway(|setup| setup).await;
+    let series = format!("queue_ready_messages{{broker=\"default\",queue=\"{queue}\"}}");
+    proxy.open();
+    eventually("the queue is counted", async || gateway.metric(&series).await == Some(0.0)).await;
+    proxy.cut();
+    eventually("its count is unknown", async || gateway.metric(&series).await.is_none()).await;
+    let id = gateway.publish_async(&format!("/v1/queues/{queue}/messages"), "x").await;
+    eventually("a retry names the outage", async || {
+        let retried = gateway.json(&format!("/v1/messages/{id}/retry"), json!({})).await.expect(200);
+        retried["broker_problem"] == "the broker is unavailable"
+    })
+    .await;
+    let found = find(&gateway, &id).await;
+    assert_eq!((counts(&found), places(&found, "not-searched")), ([0, 0, 1], vec!["dead-letters".to_owned()]));
+    proxy.open();
+    assert_eq!(gateway.becomes(&id, "confirmed").await["broker_problem"], Value::Null);
+}
+
+#[tokio::test]
+async fn a_configured_queue_that_is_missing_raises_an_alert() {
+    let (gateway, _amqp) = isolated("[[queues]]\nname = 'external'\ndeclare = false").await;
+    assert!(gateway.alert("queue-missing").await.contains("external"));
+}
+
+#[tokio::test]
+async fn an_error_names_the_field_and_not_the_column_and_a_browser_is_led_to_the_console() {
+    let (gateway, queue) = with_queue("").await;
+    let answer =
+        gateway.json("/v1/publish", json!({"messages": [{"queue": queue, "body": "", "delay": "soon"}]})).await;
+    assert!(!text(&answer.problem(400, "invalid-request", "delay")["detail"]).contains("column"));
+    let root = async |accept| gateway.attempt("GET", "/", &[("Accept", accept)], Default::default()).await.unwrap();
+    root("*/*").await.problem(404, "route-not-found", "/");
+    root("text/html,*/*").await.expect(307);
+}
