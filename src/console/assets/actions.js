@@ -1,8 +1,10 @@
 // Asking before a change, making it, and saying how it went.
 
+/** @import {Message} from "./types.js" */
 import { asProblem, isInDoubt, request, segment } from "./api.js";
 import { el, fill } from "./dom.js";
 import { plural } from "./format.js";
+import { begin, results } from "./results.js";
 import { button, facts, failure, notice } from "./widgets.js";
 
 /**
@@ -13,13 +15,22 @@ import { button, facts, failure, notice } from "./widgets.js";
  * @property {string} noun
  * @property {string} effect What the operator should know first.
  * @property {boolean} [destructive]
+ * @property {boolean} [mayComeBack] If it fails midway, it may not have lasted for some of those that it counted.
  * @property {[string, string][]} [scope] The filters that it acts under, each with its label.
  */
 
-/** @typedef {{count: number, title?: string, truncated?: boolean, error?: unknown}} Outcome `title` replaces the count. */
+/**
+ * @typedef {object} Outcome
+ * @property {number} count
+ * @property {string} [title] It replaces the count.
+ * @property {string} [detail]
+ * @property {string} [caveat] Why it is not a success, though the gateway did what it was asked.
+ * @property {boolean} [truncated]
+ * @property {unknown} [error]
+ */
 
-/** @param {string} question @param {Action} action @param {AbortSignal} left @returns {Promise<boolean>} */
-function ask(question, { verb, yes, effect, destructive, scope }, left) {
+/** @param {string} question @param {Omit<Action, "done" | "noun">} action @param {AbortSignal} left @returns {Promise<boolean>} */
+export function ask(question, { verb, yes, effect, destructive, scope }, left) {
   const dialog = el("dialog", { "aria-labelledby": "question", "aria-describedby": "effect" });
   const back = button("Go back", () => dialog.close());
   const ahead = button(yes ?? verb, () => dialog.close("yes"), destructive ? "primary danger" : "primary");
@@ -44,29 +55,41 @@ export function failed(error) {
   return [failure(error), isInDoubt(error) && notice("warn", "It may have taken effect", "Look before you repeat it.")];
 }
 
+/** How far an action got before its error. @param {Action} action @param {Outcome} outcome */
+function progress({ done, noun, mayComeBack }, { count, title, caveat, error }) {
+  const { failed: refused, mayRepeat } = asProblem(error);
+  if (mayRepeat) {
+    const repeats = "More may have gone, and still be listed here. If you redrive those, consumers get them twice.";
+    return notice("warn", `${done} at least ${plural(count, noun)}`, repeats);
+  }
+  if (refused) return notice("warn", `${done} ${plural(count, noun)}; ${plural(refused, noun)} could not be sent`);
+  return count > 0 && notice("warn", title ?? `${done} ${mayComeBack ? "up to " : ""}${plural(count, noun)}, but not all`, caveat);
+}
+
 /** @param {Action} action @param {Outcome} outcome */
-function report({ done, noun }, { count, title = `${done} ${plural(count, noun)}`, truncated, error }) {
-  if (error) return [count > 0 && notice("warn", `${title}, but not all`), ...failed(error)];
+function report(action, outcome) {
+  const { count, title = `${action.done} ${plural(count, action.noun)}`, detail, caveat, truncated, error } = outcome;
+  if (error) return [progress(action, outcome), ...failed(error)];
   if (truncated) return notice("warn", title, "The gateway stopped before the end of the queue. Repeat it for the rest.");
-  return count ? notice("good", title) : notice("warn", title, "They were gone already, or the token may not manage them.");
+  if (!count) return notice("warn", title, "They were gone already, or the token may not manage them.");
+  return notice(caveat ? "warn" : "good", title, caveat ?? detail);
 }
 
 /**
- * Runs a view's actions one at a time. `element` is where it reports.
+ * Runs a view's actions one at a time, and reports each in `results`.
  * @param {AbortSignal} left @param {() => void} reload
  */
 export function actor(left, reload) {
-  const element = el("div", { class: "problems outcome", role: "status", tabindex: -1 });
   let busy = false;
   /** @param {Action} action @param {string} what @param {() => Promise<Outcome>} work */
   async function act(action, what, work) {
     if (busy || !(await ask(`${action.verb} ${what}?`, action, left))) return;
     busy = true;
-    fill(element, notice("plain", "Working…"));
-    element.focus();
+    const end = begin(`${action.verb} ${what}`);
+    results.focus();
     const outcome = await work().catch((error) => ({ count: asProblem(error).count ?? 0, error }));
     busy = false;
-    fill(element, report(action, outcome));
+    end(report(action, outcome));
     reload();
   }
   /**
@@ -77,28 +100,19 @@ export function actor(left, reload) {
   async function counting(work) {
     if (busy) return undefined;
     busy = true;
-    fill(element, notice("plain", "Counting…"));
+    const end = begin("Count the messages", "Counting…");
     try {
       const counted = await work();
-      fill(element);
+      end(null);
       return left.aborted ? undefined : counted;
     } catch (error) {
-      fill(element, failure(error));
+      end(!left.aborted && failure(error));
       return undefined;
     } finally {
       busy = false;
     }
   }
-  return { element, act, counting };
-}
-
-/** @param {string} state @returns {Action} */
-export function retrying(state) {
-  const effect =
-    state === "overdue"
-      ? "The retained copy is sent. If the first is still in the queue, consumers get both, with the same id."
-      : "The gateway sends now, with a new allowance of attempts. Unless the cause is mended, it will fail again.";
-  return { verb: "Retry", done: "Retried", noun: "message", effect };
+  return { act, counting };
 }
 
 /** @type {Action} */
@@ -116,20 +130,22 @@ export const WITHDRAWING = { ...CANCELLING, effect: "No consumer will ever get w
 
 /**
  * One message's refusal does not hold up the others.
- * @param {"retry" | "cancel"} change @param {string[]} ids @returns {Promise<Outcome>}
+ * @param {string[]} ids @param {(path: string) => Promise<Message>} change
  */
-export async function changeEach(change, ids) {
-  /** @type {Outcome} */
-  const outcome = { count: 0 };
+export async function forEachMessage(ids, change) {
+  /** @type {Message[]} */
+  const answers = [];
+  let firstError;
   for (const id of ids) {
     try {
-      const path = `/v1/messages/${segment(id)}`;
-      await (change === "retry" ? request("POST", `${path}/retry`) : request("DELETE", path));
-      outcome.count += 1;
+      answers.push(await change(`/v1/messages/${segment(id)}`));
     } catch (error) {
-      outcome.error ??= error;
+      firstError ??= error;
       if ([0, 401].includes(asProblem(error).status)) break;
     }
   }
-  return outcome;
+  return { count: answers.length, error: firstError, answers };
 }
+
+/** @param {string[]} ids @returns {Promise<Outcome>} */
+export const cancelEach = (ids) => forEachMessage(ids, (path) => request("DELETE", path));

@@ -3,6 +3,11 @@
 /** One origin can have several gateways, under prefixes. */
 const TOKEN_KEY = `consign-token ${location.pathname}`;
 
+/** For how long a request waits for its answer, so that a frozen gateway does not leave a view waiting for good. */
+const PATIENCE = 30_000;
+/** The same for work that the gateway gives up to five minutes. */
+export const LONG = 330_000;
+
 /** @typedef {Record<string, string | undefined>} Query */
 
 /** It fires "unauthenticated" when the gateway wants a token, or another one. */
@@ -10,12 +15,17 @@ export const session = new EventTarget();
 
 /** An error's document. `status` is 0 when no answer came. */
 export class Problem extends Error {
-  /** @param {number} status @param {{code?: string, detail: string, count?: number, results?: {id?: string}[]}} body */
+  /**
+   * @param {number} status
+   * @param {{code?: string, detail: string, count?: number, failed?: number, may_repeat?: boolean, results?: {id?: string}[]}} body
+   */
   constructor(status, body) {
     super(body.detail);
     this.status = status;
     this.code = body.code ?? "";
     this.count = body.count;
+    this.failed = body.failed;
+    this.mayRepeat = body.may_repeat;
     this.results = body.results;
   }
 }
@@ -82,23 +92,34 @@ function problemOf(status, text) {
   return new Problem(status, { detail: `the answer was HTTP ${status}, perhaps from a proxy in front of the gateway` });
 }
 
-/** @typedef {{query?: Query, body?: object | string, signal?: AbortSignal}} Options A string `body` is JSON already. */
+/**
+ * @typedef {object} Options
+ * @property {Query} [query]
+ * @property {object | string} [body] A string is JSON already.
+ * @property {AbortSignal} [signal]
+ * @property {number} [patience] In milliseconds.
+ */
 
 /** @param {string} method @param {string} path @param {Options} [options] */
-export async function requestText(method, path, { query = {}, body, signal } = {}) {
+export async function requestText(method, path, { query = {}, body, signal, patience = PATIENCE } = {}) {
   const sent = token;
+  const late = new AbortController();
+  const timer = setTimeout(() => late.abort(), patience);
   let response, text;
   try {
     response = await fetch(`.${path}${queryString(query)}`, {
       method,
-      signal,
+      signal: signal ? AbortSignal.any([signal, late.signal]) : late.signal,
       cache: "no-store",
       headers: { ...(sent && { Authorization: `Bearer ${sent}` }), ...(body && { "Content-Type": "application/json" }) },
       body: typeof body === "object" ? JSON.stringify(body) : body,
     });
     text = await response.text();
   } catch {
-    throw new Problem(0, { detail: "check that it is running, and that this browser can reach it" });
+    const waited = late.signal.aborted ? `no answer came in ${patience / 1000} s. Check` : "check";
+    throw new Problem(0, { detail: `${waited} that it is running, and that this browser can reach it` });
+  } finally {
+    clearTimeout(timer);
   }
   if (response.ok) return text;
   if (response.status === 401 && sent === token) session.dispatchEvent(new Event("unauthenticated"));

@@ -67,6 +67,6 @@ export function body({ id, body, body_encoding }) {
   const about = `${bytes(data.length)}${binary ? ", not text" : ""}${whole ? "" : "; only the start is shown"}`;
   return [
     el("pre", { tabindex: 0 }, binary ? hexDump(data.subarray(0, MAX_BINARY)) : cut(body, MAX_TEXT)),
-    el("div", { class: "pager" }, el("p", { class: "muted" }, about), button("Save the body", () => save(data, id))),
+    el("div", { class: "pager" }, el("p", { class: "muted" }, about), button("Save the body", () => save(data, id ?? "body"))),
   ];
 }

@@ -1,70 +1,32 @@
 // A queue's dead letters. Each look reads the whole dead-letter queue, so it happens only when the operator asks.
 
-/** @import {Action} from "./actions.js" */
+/** @import {Query} from "./api.js" */
+/** @import {Child} from "./dom.js" */
+/** @import {Removal} from "./letters.js" */
 /** @import {Choices} from "./search.js" */
-/** @import {DeadLetter, Page, View} from "./types.js" */
-/** @import {Column} from "./widgets.js" */
+/** @import {DeadLetter, DeadPage, Reason, View} from "./types.js" */
+import { mayOn } from "./access.js";
 import { actor } from "./actions.js";
-import { request, segment } from "./api.js";
-import { body, headers, properties } from "./content.js";
+import { LONG, request, segment } from "./api.js";
 import { el } from "./dom.js";
 import { brokerField, field, input, select } from "./fields.js";
-import { cut, moment, plural } from "./format.js";
-import { listing, pager } from "./listing.js";
+import { clock, count, cut, plural } from "./format.js";
+import { DISCARDING, NOUN, REDRIVING, letterColumns, letterDetails, nameOf, removeLetters } from "./letters.js";
+import { listing } from "./listing.js";
+import { remembered } from "./memory.js";
 import { loadQueues, queuePager, queueTable } from "./queues.js";
+import { region } from "./region.js";
+import { results } from "./results.js";
 import { PROPERTIES, filtersOf, scopeOf, search } from "./search.js";
-import { badge, button, empty, facts, heading, notice, region } from "./widgets.js";
+import { button, card, empty, heading, href, linkButton, notice, table } from "./widgets.js";
 
-const NOUN = "dead letter";
 const QUEUES_AT_ONCE = 1000;
+const REASONS_AT_FIRST = 5;
 const CAUSES = ["rejected", "max-deliveries", "lease-expired", "expired", "undeliverable"];
 /** @type {Choices} */
 const CHOICES = [...PROPERTIES, ["id", "Id"]];
 
-/** @type {(Action & {route: string})[]} */
-const ACTIONS = [
-  {
-    route: "redrive",
-    verb: "Redrive",
-    done: "Redrove",
-    noun: NOUN,
-    effect: "Each goes to the back of the queue that it died in, with no attempts spent, and consumers get it again.",
-  },
-  {
-    route: "discard",
-    verb: "Discard",
-    done: "Discarded",
-    noun: NOUN,
-    effect: "Each is deleted from the broker. This cannot be undone.",
-    destructive: true,
-  },
-];
-
-/** @type {Column<DeadLetter>[]} */
-const COLUMNS = [
-  { title: "Died", kind: "time", cell: (it) => moment(it.death.at) },
-  { title: "Cause", cell: (it) => badge("plain", it.death.cause) },
-  { title: "Reason", kind: "text", cell: (it) => cut(it.death.reason, 140) },
-  { title: "Attempts", kind: "number", cell: (it) => String(it.death.attempts) },
-  { title: "Body", kind: "text mono", cell: (it) => (it.body_encoding === "base64" ? "(not text)" : cut(it.body ?? "", 70)) },
-];
-
-/** For a list that has the letters of other queues. @type {Column<DeadLetter>} */
-const ORIGIN = { title: "Died in", kind: "text", cell: (it) => it.death.queue };
-
-/** @param {DeadLetter} letter */
-function details(letter) {
-  const { id, death, published_at: published } = letter;
-  const about = facts([["Id", id], ["Reason", death.reason], ["Published", published && moment(published)], ...properties(letter)]);
-  return el(
-    "div",
-    { class: "halves" },
-    el("div", {}, el("h3", {}, "Message"), about, el("h3", {}, "Headers"), headers(letter)),
-    el("div", {}, el("h3", {}, "Body"), body(letter)),
-  );
-}
-
-/** Those with the most come first. @param {import("./api.js").Query} query @param {AbortSignal} signal */
+/** Those with the most come first. @param {Query} query @param {AbortSignal} signal */
 async function queuesWithDead(query, signal) {
   const page = await loadQueues(query, QUEUES_AT_ONCE, signal);
   const queues = page.queues.filter((it) => it.dead).sort((a, b) => b.dead - a.dead);
@@ -78,59 +40,120 @@ async function queuesWithDead(query, signal) {
   ];
 }
 
+/** The address of the first page of a search that differs by `change`. @param {URLSearchParams} params @param {Query} change */
+const changed = (params, change) => href("dead", { ...Object.fromEntries(params), cursor: "", before: "", ...change });
+
+/** @param {URLSearchParams} params @param {DeadPage} page @param {(reason: Reason) => Child} action */
+function byReason(params, { reasons, total }, action) {
+  const name = (/** @type {Reason} */ { reason }) =>
+    reason.trim() ? el("a", { href: changed(params, { reason }) }, cut(reason, 200)) : el("span", { class: "muted" }, "none given");
+  const list = (/** @type {Reason[]} */ some) =>
+    table([{ title: "Letters", kind: "number", cell: (it) => count(it.count) }, { title: "Reason", kind: "text", cell: name }, { title: "", kind: "end", cell: action }], some);
+  const rest = reasons.slice(REASONS_AT_FIRST);
+  const others = total - reasons.reduce((sum, it) => sum + it.count, 0);
+  const element = card(
+    "By reason",
+    list(reasons.slice(0, REASONS_AT_FIRST)),
+    rest.length > 0 && el("details", {}, el("summary", {}, plural(rest.length, "more reason")), list(rest)),
+    others > 0 && el("p", { class: "muted" }, `And ${plural(others, NOUN)} with rarer reasons.`),
+  );
+  element.classList.add("reasons");
+  return element;
+}
+
+/** @param {URLSearchParams} params @param {DeadPage} page @param {string} order @param {number} at */
+function pager(params, { messages, offset, total, truncated, previous, next }, order, at) {
+  const range = messages.length ? `${count(offset + 1)}–${count(offset + messages.length)}` : "0";
+  const extent = el("strong", {}, `${range} of ${truncated ? "at least " : ""}${count(total)}`);
+  return el(
+    "div",
+    { class: "pager" },
+    el("p", {}, extent, el("span", { class: "muted" }, `, ${order} first, as of ${clock(at)}.`)),
+    (previous || (!messages.length && total > 0)) && linkButton("First page", changed(params, {})),
+    previous && linkButton("Previous page", changed(params, { before: previous })),
+    next && linkButton("Next page", changed(params, { cursor: next })),
+  );
+}
+
 /** @type {View} */
 export function dead(params, signal) {
-  const { queue, broker, cause, cursor } = Object.fromEntries(params);
-  const filters = { ...filtersOf(params, CHOICES), ...(cause && { cause }) };
+  const { queue, broker, cause, reason, text, cursor, before } = Object.fromEntries(params);
+  const order = params.get("order") === "oldest" ? "oldest" : "newest";
+  /** @type {Record<string, string>} */
+  const filters = { ...filtersOf(params, CHOICES), ...(cause && { cause }), ...(reason && { reason }), ...(text && { text }) };
   const filtered = Object.keys(filters).length > 0;
-  const scope = scopeOf(params, CHOICES, { Broker: broker, Cause: cause });
+  // An action names ids in a list, not as a filter.
+  const { id, ...others } = filters;
+  const matches = { ...others, ...(id && { ids: [id] }) };
+  /** @type {(signal: AbortSignal) => Promise<{value: DeadPage, at: number}>} */
+  const read = remembered((signal) =>
+    request("GET", `/v1/queues/${segment(queue)}/dead`, { query: { ...filters, broker, order, cursor, before }, signal, patience: LONG }),
+  );
   const list = queue
     ? region(signal, load, { waiting: "Reading the dead-letter queue. A long one can take minutes…" })
     : region(signal, (signal) => queuesWithDead({ broker, cursor }, signal));
-  const { element: outcome, act } = actor(signal, list.reload);
+  const { act } = actor(signal, list.reload);
+
+  /** @param {Removal} action @param {string} what @param {{reason?: string, [name: string]: unknown}} selection */
+  function remove(action, what, selection) {
+    const scope = scopeOf(params, CHOICES, { Broker: broker, Words: text, Cause: cause, Reason: selection.reason ?? reason });
+    return act({ ...action, scope }, `${what} of ${queue}`, () => removeLetters(action, { queue, broker }, selection));
+  }
+
+  /** @param {Removal} action @param {string} what @param {{max: number, reason?: string, all?: true}} selection */
+  function removeMany(action, what, selection) {
+    const effect = `This covers every page, up to the number that there were when the list was loaded. ${action.effect}`;
+    return remove({ ...action, effect }, what, { ...matches, ...selection });
+  }
 
   /** @param {AbortSignal} signal */
   async function load(signal) {
-    const path = `/v1/queues/${segment(queue)}/dead`;
-    /** @type {Page<DeadLetter>} */
-    const page = await request("GET", path, { query: { ...filters, broker, cursor }, signal });
-    /** @param {typeof ACTIONS[0]} action @param {string} what @param {object} body */
-    const remove = (action, what, body) =>
-      act({ ...action, scope }, `${what} of ${queue}`, () => request("POST", `${path}/${action.route}`, { query: { broker }, body }));
-    // An action names ids in a list, not as a filter.
-    const { id, ...selection } = /** @type {Record<string, string>} */ (filters);
-    const actions = ACTIONS.map((it) => ({
+    const [{ value: page, at }, mayManage] = await Promise.all([read(signal), mayOn(["manage"], { broker, queue })]);
+    const { messages, total, truncated } = page;
+    const removals = mayManage ? [REDRIVING, DISCARDING] : [];
+    const actions = removals.map((it) => ({
       ...it,
-      run: (/** @type {string[]} */ ids) =>
-        remove({ ...it, effect: `${it.effect} Repeats with the same id go too.` }, plural(ids.length, NOUN), { ...selection, ids }),
+      run: (/** @type {DeadLetter[]} */ chosen) => remove(it, plural(chosen.length, NOUN), { positions: chosen.map((it) => it.position) }),
     }));
-    const everything = (/** @type {typeof ACTIONS[0]} */ it) => {
-      const total = page.total ?? 0;
-      const action = { ...it, effect: `This covers every page, up to the number that there were when the list was loaded. ${it.effect}` };
-      const what = `${page.truncated ? "the first" : "all"} ${plural(total, filtered ? `matching ${NOUN}` : NOUN)}`;
-      const run = () => remove(action, what, { ...(filtered ? selection : { all: true }), max: total });
+    const everything = (/** @type {Removal} */ it) => {
+      const what = `${truncated ? "the first" : "all"} ${plural(total, filtered ? `matching ${NOUN}` : NOUN)}`;
+      const run = () => removeMany(it, what, { ...(!filtered && { all: true }), max: total });
       return button(`${it.verb} all${filtered ? " matching" : ""}`, run, it.destructive ? "danger" : undefined);
     };
-    // A replica of an older release gives no total.
-    const forAll = Boolean(page.total && (page.next || cursor || page.truncated)) && !id && ACTIONS.map(everything);
-    const columns = page.messages.some(({ death }) => death.queue && death.queue !== queue) ? COLUMNS.toSpliced(1, 0, ORIGIN) : COLUMNS;
-    const none = filtered
-      ? empty("No dead letter matches", "A search needs the whole value, exactly.")
-      : empty(cursor ? "No more dead letters" : "No dead letters", `Messages that fail for good in ${queue} show here.`);
+    const redriveGroup = (/** @type {Reason} */ { reason, count: max }) =>
+      mayManage && button(`Redrive ${count(max)}`, () => removeMany(REDRIVING, plural(max, NOUN), { reason, max }), "quiet");
+    const forAll = (total > messages.length || truncated) && removals.map(everything);
+    const columns = letterColumns(text ?? "", messages.some(({ death }) => death.queue && death.queue !== queue));
+    const none = total
+      ? empty("No more dead letters", "The others are on other pages.")
+      : filtered
+        ? empty("No dead letter matches", "Each of the words must occur, and an exact value must be whole.")
+        : empty("No dead letters", `Messages that fail for good in ${queue} show here.`);
     return [
-      page.truncated && notice("warn", "This is not all", "The dead-letter queue is too long to read to its end."),
-      page.messages.length ? listing(page, { columns, actions, forAll, details }) : none,
-      pager("dead", params, page),
+      truncated && notice("warn", "This is not all", "The dead-letter queue is too long to read to its end."),
+      !reason && total > 1 && byReason(params, page, redriveGroup),
+      messages.length > 0 && pager(params, page, order, at),
+      messages.length ? listing(messages, { columns, actions, forAll, nameOf, details: letterDetails }) : none,
+      (!messages.length || total > messages.length) && pager(params, page, order, at),
     ];
   }
 
   const causes = [...new Set(["", ...CAUSES, cause ?? ""])];
   const fields = [
     field("Queue", input("queue", queue, { required: true })),
-    brokerField(params.get("broker")),
-    field("Cause", select("cause", causes.map((it) => [it, it || "any"]), cause)),
+    brokerField(broker),
+    field("Words", input("text", text, { type: "search", placeholder: "in the body or the reason" }), "wide"),
+    field("Cause", select("cause", causes.map((it) => [it, it || "any"]), cause), "narrow"),
+    field("Order", select("order", [["", "newest first"], ["oldest", "oldest first"]], order), "narrow"),
+    input("reason", reason, { type: "hidden" }),
   ];
-  const about = "Messages that consumers gave up on. Mend the cause and redrive them, or discard them.";
-  const { bar, results, refresh } = search("dead", params, CHOICES, fields, list);
-  return [heading(queue ? `Dead letters of ${queue}` : "Dead letters", about, button("Refresh", refresh)), bar, outcome, results];
+  const about = ["Messages that consumers gave up on. To search those of every queue, use ", el("a", { href: href("find") }, "Find"), "."];
+  const { bar, guarded, refresh } = search("dead", params, CHOICES, fields, list);
+  return [
+    heading(queue ? `Dead letters of ${queue}` : "Dead letters", about, button("Refresh", refresh)),
+    bar,
+    reason && notice("plain", "Only this reason", cut(reason, 500), linkButton("Show every reason", changed(params, { reason: "" }))),
+    results,
+    guarded,
+  ];
 }

@@ -1,8 +1,9 @@
-// Labelled form controls.
+// Forms and their labelled controls.
 
-/** @import {Attributes} from "./dom.js" */
+/** @import {Attributes, Child} from "./dom.js" */
+import { brokerNames } from "./access.js";
 import { el } from "./dom.js";
-import { brokerNames } from "./monitor.js";
+import { draft } from "./memory.js";
 
 /** @param {string} label @param {HTMLElement} control @param {string} [kind] */
 export function field(label, control, kind = "") {
@@ -21,14 +22,17 @@ export function select(name, choices, chosen) {
 }
 
 /** @param {string} text */
-function isJsonObject(text) {
+export function isJson(text) {
   try {
     JSON.parse(text);
-    return text.trimStart().startsWith("{");
+    return true;
   } catch {
     return false;
   }
 }
+
+/** @param {string} text */
+const isJsonObject = (text) => isJson(text) && text.trimStart().startsWith("{");
 
 /** It is valid when it is blank, or holds a JSON object. @param {string} name @param {string} placeholder */
 export function jsonObjectArea(name, placeholder) {
@@ -40,27 +44,73 @@ export function jsonObjectArea(name, placeholder) {
 }
 
 /**
- * Nothing when `default` is the only broker. Without the status, the brokers are unknown and the name must be typed.
- * @param {string | null} chosen
+ * Nothing when there is no choice. If the brokers are unknown, the name must be typed.
+ * @param {string | null | undefined} chosen @param {string} blank What no name stands for.
  */
-export function brokerField(chosen) {
+function brokerChoice(chosen, blank) {
   const known = brokerNames();
-  if (!known.length) return field("Broker", input("broker", chosen, { placeholder: "default" }));
-  const names = [...new Set(chosen ? [...known, chosen] : known)];
-  if (names.every((name) => name === "default")) return null;
-  return field("Broker", select("broker", names.map((name) => [name, name]), chosen ?? "default"));
+  if (!known.length) return field("Broker", input("broker", chosen ?? "", { placeholder: blank }), "narrow");
+  /** @type {[string, string][]} */
+  const choices = [...new Set(chosen ? [...known, chosen] : known)].map((name) => [name, name]);
+  if (choices.length === 1) return null;
+  return field("Broker", select("broker", blank === "any" ? [["", blank], ...choices] : choices, chosen ?? "default"), "narrow");
+}
+
+/** For a view of one broker. @param {string | null | undefined} chosen */
+export const brokerField = (chosen) => brokerChoice(chosen, "default");
+
+/** For a view that covers every broker unless one is chosen. @param {string | undefined} chosen */
+export const anyBrokerField = (chosen) => brokerChoice(chosen ?? "", "any");
+
+/** @param {EventTarget | null} it @returns {it is HTMLInputElement | HTMLSelectElement | HTMLTextAreaElement} */
+const isControl = (it) => it instanceof HTMLInputElement || it instanceof HTMLSelectElement || it instanceof HTMLTextAreaElement;
+
+/** Without the spaces that come with a paste. A value that the operator has not touched may need its own. @param {HTMLInputElement} control */
+export const typed = ({ value, defaultValue }) => (value === defaultValue ? value : value.trim());
+
+/** A text area's value is as it was written. @param {HTMLFormElement} element @returns {Record<string, string>} */
+export function valuesOf(element) {
+  const controls = [...element.elements].filter(isControl).filter((it) => it.name && !it.disabled);
+  return Object.fromEntries(controls.map((it) => [it.name, it instanceof HTMLInputElement ? typed(it) : it.value]));
+}
+
+/** Keeps what is typed, and puts it back when a form is next made at this address. @param {HTMLFormElement} element */
+function keepDraft(element) {
+  const kept = draft();
+  element.addEventListener("input", ({ target }) => {
+    if (isControl(target) && target.name && target.type !== "password") kept.set(target.name, target.value);
+  });
+  // By then the view has added its listeners, which must see these values as changes.
+  queueMicrotask(() => {
+    for (const control of [...element.elements].filter(isControl).filter((it) => kept.has(it.name))) {
+      control.value = kept.get(control.name) ?? "";
+      control.dispatchEvent(new Event("input", { bubbles: true }));
+    }
+  });
+}
+
+/** @param {string} kind @param {(values: Record<string, string>) => void} submit @param {Child[]} content */
+export function form(kind, submit, ...content) {
+  const element = el("form", { class: kind }, ...content);
+  keepDraft(element);
+  // The gateway can answer between the two clicks of a double click.
+  element.addEventListener("click", (event) => event.detail > 1 && event.target instanceof HTMLButtonElement && event.preventDefault());
+  element.addEventListener("submit", (event) => {
+    event.preventDefault();
+    submit(valuesOf(element));
+  });
+  return element;
 }
 
 /**
- * @param {string} kind
- * @param {(values: Record<string, string>) => void} submit
- * @param {import("./dom.js").Child[]} content
+ * A form whose values go into an address. Its draft ends there, so that Back shows the earlier search as it was.
+ * @param {(values: Record<string, string>) => void} submit @param {Child[]} content
  */
-export function form(kind, submit, ...content) {
-  const element = el("form", { class: kind }, ...content);
-  element.addEventListener("submit", (event) => {
-    event.preventDefault();
-    submit(Object.fromEntries([...new FormData(element)].map(([name, value]) => [name, String(value)])));
-  });
-  return element;
+export function searchForm(submit, ...content) {
+  /** @param {Record<string, string>} values */
+  function apply(values) {
+    draft().clear();
+    submit(values);
+  }
+  return form("bar", apply, ...content);
 }

@@ -45,5 +45,13 @@ export const clock = (time) => moment(time).slice(11);
 /** @param {string} text @param {number} length */
 export const cut = (text, length) => (text.length > length ? `${text.slice(0, length)}…` : text);
 
+/** Like `cut`, but it starts near one of the words if none is in the start. @param {string} text @param {string} words @param {number} length */
+export function excerpt(text, words, length) {
+  const lower = text.toLowerCase();
+  const ends = words.toLowerCase().split(/\s+/).flatMap((word) => (word && lower.includes(word) ? [lower.indexOf(word) + word.length] : []));
+  const end = ends.length ? Math.min(...ends) : 0;
+  return end > length ? `…${cut(text.slice(end - Math.floor(length * 0.7)), length)}` : cut(text, length);
+}
+
 /** The gateway's details start in lower case and have no full stop. @param {string} text */
 export const sentence = (text) => text.charAt(0).toUpperCase() + text.slice(1) + (/[.?]$/.test(text) ? "" : ".");

@@ -1,9 +1,11 @@
 // Turns the status into a list of what is wrong and what to do about it.
 
 /** @import {Alert, Broker, Status, Tone} from "./types.js" */
+import { brokerNames } from "./access.js";
+import { el, patch } from "./dom.js";
 import { age, plural, sentence } from "./format.js";
 import { isRunning, latestStatus, monitor, unheard } from "./monitor.js";
-import { href } from "./widgets.js";
+import { href, notice } from "./widgets.js";
 
 /** @typedef {{tone: Tone, title: string, detail: string, link?: [string, string]}} Finding */
 
@@ -12,17 +14,23 @@ const STUCK_AFTER = 30_000;
 /** Other fields of the status show these sooner. */
 const SHOWN_SOONER = ["parked", "overdue", "link-down", "link-blocked", "peer-down"];
 
-/** @param {Broker} broker @param {boolean} alone @returns {Generator<Finding>} */
-function* ofBroker({ name, alarm, problem, parked, overdue }, alone) {
-  const where = alone ? "" : ` for broker ${name}`;
-  const list = (/** @type {string} */ state) => href("journal", { state, broker: alone ? "" : name });
+/** What is wrong with a broker itself. @param {Broker} broker @returns {Finding | null} */
+function outageOf({ name, alarm, problem }) {
   if (alarm) {
     const detail = "It is short of memory or disk. Publishes wait in the journal until the alarm ends.";
-    yield { tone: "bad", title: `Broker ${name} has an alarm`, detail, link: ["See pending", list("pending")] };
-  } else if (problem) {
-    const detail = sentence(problem.replace(`broker ${JSON.stringify(name)}: `, ""));
-    yield { tone: "bad", title: `Broker ${name} is not ready`, detail, link: ["See pending", list("pending")] };
+    return { tone: "bad", title: `Broker ${name} has an alarm`, detail };
   }
+  if (!problem) return null;
+  return { tone: "bad", title: `Broker ${name} is not ready`, detail: sentence(problem.replace(`broker ${JSON.stringify(name)}: `, "")) };
+}
+
+/** @param {Broker} broker @param {boolean} alone @returns {Generator<Finding>} */
+function* ofBroker(broker, alone) {
+  const { name, parked, overdue } = broker;
+  const where = alone ? "" : ` for broker ${name}`;
+  const list = (/** @type {string} */ state) => href("journal", { state, broker: alone ? "" : name });
+  const outage = outageOf(broker);
+  if (outage) yield { ...outage, link: ["See pending", list("pending")] };
   if (parked) {
     const detail = "Every attempt to send failed. Mend the cause, then retry.";
     yield { tone: "warn", title: plural(parked, "parked message") + where, detail, link: ["See parked", list("parked")] };
@@ -44,7 +52,7 @@ const unescaped = (text) =>
 /** @param {Alert} alert @returns {Finding} */
 function ofAlert({ alert, subject, detail }) {
   const [, queue, broker] = /^queue "(.*)" of broker "(.*)"$/.exec(subject)?.map(unescaped) ?? [];
-  const where = `${queue ?? subject}${broker && broker !== "default" ? ` on broker ${broker}` : ""}`;
+  const where = `${queue ?? subject}${broker && brokerNames().length !== 1 ? ` on broker ${broker}` : ""}`;
   if (alert === "dead-letters") {
     const title = `Dead letters in ${where}`;
     return { tone: "warn", title, detail: sentence(detail), link: ["See dead letters", href("dead", { queue, broker })] };
@@ -52,6 +60,10 @@ function ofAlert({ alert, subject, detail }) {
   if (alert === "old-messages") {
     const title = `Old messages in ${where}`;
     return { tone: "warn", title, detail: sentence(detail), link: ["See the queue", href("queue", { name: queue, broker })] };
+  }
+  if (alert === "queue-missing") {
+    const title = `Queue ${where} is missing`;
+    return { tone: "bad", title, detail: sentence(detail), link: ["See queues", href("queues", { prefix: queue, broker })] };
   }
   if (alert === "catalog-problem") {
     return { tone: "warn", title: `The catalog of ${subject} has a problem`, detail: sentence(detail) };
@@ -79,7 +91,7 @@ function* ofReplica({ brokers, alerts, journal, draining, drained }) {
 }
 
 /** Whether every replica raises it for the same thing. @param {Alert} alert */
-const isShared = ({ alert }) => alert === "dead-letters" || alert === "old-messages";
+const isShared = ({ alert }) => ["dead-letters", "old-messages", "queue-missing"].includes(alert);
 
 /** @param {Status} status @returns {Generator<Finding>} */
 function* ofCluster({ peers, alerts }) {
@@ -98,6 +110,18 @@ export function findings() {
   );
   const all = latest ? [...own, ...ofCluster(latest)] : [];
   return all.sort((a, b) => Number(b.tone === "bad") - Number(a.tone === "bad"));
+}
+
+/** The brokers' outages, kept up to date for a view of messages that may be waiting for them. @param {AbortSignal} left */
+export function outages(left) {
+  const element = el("div", { class: "problems outcome" });
+  function update() {
+    const found = monitor.problem ? [] : (latestStatus()?.brokers ?? []).map(outageOf);
+    patch(element, found.map((it) => it && notice(it.tone, it.title, it.detail)));
+  }
+  monitor.events.addEventListener("change", update, { signal: left });
+  update();
+  return element;
 }
 
 /** The health in a word or two. @returns {[Tone, string]} */

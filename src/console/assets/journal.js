@@ -4,16 +4,20 @@
 /** @import {Choices} from "./search.js" */
 /** @import {Message, Page, View} from "./types.js" */
 /** @import {Column} from "./widgets.js" */
-import { CANCELLING, actor, changeEach, retrying } from "./actions.js";
+import { permitted } from "./access.js";
+import { CANCELLING, actor, cancelEach } from "./actions.js";
 import { request } from "./api.js";
 import { destination } from "./content.js";
 import { el } from "./dom.js";
-import { field, input } from "./fields.js";
+import { anyBrokerField, input } from "./fields.js";
 import { cut, moment, plural } from "./format.js";
+import { outages } from "./health.js";
 import { listing, pager } from "./listing.js";
-import { brokerNames } from "./monitor.js";
+import { region } from "./region.js";
+import { results } from "./results.js";
+import { retryEach, retryMatches, retrying } from "./retry.js";
 import { PROPERTIES, filtersOf, scopeOf, search } from "./search.js";
-import { button, empty, heading, href, linkButton, notice, region } from "./widgets.js";
+import { button, empty, heading, href, linkButton, notice } from "./widgets.js";
 
 const STATES = new Map([
   ["parked", "Every attempt to send these failed. Mend the cause and retry them, or cancel them."],
@@ -28,7 +32,8 @@ const CHOICES = [...PROPERTIES, ["queue", "Queue"], ["exchange", "Exchange"]];
 const MAX_COUNTED_PAGES = 100;
 
 /** @param {Message} message */
-function reason({ state, last_error: error, overdue_at: due }) {
+function reason({ state, last_error: error, overdue_at: due, broker_problem: problem }) {
+  if (problem) return problem;
   if (state === "overdue" && due) return `no ack by ${moment(due)}`;
   return error ? cut(error, 200) : "no answer from the broker yet";
 }
@@ -73,7 +78,7 @@ export function journal(params, signal) {
   const scope = scopeOf(params, CHOICES, { Broker: broker });
   const retry = { ...retrying(state), scope };
   const list = region(signal, load, { remedy });
-  const { element: outcome, act, counting } = actor(signal, list.reload);
+  const { act, counting } = actor(signal, list.reload);
 
   async function retryAll() {
     const counted = await counting(() => countMatches({ ...filters, state, broker }, signal));
@@ -82,18 +87,17 @@ export function journal(params, signal) {
     if (!total) return list.reload();
     const reach = complete ? "This covers every page." : "There are more. Repeat it for those, or use consign messages retry.";
     const what = `${complete ? "all" : "the oldest"} ${plural(total, `${filtered ? "matching " : ""}${state} message`)}`;
-    await act({ ...retry, effect: `${reach} ${retry.effect}` }, what, () =>
-      request("POST", "/v1/messages/retry", { query: { broker }, body: { ...filters, state, until, max: total } }),
-    );
+    await act({ ...retry, effect: `${reach} ${retry.effect}` }, what, () => retryMatches(filters, broker, { state, until, max: total }));
   }
 
   /** @param {AbortSignal} signal */
   async function load(signal) {
     /** @type {Page<Message>} */
     const page = await request("GET", "/v1/messages", { query: { ...filters, state, broker, cursor, local }, signal });
-    const actions = /** @type {const} */ ([[retry, "retry"], [{ ...CANCELLING, scope }, "cancel"]]).map(([action, change]) => ({
+    const allowed = await permitted(["manage"], page.messages);
+    const actions = /** @type {const} */ ([[retry, retryEach], [{ ...CANCELLING, scope }, cancelEach]]).map(([action, change]) => ({
       ...action,
-      run: (/** @type {string[]} */ ids) => act(action, plural(ids.length, `${state} message`), () => changeEach(change, ids)),
+      run: (/** @type {Message[]} */ chosen) => act(action, plural(chosen.length, `${state} message`), () => change(chosen.map((it) => it.id))),
     }));
     const forAll = Boolean(page.next || cursor) && !local && button(filtered ? "Retry all matching" : "Retry all", retryAll);
     const none = page.next
@@ -101,20 +105,21 @@ export function journal(params, signal) {
       : filtered
         ? empty(`No ${state} message matches`, "A search needs the whole value, exactly.")
         : empty(`No ${cursor ? "more " : ""}${state} messages`, "This covers the destinations that the token may inspect.");
-    return [page.messages.length ? listing(page, { columns: COLUMNS, actions, forAll }) : none, pager("journal", params, page)];
+    const shown = page.messages.length ? listing(page.messages, { columns: COLUMNS, actions, forAll, allowed }) : none;
+    return [shown, pager("journal", params, page)];
   }
 
   const tabs = [...STATES.keys()].map((it) => el("a", { href: changed({ state: it }), "aria-current": it === state && "true" }, it));
   const kept = Object.entries({ state, local }).map(([name, value]) => input(name, value, { type: "hidden" }));
-  const brokers = brokerNames().length !== 1 && field("Broker", input("broker", broker, { placeholder: "any" }));
   const everywhere = linkButton("Show every replica's", changed({ local: "" }));
-  const { bar, results, refresh } = search("journal", params, CHOICES, [kept, brokers], list);
+  const { bar, guarded, refresh } = search("journal", params, CHOICES, [kept, anyBrokerField(broker)], list);
   return [
     heading("Journal", STATES.get(state), button("Refresh", refresh)),
     el("nav", { class: "tabs states", "aria-label": "State" }, tabs),
     bar,
     local && notice("warn", "Only one replica's messages", "These are from the replica that answered. Others may hold more.", everywhere),
-    outcome,
+    outages(signal),
     results,
+    guarded,
   ];
 }

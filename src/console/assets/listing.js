@@ -5,63 +5,74 @@
 /** @import {Column} from "./widgets.js" */
 import { el, fill } from "./dom.js";
 import { clock, count } from "./format.js";
+import { visit } from "./memory.js";
 import { button, href, linkButton, table } from "./widgets.js";
 
 /**
- * @template {{id: string}} T
- * @param {Page<T>} page
+ * @template {{id?: string, position?: string}} T
+ * @param {T[]} messages
  * @param {object} parts
  * @param {Column<T>[]} parts.columns
- * @param {{verb: string, destructive?: boolean, run: (ids: string[]) => void}[]} parts.actions
+ * @param {{verb: string, destructive?: boolean, run: (chosen: T[]) => void}[]} parts.actions
  * @param {Child} parts.forAll Buttons that reach beyond this page.
- * @param {(item: T) => Child} [parts.details] What a row opens to. It is made only then.
+ * @param {Set<T>} [parts.allowed] The messages that the token may act on, if not all.
+ * @param {(item: T) => string | undefined} [parts.nameOf]
+ * @param {(item: T) => Child} [parts.details]
  */
-export function listing({ messages }, { columns, actions, forAll, details }) {
-  const boxes = new Map(messages.map((it) => [it, el("input", { type: "checkbox", "aria-label": `Select ${it.id}` })]));
+export function listing(messages, { columns, actions, forAll, allowed, nameOf = (it) => it.id, details }) {
+  const choices = actions.length ? [...(allowed ?? messages)] : [];
+  const boxes = new Map(choices.map((it) => [it, el("input", { type: "checkbox", "aria-label": `Select ${nameOf(it)}` })]));
   const all = el("input", { type: "checkbox" });
   const tally = el("span");
-  const chosen = () => messages.filter((it) => boxes.get(it)?.checked).map((it) => it.id);
+  const chosen = () => choices.filter((it) => boxes.get(it)?.checked);
   const buttons = actions.map((it) => button(it.verb, () => it.run(chosen()), it.destructive ? "danger" : "primary"));
 
   function update() {
     const { length } = chosen();
-    all.checked = length === messages.length;
+    all.checked = length === choices.length;
     all.indeterminate = length > 0 && !all.checked;
-    fill(tally, length ? `${count(length)} of ${count(messages.length)} selected` : `Select all ${count(messages.length)}`);
+    fill(tally, length ? `${count(length)} of ${count(choices.length)} selected` : `Select all ${count(choices.length)}`);
     for (const each of buttons) each.disabled = !length;
   }
   all.addEventListener("change", () => {
     for (const box of boxes.values()) box.checked = all.checked;
     update();
   });
-  for (const [{ id }, box] of boxes) {
-    box.addEventListener("change", () => {
-      // An action takes every message with the id, and repeats share theirs.
-      for (const [other, twin] of boxes) if (other.id === id) twin.checked = box.checked;
-      update();
-    });
-  }
+  for (const box of boxes.values()) box.addEventListener("change", update);
   update();
 
-  /** @type {Column<T>[]} */
-  const shown = [{ title: "", kind: "check", cell: (it) => boxes.get(it) }, ...columns];
-  if (details) shown.push({ title: "", kind: "end", cell: (it) => opener(() => details(it), columns.length + 2) });
+  const shown = [...columns];
+  if (choices.length) shown.unshift({ title: "", kind: "check", cell: (it) => boxes.get(it) });
+  if (details) shown.push(detailsColumn(details, shown.length + 1));
   const tools = el("div", { class: "tools" }, el("label", {}, all, tally), buttons, el("div", { class: "buttons" }, forAll));
-  return el("div", { class: "card" }, tools, table(shown, messages));
+  return el("div", { class: "card" }, choices.length > 0 && tools, table(shown, messages));
 }
 
-/** @param {() => Child} details @param {number} colspan */
-function opener(details, colspan) {
-  const row = el("tr", { class: "details" });
-  const toggle = el("button", { type: "button", class: "quiet", "aria-expanded": "false" }, "Details");
-  toggle.addEventListener("click", () => {
-    const open = !row.isConnected;
-    toggle.setAttribute("aria-expanded", String(open));
-    fill(row, open && el("td", { colspan }, details()));
-    if (open) toggle.closest("tr")?.after(row);
-    else row.remove();
-  });
-  return toggle;
+/**
+ * A column of buttons that each open a row beneath their own. Rows that were open are open again after Back.
+ * @template {{id?: string, position?: string}} T
+ * @param {(item: T) => Child} details It is called only when a row opens.
+ * @param {number} colspan
+ * @returns {Column<T>}
+ */
+export function detailsColumn(details, colspan) {
+  const { opened } = visit();
+  function cell(/** @type {T} */ item) {
+    const [key, row] = [item.position ?? item.id ?? "", el("tr", { class: "details" })];
+    const toggle = el("button", { type: "button", class: "quiet", "aria-expanded": "false" }, "Details");
+    function show(/** @type {boolean} */ open) {
+      opened[open ? "add" : "delete"](key);
+      toggle.setAttribute("aria-expanded", String(open));
+      fill(row, open && el("td", { colspan }, details(item)));
+      if (open) toggle.closest("tr")?.after(row);
+      else row.remove();
+    }
+    toggle.addEventListener("click", () => show(!row.parentNode));
+    // The button is not in its row yet.
+    if (opened.has(key)) queueMicrotask(() => show(true));
+    return toggle;
+  }
+  return { title: "", kind: "end", cell };
 }
 
 /** @param {string} view @param {URLSearchParams} params @param {Page<unknown>} page */

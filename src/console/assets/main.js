@@ -1,36 +1,48 @@
 // Starts the console, and shows the view that the address names.
 
-/** @import {View} from "./types.js" */
+/** @import {Right, View} from "./types.js" */
+import { access, brokerNames, may } from "./access.js";
 import { hasToken, session, setToken } from "./api.js";
 import { dead } from "./dead.js";
 import { el, fill, patch } from "./dom.js";
+import { find } from "./find.js";
 import { overallHealth } from "./health.js";
 import { journal } from "./journal.js";
+import { forgetAnswers, visit } from "./memory.js";
 import { message } from "./message.js";
 import { monitor, startMonitor, stopMonitor } from "./monitor.js";
 import { newQueue } from "./new-queue.js";
 import { overview } from "./overview.js";
 import { queue } from "./queue.js";
 import { queues } from "./queues.js";
+import { dismissResults, results } from "./results.js";
 import { scheduled } from "./scheduled.js";
 import { send } from "./send.js";
 import { signIn } from "./sign-in.js";
-import { href } from "./widgets.js";
+import { href, notice } from "./widgets.js";
 
 /**
- * A view with no title is not in the menu, and marks the one that it is `under`.
- * @type {{path: string, title?: string, under?: string, view: View}[]}
+ * @typedef {object} Route
+ * @property {string} path
+ * @property {View} view
+ * @property {string} [title] Without one it is not in the menu, and marks the view that it is `under`.
+ * @property {string} [under]
+ * @property {Right[]} [needs] The token must have one of these on something.
+ * @property {boolean} [oneBroker] It shows one broker, even if the address names none.
  */
+
+/** @type {Route[]} */
 const VIEWS = [
   { path: "", title: "Overview", view: overview },
-  { path: "queues", title: "Queues", view: queues },
-  { path: "queue", under: "queues", view: queue },
-  { path: "new-queue", under: "queues", view: newQueue },
-  { path: "dead", title: "Dead letters", view: dead },
-  { path: "scheduled", title: "Scheduled", view: scheduled },
-  { path: "journal", title: "Journal", view: journal },
-  { path: "message", title: "Message", view: message },
-  { path: "send", title: "Send", view: send },
+  { path: "find", title: "Find", view: find, needs: ["inspect", "publish"] },
+  { path: "message", under: "find", view: message, needs: ["inspect", "publish"] },
+  { path: "queues", title: "Queues", view: queues, needs: ["inspect"], oneBroker: true },
+  { path: "queue", under: "queues", view: queue, oneBroker: true },
+  { path: "new-queue", under: "queues", view: newQueue, needs: ["manage"], oneBroker: true },
+  { path: "dead", title: "Dead letters", view: dead, needs: ["inspect"], oneBroker: true },
+  { path: "scheduled", title: "Scheduled", view: scheduled, needs: ["inspect", "publish"] },
+  { path: "journal", title: "Journal", view: journal, needs: ["inspect", "publish"] },
+  { path: "send", title: "Send", view: send, needs: ["publish"], oneBroker: true },
 ];
 
 const [main, nav, health, signOut] = ["main", "nav", "health", "sign-out"].map(
@@ -44,16 +56,47 @@ function leave() {
   leaving = new AbortController();
 }
 
+/** @param {Route} route */
+const isOpen = ({ needs }) => !needs || may(...needs);
+
+/** The route that the address names, and its parameters. */
+function addressed() {
+  const [, path, query] = /^#\/([^?]*)(.*)$/.exec(location.hash) ?? [];
+  const [route, params, brokers] = [VIEWS.find((it) => it.path === path) ?? VIEWS[0], new URLSearchParams(query), brokerNames()];
+  // The gateway picks a broker by itself only if there is just one, or one is named `default`.
+  if (route.oneBroker && !params.get("broker") && brokers.length > 1 && !brokers.includes("default")) params.set("broker", brokers[0]);
+  return { route, params };
+}
+
+function showMenu() {
+  if (!admitted) return;
+  const { route } = addressed();
+  const [menu, marked] = [VIEWS.filter((it) => it.title && isOpen(it)), route.under ?? route.path];
+  patch(nav, menu.map((it) => el("a", { href: href(it.path), "aria-current": it.path === marked && "page" }, it.title)));
+}
+
+/** Goes back to where the operator was on this entry of the history, once the view has its content. @param {AbortSignal} signal */
+function keepPlace(signal) {
+  const here = visit();
+  const { scroll } = here;
+  scrollTo(0, scroll);
+  if (scroll) main.addEventListener("loaded", () => scrollTo(0, scroll), { signal, once: true });
+  signal.addEventListener("abort", () => (here.scroll = scrollY));
+}
+
 function showView() {
   if (!admitted) return;
   leave();
-  const [, path, query] = /^#\/([^?]*)(.*)$/.exec(location.hash) ?? [];
-  const current = VIEWS.find((it) => it.path === path) ?? VIEWS[0];
-  const [menu, marked] = [VIEWS.filter((it) => it.title), current.under ?? current.path];
-  patch(nav, menu.map((it) => el("a", { href: href(it.path), "aria-current": it.path === marked && "page" }, it.title)));
-  fill(main, current.view(new URLSearchParams(query), leaving.signal));
+  showMenu();
+  const [{ route, params }, { signal }] = [addressed(), leaving];
+  if (isOpen(route)) fill(main, route.view(params, signal));
+  else {
+    fill(main, notice("bad", "Not allowed", `This view needs a token with a grant to ${route.needs?.join(" or ")}.`));
+    access.events.addEventListener("change", showView, { signal });
+  }
+  if (!results.isConnected) main.prepend(results);
   main.querySelector("h1")?.focus({ preventScroll: true });
-  scrollTo(0, 0);
+  keepPlace(signal);
 }
 
 function showHealth() {
@@ -68,6 +111,7 @@ function askForToken(refused) {
   leave();
   stopMonitor();
   setToken("");
+  forgetAnswers();
   fill(nav);
   fill(health);
   signOut.hidden = true;
@@ -89,8 +133,13 @@ async function start() {
   showView();
 }
 
+history.scrollRestoration = "manual";
 addEventListener("hashchange", showView);
+access.events.addEventListener("change", showMenu);
 monitor.events.addEventListener("change", showHealth);
 session.addEventListener("unauthenticated", () => askForToken(hasToken()));
-signOut.addEventListener("click", () => askForToken(false));
+signOut.addEventListener("click", () => {
+  dismissResults();
+  askForToken(false);
+});
 start();

@@ -28,7 +28,8 @@ export function parse(text, at) {
     } else if (name === "publishes_total") {
       const outcome = label(labels, "outcome");
       add(sample.totals, NOT_REFUSED.includes(outcome) ? outcome : "refused", value);
-    } else if (name) add(sample.totals, name, value);
+    } else if (name === "link_up") add(sample.totals, "links_down", String(1 - Number(value)));
+    else if (name) add(sample.totals, name, value);
   }
   return sample;
 }
@@ -38,8 +39,11 @@ export function parse(text, at) {
  * Both samples are of one process. For its first they are the same.
  */
 
-/** @param {string} name @returns {Measure} */
-export const level = (name) => (_before, now) => now.totals.get(name) ?? 0;
+/** A gauge that is left out is unknown, not zero. @param {string} name @returns {Measure} */
+export const level = (name) => (_before, now) => now.totals.get(name) ?? null;
+
+/** A sum over all queues, which is unknown while any broker cannot be asked. @param {string} name @returns {Measure} */
+export const queueLevel = (name) => (before, now) => (now.totals.get("links_down") ? null : level(name)(before, now));
 
 /** Its increase in a second. @param {string} name @returns {Measure} */
 export const rate = (name) => (before, now) =>

@@ -1,13 +1,17 @@
-// Polls the status and the metrics. Behind a load balancer any replica may answer either, so both are kept by process.
+// Polls the status, the metrics and the token's rights. Behind a load balancer any replica may answer, so the first two
+// are kept by process.
 
 /** @import {Problem} from "./api.js" */
 /** @import {Sample} from "./metrics.js" */
 /** @import {Peer, Status} from "./types.js" */
+import { access, refreshAccess } from "./access.js";
 import { asProblem, requestText } from "./api.js";
 import { parse } from "./metrics.js";
 
 const EVERY = 2000;
 const PATIENCE = 8000;
+/** The token's rights change only when the gateway reloads its config, so they are read at one poll in this many. */
+const POLLS_PER_ACCESS = 5;
 /** A replica is no longer shown once it has missed this many of the turns that a load balancer would give it. */
 const TURNS = 6;
 export const HISTORY = 5 * 60_000;
@@ -44,10 +48,6 @@ export const isRunning = ({ state }) => state === "up" || state === "draining";
 /** @returns {Status | undefined} */
 export const latestStatus = () => [...monitor.reports.values()].sort((a, b) => b.at - a.at)[0]?.status;
 
-export function brokerNames() {
-  return [...new Set([...monitor.reports.values()].flatMap(({ status }) => status.brokers.map((it) => it.name)))];
-}
-
 /** @param {Status} status */
 function keepStatus(status) {
   const at = Date.now();
@@ -72,29 +72,39 @@ function keepSample(sample) {
  * random, or a balancer that deals requests in turn could give one replica every status and another every scrape.
  * @param {AbortSignal} stopped
  */
-async function poll(stopped) {
+async function readHealth(stopped) {
   const steps = /** @type {const} */ ([
     ["problem", "/v1/status", (/** @type {string} */ text) => keepStatus(JSON.parse(text))],
     ["metricsProblem", "/metrics", (/** @type {string} */ text) => keepSample(parse(text, Date.now()))],
   ]);
   for (const [problem, path, keep] of Math.random() < 0.5 ? steps : steps.toReversed()) {
     try {
-      keep(await requestText("GET", path, { signal: AbortSignal.any([stopped, AbortSignal.timeout(PATIENCE)]) }));
+      keep(await requestText("GET", path, { signal: stopped, patience: PATIENCE }));
       monitor[problem] = null;
     } catch (error) {
       if (stopped.aborted) return;
       monitor[problem] = asProblem(error);
     }
   }
-  // Asking again would only add to the gateway's count of errors.
-  if (monitor.problem?.code === "forbidden") monitor.reports.clear();
-  else setTimeout(poll, EVERY, stopped);
+}
+
+const isForbidden = () => monitor.problem?.code === "forbidden";
+
+/** @param {AbortSignal} stopped @param {number} round */
+async function poll(stopped, round) {
+  if (round % POLLS_PER_ACCESS === 0 || !access.known) await refreshAccess(stopped);
+  // Asking again for what is forbidden would only add to the gateway's count of errors.
+  if (!isForbidden() || access.known?.monitor) await readHealth(stopped);
+  if (stopped.aborted) return;
+  if (isForbidden()) monitor.reports.clear();
+  setTimeout(poll, EVERY, stopped, round + 1);
   monitor.events.dispatchEvent(new Event("change"));
 }
 
 /** Stops, and forgets everything. */
 export function stopMonitor() {
   polling.abort();
+  access.known = null;
   histories.clear();
   monitor.reports.clear();
   monitor.problem = monitor.metricsProblem = null;
@@ -104,5 +114,5 @@ export function stopMonitor() {
 export function startMonitor() {
   stopMonitor();
   polling = new AbortController();
-  return poll(polling.signal);
+  return poll(polling.signal, 0);
 }

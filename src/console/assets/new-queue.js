@@ -3,21 +3,23 @@
 /** @import {View} from "./types.js" */
 import { failed } from "./actions.js";
 import { Problem, request, segment } from "./api.js";
-import { el, fill } from "./dom.js";
+import { el } from "./dom.js";
 import { brokerField, field, form, input, jsonObjectArea, select } from "./fields.js";
+import { draft } from "./memory.js";
 import { policyFields, tagFields } from "./queue-fields.js";
 import { loadQueues } from "./queues.js";
+import { begin, results } from "./results.js";
 import { go, heading, notice } from "./widgets.js";
 
 /** @type {View} */
 export function newQueue(params, signal) {
-  const outcome = el("div", { class: "problems outcome", role: "status" });
+  const kept = draft();
   const [policy, tags] = [policyFields(), tagFields()];
   let busy = false;
 
   /** @param {Record<string, string>} values */
   async function declare({ name, broker, type, order, max_length: length, message_ttl: ttl, arguments: more }) {
-    const limits = { max_length: length ? Number(length) : undefined, message_ttl: ttl.trim() || undefined };
+    const limits = { max_length: length ? Number(length) : undefined, message_ttl: ttl || undefined };
     const settings = JSON.stringify({ type, ordered: order === "groups", ...limits, ...policy.changes(), ...tags.changes() });
     // Declaring a queue again would replace its policy.
     const [first] = (await loadQueues({ broker, prefix: name }, 1)).queues;
@@ -25,6 +27,7 @@ export function newQueue(params, signal) {
     // The arguments go in as written, because parsing would round large integers.
     const body = `{"arguments": ${more.trim() || "{}"}, ${settings.slice(1)}`;
     await request("PUT", `/v1/queues/${segment(name)}`, { query: { broker }, body });
+    kept.clear();
     if (!signal.aborted) go("queue", { name, broker });
   }
 
@@ -32,10 +35,10 @@ export function newQueue(params, signal) {
   async function submit(values) {
     if (busy) return;
     busy = true;
-    fill(outcome, notice("plain", "Working…"));
-    await declare({ ...values, name: values.name.trim() }).catch((error) => fill(outcome, failed(error)));
+    const end = begin(`Create ${values.name}`);
+    end(await declare(values).then(() => notice("good", "Created"), failed));
     busy = false;
-    outcome.scrollIntoView({ block: "nearest" });
+    if (!signal.aborted) results.scrollIntoView({ block: "nearest" });
   }
 
   return [
@@ -58,6 +61,6 @@ export function newQueue(params, signal) {
       el("div", {}, el("h2", {}, "Tags"), tags.element),
       el("div", { class: "buttons" }, el("button", { class: "primary" }, "Create")),
     ),
-    outcome,
+    results,
   ];
 }

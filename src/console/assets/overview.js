@@ -2,10 +2,11 @@
 
 /** @import {Plot} from "./plot.js" */
 /** @import {Broker, Status, Tone, View} from "./types.js" */
+import { may } from "./access.js";
 import { el, patch } from "./dom.js";
 import { age, bytes, clock, count, latency, plural, rounded, sentence } from "./format.js";
 import { findings } from "./health.js";
-import { confirmTime, level, rate } from "./metrics.js";
+import { confirmTime, level, queueLevel, rate } from "./metrics.js";
 import { monitor, samplesOf, unheard } from "./monitor.js";
 import { plot } from "./plot.js";
 import { badge, card, facts, failure, heading, href, linkButton, notice, table, trouble } from "./widgets.js";
@@ -43,7 +44,7 @@ const PLOTS = [
   {
     title: "Backlog in the queues",
     scale: COUNT,
-    lines: { blue: ["ready", level("queue_ready_messages")], red: ["dead", level("queue_dead_messages")] },
+    lines: { blue: ["ready", queueLevel("queue_ready_messages")], red: ["dead", queueLevel("queue_dead_messages")] },
   },
 ];
 
@@ -57,10 +58,10 @@ function problems() {
   const blind = "Parked messages and broken links there do not show here. The Journal view covers every replica.";
   return [
     !found.length && notice("good", `Nothing needs attention${heard}`, "Every link is up, and no alert is firing."),
-    ...found.slice(0, MAX_FINDINGS).map((it) => notice(it.tone, it.title, it.detail, it.link && linkButton(...it.link))),
+    ...found.slice(0, MAX_FINDINGS).map((it) => notice(it.tone, it.title, it.detail, it.link && may("inspect") && linkButton(...it.link))),
     found.length > MAX_FINDINGS && el("p", { class: "muted" }, `And ${count(found.length - MAX_FINDINGS)} more.`),
     others.length > 0 &&
-      notice("plain", `This page has not reached ${others.join(", ")}`, blind, linkButton("See the journal", href("journal"))),
+      notice("plain", `This page has not reached ${others.join(", ")}`, blind, may("inspect") && linkButton("See the journal", href("journal"))),
   ];
 }
 
@@ -130,7 +131,7 @@ function content(wanted) {
   const { problem, metricsProblem, reports } = monitor;
   const report = reports.get(wanted ?? "") ?? [...reports.values()][0];
   if (!report) {
-    const others = problem?.status === 403 && linkButton("See queues", href("queues"));
+    const others = problem?.status === 403 && may("inspect") && linkButton("See queues", href("queues"));
     return [heading("Overview", "The gateway's health and traffic."), failure(problem, others)];
   }
   const { status, at } = report;

@@ -3,7 +3,8 @@
 /** @import {Queue} from "./types.js" */
 import { Problem } from "./api.js";
 import { el } from "./dom.js";
-import { field, input } from "./fields.js";
+import { field, input, typed } from "./fields.js";
+import { draft } from "./memory.js";
 import { button } from "./widgets.js";
 
 const CONFIGURED = "Set by the config file";
@@ -31,14 +32,15 @@ export function otherPolicyKeys({ policy }) {
   return others.map(([name, value]) => [name, String(value ?? "")]);
 }
 
-/** A control that has been emptied resets its key. @param {Queue} [queue] */
-export function policyFields(queue) {
+/** A control that has been emptied resets its key. @param {Queue} [queue] @param {boolean} [locked] Nothing can be edited. */
+export function policyFields(queue, locked) {
   const controls = KEYS.map(([key, label, step]) => {
     const before = String(key.split(".").reduce((/** @type {any} */ it, name) => it?.[name], queue?.policy) ?? "");
-    const readonly = queue?.configured_keys.includes(key);
+    const isConfigured = queue?.configured_keys.includes(key);
+    const readonly = locked || isConfigured;
     const control = input(key, before, { type: step && "number", step, min: step && 0, readonly, placeholder: HINTS[key] ?? "default" });
     const element = field(label, control, "wide");
-    if (readonly) element.append(el("small", { class: "muted" }, CONFIGURED));
+    if (isConfigured) element.append(el("small", { class: "muted" }, CONFIGURED));
     return { key, step, before, control, element };
   });
   function changes() {
@@ -56,17 +58,22 @@ export function policyFields(queue) {
   return { element: el("div", { class: "grid" }, controls.map((it) => it.element)), changes };
 }
 
-/** @param {Queue} [queue] */
-export function tagFields(queue) {
+/** @param {Queue} [queue] @param {boolean} [locked] Nothing can be edited. */
+export function tagFields(queue, locked) {
   const before = new Map(Object.entries(queue?.tags ?? {}));
   /** @type {Set<HTMLInputElement[]>} */
   const rows = new Set();
   const adder = button("Add a tag", () => add("", "").focus());
-  const element = el("div", { class: "tags" }, adder);
+  adder.hidden = Boolean(locked);
+  const kept = draft();
+  // The rows come and go, so the form cannot keep them by name.
+  const keep = () => kept.set("tags", JSON.stringify(differences()));
+  const element = el("div", { class: "tags", input: keep }, adder);
 
   /** @param {string} name @param {string} value */
   function add(name, value) {
-    const readonly = queue?.configured_keys.includes(`tags.${name}`);
+    const isConfigured = queue?.configured_keys.includes(`tags.${name}`);
+    const readonly = locked || isConfigured;
     const row = [
       input("", name, { "aria-label": "Tag name", placeholder: "name", readonly }),
       input("", value, { "aria-label": "Tag value", placeholder: "value", readonly }),
@@ -75,21 +82,30 @@ export function tagFields(queue) {
       rows.delete(row);
       line.remove();
       adder.focus();
+      keep();
     };
-    const line = el("div", {}, row, readonly ? el("small", { class: "muted" }, CONFIGURED) : button("Remove", remove));
+    const line = el("div", {}, row, isConfigured ? el("small", { class: "muted" }, CONFIGURED) : !locked && button("Remove", remove));
     rows.add(row);
     adder.before(line);
     return row[0];
   }
-  for (const [name, value] of before) add(name, value);
+  /** @type {[string, string | null][]} */
+  const drafted = JSON.parse(kept.get("tags") ?? "[]");
+  for (const [name, value] of new Map([...before, ...drafted])) if (value !== null) add(name, value);
+
+  const entered = () => [...rows].map((row) => row.map(typed)).filter((row) => row.some(Boolean));
 
   /** A tag that has been removed is null. */
-  function changes() {
-    const filled = [...rows].filter((row) => row.some((it) => it.value));
-    const after = new Map(filled.map(([name, value]) => [name.value, value.value]));
-    if (after.size < filled.length) throw new Problem(400, { detail: "two tags have the same name" });
+  function differences() {
+    const after = new Map(entered().map(([name, value]) => [name, value]));
     const changed = [...before.keys(), ...after.keys()].filter((name) => before.get(name) !== after.get(name));
-    return changed.length ? { tags: Object.fromEntries(changed.map((name) => [name, after.get(name) ?? null])) } : {};
+    return changed.map((name) => [name, after.get(name) ?? null]);
+  }
+
+  function changes() {
+    const names = entered().map(([name]) => name);
+    if (new Set(names).size < names.length) throw new Problem(400, { detail: "two tags have the same name" });
+    return differences().length ? { tags: Object.fromEntries(differences()) } : {};
   }
   return { element, changes };
 }

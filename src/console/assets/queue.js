@@ -3,15 +3,19 @@
 
 /** @import {Action} from "./actions.js" */
 /** @import {Queue, View} from "./types.js" */
+import { mayOn } from "./access.js";
 import { actor, failed } from "./actions.js";
 import { request, segment } from "./api.js";
 import { el, fill } from "./dom.js";
 import { form } from "./fields.js";
-import { count, moment, plural } from "./format.js";
+import { clock, count, moment, plural } from "./format.js";
 import { groups } from "./groups.js";
+import { draft } from "./memory.js";
 import { otherPolicyKeys, policyFields, tagFields } from "./queue-fields.js";
 import { countOf, deadCount, oldestAge } from "./queues.js";
-import { button, card, facts, heading, href, linkButton, notice, region, table } from "./widgets.js";
+import { region } from "./region.js";
+import { begin, dismissResults, results } from "./results.js";
+import { button, card, facts, heading, href, linkButton, notice, table } from "./widgets.js";
 
 const NOUN = "queue";
 /** @type {Action} */
@@ -37,10 +41,11 @@ function messages(queue, broker) {
   const list = facts([
     ["Ready", countOf(queue, "ready")],
     ["Leased", count(queue.leased)],
-    ["Scheduled", el("a", { href: href("scheduled", { by: "queue", value: queue.name }) }, count(queue.scheduled))],
+    ["Scheduled", el("a", { href: href("scheduled", { by: "queue", value: queue.name, broker }) }, count(queue.scheduled))],
     ["Dead", deadCount(queue, broker)],
     ["Oldest age", oldest],
     ["Consumers", countOf(queue, "consumers")],
+    ["As of", clock(Date.now())],
   ]);
   return card("Messages", list);
 }
@@ -75,21 +80,26 @@ function bindings({ bindings: all = [] }) {
   return card("Bindings", all.length ? list : el("p", { class: "muted" }, "None that the gateway knows of and the token may see."));
 }
 
-/** A refusal leaves the form as it is. @param {Queue} queue @param {(changes: object) => Promise<void>} save */
-function editor(queue, save) {
-  const [policy, tags] = [policyFields(queue), tagFields(queue)];
+/**
+ * A refusal leaves the form as it is.
+ * @param {Queue} queue @param {boolean} locked @param {(changes: object) => Promise<void>} save
+ */
+function editor(queue, locked, save) {
+  const [policy, tags] = [policyFields(queue, locked), tagFields(queue, locked)];
   const outcome = el("div", { class: "problems outcome", role: "status" });
   let busy = false;
   async function submit() {
-    if (busy) return;
+    if (busy || locked) return;
     busy = true;
+    dismissResults();
     try {
       const changes = { ...policy.changes(), ...tags.changes() };
       const hasChanges = Object.keys(changes).length > 0;
       fill(outcome, notice("plain", hasChanges ? "Working…" : "Nothing has changed"));
       if (hasChanges) await save(changes);
     } catch (error) {
-      fill(outcome, failed(error));
+      if (outcome.isConnected) fill(outcome, failed(error));
+      else begin(`Save ${queue.name}`)(failed(error));
     }
     busy = false;
   }
@@ -99,7 +109,7 @@ function editor(queue, save) {
     submit,
     el("div", {}, el("h2", {}, "Policy"), policy.element),
     el("div", {}, el("h2", {}, "Tags"), tags.element),
-    el("div", { class: "buttons" }, el("button", { class: "primary" }, "Save"), hint),
+    !locked && el("div", { class: "buttons" }, el("button", { class: "primary" }, "Save"), hint),
     outcome,
   );
 }
@@ -109,6 +119,7 @@ export function queue(params, signal) {
   const { name = "", broker } = Object.fromEntries(params);
   /** @param {string} method @param {string} [rest] @param {import("./api.js").Options} [options] */
   const call = (method, rest = "", options = {}) => request(method, `/v1/queues/${segment(name)}${rest}`, { query: { broker }, ...options });
+  const kept = draft();
   let deleted = false;
 
   /** @param {Action} action @param {string} route */
@@ -124,8 +135,13 @@ export function queue(params, signal) {
   /** @param {object} body */
   async function save(body) {
     await call("PATCH", "", { body });
-    fill(outcome, notice("good", "Saved"));
-    outcome.focus();
+    begin(`Save ${name}`)(notice("good", "Saved"));
+    if (!signal.aborted) results.focus();
+    reset();
+  }
+
+  function reset() {
+    kept.clear();
     reload();
   }
 
@@ -133,23 +149,25 @@ export function queue(params, signal) {
     if (deleted) return el("div", { class: "buttons" }, linkButton("See queues", href("queues", { broker })));
     /** @type {Queue} */
     const found = await call("GET", "", { signal });
+    const target = { broker, queue: name };
+    const [mayManage, mayPublish] = await Promise.all([mayOn(["manage"], target), mayOn(["publish"], target)]);
     const { paused, paused_by: by, paused_at: at } = found;
     const pause = `Paused${by ? ` by ${by}` : ""}${at ? ` at ${moment(at)}` : ""}`;
     const buttons = [
-      !paused && toggle(PAUSING, "/pause"),
-      linkButton("Send a test", href("send", { queue: name, broker })),
-      button("Delete", () => act(deleting(found), name, remove), "danger"),
+      mayManage && !paused && toggle(PAUSING, "/pause"),
+      mayPublish && linkButton("Send a test", href("send", { queue: name, broker })),
+      mayManage && button("Delete", () => act(deleting(found), name, remove), "danger"),
     ];
     return [
-      paused && notice("warn", pause, "Consumers get none of its messages.", toggle(RESUMING, "/resume")),
-      el("div", { class: "buttons" }, buttons),
+      paused && notice("warn", pause, "Consumers get none of its messages.", mayManage && toggle(RESUMING, "/resume")),
+      buttons.some(Boolean) && el("div", { class: "buttons" }, buttons),
       el("div", { class: "halves" }, messages(found, broker), settings(found)),
       found.ordered && groups(found),
-      editor(found, save),
+      editor(found, !mayManage, save),
       bindings(found),
     ];
   });
-  const { element: outcome, act } = actor(signal, reload);
+  const { act } = actor(signal, reload);
   const about = broker && broker !== "default" ? `A queue on broker ${broker}.` : "A queue's state, policy and bindings.";
-  return [heading(name, about, button("Refresh", reload)), outcome, element];
+  return [heading(name, about, button("Refresh", reset)), results, element];
 }

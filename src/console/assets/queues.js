@@ -2,11 +2,13 @@
 
 /** @import {Query} from "./api.js" */
 /** @import {Queue, QueuePage, View} from "./types.js" */
-import { asProblem, request } from "./api.js";
+import { access, may } from "./access.js";
+import { LONG, asProblem, request } from "./api.js";
 import { el } from "./dom.js";
-import { brokerField, field, form, input } from "./fields.js";
+import { brokerField, field, input, searchForm } from "./fields.js";
 import { clock, count, plural, span } from "./format.js";
-import { badge, button, empty, go, heading, href, linkButton, region, table, trouble } from "./widgets.js";
+import { region } from "./region.js";
+import { badge, button, empty, go, heading, href, linkButton, table, trouble } from "./widgets.js";
 
 const PAGE = 100;
 const UNKNOWN = "?";
@@ -17,7 +19,7 @@ const UNKNOWN = "?";
  */
 export async function loadQueues(query, max, signal) {
   try {
-    return await request("GET", "/v1/queues", { query: { ...query, max: String(max) }, signal });
+    return await request("GET", "/v1/queues", { query: { ...query, max: String(max) }, signal, patience: max > PAGE ? LONG : undefined });
   } catch (error) {
     if (max === 1 || asProblem(error).code !== "invalid-request") throw error;
     return loadQueues(query, Math.ceil(max / 10), signal);
@@ -25,7 +27,7 @@ export async function loadQueues(query, max, signal) {
 }
 
 /** @param {Queue} queue @param {"ready" | "consumers"} name */
-export const countOf = (queue, name) => (queue.uncounted ? UNKNOWN : count(queue[name]));
+export const countOf = (queue, name) => (queue.uncounted || !queue.exists ? UNKNOWN : count(queue[name]));
 
 /** @param {Queue} queue */
 export function oldestAge({ oldest_age_seconds: seconds }) {
@@ -39,9 +41,9 @@ export function deadCount({ name, dead, dead_shared: shared }, broker) {
 
 /**
  * @param {Queue[]} queues @param {string | undefined} broker
- * @param {[string, string]} link The text of the link that ends each row, and the view that it opens on that queue.
+ * @param {[string, string]} [link] The text of the link that ends each row, and the view that it opens on that queue.
  */
-export function queueTable(queues, broker, [text, view] = ["Send a test", "send"]) {
+export function queueTable(queues, broker, link) {
   const terms = (/** @type {Queue} */ { policy }) =>
     `${plural(policy.max_deliveries, "attempt")}, ${policy.visibility} lease${policy.track ? `, tracked ${policy.track}` : ""}`;
   const title = (/** @type {Queue} */ { name, exists, paused }) => [
@@ -58,7 +60,7 @@ export function queueTable(queues, broker, [text, view] = ["Send a test", "send"
       { title: "Oldest", kind: "number time", cell: oldestAge },
       { title: "Consumers", kind: "number", cell: (it) => countOf(it, "consumers") },
       { title: "Policy", kind: "muted", cell: terms },
-      { title: "", kind: "end", cell: (it) => el("a", { href: href(view, { queue: it.name, broker }) }, text) },
+      { title: "", kind: "end", cell: (it) => link && el("a", { href: href(link[1], { queue: it.name, broker }) }, link[0]) },
     ],
     queues,
   );
@@ -84,13 +86,15 @@ export function queues(params, signal) {
   const { element, reload } = region(signal, async (signal) => {
     const page = await loadQueues(query, PAGE, signal);
     if (!page.total) return empty(prefix ? "No queue's name starts with that" : "No queues to show", page.note);
-    return [queueTable(page.queues, broker), queuePager("queues", query, page, "Showing")];
+    // Only an admin is known to publish to every queue. For another token, the queue's page has the link.
+    const list = queueTable(page.queues, broker, access.known?.admin ? ["Send a test", "send"] : undefined);
+    return [list, queuePager("queues", query, page, "Showing")];
   });
-  const tools = el("div", { class: "buttons" }, linkButton("New queue", href("new-queue", { broker })), button("Refresh", reload));
+  const create = may("manage") && linkButton("New queue", href("new-queue", { broker }));
+  const tools = el("div", { class: "buttons" }, create, button("Refresh", reload));
   const filter = field("Name starts with", input("prefix", prefix, { type: "search" }));
-  return [
-    heading("Queues", "What is waiting, being worked on, and dead.", tools),
-    form("bar", (values) => go("queues", values), filter, brokerField(params.get("broker")), el("button", {}, "Show")),
-    element,
-  ];
+  const brokers = brokerField(broker);
+  const bar = searchForm((values) => go("queues", values), filter, brokers, el("button", {}, "Show"));
+  brokers?.addEventListener("change", () => bar.requestSubmit());
+  return [heading("Queues", "What is waiting, being worked on, and dead.", tools), bar, element];
 }

@@ -4,14 +4,18 @@
 /** @import {Choices} from "./search.js" */
 /** @import {Message, Page, View} from "./types.js" */
 /** @import {Column} from "./widgets.js" */
-import { WITHDRAWING, actor, changeEach } from "./actions.js";
-import { request } from "./api.js";
+import { permitted } from "./access.js";
+import { WITHDRAWING, actor, cancelEach } from "./actions.js";
+import { LONG, request } from "./api.js";
 import { destination } from "./content.js";
 import { el } from "./dom.js";
+import { anyBrokerField } from "./fields.js";
 import { cut, moment, plural } from "./format.js";
 import { listing, pager } from "./listing.js";
+import { region } from "./region.js";
+import { results } from "./results.js";
 import { PROPERTIES, filtersOf, scopeOf, search } from "./search.js";
-import { button, empty, heading, href, region } from "./widgets.js";
+import { button, empty, heading, href } from "./widgets.js";
 
 /** @type {Choices} */
 const CHOICES = [...PROPERTIES, ["queue", "Queue"], ["exchange", "Exchange"]];
@@ -33,12 +37,12 @@ export function scheduled(params, signal) {
   /** @type {Action} */
   const cancel = { ...WITHDRAWING, scope: scopeOf(params, CHOICES, { Broker: broker }) };
   const list = region(signal, load);
-  const { element: outcome, act } = actor(signal, list.reload);
+  const { act } = actor(signal, list.reload);
 
   const cancelAll = () =>
     act({ ...cancel, effect: `This covers every page. ${cancel.effect}` }, "all matching messages", async () => {
       /** @type {{count: number, too_late: number}} */
-      const { count, too_late: late } = await request("POST", "/v1/messages/cancel", { query: { broker }, body: filters });
+      const { count, too_late: late } = await request("POST", "/v1/messages/cancel", { query: { broker }, body: filters, patience: LONG });
       return late ? { count, title: `Cancelled ${plural(count, "message")}; too late for ${late} more` } : { count };
     });
 
@@ -46,17 +50,19 @@ export function scheduled(params, signal) {
   async function load(signal) {
     /** @type {Page<Message>} */
     const page = await request("GET", "/v1/messages", { query: { ...filters, broker, cursor }, signal });
-    const run = (/** @type {string[]} */ ids) => act(cancel, plural(ids.length, "scheduled message"), () => changeEach("cancel", ids));
+    const allowed = await permitted(["manage", "publish"], page.messages);
+    const run = (/** @type {Message[]} */ chosen) =>
+      act(cancel, plural(chosen.length, "scheduled message"), () => cancelEach(chosen.map((it) => it.id)));
     const forAll = filtered && Boolean(page.next || cursor) && button("Cancel all matching", cancelAll, "danger");
     const none = page.next
       ? empty("None found so far", "The search goes on with the next page.")
       : filtered
         ? empty("No scheduled message matches", "A search needs the whole value, exactly.")
         : empty("No scheduled messages", "This covers the destinations that the token may inspect, and its own messages.");
-    const shown = page.messages.length ? listing(page, { columns: COLUMNS, actions: [{ ...cancel, run }], forAll }) : none;
+    const shown = page.messages.length ? listing(page.messages, { columns: COLUMNS, actions: [{ ...cancel, run }], forAll, allowed }) : none;
     return [shown, pager("scheduled", params, page)];
   }
 
-  const { bar, results, refresh } = search("scheduled", params, CHOICES, [], list);
-  return [heading("Scheduled", "Delayed messages that are not due yet.", button("Refresh", refresh)), bar, outcome, results];
+  const { bar, guarded, refresh } = search("scheduled", params, CHOICES, [anyBrokerField(broker)], list);
+  return [heading("Scheduled", "Delayed messages that are not due yet.", button("Refresh", refresh)), bar, results, guarded];
 }

@@ -2,7 +2,7 @@
 
 /** @import {Child} from "./dom.js" */
 import { el, fill } from "./dom.js";
-import { field, form, input, select } from "./fields.js";
+import { field, input, searchForm, select, valuesOf } from "./fields.js";
 import { go, notice } from "./widgets.js";
 
 /** @typedef {[string, string][]} Choices The API's filters, and their labels. */
@@ -53,18 +53,17 @@ export function search(view, params, choices, fields, results) {
   const by = select("by", choices, params.get("by"));
   const value = input("value", params.get("value"), { type: "search" });
   const check = () =>
-    value.setCustomValidity(by.value !== "header" || /^$|^[^=]+=./.test(value.value) ? "" : "Enter the header as name=value.");
+    value.setCustomValidity(by.value !== "header" || /^$|^[^=]+=./.test(value.value.trim()) ? "" : "Enter the header as name=value.");
   for (const control of [by, value]) control.addEventListener("input", check);
-  const bar = form(
-    "bar",
+  const bar = searchForm(
     (values) => go(view, { ...values, by: values.value && values.by }),
     ...fields,
-    field("Search by", by),
+    field("Search by", by, "narrow"),
     field("Exact value", value, "wide"),
     el("button", {}, "Search"),
   );
 
-  const entered = () => JSON.stringify([...new FormData(bar)].filter(([name]) => name !== "by" || value.value));
+  const entered = () => JSON.stringify(Object.entries(valuesOf(bar)).filter(([name]) => name !== "by" || value.value));
   const searched = entered();
   const warning = el("div", { class: "problems outcome", role: "status" });
   const guarded = el("fieldset", { class: "results" }, results.element);
@@ -73,5 +72,5 @@ export function search(view, params, choices, fields, results) {
     fill(warning, guarded.disabled && notice("warn", "This list is for the search before", "Press Search to apply your change."));
   });
   const refresh = () => (entered() === searched ? results.reload() : bar.requestSubmit());
-  return { bar: [bar, warning], results: guarded, refresh };
+  return { bar: [bar, warning], guarded, refresh };
 }

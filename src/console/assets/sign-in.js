@@ -9,7 +9,7 @@ export function signIn(refused, submit) {
   const shape = { pattern: "\\s*[!-~]+\\s*", title: "A secret has only visible ASCII characters, and no spaces." };
   return form(
     "card stack sign-in",
-    ({ token }) => submit(token.trim()),
+    ({ token }) => submit(token),
     el("h1", {}, "Sign in"),
     el("p", { class: "muted" }, "This gateway needs a token. The console keeps it in this tab only, and can do what its grants allow."),
     refused && el("div", { role: "alert" }, notice("bad", "The gateway does not know that token")),

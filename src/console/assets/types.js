@@ -92,7 +92,7 @@
 
 /**
  * @typedef {object} Content
- * @property {string} id
+ * @property {string} [id]
  * @property {string} [body]
  * @property {string} [body_encoding]
  * @property {Record<string, unknown>} [headers]
@@ -112,12 +112,14 @@
 
 /**
  * @typedef {object} Progress
+ * @property {string} id
  * @property {string} state
  * @property {string} broker
  * @property {number} attempts
  * @property {number} resends
  * @property {number} size
  * @property {string} [last_error]
+ * @property {string} [broker_problem]
  * @property {string} accepted_at
  * @property {string} [deliver_at]
  * @property {string} [expires_at]
@@ -130,12 +132,32 @@
  */
 
 /** @typedef {Content & Progress} Message */
-/** @typedef {{reason: string, cause: string, attempts: number, at: string, queue?: string}} Death */
-/** @typedef {Content & {published_at?: string, death: Death}} DeadLetter */
+/** @typedef {{reason: string, cause: string, attempts: number, at?: string, queue?: string}} Death */
+/** @typedef {Content & {published_at?: string, death: Death, position: string}} DeadLetter */
+/** @typedef {{reason: string, count: number}} Reason */
+/** @typedef {Page<DeadLetter> & {previous?: string, offset: number, total: number, reasons: Reason[], truncated?: boolean}} DeadPage */
+
+/** @typedef {DeadLetter & {broker: string, queue: string}} FoundLetter */
+/** @typedef {Content & {broker: string, queue: string, replica?: string, expires_at: string}} Lease */
+/** @typedef {{place: string, subject: string, outcome: string, detail: string}} Place */
+
+/**
+ * @typedef {object} Findings
+ * @property {FoundLetter[]} dead_letters
+ * @property {Lease[]} leases
+ * @property {Message[]} journal
+ * @property {Place[]} places
+ * @property {boolean} complete
+ * @property {boolean} truncated
+ */
+
+/** @typedef {"publish" | "consume" | "inspect" | "bind" | "manage"} Right */
+/** @typedef {{name: string, admin: boolean, monitor: boolean, brokers: string[], rights: Right[]}} Access */
+/** @typedef {{broker?: string, queue?: string, exchange?: string}} Target */
 
 /**
  * @template T
- * @typedef {{messages: T[], next?: string, total?: number, truncated?: boolean}} Page
+ * @typedef {{messages: T[], next?: string}} Page
  */
 
 /** @typedef {"good" | "warn" | "bad" | "plain"} Tone */

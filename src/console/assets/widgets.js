@@ -4,7 +4,7 @@
 /** @import {Tone} from "./types.js" */
 /** @import {Query} from "./api.js" */
 import { asProblem, queryString } from "./api.js";
-import { el, fill } from "./dom.js";
+import { el } from "./dom.js";
 import { count, sentence } from "./format.js";
 
 /** The address of a view. @param {string} view @param {Query} [query] */
@@ -12,8 +12,11 @@ export const href = (view, query = {}) => `#/${view}${queryString(query)}`;
 
 /** Opens a view afresh, even the one that is open. @param {string} view @param {Query} query */
 export function go(view, query) {
-  if (location.hash === href(view, query)) dispatchEvent(new Event("hashchange"));
-  else location.hash = href(view, query);
+  if (location.hash !== href(view, query)) location.hash = href(view, query);
+  else {
+    history.replaceState(null, "");
+    dispatchEvent(new Event("hashchange"));
+  }
 }
 
 /** @param {string} title @param {Child} about @param {Child[]} tools */
@@ -92,30 +95,4 @@ export function table(columns, items) {
     el("tr", {}, columns.map((it) => el("td", { class: it.kind, "data-title": it.title }, el("div", {}, it.cell(item))))),
   );
   return el("table", {}, el("thead", {}, el("tr", {}, heads)), el("tbody", {}, rows));
-}
-
-/**
- * A part of a view that is loaded on demand. Only the latest load is shown.
- * @param {AbortSignal} left
- * @param {(signal: AbortSignal) => Promise<Child>} load
- * @param {{waiting?: string, remedy?: (code: string) => Child}} [options]
- */
-export function region(left, load, { waiting = "Loading…", remedy } = {}) {
-  const element = el("div", { class: "stack" });
-  let latest = new AbortController();
-  async function reload() {
-    if (left.aborted) return;
-    latest.abort();
-    latest = new AbortController();
-    const signal = AbortSignal.any([left, latest.signal]);
-    fill(element, el("p", { class: "empty muted", "aria-busy": "true" }, waiting));
-    const content = await load(signal).catch((error) => {
-      const { status, code } = asProblem(error);
-      const transient = status < 400 || status === 429 || status >= 500;
-      return el("div", { role: "alert" }, failure(error, remedy?.(code) || (transient && button("Try again", reload))));
-    });
-    if (!signal.aborted) fill(element, content);
-  }
-  reload();
-  return { element, reload };
 }
