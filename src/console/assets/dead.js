@@ -90,7 +90,7 @@ export function dead(params, signal) {
     request("GET", `/v1/queues/${segment(queue)}/dead`, { query: { ...filters, broker, order, cursor, before }, signal, patience: LONG }),
   );
   const list = queue
-    ? region(signal, load, { waiting: "Reading the dead-letter queue. A long one can take minutes…" })
+    ? region(signal, load, { waiting: "Reading the dead-letter queue. A long one can take minutes…", costly: true })
     : region(signal, (signal) => queuesWithDead({ broker, cursor }, signal));
   const { act } = actor(signal, list.reload);
 
@@ -123,7 +123,8 @@ export function dead(params, signal) {
     const redriveGroup = (/** @type {Reason} */ { reason, count: max }) =>
       mayManage && button(`Redrive ${count(max)}`, () => removeMany(REDRIVING, plural(max, NOUN), { reason, max }), "quiet");
     const forAll = (total > messages.length || truncated) && removals.map(everything);
-    const columns = letterColumns(text ?? "", messages.some(({ death }) => death.queue && death.queue !== queue));
+    const isMixed = messages.some(({ death }) => death.queue && death.queue !== queue);
+    const columns = letterColumns(text ?? "", isMixed && ((it) => it.death.queue));
     const none = total
       ? empty("No more dead letters", "The others are on other pages.")
       : filtered

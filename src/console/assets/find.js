@@ -116,7 +116,7 @@ function findings({ q, queue, broker, timeout }, left) {
     request("GET", "/v1/find", { query: { q, queue, broker, timeout }, signal, patience: timeout ? LONG : PATIENCE }),
   );
   const waiting = `Searching. With many dead letters this can take ${timeout ? "minutes" : "30 s"}…`;
-  const list = region(left, load, { waiting });
+  const list = region(left, load, { waiting, costly: true });
   /** What to show after an action. Another search would read every dead-letter queue again, so it is the last resort. */
   let next = list.reload;
   const { act } = actor(left, () => next());
@@ -148,7 +148,7 @@ function findings({ q, queue, broker, timeout }, left) {
       const { dead_letters: letters, leases, journal, places, complete, truncated } = found;
       /** @type {Column<FoundLetter>[]} */
       const columns = [
-        ...letterColumns(q, true),
+        ...letterColumns(q, (/** @type {FoundLetter} */ it) => queueName({ ...it, queue: it.death.queue || it.queue })),
         { title: "", kind: "end", cell: (it) => allowed.has(it) && button("Redrive", () => redrive(it, found, show), "primary") },
       ];
       const ranOut = !timeout && places.some((it) => it.outcome === "partly-searched");

@@ -53,19 +53,19 @@ function why({ death: { reason, cause } }) {
 }
 
 /**
+ * @template {DeadLetter} T
  * @param {string} words What was searched for. The part of a body that has one of them is shown.
- * @param {boolean} withOrigin
- * @returns {Column<DeadLetter>[]}
+ * @param {((letter: T) => string | undefined) | false} origin Names the queue that a letter died in, if that needs a column.
  */
-export function letterColumns(words, withOrigin) {
-  /** @type {Column<DeadLetter>[]} */
+export function letterColumns(words, origin) {
+  /** @type {Column<T>[]} */
   const columns = [
     { title: "Id", kind: "ids mono", cell: ids },
     { title: "Died", kind: "time", cell: ({ death }) => (death.at ? moment(death.at) : el("span", { class: "muted" }, "unknown")) },
     { title: "Reason", kind: "text", cell: why },
     { title: "Body", kind: "text mono", cell: (it) => (it.body_encoding === "base64" ? "(not text)" : excerpt(it.body ?? "", words, 70)) },
   ];
-  return withOrigin ? columns.toSpliced(2, 0, { title: "Died in", kind: "text", cell: (it) => it.death.queue }) : columns;
+  return origin ? columns.toSpliced(2, 0, { title: "Died in", kind: "queue", cell: origin }) : columns;
 }
 
 /** @param {DeadLetter} letter */

@@ -87,6 +87,7 @@ function bindings({ bindings: all = [] }) {
 function editor(queue, locked, save) {
   const [policy, tags] = [policyFields(queue, locked), tagFields(queue, locked)];
   const outcome = el("div", { class: "problems outcome", role: "status" });
+  if (draft().size) fill(outcome, notice("warn", "This form has changes that are not saved", "Refresh drops them."));
   let busy = false;
   async function submit() {
     if (busy || locked) return;
@@ -151,6 +152,7 @@ export function queue(params, signal) {
     const found = await call("GET", "", { signal });
     const target = { broker, queue: name };
     const [mayManage, mayPublish] = await Promise.all([mayOn(["manage"], target), mayOn(["publish"], target)]);
+    if (!mayManage) kept.clear();
     const { paused, paused_by: by, paused_at: at } = found;
     const pause = `Paused${by ? ` by ${by}` : ""}${at ? ` at ${moment(at)}` : ""}`;
     const buttons = [

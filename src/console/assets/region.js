@@ -7,17 +7,17 @@ import { el, fill } from "./dom.js";
 import { button, failure } from "./widgets.js";
 
 const RETRY_AFTER = 3000;
-/** A load that failed after this long was costly, so only the operator repeats it. */
-const COSTLY = 10_000;
+/** A costly load that failed after this long had begun its work, so only the operator repeats it. */
+const BEGUN_AFTER = 10_000;
 
 /**
  * An error does not outlast its cause: the load is repeated while the fault may pass, and when the token's rights change.
  * The element fires "loaded", which bubbles, when it has its content.
  * @param {AbortSignal} left
  * @param {(signal: AbortSignal) => Promise<Child>} load
- * @param {{waiting?: string, remedy?: (code: string) => Child}} [options]
+ * @param {{waiting?: string, costly?: boolean, remedy?: (code: string) => Child}} [options]
  */
-export function region(left, load, { waiting = "Loading…", remedy } = {}) {
+export function region(left, load, { waiting = "Loading…", costly, remedy } = {}) {
   const element = el("div", { class: "stack" });
   let latest = new AbortController();
 
@@ -25,7 +25,7 @@ export function region(left, load, { waiting = "Loading…", remedy } = {}) {
   function showFailure(error, took, signal) {
     const { status, code } = asProblem(error);
     const mayPass = status === 0 || status === 429 || status >= 500;
-    if (mayPass && took < COSTLY) setTimeout(() => signal.aborted || update(), RETRY_AFTER);
+    if (mayPass && !(costly && took > BEGUN_AFTER)) setTimeout(() => signal.aborted || update(), RETRY_AFTER);
     access.events.addEventListener("change", update, { signal });
     const alert = el("div", { role: "alert" }, failure(error, remedy?.(code) || (status !== 400 && button("Try again", reload))));
     // The same error again leaves the focus where it is, and is not read out again.
