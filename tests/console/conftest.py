@@ -1,4 +1,4 @@
-"""One broker, one gateway and one browser for all tests, and a new page for each."""
+"""One broker, one gateway and one tab of Chromium for all tests. Each test loads the console afresh."""
 
 import os
 import shutil
@@ -40,10 +40,17 @@ def browser():
         yield browser
 
 
-@pytest.fixture
-def console(browser):
-    """The test fails if the page logs an error, breaks its policy, or asks another origin for anything."""
+@pytest.fixture(scope="session")
+def tab(browser):
+    """A new tab for each test would take longer than most of the tests."""
     with browser.new_page() as page:
-        console = Console(page)
-        yield console
-        console.check()
+        yield Console(page)
+
+
+@pytest.fixture
+def console(tab):
+    """The test fails if the page logs an error, breaks its policy, or asks another origin for anything."""
+    tab.reset()
+    yield tab
+    tab.leave()
+    tab.check()

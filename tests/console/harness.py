@@ -2,12 +2,13 @@
 
 import json
 import re
+import socket
 import subprocess
-from contextlib import contextmanager
+import time
+from contextlib import contextmanager, suppress
 from secrets import token_hex
-from urllib.parse import quote, urlencode
-
-from playwright.sync_api import expect
+from threading import Thread
+from urllib.parse import quote, urlencode, urlsplit
 
 from support import BARE_ENV, CONSIGN, Gateway, wait_for
 
@@ -16,7 +17,14 @@ TOKENS = {
     "admin": "admin = true",
     "monitor": "monitor = true",
     "reader": 'grants = [{ queue = "shared-*", allow = ["inspect"] }]',
+    "team": 'grants = [{ queue = "*", allow = ["inspect"] }, { queue = "own-*", allow = ["manage", "publish"] }]',
 }
+
+# Spares most tests the sign-in form: it moves the token from the address to where the console keeps it.
+SIGN_IN = """if (location.search.startsWith("?as=")) {
+    sessionStorage.setItem("consign-token /console", location.search.slice(4));
+    history.replaceState(null, "", location.pathname + location.hash);
+}"""
 
 
 def unique(name):
@@ -34,8 +42,9 @@ class Api(Gateway):
     def on_queue(self, queue, method, rest="", body=None):
         return self.call(method, f"/v1/queues/{quote(queue, safe='')}{rest}", body)
 
-    def new_queue(self, name="queue"):
-        return self.on_queue(unique(name), "PUT")["name"]
+    def new_queue(self, name="queue", **settings):
+        """It is classic, because the broker makes those much faster."""
+        return self.on_queue(unique(name), "PUT", body={"type": "classic"} | settings)["name"]
 
     def publish(self, *messages, headers=None):
         return [it["id"] for it in self.call("POST", "/v1/publish", {"messages": messages}, headers)["results"]]
@@ -57,9 +66,10 @@ class Api(Gateway):
         wait_for(f"{queue} to have {counts}", lambda: counts.items() <= self.on_queue(queue, "GET").items())
 
     def bury(self, queue, *messages, reason="no such customer"):
+        before = self.on_queue(queue, "GET")["dead"]
         ids = self.publish(*({"queue": queue} | it for it in messages))
         self.settle(queue, "reject", len(ids), reason=reason)
-        self.has(queue, dead=len(ids))
+        self.has(queue, dead=before + len(ids))
         return ids
 
     def becomes(self, state, *ids):
@@ -75,7 +85,7 @@ class Api(Gateway):
 
 
 @contextmanager
-def serving(folder, broker_url, toml="", port=0, tokens=TOKENS):
+def serving(folder, broker_url, toml="", port=0, tokens=TOKENS, broker="default"):
     """Gives a gateway's API and its process."""
     folder.mkdir(exist_ok=True)
     config, log = folder / "consign.toml", folder / "log"
@@ -84,7 +94,7 @@ def serving(folder, broker_url, toml="", port=0, tokens=TOKENS):
         listen = "127.0.0.1:{port}"
         journal.dir = "{folder}/journal"
         publish.max_attempts = 1
-        brokers.default.urls = ["{broker_url}"]
+        brokers.{broker}.urls = ["{broker_url}"]
         {toml}
         {entries}""")
     with log.open("w") as output:
@@ -95,11 +105,53 @@ def serving(folder, broker_url, toml="", port=0, tokens=TOKENS):
         )
         assert process.poll() is None, log.read_text()
         api = Api(found[1], {name: name for name in TOKENS})
-        wait_for("its links", lambda: api.request("admin", "GET", "/readyz?broker=default")[0] == 200)
+        wait_for("its links", lambda: api.request("admin", "GET", f"/readyz?broker={broker}")[0] == 200)
         yield api, process
     finally:
         process.kill()
         process.wait()
+
+
+class Relay:
+    """Stands between a gateway and the broker, so that the broker can be down for that gateway alone."""
+
+    def __init__(self, broker_url):
+        self.target = urlsplit(broker_url).port
+        self.listener, self.sockets, self.is_cut = socket.create_server(("127.0.0.1", 0)), [], False
+        self.url = broker_url.replace(f":{self.target}/", f":{self.listener.getsockname()[1]}/")
+
+    def __enter__(self):
+        Thread(target=self.accept, daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self.sockets.append(self.listener)
+        self.cut()
+
+    def accept(self):
+        with suppress(OSError):
+            while True:
+                near, _ = self.listener.accept()
+                far = socket.create_connection(("127.0.0.1", self.target))
+                self.sockets += [near, far]
+                for source, sink in (near, far), (far, near):
+                    source.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+                    Thread(target=self.copy, args=(source, sink), daemon=True).start()
+
+    def copy(self, source, sink):
+        with source, suppress(OSError):
+            while (data := source.recv(65536)) and not self.is_cut:
+                sink.sendall(data)
+            sink.shutdown(socket.SHUT_RDWR)
+
+    def cut(self):
+        self.is_cut = True
+        while self.sockets:
+            with suppress(OSError):
+                self.sockets.pop().shutdown(socket.SHUT_RDWR)
+
+    def mend(self):
+        self.is_cut = False
 
 
 class Console:
@@ -108,7 +160,7 @@ class Console:
     def __init__(self, page):
         self.page, self.main = page, page.get_by_role("main")
         self.health = page.locator("#health")
-        self.rows = self.main.locator("tbody tr:not(.details)")
+        self.rows = self.main.locator(".card:not(.reasons, .places) tbody tr:not(.details)")
         self.scope = page.get_by_role("dialog").locator("dt, dd")
         self.faults, self.requests, self.unanswered, self.origin = [], [], set(), ""
         # The browser logs each request that fails. These are the failures that the test provokes.
@@ -116,6 +168,7 @@ class Console:
         page.clock.install()
         page.add_init_script("{ let seed = 8470; Math.random = () => (seed = seed * 48271 % 2147483647) / 2147483647 }")
         page.add_init_script("addEventListener('securitypolicyviolation', (it) => console.error(it.violatedDirective))")
+        page.add_init_script(SIGN_IN)
         page.on("console", lambda it: it.type in ("error", "warning") and self.faults.append(it.text))
         page.on("pageerror", lambda it: self.faults.append(str(it)))
         page.on("dialog", lambda it: (self.faults.append(f"a script opened {it.message}"), it.dismiss()))
@@ -125,10 +178,36 @@ class Console:
 
     def open(self, api, view="", token="admin", **query):
         self.origin = f"http://{api.address}"
-        self.page.goto(f"{self.origin}/console#/{view}?{urlencode(query)}")
+        self.page.goto(f"{self.origin}/console{f'?as={token}' if token else ''}#/{view}?{urlencode(query)}")
         if token:
-            self.sign_in(token)
-            expect(self.button("Sign out")).to_be_visible()
+            self.page.locator("#sign-out").wait_for()
+
+    def leave(self):
+        """Stops the page's polling, and forgets its token and the test's routes."""
+        self.page.unroute_all(behavior="ignoreErrors")
+        if self.page.url != "about:blank":
+            self.page.evaluate("sessionStorage.clear()")
+            self.page.goto("about:blank")
+
+    def reset(self):
+        for notes in self.faults, self.requests, self.unanswered, self.provoked:
+            notes.clear()
+        self.page.clock.set_system_time(time.time())
+        self.page.set_viewport_size({"width": 1280, "height": 720})
+
+    def visit(self, view, **query):
+        self.page.goto(f"{self.origin}/console#/{view}?{urlencode(query)}")
+
+    def another_tab(self):
+        return Console(self.page.context.browser.new_page())
+
+    def find(self, text):
+        self.field("Id or words").fill(text)
+        self.button("Find").click()
+
+    def asked(self, part):
+        """How many requests had this in their address."""
+        return sum(part in it for it in self.requests)
 
     def sign_in(self, token):
         self.provoked.add("401")
@@ -155,8 +234,13 @@ class Console:
         dialog.get_by_role("button", name=answer, exact=True).click()
 
     def says(self, *texts):
-        for text in texts:
-            expect(self.main).to_contain_text(text)
+        """It looks often, where `expect` would back off for up to a second."""
+        has_all = "(texts) => texts.every((it) => document.querySelector('main')?.textContent.includes(it))"
+        try:
+            wait_for(f"the page to say {texts}", lambda: self.page.evaluate(has_all, texts), 20)
+        except AssertionError as error:
+            error.add_note(self.main.inner_text())
+            raise
 
     def poll_until(self, what, condition):
         """Moves the page's clock on between its polls, but not during one, which would time out."""
@@ -169,5 +253,5 @@ class Console:
         def is_provoked(fault):
             return fault.startswith("Failed to load resource") and any(it in fault for it in self.provoked)
 
-        assert [it for it in self.faults if not is_provoked(it)] == []
+        assert [it for it in self.faults if not is_provoked(it)] == [], self.faults
         assert [it for it in self.requests if not it.startswith(f"{self.origin}/")] == []

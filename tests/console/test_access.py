@@ -7,7 +7,7 @@ from urllib.request import urlopen
 import pytest
 from playwright.sync_api import Error, expect
 
-from harness import serving
+from harness import serving, unique
 from support import ROOT
 
 MARKUP = """<img id=planted src=/x onerror=alert(1)>"'><script>alert(2)</script>&amp;"""
@@ -40,7 +40,6 @@ def test_it_works_behind_a_proxy_that_adds_a_prefix(api, console):
     console.page.goto(f"{console.origin}/console")
     expect(console.page.get_by_label("Token")).to_be_visible()
     console.page.unroute_all(behavior="wait")
-    console.page.close()
 
 
 def test_a_token_lasts_for_the_tab_until_signing_out(api, console):
@@ -66,7 +65,7 @@ def test_a_gateway_without_tokens_asks_for_none(vhost_url, tmp_path, console):
         console.button("Send").click()
         console.says("Confirmed")
         expect(console.button("Sign out")).to_be_hidden()
-        console.page.close()
+        console.leave()
 
 
 def test_a_token_with_few_grants_sees_its_own_and_is_told_what_it_lacks(api, console):
@@ -80,26 +79,42 @@ def test_a_token_with_few_grants_sees_its_own_and_is_told_what_it_lacks(api, con
     console.link("See queues").click()
     expect(console.rows).to_have_count(1)
     console.link("1").click()
-    console.field("Select all 1").check()
-    console.button("Discard").click()
-    console.answer(f"Discard 1 dead letter of {shared}?", "Discard")
-    console.says("Not allowed", 'Token "reader" has no grant to manage', "visible")
-    api.has(shared, dead=1)
+    console.says("visible")
+    expect(console.main.get_by_role("checkbox")).to_have_count(0)
+    expect(console.page.locator("#nav")).not_to_contain_text("Send")
 
     console.field("Queue").fill(private)
     console.button("Search").click()
     console.says("has no grant to inspect")
-    console.go("Send")
-    console.field("Name").fill(shared)
-    console.button("Send").click()
-    console.says("has no grant to publish")
+    console.visit("send")
+    console.says("needs a token with a grant to publish")
+
+
+def test_buttons_are_offered_only_where_the_token_may_use_them(api, console):
+    own, other, word = api.new_queue("own"), api.new_queue("other"), unique("word")
+    for queue in own, other:
+        api.bury(queue, {"body": word})
+    mine, _ = api.publish(*({"queue": it, "body": "", "delay": "1h", "message_id": word} for it in (own, other)))
+    console.provoked.add("403")
+    console.open(api, "find", token="team", q=word)
+    expect(console.rows.filter(has=console.button("Details"))).to_have_count(2)
+    expect(console.rows.filter(has=console.button("Redrive"))).to_contain_text([own])
+    console.visit("scheduled", by="message_id", value=word)
+    expect(console.rows).to_have_count(2)
+    expect(console.rows.filter(has=console.page.get_by_role("checkbox"))).to_contain_text([mine])
+    for queue, buttons in (own, ["Refresh", "Pause", "Delete", "Add a tag", "Save"]), (other, ["Refresh"]):
+        console.visit("queue", name=queue)
+        console.says(queue, "Bindings")
+        expect(console.main.get_by_role("button")).to_have_text(buttons)
+        expect(console.link("Send a test")).to_have_count(int(queue == own))
 
 
 def test_a_monitor_sees_the_health_and_no_messages(api, console):
     console.provoked.add("403")
     console.open(api, token="monitor")
     expect(console.card("Brokers")).to_contain_text("default")
-    console.go("Journal")
+    expect(console.page.locator("#nav a")).to_have_text(["Overview"])
+    console.visit("journal")
     console.says("Not allowed")
 
 
@@ -153,5 +168,5 @@ def test_the_policy_stops_a_string_from_becoming_markup(api, console):
     with pytest.raises(Error, match="TrustedHTML"):
         console.page.evaluate("document.body.innerHTML = '<b>'")
     console.poll_until("the report", lambda: "require-trusted-types-for" in console.faults)
+    console.leave()
     console.faults.clear()
-    console.page.close()

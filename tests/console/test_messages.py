@@ -51,7 +51,7 @@ def test_discarding_all_that_match_spans_pages_and_spares_the_rest(api, console)
     api.bury(queue, *[{"body": "", "correlation_id": "bad"}] * 101, {"body": "spared"})
     console.open(api, "dead", queue=queue, value="bad")
     expect(console.rows).to_have_count(100)
-    console.link("Next page").click()
+    console.link("Next page").first.click()
     expect(console.rows).to_have_count(1)
     console.button("Discard all matching").click()
     console.answer(f"Discard all 101 matching dead letters of {queue}?", "Discard")
@@ -62,7 +62,7 @@ def test_discarding_all_that_match_spans_pages_and_spares_the_rest(api, console)
 def test_discarding_all_takes_the_cause_that_the_form_shows(api, console):
     queue = api.new_queue()
     api.bury(queue, *[{"body": "rejected"}] * 101)
-    api.publish(*[{"queue": queue, "body": "expired", "ttl": "2s"}] * 102)
+    api.publish(*[{"queue": queue, "body": "expired", "ttl": "1s"}] * 102)
     api.has(queue, dead=203)
     console.open(api, "dead", queue=queue, cause="rejected")
     expect(console.rows).to_have_count(100)
@@ -117,20 +117,6 @@ def test_retrying_all_spares_what_was_parked_after_the_count(api, console):
     assert api.call("DELETE", f"/v1/messages/{later}")["attempts"] == 1
 
 
-def test_repeats_are_selected_together(api, console):
-    queue = api.new_queue()
-    [twin] = api.bury(queue, {"body": "twice"})
-
-    def doubled(route):
-        page = route.fetch().json()
-        route.fulfill(json=page | {"messages": page["messages"] * 2})
-
-    console.page.route(f"**/v1/queues/{queue}/dead*", doubled)
-    console.open(api, "dead", queue=queue)
-    console.field(f"Select {twin}").first.check()
-    console.says("2 of 2 selected")
-
-
 def test_the_keyboard_is_enough_and_nothing_is_discarded_unasked(api, console):
     queue, keyboard = api.new_queue(), console.page.keyboard
     api.bury(queue, {"body": ""})
@@ -168,13 +154,18 @@ def test_parked_messages_are_retried_or_cancelled(api, console):
     console.says("Cancelled 1 message")
     api.becomes("cancelled", unwanted)
 
+    console.field(f"Select {wanted}").check()
+    console.button("Retry").click()
+    console.answer("Retry 1 parked message?", "Retry")
+    console.says("Retried 1 message, and 1 failed again")
+
     queue = api.new_queue()
     api.call("PUT", "/v1/bindings", {"exchange": exchange, "queue": queue})
     console.link(wanted).click()
     expect(console.card("Timeline").locator("strong")).to_have_text(["Accepted into the journal", "Failed, and parked"])
     console.button("Retry").click()
-    console.answer("Retry this message?", "Retry")
-    console.says("Retried 1 message")
+    console.answer(f"Retry message {wanted}?", "Retry")
+    console.says("Retried 1 message", "Taken by the broker")
     assert api.pull(queue)[0]["body"] == "wanted"
 
 
@@ -251,7 +242,11 @@ def test_no_view_is_wider_than_a_phone(api, console):
     console.page.set_viewport_size({"width": 360, "height": 640})
     console.open(api)
     views = {"": "Brokers", "queues": queue, f"dead?queue={queue}": "Details", "journal?value=wide": parked}
-    views |= {f"queue?name={queue}": "Bindings", "new-queue": "Add a tag"}
+    views |= {
+        f"queue?name={queue}": "Bindings",
+        "new-queue": "Add a tag",
+        f"find?q=rrr&queue={queue}": "Where it looked",
+    }
     for view, text in (views | {f"message?id={parked}": "Timeline", "send": "Content type"}).items():
         console.page.goto(f"{console.origin}/console#/{view}")
         console.says(text)

@@ -41,11 +41,11 @@ def test_it_follows_a_gateway_from_healthy_to_gone(vhost_url, tmp_path, console)
         expect(console.button("Try again")).to_be_visible()
 
     with serving(tmp_path, vhost_url, port=api.address.split(":")[1]):
-        console.button("Try again").click()
-        console.says(queue)
+        console.poll_until("the list", console.link(queue).count)
         console.go("Overview")
         console.poll_until("the new process", lambda: console.figure(RATES, "confirmed") != NO_FIGURE)
         assert console.figure(RATES, "confirmed") == "0"
+        console.leave()
 
 
 def test_a_broker_that_is_down_is_named_and_its_messages_are_pending(vhost_url, tmp_path, console):
@@ -61,7 +61,7 @@ def test_a_broker_that_is_down_is_named_and_its_messages_are_pending(vhost_url, 
             expect(console.rows).to_contain_text([sent["id"]])
             console.page.goto(f"{console.origin}/console#/dead?queue=orders&broker=eu")
             console.says("The broker is unavailable")
-            console.page.close()
+            console.leave()
 
 
 def test_an_alarm_is_shown_until_it_ends(vhost_url, tmp_path, tmp_path_factory, console):
@@ -84,7 +84,7 @@ def test_an_alarm_is_shown_until_it_ends(vhost_url, tmp_path, tmp_path_factory, 
         finally:
             allow_memory("0.6")
         console.poll_until("its end", lambda: console.health.inner_text() == "Healthy")
-        console.page.close()
+        console.leave()
 
 
 def test_replicas_behind_a_load_balancer_keep_their_own_figures(vhost_url, tmp_path, console):
@@ -105,6 +105,13 @@ def test_replicas_behind_a_load_balancer_keep_their_own_figures(vhost_url, tmp_p
         console.says("Nothing needs attention on a", "This page has not reached b")
         console.link("See the journal").click()
         expect(console.rows).to_contain_text([parked])
+        console.visit("find", q=parked)
+        console.says("Parked", 'replica "a"', 'replica "b"')
+        queue = b.new_queue()
+        [leased] = b.publish({"queue": queue, "body": ""})
+        b.pull(queue)
+        console.find(leased)
+        console.says(f"A consumer is working on it, from {queue}", "on replica b")
         console.go("Overview")
 
         turns = cycle([a, b])
@@ -135,4 +142,6 @@ def test_replicas_behind_a_load_balancer_keep_their_own_figures(vhost_url, tmp_p
         console.go("Journal")
         console.link("Show one replica's messages").click()
         console.says("Only one replica's messages", "No parked messages")
-        console.page.close()
+        console.visit("find", q=parked)
+        console.says("The search is incomplete", "not searched", "a place that the search missed")
+        console.leave()

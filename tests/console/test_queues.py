@@ -31,7 +31,7 @@ def test_the_list_has_pages_and_shows_no_number_that_it_does_not_know(vhost_url,
         assert not any("/v1/queues" in it for it in console.requests)
         console.go("Dead letters")
         console.says("No queue on this page has dead letters", "Looked in 10 of 12 queues")
-        console.page.close()
+        console.leave()
 
 
 def test_a_queue_is_created_paused_resumed_and_deleted(api, console):
@@ -93,13 +93,16 @@ def test_only_changed_keys_are_sent_and_those_of_the_config_file_are_fixed(vhost
         console.button("Save").click()
         console.says("has no unit")
         console.field("First backoff").fill("5s")
+        console.go("Overview")
+        console.page.go_back()
+        console.says("This form has changes that are not saved")
         with console.page.expect_request(lambda it: it.method == "PATCH") as sent:
             console.button("Save").click()
         tags = {"b": None, "__proto__": ""}
         assert sent.value.post_data_json == {"visibility": None, "backoff": {"initial": "5s"}, "tags": tags}
         console.says("Saved")
         expect(console.field("Visibility")).to_have_value("30s")
-        console.page.close()
+        console.leave()
 
 
 def test_alerts_lead_to_an_old_queue_and_to_shared_dead_letters_that_are_counted_once(vhost_url, tmp_path, console):
@@ -117,7 +120,7 @@ def test_alerts_lead_to_an_old_queue_and_to_shared_dead_letters_that_are_counted
         console.go("Overview")
         console.link("See the queue").click()
         console.says("up to about", "shared")
-        console.page.close()
+        console.leave()
 
 
 def test_a_problem_with_the_catalog_is_shown(api, console):

@@ -1,0 +1,86 @@
+"""Sending a message, and what forms keep."""
+
+import re
+
+from playwright.sync_api import expect
+
+from harness import unique
+
+
+def test_a_double_click_sends_once_and_a_repeat_is_asked_about(api, console):
+    queue = api.new_queue()
+    console.open(api, "send")
+    console.field("Name").fill(f" {queue} ")
+    console.button("Send").click()
+    console.says("Confirmed")
+    # The second click of a double click, after the gateway has answered the first.
+    console.button("Send").dispatch_event("click", {"detail": 2})
+    expect(console.page.get_by_role("dialog")).to_have_count(0)
+    console.button("Send").click()
+    console.answer("Send the same message again?", "Go back")
+    assert console.asked("/v1/publish") == 1
+    console.button("Send").click()
+    console.answer("Send the same message again?", "Send another")
+    api.has(queue, ready=2)
+
+
+def test_mistakes_are_named_plainly_and_leave_no_success_up(api, console):
+    queue = api.new_queue()
+    console.provoked.add("400")
+    console.open(api, "send", queue=queue)
+    console.field("Delay").fill("1h")
+    console.button("Send").click()
+    console.says("Scheduled", "It is due at 20")
+    console.field("Headers, as a JSON object").fill("{")
+    console.button("Send").click()
+    expect(console.main).not_to_contain_text("Scheduled")
+
+    console.field("Headers, as a JSON object").fill("")
+    console.field("Delay").fill("soon")
+    console.button("Send").click()
+    expect(console.main.locator(".notice p")).to_have_text(re.compile(r"^Delay: (?!.*(messages\[|column))"))
+
+    console.field("Delay").fill("")
+    console.field("Body").fill('{"order": 17')
+    console.button("Send").click()
+    console.answer("The body is not valid JSON", "Send it anyway")
+    console.says("Confirmed")
+    assert api.pull(queue)[0]["body"] == '{"order": 17'
+
+
+def test_a_gateway_that_is_frozen_does_not_leave_a_send_waiting(api, console):
+    held = []
+    console.page.route("**/v1/publish*", lambda route: held.append(route))
+    console.provoked.add("net::ERR_")
+    console.open(api, "send", queue="frozen")
+    console.button("Send").click()
+    console.says("Sending…")
+    console.page.clock.fast_forward(20_000)
+    console.says("No answer came in 20 s", "It may have been accepted")
+    held[0].abort()
+
+
+def test_what_was_typed_outlasts_back_and_a_new_sign_in(api, console):
+    name = unique("typed")
+    console.open(api, "new-queue")
+    console.field("Name").fill(name)
+    console.button("Add a tag").click()
+    console.field("Tag name").fill("team")
+    console.go("Journal")
+    console.field("Exact value").fill("order-17")
+    console.go("Send")
+    console.field("Send to").select_option("exchange")
+    console.field("Routing key").fill("order.created")
+    console.field("Body").fill("a long story")
+
+    console.button("Sign out").click()
+    expect(console.page.get_by_label("Token")).to_have_value("")
+    console.sign_in("admin")
+    expect(console.field("Routing key")).to_be_visible()
+    expect(console.field("Body")).to_have_value("a long story")
+    console.page.go_back()
+    expect(console.field("Exact value")).to_have_value("order-17")
+    console.says("This list is for the search before")
+    console.page.go_back()
+    expect(console.field("Name")).to_have_value(name)
+    expect(console.field("Tag name")).to_have_value("team")
