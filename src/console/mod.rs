@@ -29,9 +29,9 @@ const ASSETS: &[(&str, &str, &str)] = assets! {
     "text/javascript; charset=utf-8": [
         "access.js", "actions.js", "api.js", "content.js", "dead.js", "dom.js", "fields.js", "find.js", "format.js",
         "groups.js", "health.js", "journal.js", "letters.js", "listing.js", "main.js", "memory.js", "message.js",
-        "metrics.js", "monitor.js", "new-queue.js", "overview.js", "plot.js", "queue.js", "queue-fields.js", "queues.js",
-        "region.js", "results.js", "retry.js", "scheduled.js", "search.js", "send.js", "sign-in.js", "states.js",
-        "widgets.js",
+        "metrics.js", "monitor.js", "new-queue.js", "overview.js", "plot.js", "queue.js", "queue-fields.js",
+        "queues.js", "region.js", "results.js", "retry.js", "scheduled.js", "search.js", "send.js", "sign-in.js",
+        "states.js", "widgets.js",
     ],
 };
 
