@@ -124,12 +124,14 @@ impl ManagementApi {
     /// A new one for each request, so that a reloaded certificate authority applies.
     fn client(&self) -> Result<Client, String> {
         let builder = Client::builder().timeout(TIMEOUT).redirect(redirect::Policy::none()).no_proxy();
-        let built = match self.node.tls().cert_chain {
-            Some(ca) => Certificate::from_pem_bundle(ca.as_bytes()).and_then(|ca| builder.tls_certs_merge(ca).build()),
+        let authorities: Result<Vec<_>, _> =
+            self.node.tls().authorities.iter().map(|it| Certificate::from_der(it)).collect();
+        let built = authorities.and_then(|authorities| match authorities.is_empty() {
             // The system may have no authorities to load.
-            None if self.url.0.starts_with("http:") => builder.tls_certs_only([]).build(),
-            None => builder.build(),
-        };
+            true if self.url.0.starts_with("http:") => builder.tls_certs_only([]).build(),
+            true => builder.build(),
+            false => builder.tls_certs_merge(authorities).build(),
+        });
         built.map_err(describe)
     }
 

@@ -2,7 +2,6 @@
 
 use std::{fs, sync::Arc, time::Duration};
 
-use amq_protocol::tcp::{OwnedIdentity, OwnedTLSConfig};
 use lapin::{
     Connection, ConnectionProperties,
     uri::{AMQPScheme, AMQPUri},
@@ -11,7 +10,7 @@ use parking_lot::Mutex;
 
 use super::{
     error::{AmqpError, within},
-    transport::{self, Version},
+    transport::{self, ClientTls, Version},
 };
 use crate::{
     config::{self, BrokerTls, ConfigError, Url},
@@ -37,7 +36,7 @@ pub(super) struct Node {
 /// What a reload may replace.
 #[derive(Clone)]
 struct Credentials {
-    tls: OwnedTLSConfig,
+    tls: Arc<ClientTls>,
     username: Option<String>,
     password: Option<String>,
 }
@@ -45,7 +44,7 @@ struct Credentials {
 impl Nodes {
     pub fn parse(name: &str, broker: &config::Broker) -> Result<Self, ConfigError> {
         let credentials = Arc::new(Mutex::new(Credentials {
-            tls: read_tls(&format!("brokers.{name}.tls"), &broker.tls)?,
+            tls: read_tls(&format!("brokers.{name}.tls"), &broker.tls)?.into(),
             username: broker.username.clone(),
             password: read_password(broker).map_err(|cause| ConfigError(format!("brokers.{name}.{cause}")))?,
         }));
@@ -78,7 +77,7 @@ fn read_password(broker: &config::Broker) -> Result<Option<String>, String> {
     }
 }
 
-fn read_tls(setting: &str, files: &BrokerTls) -> Result<OwnedTLSConfig, ConfigError> {
+fn read_tls(setting: &str, files: &BrokerTls) -> Result<ClientTls, ConfigError> {
     let read = |name, path: &Option<std::path::PathBuf>| {
         path.as_deref().map(|path| Pem::read(&format!("{setting}.{name}"), path)).transpose()
     };
@@ -87,12 +86,12 @@ fn read_tls(setting: &str, files: &BrokerTls) -> Result<OwnedTLSConfig, ConfigEr
     let identity = match (read("cert", &files.cert)?, read("key", &files.key)?) {
         (Some(cert), Some(key)) => {
             check_identity(&cert, &key)?;
-            Some(OwnedIdentity::PKCS8 { pem: cert.text.into(), key: key.text.into() })
+            Some((cert.certificates()?, key.private_key()?))
         }
         (None, None) => None,
         _ => return Err(ConfigError(format!("{setting}: give cert and key together"))),
     };
-    Ok(OwnedTLSConfig { identity, cert_chain: ca.map(|ca| ca.text) })
+    Ok(ClientTls { identity, authorities: ca.as_ref().map(Pem::certificates).transpose()?.unwrap_or_default() })
 }
 
 impl Node {
@@ -123,7 +122,7 @@ impl Node {
         (username.unwrap_or(in_url.username), password.unwrap_or(in_url.password))
     }
 
-    pub fn tls(&self) -> OwnedTLSConfig {
+    pub fn tls(&self) -> Arc<ClientTls> {
         self.credentials.lock().tls.clone()
     }
 

@@ -146,10 +146,14 @@ impl RequestContext {
         let Some(due) = due.filter(|_| !is_unsent) else { return backend.outbox.cancel(*id).await };
         access.check_can_cancel(&metadata.broker, &metadata.owner).await?;
         let until = backend.cancellations.add(*id, due).await?;
-        if status.state() != State::Scheduled {
-            stop_sending(access, backend, *id).await?;
-        }
-        access.journal().change(*id, Change::CancelledInBroker(until.into())).await
+        let recorded = async {
+            if status.state() != State::Scheduled {
+                stop_sending(access, backend, *id).await?;
+            }
+            access.journal().change(*id, Change::CancelledInBroker(until.into())).await
+        };
+        // The broker has the cancellation by now, so no error may say that nothing was done.
+        recorded.await.map_err(|error| may_be_cancelled(&error.detail))
     }
 }
 
@@ -160,7 +164,7 @@ async fn stop_sending(access: PartialAccess<'_>, backend: &Backend, id: MessageI
         match access.journal().find(id).await? {
             Some(found) if found.status.state() == State::Scheduled => break,
             Some(_) if Instant::now() < give_up => sleep(TRY_EVERY).await,
-            _ => return Err(may_be_cancelled(&error.detail)),
+            _ => return Err(error),
         }
     }
     Ok(())

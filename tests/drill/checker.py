@@ -90,8 +90,11 @@ def check(ledger: Ledger) -> Findings:
             findings.undisturbed += not excuses.second_copy(story, max(lease.end for lease in story.leases))
     _check_leftovers(findings, excuses, ledger, owners)
     for messages in by_group(ledger.stories).values():
-        for text, story in out_of_order(messages):
-            findings.add(OUT_OF_ORDER, text, story)
+        for text, story, overtaken in out_of_order(messages):
+            if all(excuses.unannounced(earlier, story) for earlier in overtaken):
+                findings.excused[OUT_OF_ORDER] += 1
+            else:
+                findings.add(OUT_OF_ORDER, text, story)
     for text in wrong_entries(ledger.changes, ledger.catalog_views):
         findings.add(WRONG_CATALOG, text)
     findings.failed_in_rolling_restarts = sum(
@@ -177,7 +180,7 @@ def _check_leases(findings: Findings, excuses: Excuses, name: str, story: Story,
 def _check_leftovers(findings: Findings, excuses: Excuses, ledger: Ledger, owners: dict[str, int]) -> None:
     for left in ledger.leftovers:
         story = ledger.stories[owners[left.id]] if left.id in owners else None
-        if left.state == "overdue" and story and excuses.overdue(story.leases_by_id().get(left.id, [])):
+        if left.state == "overdue" and story and excuses.overdue(story, story.leases_by_id().get(left.id, [])):
             findings.excused[STUCK] += 1
         else:
             findings.add(STUCK, f"{left.place} holds {left.id or left.number} as {left.state}", story, left.number)

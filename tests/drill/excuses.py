@@ -15,6 +15,7 @@ ROLLING_RESTART = "rolling-restart"
 PEER_PARTITION = "peer-partition"
 # These keep the journal or the broker from taking a lease.
 HINDERING = ("full-disk", "memory-alarm", "disk-alarm")
+PERSIST_AFTER = 2
 # `consume.persist_after`, and the time that the three steps may take. The same goes for a new try after a failure.
 PERSISTED_WITHIN = 3.5
 
@@ -91,10 +92,28 @@ class Excuses:
             if sent.outcome != "refused"
         )
 
-    def overdue(self, leases: list[Lease]) -> bool:
-        """Whether each ack of a tracked message went unanswered, with a fault at the gateway that held it."""
+    def overdue(self, story: Story, leases: list[Lease]) -> bool:
+        """Whether a cancel may have dropped the tracked message, or a fault at the holder hid each of its acks."""
+        if not story.leases:
+            return any(cancel.outcome == "unknown" for cancel in story.cancels)
         acks = [lease for lease in leases if lease.verb == "ack" and lease.result not in ("gone", "unproven")]
-        return bool(acks) and all(lease.result == "unknown" and self._ack_interrupted(lease) for lease in acks)
+        return bool(acks) and all(self._may_be_unreported(lease) and self._ack_interrupted(lease) for lease in acks)
+
+    def unannounced(self, earlier: Story, later: Story) -> bool:
+        """Whether the earlier message was answered as pending while the replicas could not tell each other of it."""
+        pending = [publish for publish, sent in earlier.attempts if sent.outcome == "pending"]
+        is_confirmed = any(
+            sent.outcome == "confirmed" and publish.end <= later.attempts[0][0].start
+            for publish, sent in earlier.attempts
+        )
+        faults = (fault for publish in pending for fault in self.during(publish.start, publish.end))
+        return not is_confirmed and any(fault.kind == PEER_PARTITION for fault in faults)
+
+    def _may_be_unreported(self, lease: Lease) -> bool:
+        """The ack of a persisted lease succeeds without the broker, through which its report goes."""
+        assert lease.settling
+        is_old = self._persists and lease.settling.at - lease.delivery.at > PERSIST_AFTER
+        return lease.result == "unknown" or is_old
 
     def _ack_interrupted(self, lease: Lease) -> bool:
         assert lease.settling

@@ -66,8 +66,7 @@ class HttpClient:
         try:
             async with self._session.delete(f"{url(gateway)}/v1/messages/{id}") as response:
                 code = _code(await response.json())
-        except aiohttp.ClientConnectorError:
-            return "refused"
+        # aiohttp repeats a DELETE whose connection is lost, so even a refused connection may follow a first try.
         except FAILURES:
             return "unknown"
         # A replica that fails while it runs a forwarded cancel is reported as unavailable.

@@ -40,7 +40,8 @@ def by_group(stories: Mapping[int, Story]) -> dict[str, list[tuple[int, Story]]]
     return groups
 
 
-def out_of_order(messages: list[tuple[int, Story]]) -> Iterator[tuple[str, Story]]:
+def out_of_order(messages: list[tuple[int, Story]]) -> Iterator[tuple[str, Story, list[Story]]]:
+    """Each message that is out of order, with a description and the messages that it overtook."""
     finished_at = {serial: _finished_at(story) for serial, story in messages}
     # The latest time at which any message up to each one was finished. It spares most comparisons.
     latest = -inf
@@ -48,9 +49,11 @@ def out_of_order(messages: list[tuple[int, Story]]) -> Iterator[tuple[str, Story
         first = min(_leases(story), key=lambda lease: lease.delivery.at, default=None)
         if first and latest > first.delivery.at:
             unfinished = ((other, it) for other, it in messages[:index] if finished_at[other] > first.delivery.at)
-            for other, earlier in unfinished:
-                if _is_earlier(earlier, story) and not _is_ahead_in_run(earlier, first):
-                    yield f"message {serial} was leased before message {other} of its group was finished", story
-                    break
+            overtaken = {
+                other: it for other, it in unfinished if _is_earlier(it, story) and not _is_ahead_in_run(it, first)
+            }
+            if overtaken:
+                text = f"message {serial} was leased before message {min(overtaken)} of its group was finished"
+                yield text, story, list(overtaken.values())
         if story.accepted:
             latest = max(latest, finished_at[serial])

@@ -219,6 +219,11 @@ def test_a_spare_may_be_overdue_only_if_a_fault_at_the_holder_interrupted_its_ac
     assert findings(*events, fault(12, 14, disturbed="b")).violations == {STUCK: 1}
 
 
+def test_a_spare_may_be_overdue_after_a_cancel_that_got_no_answer() -> None:
+    assert findings(publish(), Cancel(10.5, "a", 0, "unknown"), OVERDUE).violations == {}
+    assert findings(publish(), Cancel(10.5, "a", 0, "done"), OVERDUE).violations == {STUCK: 1}
+
+
 def test_a_repeat_under_the_same_id_is_reported_and_is_no_violation() -> None:
     events = [*SOUND, delivery(2, at=20), *settle(2, at=21)]
     calm, faulty = findings(*events), findings(*events, fault(12, 14, disturbed="b"))

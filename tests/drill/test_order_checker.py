@@ -4,7 +4,7 @@ from .checker import OUT_OF_ORDER, check
 from .history import Delivery, Event, Outcome, Publish, Seen, Sent
 from .ledger import Ledger
 from .settings import ORDERED
-from .test_checker import DIGEST, settle
+from .test_checker import DIGEST, fault, settle
 
 
 def publish(at: float, *serials: int, outcome: Outcome = "confirmed", group: str = "g") -> Publish:
@@ -41,3 +41,12 @@ def test_only_an_accepted_message_of_the_same_group_is_earlier() -> None:
     assert count(publish(1, 0, outcome="unknown"), *second_only) == 0
     assert count(publish(1, 0, group="other"), *second_only) == 0
     assert count(publish(1.95, 0), *second_only) == 0
+
+
+def test_only_a_partition_of_the_replicas_excuses_overtaking_a_pending_message() -> None:
+    second_only = (publish(2, 1), delivery(3, 1, first_lease=1))
+    kill = fault(0.5, 4, disturbed="a")
+    partition = kill._replace(kind="peer-partition")
+    assert count(publish(1, 0, outcome="pending"), *second_only, partition) == 0
+    assert count(publish(1, 0, outcome="pending"), *second_only, kill) == 1
+    assert count(publish(1, 0), *second_only, partition) == 1

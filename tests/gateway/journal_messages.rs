@@ -100,12 +100,9 @@ async fn lists_page_and_filter_and_a_retry_takes_all_that_match() {
     ] {
         assert_eq!(gateway.listed(&format!("state=parked&{filter}")).await, expected, "{filter}");
     }
-    for (query, names) in [
-        ("", "state"),
-        ("state=confirmed", "state"),
-        ("state=parked&cursor=7", "cursor"),
-        ("state=parked&broker=eu", "eu"),
-    ] {
+    for (query, names) in
+        [("state=leased", "state"), ("state=parked&cursor=7", "cursor"), ("state=parked&broker=eu", "eu")]
+    {
         gateway.get(&format!("/v1/messages?{query}")).await.problem(400, "invalid-request", names);
     }
 

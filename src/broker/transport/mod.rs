@@ -4,6 +4,7 @@
 //! message that was unacked on it. So incoming frames pass through [`frames::Rewriter`], which wraps such a message in
 //! one that lapin can decode, and [`unwrap`] restores it afterwards.
 
+mod dial;
 mod frames;
 mod lenient;
 
@@ -17,13 +18,17 @@ use std::{
     time::{Duration, Instant},
 };
 
-use amq_protocol::tcp::{AMQPUriTcpExt, AsyncTcpStream, OwnedTLSConfig};
+use amq_protocol::tcp::AsyncTcpStream;
 use async_rs::{Runtime, Tokio, traits::Reactor, util::RuntimeParts};
 use futures_util::{AsyncRead, AsyncWrite, Stream};
 use lapin::{Connection, ConnectionProperties, uri::AMQPUri};
+use tokio_util::{
+    compat::{Compat, TokioAsyncReadCompatExt},
+    task::AbortOnDropHandle,
+};
 
 use self::frames::Rewriter;
-pub use self::{frames::unwrap, lenient::Escapes};
+pub use self::{dial::ClientTls, frames::unwrap, lenient::Escapes};
 
 const READ_BYTES: usize = 64 << 10;
 
@@ -34,13 +39,17 @@ pub type Version = [u32; 3];
 pub async fn connect(
     uri: AMQPUri,
     properties: ConnectionProperties,
-    tls: OwnedTLSConfig,
+    tls: Arc<ClientTls>,
 ) -> lapin::Result<(Connection, Option<Version>)> {
     let (tokio, version) = (Tokio::current(), Arc::new(OnceLock::new()));
-    let runtime = Runtime::new(RuntimeParts::new(tokio.clone(), SocketReactor(tokio.clone())));
-    let seen = version.clone();
+    let runtime = Runtime::new(RuntimeParts::new(tokio.clone(), SocketReactor(tokio)));
+    let (seen, handle) = (version.clone(), tokio::runtime::Handle::current());
     let open = async move |uri: AMQPUri, _| {
-        let stream = uri.connect_with_config_async(tls.as_ref(), &Runtime::new(tokio.clone())).await?;
+        // lapin calls this on a thread of its own.
+        let stream = AbortOnDropHandle::new(handle.spawn(dial::dial(uri, tls.clone())))
+            .await
+            .map_err(io::Error::other)??
+            .compat();
         let (rewriter, buffer) = (Rewriter::new(seen.clone()), vec![0; READ_BYTES].into());
         Ok(AsyncTcpStream::Plain(Socket { stream, rewriter, buffer }))
     };
@@ -50,7 +59,7 @@ pub async fn connect(
 
 /// A TCP or TLS stream whose incoming frames are rewritten.
 struct Socket {
-    stream: AsyncTcpStream<<Tokio as Reactor>::TcpStream>,
+    stream: Compat<dial::Stream>,
     rewriter: Rewriter,
     buffer: Box<[u8]>,
 }

@@ -161,7 +161,7 @@ async fn the_groups_of_an_ordered_queue_keep_their_order_at_any_concurrency() {
 async fn the_commands_of_a_killed_worker_end_with_it_and_so_do_their_children() {
     let (gateway, queue) = with_queue("").await;
     let script = format!("trap '' TERM; ({HELD}) & echo $$ $! > pids; echo written >> log; wait");
-    let worker = holding(&gateway, &queue, "", &script).await;
+    let worker = holding(&gateway, &queue, "--max 1", &script).await;
     worker.writes("log", "written").await;
     let pids = fs::read_to_string(worker.path("pids")).unwrap();
     assert!(!pids.split(' ').any(has_ended));

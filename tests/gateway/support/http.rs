@@ -110,7 +110,7 @@ impl Http {
         let (parts, body) =
             tokio::time::timeout(PATIENCE, response).await.expect("the gateway hangs").ok()?.into_parts();
         let text = String::from_utf8(body.collect().await.ok()?.to_bytes().into()).unwrap();
-        let is_json = parts.headers["content-type"].to_str().unwrap().contains("json");
+        let is_json = parts.headers.get("content-type").is_some_and(|it| it.to_str().unwrap().contains("json"));
         let json = if is_json { serde_json::from_str(&text).unwrap() } else { text.into() };
         Some(Answer { status: parts.status.as_u16(), headers: parts.headers, json })
     }
