@@ -147,6 +147,19 @@ tests:
 
   - interval: 1m
     input_series:
+      - { series: 'consign_scheduled_bytes', values: 80x9 81x30 }
+      - { series: 'consign_scheduled_limit_bytes', values: 100x40 }
+    alert_rule_test:
+      - { alertname: ConsignScheduledFilling, eval_time: 11m }
+      - alertname: ConsignScheduledFilling
+        eval_time: 12m
+        exp_alerts:
+          - exp_labels: { severity: critical }
+            exp_annotations:
+              summary: Scheduled messages are near journal.scheduled_size, where more are refused.
+
+  - interval: 1m
+    input_series:
       - { series: 'consign_disk_free_bytes', values: 200x9 199x30 }
       - { series: 'consign_disk_floor_bytes', values: 100x40 }
     alert_rule_test:

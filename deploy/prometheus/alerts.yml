@@ -113,6 +113,14 @@ groups:
         annotations:
           summary: Tracked messages are near journal.spare_size, where more are refused.
 
+      - alert: ConsignScheduledFilling
+        expr: consign_scheduled_bytes / consign_scheduled_limit_bytes > 0.8
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: Scheduled messages are near journal.scheduled_size, where more are refused.
+
       - alert: ConsignDiskLow
         expr: consign_disk_free_bytes < 2 * consign_disk_floor_bytes
         for: 2m
