@@ -407,7 +407,11 @@ def test_a_binary_message_from_another_protocol(gateway, create, channel, protoc
         "Consign.BodyEncoding": text("base64"),
     }
     queue.release(message)
-    assert queue.take()[0]["MessageId"] == message["MessageId"]
+    [again] = queue.take()
+    queue.release(again)
+    assert queue.take()[0]["MessageId"] == again["MessageId"]
+    # An AMQP publisher's message gets its lasting id with its first retry.
+    assert protocol == "amqp" or again["MessageId"] == message["MessageId"]
 
     onward = create()
     onward.send(message["Body"], MessageAttributes=message["MessageAttributes"])
