@@ -77,7 +77,9 @@ pub async fn pull(connection: &mut Connection, queue: &str, max: usize, receipts
     let answer = connection.send(post(&format!("/v1/queues/{queue}/pull")), request.into(), 200).await;
     let Pulled { messages } = serde_json::from_slice(&answer).unwrap();
     assert!(!messages.is_empty(), "the queue is short of messages");
-    assert!(messages.iter().all(|message| BASE64_STANDARD.decode(message.body).unwrap().len() == 1024));
+    // A body that is text comes as it is.
+    let is_whole = |body: &str| body.len() == 1024 || BASE64_STANDARD.decode(body).unwrap().len() == 1024;
+    assert!(messages.iter().all(|message| is_whole(message.body)));
     messages.into_iter().map(|message| message.receipt).collect()
 }
 
