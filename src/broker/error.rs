@@ -46,6 +46,8 @@ impl AmqpError {
             Some(NOT_FOUND) => {
                 missing(Code::QueueNotFound, "queue").or_else(|| missing(Code::ExchangeNotFound, "exchange"))
             }
+            // Another gateway has one of the locks. If lapin then fails the connection, every request on it gets this.
+            Some(RESOURCE_LOCKED) if self.text.contains("locked queue 'consign.") => None,
             Some(ACCESS_REFUSED | RESOURCE_LOCKED) => {
                 Some(Code::Forbidden.with(format!("the broker refused the gateway: {self}")))
             }
@@ -106,5 +108,20 @@ pub async fn within<T>(limit: Duration, request: impl Future<Output = lapin::Res
     match timeout(limit, request).await {
         Ok(result) => Ok(result?),
         Err(_) => Err(AmqpError::new(format!("{NO_ANSWER} in {} s", limit.as_secs()))),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lock_that_another_gateway_has_is_no_refusal() {
+        let code_for = |queue: &str| {
+            let text =
+                format!("RESOURCE_LOCKED - cannot obtain exclusive access to locked queue '{queue}' in vhost '/'");
+            AmqpError { code: Some(RESOURCE_LOCKED), text }.explain("default").code
+        };
+        assert_eq!([code_for("consign.scan.1e13"), code_for("theirs")], [Code::BrokerUnavailable, Code::Forbidden]);
     }
 }

@@ -50,8 +50,9 @@ pub(super) async fn hold(channel: &Channel, name: &QueueName) -> Result<Option<C
     };
     let (options, arguments) = (BasicConsumeOptions::default(), FieldTable::default());
     match call(channel.basic_consume((**name).into(), "lock".into(), options, arguments)).await {
-        // This connection had just let go of it, and the broker has deleted it since the declaration.
-        Err(error) if error.is_not_found() => Ok(None),
+        // This connection had just let go of it, and the broker has deleted it since the declaration. Another
+        // gateway may have taken it already.
+        Err(error) if error.is_not_found() || error.code == Some(RESOURCE_LOCKED) => Ok(None),
         consumed => consumed.map(Some),
     }
 }

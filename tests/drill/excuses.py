@@ -96,8 +96,10 @@ class Excuses:
         """Whether a cancel may have dropped the tracked message, or a fault at the holder hid each of its acks."""
         if not story.leases:
             return any(cancel.outcome == "unknown" for cancel in story.cancels)
-        acks = [lease for lease in leases if lease.verb == "ack" and lease.result not in ("gone", "unproven")]
-        return bool(acks) and all(self._may_be_unreported(lease) and self._ack_interrupted(lease) for lease in acks)
+        acks = [lease for lease in leases if lease.verb == "ack" and lease.result != "gone"]
+        hidden = [lease for lease in acks if self._may_be_unreported(lease) and self._ack_interrupted(lease)]
+        # An SQS delete succeeds even if it came too late.
+        return bool(hidden) and all(lease in hidden or lease.result == "unproven" for lease in acks)
 
     def unannounced(self, earlier: Story, later: Story) -> bool:
         """Whether the earlier message was answered as pending while the replicas could not tell each other of it."""
