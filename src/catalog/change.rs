@@ -133,6 +133,10 @@ impl Transaction<'_> {
         }
         let queue = self.stage_queue(self.queue(name).declared_as(declared), change, author)?;
         let is_new = if_present(self.broker().manager().find_queue(name).await)?.is_none();
+        // If that one is missing, nothing may be left behind.
+        if queue.has_external_dead_letter_queue(known.defaults()) {
+            declare_dead_letter_queue(self.broker(), &queue).await?;
+        }
         self.broker().manager().declare_queue(&queue).await?;
         declare_dead_letter_queue(self.broker(), &queue).await.map(|()| is_new)
     }

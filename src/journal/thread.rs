@@ -83,7 +83,7 @@ impl Thread {
             let first = match inbox.recv_timeout(if self.writer.has_answers() { Duration::ZERO } else { timeout }) {
                 Ok(command) => Some(command),
                 Err(RecvTimeoutError::Timeout) => None,
-                Err(RecvTimeoutError::Disconnected) => return Ok(()),
+                Err(RecvTimeoutError::Disconnected) => return self.writer.store.flush(),
             };
             heartbeat.during(|| self.work(first, inbox))?;
         }
@@ -108,11 +108,14 @@ impl Thread {
             self.writer.store.flush()?;
         }
         self.writer.commit()?;
+        if self.writer.closed {
+            self.writer.store.flush()?;
+            self.writer.store.disk.delete_packs()?;
+        }
         let flushed = !self.writer.store.is_dirty();
         self.writer.respond(Timestamp::now())?;
         if self.writer.closed {
-            self.writer.store.flush()?;
-            return self.writer.store.disk.delete_packs();
+            return self.writer.store.flush();
         }
         self.run_maintenance()?;
         let since = self.dirty_since.filter(|_| !flushed).unwrap_or_else(Instant::now);

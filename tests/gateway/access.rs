@@ -49,6 +49,7 @@ fn let_in(needs: &'static str) -> Vec<&'static str> {
         "list messages" => vec!["inspect", "manage", "elsewhere", "publish"],
         "manage any" => vec!["manage", "elsewhere"],
         "cancel any" => vec!["manage", "elsewhere", "publish"],
+        "any" => RIGHTS.into_iter().chain(["elsewhere", "monitor"]).collect(),
         one => vec![one],
     }
 }
@@ -85,6 +86,8 @@ async fn every_route_needs_its_grant() {
         ("POST /v1/queues/{queue}/dead/redrive", &all, "manage", 200),
         ("POST /v1/queues/{queue}/dead/discard", &all, "manage", 200),
         ("GET /v1/messages?state=parked", &none, "list messages", 200),
+        ("GET /v1/find?q=x&timeout=1s", &none, "list messages", 200),
+        ("GET /v1/access", &none, "any", 200),
         ("GET /v1/messages/{id}", &none, "look-up", 200),
         ("DELETE /v1/messages/{id}", &none, "manage", 200),
         ("POST /v1/messages/{id}/retry", &none, "manage", 409),
@@ -177,6 +180,7 @@ async fn every_rpc_needs_its_grant() {
         (rpc!(RedriveDeadLettersRequest { queue: name, all: true }), "manage", ok),
         (rpc!(DiscardDeadLettersRequest { queue: name, all: true }), "manage", ok),
         (rpc!(ListMessagesRequest { state: parked }), "list messages", ok),
+        (rpc!(FindMessagesRequest { q: id }), "list messages", ok),
         (rpc!(CancelMessageRequest { id: id }), "manage", ok),
         (rpc!(RetryMessageRequest { id: id }), "manage", refused),
         (rpc!(RetryMessagesRequest { all: true }), "manage any", ok),

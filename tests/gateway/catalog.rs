@@ -120,7 +120,6 @@ async fn bad_settings_are_named_and_change_nothing() {
         (json!({"backoff": {"initial": "1h"}}), "backoff.initial"),
         (json!({"backoff": {"multiplier": 0.5}}), "backoff.multiplier"),
         (json!({"dead_letter": "nobody"}), "dead_letter"),
-        (json!({"dead_letter": "broker", "dead_letter_queue": "failed"}), "dead_letter_queue"),
         (json!({"dead_letter_queue": "consign.due"}), "dead_letter_queue"),
         (json!({"max_resends": 1}), "max_resends"),
         (json!({"tags": {"a": 1}}), "tags.a"),

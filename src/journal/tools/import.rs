@@ -34,7 +34,7 @@ pub fn import(settings: &config::Journal, input: impl BufRead, on_progress: OnPr
         let mut store = open_store(settings)?;
         origins.into_iter().for_each(|origin| store.add_origin(origin));
         let result = add_all(&mut store, &mut lines, &mut imported, on_progress);
-        store.flush().and(result)
+        store.flush().and_then(|()| store.disk.delete_packs()).and(result)
     };
     let result = run();
     (imported, result)

@@ -78,7 +78,14 @@ impl SalvageReader {
         for slot in 0..packs::SLOTS {
             match self.call(move |trees| trees.pack(slot)) {
                 Ok(pack) => packs.extend(pack),
-                Err(error) => errors.push(error),
+                Err(error) => {
+                    let has_hung = error.kind() == ErrorKind::TimedOut;
+                    errors.push(error);
+                    // Only so many reads may hang, and the trees have far more to rescue.
+                    if has_hung {
+                        break;
+                    }
+                }
             }
         }
         let (unapplied, result) = Unapplied::replay(checkpoint, &packs);
