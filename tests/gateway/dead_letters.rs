@@ -16,8 +16,8 @@ async fn bury(gateway: &Gateway, queue: &str, count: usize) {
 }
 
 #[tokio::test]
-async fn a_hundred_peeks_change_nothing() {
-    for (kind, rounds) in [("quorum", 25), ("classic", 2)] {
+async fn more_peeks_than_the_brokers_default_delivery_limit_change_nothing() {
+    for (kind, rounds) in [("quorum", 6), ("classic", 2)] {
         let (gateway, queue) = with_queue(&format!("type = '{kind}'")).await;
         bury(&gateway, &queue, 20).await;
         let first = gateway.dead(&queue, "").await;
