@@ -203,11 +203,16 @@ async fn messages_for_a_full_queue_are_not_published_again_and_again() {
     gateway.publish("full", "in the way").await;
     let messages = vec![json!({"queue": "full", "body": "", "delay": "4s"}); 500];
     gateway.json("/v1/publish", json!({"messages": messages})).await.expect(201);
-    pass_a_delayed_message(&gateway, "9s").await;
     let script = "maps:get(messages_received_total, maps:get(#{protocol => amqp091}, rabbit_global_counters:overview(), \
                   maps:get([{protocol, amqp091}], rabbit_global_counters:overview(), none))).";
-    let published: usize = node.ctl(&["eval", script]).await.trim().parse().unwrap();
-    assert!((500..3000).contains(&published), "the broker received {published} publishes");
+    let published = async || node.ctl(&["eval", script]).await.trim().parse::<usize>().unwrap();
+    // How many wait queues a message passes before it is due depends on the machine's speed, so those are not counted.
+    pass_a_delayed_message(&gateway, "6s").await;
+    let once_due = published().await;
+    assert!(once_due >= 500, "the broker received only {once_due} publishes");
+    pass_a_delayed_message(&gateway, "4s").await;
+    let again = published().await - once_due;
+    assert!(again < 500, "the broker received {again} more publishes");
 }
 
 #[tokio::test]
