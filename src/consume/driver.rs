@@ -69,7 +69,7 @@ pub struct Driver {
     requests: FuturesUnordered<BoxFuture<'static, Result<Response>>>,
     forwarder: Forwarder<Tag>,
     /// Unlike the requests, these outlive the channel.
-    reports: FuturesUnordered<oneshot::Receiver<Vec<Receipt>>>,
+    reports: FuturesUnordered<BoxFuture<'static, Vec<Receipt>>>,
     preparing: FuturesUnordered<oneshot::Receiver<Vec<Prepared>>>,
     /// Those of the last batch, until the engine has said which it hands over.
     prepared: HashMap<Receipt, Prepared>,
@@ -232,7 +232,7 @@ impl Driver {
             }
         }
         if let Poll::Ready(Some(receipts)) = self.reports.poll_next_unpin(context) {
-            return Some(Event::Reported(receipts.unwrap_or_default()));
+            return Some(Event::Reported(receipts));
         }
         let Poll::Ready(Some(response)) = self.requests.poll_next_unpin(context) else { return None };
         Some(match response {
@@ -277,9 +277,7 @@ impl Driver {
             Action::Copy(tag, copy) => self.forwarder.start(tag, *copy),
             Action::AbortCopies => self.forwarder.clear(),
             Action::Report(completions, receipts) => {
-                let (done, reported) = oneshot::channel();
-                self.shared.tracker.report(completions, || _ = done.send(receipts));
-                self.reports.push(reported);
+                self.reports.push(self.shared.tracker.report(completions).map(|()| receipts).boxed());
             }
             Action::Persist(leases) => self.preparing.push(self.shared.persisted.prepare(&self.queue, leases)),
             Action::HandOver { receipt, ends, claim } => {

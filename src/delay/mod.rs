@@ -266,9 +266,7 @@ impl Mover {
                 Next::TooLarge { is_body } => self.hold_oversized(&delivery, is_body),
             }
         }
-        if !completions.is_empty() {
-            self.tracker.report(completions, || {});
-        }
+        drop(self.tracker.report(completions));
         self.channel.ack(&moved).await
     }
 

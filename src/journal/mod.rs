@@ -166,7 +166,6 @@ pub enum Scope {
     Finished,
     /// Every message, and no lease.
     Messages,
-    Leases,
     /// The cancelled messages whose cancellation is in the broker.
     Cancellations,
 }

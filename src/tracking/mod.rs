@@ -10,7 +10,10 @@ mod format;
 
 use std::{sync::Arc, time::Duration};
 
-use futures_util::{FutureExt, StreamExt, future::join_all};
+use futures_util::{
+    FutureExt, StreamExt,
+    future::{OptionFuture, join_all},
+};
 use jiff::Timestamp;
 use tokio::{
     sync::Semaphore,
@@ -87,10 +90,11 @@ impl Tracker {
         Self { broker, journal, unsent: Arc::new(Semaphore::new(MAX_UNSENT)), senders: TaskTracker::new() }
     }
 
-    /// Calls `done` once the completions are in the journal or the broker, or when that is taking too long.
-    pub fn report(&self, completions: Vec<Completion>, done: impl FnOnce() + Send + 'static) {
-        let tracker = self.clone();
-        self.senders.spawn(async move {
+    /// The report is made even if the future is dropped. That ends once the completions are in the journal or the
+    /// broker, or when this is taking too long.
+    pub fn report(&self, completions: Vec<Completion>) -> impl Future<Output = ()> + use<> {
+        let (tracker, has_any) = (self.clone(), !completions.is_empty());
+        let report = async move {
             let (own, mut others): (Vec<_>, Vec<_>) =
                 completions.into_iter().partition(|completion| tracker.journal.origins().contains(&completion.origin));
             if tracker.record(&own).await.is_err() {
@@ -106,8 +110,8 @@ impl Tracker {
                 _ = timeout(REPORT_WAIT, sent) => {}
                 _ = link.wait_for(|state| *state != LinkState::Up) => {}
             }
-            done();
-        });
+        };
+        OptionFuture::from(has_any.then(|| self.senders.spawn(report))).map(drop)
     }
 
     /// Waits for the reports that are still on their way.

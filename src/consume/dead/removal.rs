@@ -10,7 +10,7 @@ use std::{
 };
 
 use jiff::Timestamp;
-use tokio::{sync::oneshot, time::sleep};
+use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
 use super::{DeadFilter, Shared, holder::Holder, scan::Scan};
@@ -161,10 +161,9 @@ impl Shared {
         };
         // This comes first, so that its time is before that of the message's next death.
         let now = Timestamp::now();
-        self.report(
-            copies.iter().filter_map(|(_, it, queue)| completion(it, queue, Progress::Redriven(now))).collect(),
-        )
-        .await;
+        self.tracker
+            .report(copies.iter().filter_map(|(_, it, queue)| completion(it, queue, Progress::Redriven(now))).collect())
+            .await;
         let (mut sent, mut still_dead) = (Vec::new(), Vec::new());
         for ((letter, queue), outcome) in scan.forward(copies).await {
             if outcome == Outcome::Confirmed {
@@ -177,15 +176,7 @@ impl Shared {
             removal.may_repeat |= !matches!(outcome, Outcome::Refused(_) | Outcome::NotSent);
             refusing.insert(queue);
         }
-        self.report(still_dead).await;
+        self.tracker.report(still_dead).await;
         sent
-    }
-
-    async fn report(&self, completions: Vec<Completion>) {
-        if !completions.is_empty() {
-            let (done, reported) = oneshot::channel();
-            self.tracker.report(completions, || _ = done.send(()));
-            let _ = reported.await;
-        }
     }
 }

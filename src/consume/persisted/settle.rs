@@ -11,7 +11,7 @@ use std::{
 
 use futures_util::{FutureExt, future::join_all};
 use jiff::Timestamp;
-use tokio::{sync::oneshot, time::sleep_until};
+use tokio::time::sleep_until;
 
 use super::{Persisted, ledger::Phase};
 use crate::{
@@ -128,9 +128,7 @@ impl Persisted {
         let mut sent = self.send(id, how).await;
         // The report goes first, because a repeat of a settlement that the journal has makes none.
         if let Some(completion) = sent.as_mut().ok().and_then(|(_, completion)| completion.take()) {
-            let (done, reported) = oneshot::channel();
-            self.tracker.report(vec![completion], || _ = done.send(()));
-            let _ = reported.await;
+            self.tracker.report(vec![completion]).await;
         }
         let written = {
             let mut ledger = self.ledger.lock();

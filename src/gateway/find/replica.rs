@@ -53,10 +53,11 @@ pub struct FoundLease {
 }
 
 impl Query {
-    fn matches(&self, Status { id, metadata, progress }: &Status) -> bool {
+    /// `as_id` is its text, if that is a gateway id.
+    fn matches(&self, as_id: Option<MessageId>, Status { id, metadata, progress }: &Status) -> bool {
         let is_named = match &progress.lease {
             Some(lease) => lease.ended_by.is_none() && self.names(lease.message_id.as_deref(), metadata.ids()),
-            None => self.names(Some(&id.to_string()), metadata.ids()),
+            None => as_id == Some(*id) || self.names(None, metadata.ids()),
         };
         // A message to an exchange may be in any queue.
         let is_in_queue = self.queue.as_deref().zip(metadata.queue.as_deref()).is_none_or(|(one, other)| one == other);
@@ -73,7 +74,7 @@ impl RequestContext {
         // A lease moves from the engine to the journal, and a message through these scopes, so none slips past.
         let (mut leases, receipts) = self.unpersisted_leases(access, query).await;
         let (mut records, mut is_whole) = (BTreeMap::new(), Vec::new());
-        for scope in [Scope::Leases, Scope::Held, Scope::In(State::Scheduled), Scope::Finished] {
+        for scope in [Scope::In(State::Leased), Scope::Held, Scope::In(State::Scheduled), Scope::Finished] {
             is_whole.push(self.search_journal(access, scope, query, deadline, &mut records).await?);
         }
         let mut journal = Vec::new();
@@ -115,8 +116,8 @@ impl RequestContext {
     ) -> Result<bool> {
         let (mut next, mut matches) = (Some(MessageId::MIN), BTreeMap::new());
         while let Some(first) = next.filter(|_| Instant::now() < deadline) {
-            let wanted = query.clone();
-            let page = access.journal().search(scope, first, move |status| wanted.matches(status)).await?;
+            let (wanted, as_id) = (query.clone(), query.text.parse().ok());
+            let page = access.journal().search(scope, first, move |status| wanted.matches(as_id, status)).await?;
             let visible = page.items.into_iter().filter(|it| self.may_access(Right::Inspect, &it.status.metadata));
             // Without their headers, any number of them fits in an answer.
             matches.extend(visible.map(|it| (it.status.id, FoundMessage { message: None, ..it })));

@@ -86,7 +86,7 @@ impl<D: Disk> Writer<D> {
             Scope::In(State::Overdue) => &[Overdue],
             Scope::In(State::Scheduled) => &[Scheduled],
             Scope::In(State::Confirmed) => &[Tracked, Finished],
-            Scope::In(State::Leased) | Scope::Leases => &[Leases],
+            Scope::In(State::Leased) => &[Leases],
             Scope::In(_) | Scope::Finished => &[Cancelled, Finished],
             Scope::Held => &[Untried, Retrying, Parked, Tracked, Overdue],
             Scope::Messages => &[Untried, Retrying, Parked, Tracked, Overdue, Scheduled, Cancelled, Finished],
