@@ -1,8 +1,9 @@
 //! Limits that all callers share, and each tenant's share of them.
 
-use std::{collections::HashMap, sync::Arc};
+use std::sync::Arc;
 
 use bytesize::ByteSize;
+use foldhash::HashMap;
 use parking_lot::Mutex;
 
 use crate::error::{Code, Error, Result};

@@ -14,6 +14,7 @@ use tonic::codegen::Service;
 use super::{
     connection::{ActiveRequest, Connection},
     grpc,
+    headers::values,
     http::{self, BATCH, Input},
     peer,
     response::{self, Admitted},
@@ -71,7 +72,7 @@ impl FromRequestParts<()> for RequestContext {
 }
 
 fn text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
-    headers.get(name).map(|value| value.to_str().unwrap_or("?"))
+    values(headers, name).next().map(|value| value.to_str().unwrap_or("?"))
 }
 
 fn host<'a>(headers: &'a HeaderMap, uri: &'a Uri) -> &'a str {
@@ -95,7 +96,8 @@ impl Admission {
         let (router, classes) = grpc::add_routes(peer::add_routes(routes), gateway.clone()).await.finish();
         Self {
             gateway,
-            router: router.fallback(http::no_route),
+            // Without this, axum would build each handler's service again for every request.
+            router: router.fallback(http::no_route).with_state(()),
             classes: classes.into(),
             sqs: sqs::Settings::of(config).map(Arc::new),
         }
@@ -142,8 +144,7 @@ impl Admission {
         let head = Head { headers, uri, class: self.classes.of(uri.path()), credentials: Credentials::Secret(secret) };
         match self.admit(&head, connection, active, id) {
             Ok(admitted) => {
-                let (context, admitted) = (admitted.context.clone(), Arc::new(admitted));
-                request.extensions_mut().insert(context);
+                request.extensions_mut().insert(admitted.context.clone());
                 let Ok(response) = self.router.call(request).await;
                 response.map(|body| response::metered(body, admitted))
             }
@@ -201,7 +202,7 @@ impl Admission {
         let (context, region) = (&admitted.context, signature.as_ref().ok().map(|it| it.region.as_str()));
         let response =
             sqs::Call { context, settings, host: host(headers, uri), region, body: &input.body }.run(&action).await?;
-        Ok(response.map(|body| response::metered(body, Arc::new(admitted))))
+        Ok(response.map(|body| response::metered(body, admitted)))
     }
 
     fn admit(

@@ -3,6 +3,7 @@
 mod admission;
 mod connection;
 mod grpc;
+mod headers;
 mod http;
 mod peer;
 mod response;

@@ -25,7 +25,7 @@ pub struct Admitted {
 
 struct MeteredBody {
     body: Body,
-    admitted: Arc<Admitted>,
+    admitted: Admitted,
     /// Set from one frame until the transport asks for the next.
     unread: Option<UnreadResponse>,
 }
@@ -37,7 +37,7 @@ struct UnsentBytes {
     _unread: UnreadResponse,
 }
 
-pub fn metered(body: Body, admitted: Arc<Admitted>) -> Body {
+pub fn metered(body: Body, admitted: Admitted) -> Body {
     if body.size_hint().upper().is_some_and(|size| size < LARGE_BYTES as u64) {
         return body;
     }
@@ -58,7 +58,7 @@ impl HttpBody for MeteredBody {
         self.unread = None;
         let frame = ready!(Pin::new(&mut self.body).poll_frame(cx));
         self.unread = Some(self.admitted.active.unread());
-        let Admitted { context, active, .. } = &*self.admitted;
+        let Admitted { context, active, .. } = &self.admitted;
         let meter = |bytes: Bytes| match bytes.len() {
             size if size < LARGE_BYTES => bytes,
             size => {

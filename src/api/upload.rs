@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use axum::body::Body;
 use bytes::Bytes;
+use futures_util::FutureExt;
 use http_body_util::BodyExt;
 use tokio::time::{Instant, timeout};
 
@@ -47,6 +48,14 @@ impl Upload {
     }
 
     pub async fn next(&mut self) -> Result<Option<Bytes>> {
+        // Most bodies come with their headers, and need no timer.
+        if let Some(next) = self.next_without_timeout().now_or_never() {
+            return next;
+        }
+        Box::pin(self.wait_for_next()).await
+    }
+
+    async fn wait_for_next(&mut self) -> Result<Option<Bytes>> {
         let (limits, began) = (*self.context.limits(), Instant::now());
         loop {
             let next = timeout(SILENCE_UNDER_PRESSURE.min(limits.silence), self.next_without_timeout()).await;

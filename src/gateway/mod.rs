@@ -70,7 +70,10 @@ use crate::{
     peer::{Cluster, PeerSettings, Placement},
     publish::{Outbox, Submission},
     quota::{Quota, Tenant},
-    telemetry::{metrics::METRICS, spawn_vital},
+    telemetry::{
+        metrics::{METRICS, PublishCounters},
+        spawn_vital,
+    },
     tracking::Tracker,
 };
 
@@ -119,6 +122,7 @@ struct Backend {
     broker: Arc<Broker>,
     catalog: Arc<Catalog>,
     outbox: Outbox,
+    publishes: PublishCounters,
     consumers: Consumers,
     dead_letters: DeadLetters,
     moves: moves::Moves,
@@ -199,7 +203,7 @@ impl Gateway {
             let tasks = Mutex::new(vec![tracker.listen(recovered.retained_bytes > 0, stopping.clone())]);
             // Configured queues get their labels first, and every counter that an alert may watch starts at 0.
             broker.topology().queues.keys().for_each(|queue| drop(METRICS.queue(&name, queue)));
-            ["confirmed", "pending"].into_iter().for_each(|outcome| drop(METRICS.publishes(&name, outcome)));
+            let publishes = METRICS.publishes(&name);
             let (owners, depths, moves) = Default::default();
             (
                 name,
@@ -207,6 +211,7 @@ impl Gateway {
                     broker,
                     catalog,
                     outbox,
+                    publishes,
                     consumers,
                     dead_letters,
                     moves,

@@ -18,7 +18,7 @@ use crate::{
     peer::Placement,
     publish::PublishOutcome,
     quota::Permit,
-    telemetry::{metrics::METRICS, traces::Span},
+    telemetry::traces::Span,
 };
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -39,7 +39,7 @@ pub struct PublishOptions {
 /// Submitted messages whose outcomes can be awaited, in the order in which they were accepted.
 pub struct InFlightPublish {
     outcomes: BoxFuture<'static, Vec<PublishOutcome>>,
-    broker: Arc<str>,
+    backend: Arc<Backend>,
     /// One for each message, or none if tracing is off.
     spans: Vec<Span>,
 }
@@ -63,7 +63,7 @@ impl InFlightPublish {
         let outcomes = self.outcomes.await;
         crash::point("ruled");
         for alike in outcomes.chunk_by(|one, other| metric_label(one) == metric_label(other)) {
-            METRICS.publishes(&self.broker, metric_label(&alike[0])).inc_by(alike.len() as u64);
+            self.backend.publishes.count(metric_label(&alike[0]), alike.len() as u64);
         }
         for (span, outcome) in self.spans.into_iter().zip(&outcomes) {
             span.end_send(outcome.accepted.map(|accepted| accepted.id), outcome.error.as_ref());
@@ -82,7 +82,16 @@ impl RequestContext {
         DEFAULT_TIMEOUT.min(self.limits().timeout)
     }
 
-    pub async fn publish(&self, draft: Draft, options: &PublishOptions) -> Result<InFlightPublish> {
+    /// The draft is validated at once, which keeps it out of the future. Every request moves and allocates that.
+    pub fn publish(&self, draft: Draft, options: &PublishOptions) -> impl Future<Output = Result<InFlightPublish>> {
+        let accepted = self.accept_single(draft, options);
+        async move {
+            let (messages, backend) = accepted?;
+            self.submit(backend, messages, options).await
+        }
+    }
+
+    fn accept_single(&self, draft: Draft, options: &PublishOptions) -> Result<(Vec<Message>, &Arc<Backend>)> {
         self.broker_name(&options.broker)?;
         let (mut message, backend) = self.accept(draft, &options.broker, Timestamp::now())?;
         if let Some(key) = options.key()?
@@ -90,7 +99,7 @@ impl RequestContext {
         {
             return Err(Error::invalid("idempotency_key: the message and the call have different ones; give it once"));
         }
-        self.submit(backend, vec![message], options).await
+        Ok((vec![message], backend))
     }
 
     /// If one message is invalid, none is accepted.
@@ -166,7 +175,7 @@ impl RequestContext {
         let mut missing = BTreeMap::new();
         if rate_limited.is_none() && messages.iter().any(|message| message.deliver_at.is_some()) {
             let _permit = self.charge_request_memory(messages.iter());
-            missing = backend.missing_destinations(&messages, deadline).await;
+            missing = Box::pin(backend.missing_destinations(&messages, deadline)).await;
         }
         self.check_not_draining()?;
         crash::point("admitted");
@@ -176,8 +185,7 @@ impl RequestContext {
             (message, refusal)
         };
         let is_placed = self.cluster().is_some() && messages.iter().any(|message| Placement::of(message).is_some());
-        let (messages, broker): (Vec<Candidate>, _) =
-            (messages.into_iter().map(with_refusal).collect(), backend.broker.name().clone());
+        let messages: Vec<Candidate> = messages.into_iter().map(with_refusal).collect();
         let wait = !options.respond_async;
         let outcomes = if is_placed {
             let permit = self.charge_request_memory(messages.iter().map(|(message, _)| message));
@@ -186,7 +194,7 @@ impl RequestContext {
         } else {
             self.enqueue(backend, messages, wait, deadline).boxed()
         };
-        Ok(InFlightPublish { outcomes, broker, spans })
+        Ok(InFlightPublish { outcomes, backend: backend.clone(), spans })
     }
 
     /// Meters messages that wait before they get a permit of `limits.in_flight_size`, because their upload's permit may

@@ -11,6 +11,7 @@ use super::{
     record::TOTALS_KEY,
     slabs, sled_metadata,
     store::read_totals,
+    totals::Totals,
     watchdog::Heartbeat,
 };
 use crate::telemetry::metrics::METRICS;
@@ -46,6 +47,8 @@ pub struct Database {
     has_packs: bool,
     pub folder: Folder,
     pub heartbeat: Heartbeat,
+    /// No message in sled's tree `untried` has a higher id.
+    last_untried: Blob,
     /// Keys with this id or a later one were written since sled was opened.
     first_new: Option<[u8; 16]>,
     /// An estimate of the bytes that sled cannot evict.
@@ -128,6 +131,7 @@ impl Database {
             has_packs: false,
             folder,
             heartbeat,
+            last_untried: Blob::default(),
             first_new: None,
             pinned: 0,
             reopen_at: REOPEN_AT[0],
@@ -141,7 +145,8 @@ impl Database {
     }
 
     fn replay(&mut self) -> io::Result<()> {
-        let checkpoint = read_totals(self)?.map_or(0, |totals| totals.flushes);
+        let Totals { flushes: checkpoint, last_id, .. } = read_totals(self)?.unwrap_or_default();
+        self.last_untried = last_id.into();
         let packs = (0..packs::SLOTS).filter_map(|slot| self.call(|trees| trees.pack(slot)).transpose());
         let packs = packs.collect::<io::Result<Vec<_>>>()?;
         let (unapplied, result) = Unapplied::replay(checkpoint, &packs);
@@ -159,6 +164,13 @@ impl Database {
 
     // `apply_batch` leaks memory for every record.
     fn apply(&mut self, tree: Tree, key: &[u8], value: Option<Blob>) -> io::Result<()> {
+        if tree == Tree::Untried && key != TOTALS_KEY && *key > *self.last_untried {
+            // Most messages are confirmed before a checkpoint, and leave nothing to remove.
+            if value.is_none() {
+                return Ok(());
+            }
+            self.last_untried = key.into();
+        }
         let new = value.as_ref().map(|value| value.len());
         let old = self.call(|trees| match value {
             Some(value) => trees.tree(tree).insert(key, value),

@@ -57,7 +57,7 @@ use tokio::sync::oneshot;
 pub use host_sync::disable_host_sync;
 pub use lease::Lease;
 pub use lifecycle::Change;
-pub use outcome::{JournalOutcome, OutcomeSlot, Waiter};
+pub use outcome::{JournalOutcome, OutcomeSlot, Waiter, WakeOnDrop};
 pub use status::{Metadata, Progress, State, Status, Time, TrackedQueue};
 pub use totals::Totals;
 

@@ -5,6 +5,7 @@
 
 use std::sync::Arc;
 
+use futures_util::task::AtomicWaker;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
@@ -20,7 +21,7 @@ pub enum JournalOutcome {
 
 enum Stage {
     /// Every caller is still waiting, so the message can still be refused.
-    Open,
+    Open(Option<WakeOnDrop>),
     Pending,
     Refusing,
     Resolved {
@@ -35,9 +36,18 @@ pub struct OutcomeSlot(Arc<(Mutex<Stage>, Notify)>);
 /// One caller's wait. If it is dropped, the message stays in the journal and is still sent.
 pub struct Waiter(OutcomeSlot);
 
+/// Wakes a task when it is dropped.
+pub struct WakeOnDrop(pub Arc<AtomicWaker>);
+
+impl Drop for WakeOnDrop {
+    fn drop(&mut self) {
+        self.0.wake();
+    }
+}
+
 impl OutcomeSlot {
     pub(super) fn new(open: bool) -> Self {
-        Self(Arc::new((Mutex::new(if open { Stage::Open } else { Stage::Pending }), Notify::new())))
+        Self(Arc::new((Mutex::new(if open { Stage::Open(None) } else { Stage::Pending }), Notify::new())))
     }
 
     pub(super) fn join(&self) -> Waiter {
@@ -45,12 +55,19 @@ impl OutcomeSlot {
     }
 
     pub fn is_open(&self) -> bool {
-        matches!(*self.0.0.lock(), Stage::Open)
+        matches!(*self.0.0.lock(), Stage::Open(_))
+    }
+
+    /// Keeps `wake` for as long as the slot is open.
+    pub fn defer(&self, wake: WakeOnDrop) {
+        if let Stage::Open(deferred) = &mut *self.0.0.lock() {
+            *deferred = Some(wake);
+        }
     }
 
     /// Whether the dispatcher may still refuse the message, or is doing so.
     pub(super) fn is_with_dispatcher(&self) -> bool {
-        matches!(*self.0.0.lock(), Stage::Open | Stage::Refusing)
+        matches!(*self.0.0.lock(), Stage::Open(_) | Stage::Refusing)
     }
 
     pub(super) fn is_abandoned(&self) -> bool {
@@ -60,7 +77,7 @@ impl OutcomeSlot {
     /// Claims the right to refuse the message. If it returns true, record [`super::Change::Refused`].
     pub fn begin_refusal(&self) -> bool {
         let mut stage = self.0.0.lock();
-        let open = matches!(*stage, Stage::Open);
+        let open = matches!(*stage, Stage::Open(_));
         if open {
             *stage = Stage::Refusing;
         }
@@ -99,7 +116,7 @@ impl Waiter {
     /// Stops waiting. Returns false if the outcome is decided or a refusal has begun: the caller must then await it.
     pub fn leave(&self) -> bool {
         let mut stage = self.0.0.0.lock();
-        let undecided = matches!(*stage, Stage::Open | Stage::Pending);
+        let undecided = matches!(*stage, Stage::Open(_) | Stage::Pending);
         if undecided {
             *stage = Stage::Pending;
         }

@@ -11,9 +11,10 @@
 //! the lengths of the key and the value as `u32`s, the key and the value. A removal has the length [`REMOVED`] and no
 //! value. All numbers are big-endian.
 
-use std::{collections::HashMap, io};
+use std::io;
 
 use bytes::{Buf, BufMut};
+use foldhash::HashMap;
 
 use super::disk::{Blob, Tree, damaged};
 

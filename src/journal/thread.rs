@@ -21,10 +21,8 @@ use crate::message::MessageId;
 
 /// How long a write that nobody waits for stays unflushed.
 const LAZY_FLUSH: Duration = Duration::from_millis(50);
-/// With this many unconfirmed messages the broker is the bottleneck, so delaying a flush costs no throughput.
-const BROKER_BUSY: usize = 128;
-/// A flush costs about the same whatever its size, so writes gather this long for each message over [`BROKER_BUSY`].
-const GATHER_EACH: Duration = Duration::from_micros(25);
+/// Writes gather in steps, because waking for each command would cost more than applying it.
+const GATHER_STEP: Duration = Duration::from_micros(500);
 const GATHER_MOST: Duration = Duration::from_millis(5);
 const TIMERS_EVERY: Duration = Duration::from_millis(200);
 const RECLAIM_EVERY: Duration = Duration::from_secs(1);
@@ -92,18 +90,9 @@ impl Thread {
 
     /// Applies one group of commands, answers them, and runs any maintenance that is due.
     fn work(&mut self, first: Option<Command>, inbox: &Receiver<Command>) -> io::Result<()> {
-        if first.is_some() {
-            let excess = self.writer.awaited().saturating_sub(BROKER_BUSY) as u32;
-            std::thread::sleep(GATHER_EACH.saturating_mul(excess).min(GATHER_MOST));
-        }
         let folder = &mut self.writer.store.disk.folder;
         self.writer.space = Space { free: folder.free_space()?, min_free: folder.min_free() };
-        for command in first.into_iter().chain(inbox.try_iter().take(GROUP_COMMANDS)) {
-            self.writer.apply(command, Timestamp::now())?;
-            if self.writer.appended >= GROUP_BYTES || self.writer.closed {
-                break;
-            }
-        }
+        self.gather(first, inbox)?;
         if self.dirty_since.is_some_and(|since| since.elapsed() >= LAZY_FLUSH) {
             self.writer.store.flush()?;
         }
@@ -121,6 +110,24 @@ impl Thread {
         let since = self.dirty_since.filter(|_| !flushed).unwrap_or_else(Instant::now);
         self.dirty_since = self.writer.store.is_dirty().then_some(since);
         Ok(())
+    }
+
+    /// Applies the commands that are waiting, and those that arrive for as long as the flush can wait.
+    fn gather(&mut self, mut first: Option<Command>, inbox: &Receiver<Command>) -> io::Result<()> {
+        let (began, mut room) = (Instant::now(), GROUP_COMMANDS);
+        loop {
+            for command in first.take().into_iter().chain(inbox.try_iter()) {
+                self.writer.apply(command, Timestamp::now())?;
+                room -= 1;
+                if room == 0 || self.writer.appended >= GROUP_BYTES || self.writer.closed {
+                    return Ok(());
+                }
+            }
+            if began.elapsed() >= GATHER_MOST || !self.writer.can_gather(Timestamp::now()) {
+                return Ok(());
+            }
+            std::thread::sleep(GATHER_STEP);
+        }
     }
 
     /// Each task handles one slice at a time, so that commands are served in between.

@@ -12,8 +12,6 @@
 
 use std::sync::Arc;
 
-use tokio::sync::oneshot;
-
 use super::{Outbox, Submission, dispatcher::Event};
 use crate::{
     config::MAX_BATCH,
@@ -72,7 +70,7 @@ impl Outbox {
                 }
             })
             .unzip();
-        let (events, (answer, journalled)) = (self.events.clone(), oneshot::channel());
+        let (events, (submission, responder)) = (self.events.clone(), Submission::new(keyed, wait));
         self.journal.append(Append { items, wait, tenant }, move |entries| {
             for (entry, admitted) in entries.iter().zip(admitted) {
                 if let (Ok(entry), Some((message, permit))) = (entry, admitted)
@@ -88,8 +86,8 @@ impl Outbox {
                     });
                 }
             }
-            let _ = answer.send((entries, answer_permit));
+            responder.send(entries, answer_permit);
         });
-        Submission { journalled, keyed, wait }
+        submission
     }
 }

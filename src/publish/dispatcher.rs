@@ -3,14 +3,10 @@
 //! A message whose caller is waiting is sent from memory at once. Any other belongs to the [`Backlog`]. The journal
 //! holds back a message that has a group until the one before it is finished.
 
-use std::{
-    collections::{BTreeSet, HashMap},
-    mem,
-    ops::ControlFlow,
-    sync::Arc,
-};
+use std::{collections::BTreeSet, mem, ops::ControlFlow, sync::Arc};
 
 use bytesize::MIB;
+use foldhash::HashMap;
 use futures_util::{FutureExt, future::BoxFuture};
 use jiff::Timestamp;
 use tokio::sync::{mpsc, oneshot};
@@ -107,7 +103,7 @@ impl Dispatcher {
             settings,
             events: outbox.events.clone(),
             backlog: Backlog::new(SHARE, BUDGET, recovered),
-            held: HashMap::new(),
+            held: HashMap::default(),
             offline: BTreeSet::new(),
             blocked: BTreeSet::new(),
             last_review: Timestamp::MIN,

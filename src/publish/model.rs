@@ -9,7 +9,7 @@ use std::{
 };
 
 use bytesize::ByteSize;
-use futures_util::{FutureExt, future::BoxFuture};
+use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use proptest::prelude::*;
@@ -70,7 +70,8 @@ enum Reply {
 struct Caller {
     body: u8,
     deadline: Option<oneshot::Sender<()>>,
-    outcomes: BoxFuture<'static, Option<Vec<PublishOutcome>>>,
+    /// This polls its one future only when that has been woken, as the runtime would.
+    outcomes: FuturesUnordered<BoxFuture<'static, Option<Vec<PublishOutcome>>>>,
 }
 
 /// The state that a power cut destroys.
@@ -189,7 +190,11 @@ impl World {
         let (deadline, reached) = oneshot::channel();
         let outcomes =
             self.process.outbox.submit(vec![(message, None)], Tenant::WHOLE, wait).outcomes_by(reached.map(drop));
-        self.process.callers.push(Caller { body, deadline: Some(deadline), outcomes: outcomes.boxed() });
+        self.process.callers.push(Caller {
+            body,
+            deadline: Some(deadline),
+            outcomes: [outcomes.boxed()].into_iter().collect(),
+        });
         *self.unrefused.entry(body).or_default() += 1;
     }
 
@@ -236,7 +241,7 @@ impl World {
     fn listen(&mut self) {
         let Process { callers, cancels, journal, .. } = &mut self.process;
         callers.retain_mut(|caller| {
-            let Some(outcomes) = (&mut caller.outcomes).now_or_never() else { return true };
+            let Some(outcomes) = caller.outcomes.next().now_or_never().flatten() else { return true };
             let outcome = outcomes.unwrap().remove(0);
             let Some(accepted @ Accepted { id, state, .. }) = outcome.accepted else {
                 *self.unrefused.get_mut(&caller.body).unwrap() -= 1;

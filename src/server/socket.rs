@@ -19,13 +19,24 @@ pub struct Socket<S> {
     pub connection: Arc<Connection>,
 }
 
+impl<S: AsyncRead + Unpin> Socket<S> {
+    // Its large stack frame would otherwise be set up for every read.
+    #[inline(never)]
+    fn poll_read_part(&mut self, context: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
+        let mut scratch = [const { std::mem::MaybeUninit::uninit() }; READ_BYTES];
+        let mut part = ReadBuf::uninit(&mut scratch);
+        Pin::new(&mut self.stream).poll_read(context, &mut part).map_ok(|()| buffer.put_slice(part.filled()))
+    }
+}
+
 impl<S: AsyncRead + Unpin> AsyncRead for Socket<S> {
     fn poll_read(mut self: Pin<&mut Self>, context: &mut Context, buffer: &mut ReadBuf) -> Poll<io::Result<()>> {
-        let mut scratch = [const { std::mem::MaybeUninit::uninit() }; READ_BYTES];
-        let mut part = ReadBuf::uninit(&mut scratch[..buffer.remaining().min(READ_BYTES)]);
-        ready!(Pin::new(&mut self.stream).poll_read(context, &mut part))?;
-        buffer.put_slice(part.filled());
-        Poll::Ready(self.connection.received(part.filled()))
+        let start = buffer.filled().len();
+        ready!(match buffer.remaining() {
+            ..=READ_BYTES => Pin::new(&mut self.stream).poll_read(context, buffer),
+            _ => self.poll_read_part(context, buffer),
+        })?;
+        Poll::Ready(self.connection.received(&buffer.filled()[start..]))
     }
 }
 

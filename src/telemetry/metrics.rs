@@ -45,6 +45,13 @@ pub struct QueueCounters {
     pub dead_letters: Counter,
 }
 
+/// Counts one broker's publishes by their outcomes.
+pub struct PublishCounters {
+    broker: String,
+    /// These start at 0, and need no look-up.
+    usual: [(&'static str, Counter); 2],
+}
+
 /// The gauges of one scrape.
 pub struct Gauges(Registry);
 
@@ -96,7 +103,12 @@ impl Metrics {
         self.confirms.get_or_create_owned(&vec![("broker", broker.into())])
     }
 
-    pub fn publishes(&self, broker: &str, outcome: &str) -> Counter {
+    pub fn publishes(&self, broker: &str) -> PublishCounters {
+        let usual = ["confirmed", "pending"].map(|outcome| (outcome, self.publish_counter(broker, outcome)));
+        PublishCounters { broker: broker.into(), usual }
+    }
+
+    fn publish_counter(&self, broker: &str, outcome: &str) -> Counter {
         self.publishes.get_or_create_owned(&vec![("broker", broker.into()), ("outcome", outcome.into())])
     }
 
@@ -138,6 +150,15 @@ impl Metrics {
             .and_then(|()| encode(&mut text, gauges))
             .expect("a String grows as needed");
         text
+    }
+}
+
+impl PublishCounters {
+    pub fn count(&self, outcome: &str, messages: u64) {
+        match self.usual.iter().find(|(usual, _)| *usual == outcome) {
+            Some((_, counter)) => counter.inc_by(messages),
+            None => METRICS.publish_counter(&self.broker, outcome).inc_by(messages),
+        };
     }
 }
 

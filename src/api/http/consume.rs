@@ -189,7 +189,7 @@ async fn pull(
         visibility: body.visibility.map(Duration::from),
     };
     let ack = body.ack.unwrap_or_default();
-    let (failure, results) = match context.pull(&broker, &input.name().await?, request, &ack).await? {
+    let (failure, results) = match context.pull(&broker, &input.name()?, request, &ack).await? {
         Pulled::Messages(leases) => {
             let messages = leases.iter().map(|lease| LeaseView::new(lease, body.body_encoding)).collect();
             return Ok(Reply::ok(&Messages { messages }));
@@ -231,7 +231,7 @@ async fn settle<B>(
     mut input: Params<BrokerQuery, B>,
 ) -> Outcomes {
     let BrokerQuery { broker } = input.query()?;
-    let results = context.settle(&broker, &input.name().await?, &receipts, how).await?;
+    let results = context.settle(&broker, &input.name()?, &receipts, how).await?;
     Ok(Reply::results(StatusCode::OK, failure("receipts", &results), views(&receipts, &results)))
 }
 

@@ -177,7 +177,7 @@ async fn list(context: RequestContext, mut input: Params<ListQuery>) -> Result<R
     let which = DeadSelection { common, cause, reason, text, positions: None };
     let paging = Paging { max, max_bytes: context.limits().request.as_u64() as usize, cursor: &cursor };
     let more = DeadPaging { order: order.as_deref().unwrap_or_default(), before: &before };
-    let page = context.dead_letters(&broker, &input.name().await?, which, paging, more).await?;
+    let page = context.dead_letters(&broker, &input.name()?, which, paging, more).await?;
     let messages = page.letters.iter().map(|letter| LetterView::new(letter, body_encoding)).collect();
     let view = PageView {
         messages,
@@ -209,7 +209,7 @@ async fn remove(
     let extent = BulkLimit { all: body.all.unwrap_or_default(), max: body.max };
     let (common, RemoveBody { cause, reason, text, positions, .. }) = (body.selection(body.ids.clone()), body);
     let which = DeadSelection { common, cause, reason, text, positions };
-    let removal = context.remove_dead_letters(&broker, &input.name().await?, which, extent, redrive).await?;
+    let removal = context.remove_dead_letters(&broker, &input.name()?, which, extent, redrive).await?;
     let count = Removal {
         count: removal.count,
         failed: Some(removal.failed).filter(|failed| *failed > 0),

@@ -4,9 +4,10 @@ use std::{marker::PhantomData, time::Duration};
 
 use axum::{
     extract::{FromRequest, FromRequestParts, Path, Request},
-    http::{HeaderMap, Uri, header::EXPECT, request::Parts},
+    http::{HeaderMap, HeaderValue, Uri, header::EXPECT, request::Parts},
 };
 use bytes::{Bytes, BytesMut};
+use futures_util::FutureExt;
 use http_body_util::{BodyExt, Limited};
 use hyper::body::Body as _;
 use schemars::JsonSchema;
@@ -14,7 +15,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use super::NoFields;
 use crate::{
-    api::{BodyLimit, upload::Upload},
+    api::{BodyLimit, headers, upload::Upload},
     error::{Code, Error, Result, quoted},
     gateway::RequestContext,
     quota::Permit,
@@ -104,8 +105,9 @@ impl<const KIND: u8, Q, B> Input<KIND, Q, B> {
     }
 
     /// The one name in the route's path.
-    pub async fn name(&mut self) -> Result<String> {
-        let path = Path::<String>::from_request_parts(&mut self.parts, &()).await;
+    pub fn name(&mut self) -> Result<String> {
+        let path = Path::<String>::from_request_parts(&mut self.parts, &()).now_or_never();
+        let path = path.expect("a path is read without waiting");
         path.map(|Path(name)| name).map_err(|rejection| Error::invalid(rejection.body_text()))
     }
 
@@ -135,13 +137,17 @@ impl<const KIND: u8, Q, B> Input<KIND, Q, B> {
 
     /// A request header's text; empty when it is absent.
     pub fn header(&self, name: &str) -> Result<&str> {
-        let mut values = self.parts.headers.get_all(name).iter();
-        let Some(value) = values.next() else { return Ok("") };
-        if values.any(|other| other != value) {
-            return Err(Error::invalid(format!("{name}: the header is given twice, with different values")));
-        }
-        str::from_utf8(value.as_bytes()).map_err(|_| Error::invalid(format!("{name}: the header is not UTF-8")))
+        header_text(name, headers::values(&self.parts.headers, name))
     }
+}
+
+/// The text of the header `name`, which has these values.
+pub fn header_text<'a>(name: &str, mut values: impl Iterator<Item = &'a HeaderValue>) -> Result<&'a str> {
+    let Some(value) = values.next() else { return Ok("") };
+    if values.any(|other| other != value) {
+        return Err(Error::invalid(format!("{name}: the header is given twice, with different values")));
+    }
+    str::from_utf8(value.as_bytes()).map_err(|_| Error::invalid(format!("{name}: the header is not UTF-8")))
 }
 
 fn query<T: DeserializeOwned>(uri: &Uri) -> Result<T> {

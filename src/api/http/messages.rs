@@ -230,7 +230,7 @@ pub fn operations() -> Vec<Operation> {
 
 async fn get(context: RequestContext, mut input: Params<GetQuery>) -> Result<Reply<StatusView<'static>>> {
     let query = input.query()?;
-    let found = context.message(&query.broker, &input.name().await?).await?;
+    let found = context.message(&query.broker, &input.name()?).await?;
     let (body, body_encoding) = found.message.as_ref().map(|it| body_view(&it.body, query.body_encoding)).unzip();
     Ok(Reply::ok(&StatusView { body, body_encoding, ..StatusView::of(&context, &found) }))
 }
@@ -249,7 +249,7 @@ async fn list(context: RequestContext, input: Params<ListQuery>) -> Result<Reply
 
 async fn retry(context: RequestContext, mut input: Params<EveryBrokerQuery>) -> Result<Reply<StatusView<'static>>> {
     let EveryBrokerQuery { broker } = input.query()?;
-    let status = context.retry_message(&broker, &input.name().await?).await?;
+    let status = context.retry_message(&broker, &input.name()?).await?;
     Ok(Reply::ok(&StatusView::new(&context, &status)))
 }
 
@@ -276,6 +276,6 @@ async fn cancel_all(
 
 async fn cancel(context: RequestContext, mut input: Params<EveryBrokerQuery>) -> Result<Reply<StatusView<'static>>> {
     let EveryBrokerQuery { broker } = input.query()?;
-    let status = context.cancel_message(&broker, &input.name().await?).await?;
+    let status = context.cancel_message(&broker, &input.name()?).await?;
     Ok(Reply::ok(&StatusView::new(&context, &status)))
 }

@@ -8,12 +8,12 @@ use serde_with::skip_serializing_none;
 
 use super::{
     batch::Batch,
-    input::{BATCH, Input, MESSAGE, json_object},
+    input::{BATCH, Input, MESSAGE, header_text, json_object},
     operation::{Header, Operation},
     output::{BatchReply, ItemError, Reply},
 };
 use crate::{
-    api::BatchFailure,
+    api::{BatchFailure, headers::values},
     error::{Code, Error, Result, quoted},
     gateway::{PublishOptions, RequestContext},
     message::{
@@ -158,17 +158,35 @@ pub fn operations() -> Vec<Operation> {
     ]
 }
 
-async fn to_queue(context: RequestContext, mut input: Single) -> Outcome {
-    let draft = Draft { queue: input.name().await?, ..Draft::default() };
-    single(&context, input, draft).await
+fn to_queue(context: RequestContext, input: Single) -> impl Future<Output = Outcome> {
+    single(context, input, |queue| Draft { queue, ..Draft::default() })
 }
 
-async fn to_exchange(context: RequestContext, mut input: Single) -> Outcome {
-    let draft = Draft { exchange: input.name().await?, ..Draft::default() };
-    single(&context, input, draft).await
+fn to_exchange(context: RequestContext, input: Single) -> impl Future<Output = Outcome> {
+    single(context, input, |exchange| Draft { exchange, ..Draft::default() })
 }
 
-async fn single(context: &RequestContext, input: Single, destination: Draft) -> Outcome {
+/// The request is dropped before the wait, so that a caller who waits keeps little in memory.
+fn single(context: RequestContext, input: Single, to: fn(String) -> Draft) -> impl Future<Output = Outcome> {
+    let read = read_single(&context, input, to).map(Box::new);
+    async move {
+        let (draft, options) = *read?;
+        let outcome = context.publish(draft, &options).await?.one().await;
+        let answer = Answer { error: None, ..Answer::from(&outcome) };
+        match &outcome.error {
+            Some(error) if outcome.accepted.is_none() => Err(error.clone()),
+            Some(error) => Ok(Reply::problem(error, error.retryable, answer)),
+            None => Ok(with_preference(Reply::new(success(std::slice::from_ref(&outcome)), &answer))),
+        }
+    }
+}
+
+fn read_single(
+    context: &RequestContext,
+    mut input: Single,
+    to: fn(String) -> Draft,
+) -> Result<(Draft, PublishOptions)> {
+    let destination = to(input.name()?);
     let mut query = input.query()?;
     let options = options(&input, std::mem::take(&mut query.broker), query.timeout)?;
     if let header @ Some(_) = group_header(&input)?
@@ -185,13 +203,7 @@ async fn single(context: &RequestContext, input: Single, destination: Draft) -> 
         body: input.body,
         ..destination
     };
-    let outcome = context.publish(draft, &options).await?.one().await;
-    let answer = Answer { error: None, ..Answer::from(&outcome) };
-    match &outcome.error {
-        Some(error) if outcome.accepted.is_none() => Err(error.clone()),
-        Some(error) => Ok(Reply::problem(error, error.retryable, answer)),
-        None => Ok(with_preference(Reply::new(success(std::slice::from_ref(&outcome)), &answer))),
-    }
+    Ok((draft, options))
 }
 
 async fn batch(context: RequestContext, input: Input<BATCH, BatchQuery, Batch>) -> Result<BatchReply<Answer<'static>>> {
@@ -222,8 +234,8 @@ fn options<const KIND: u8, Q, B>(
     broker: String,
     timeout: Option<HumanDuration>,
 ) -> Result<PublishOptions> {
-    let key = input.headers().contains_key("idempotency-key").then(|| input.header("Idempotency-Key")).transpose()?;
-    let lists = input.headers().get_all("prefer").iter().filter_map(|value| value.to_str().ok());
+    let key = values(input.headers(), "idempotency-key").next().map(|_| input.header("Idempotency-Key")).transpose()?;
+    let lists = values(input.headers(), "prefer").filter_map(|value| value.to_str().ok());
     let respond_async =
         lists.flat_map(|list| list.split([',', ';'])).any(|it| it.trim().eq_ignore_ascii_case("respond-async"));
     Ok(PublishOptions {
@@ -250,15 +262,17 @@ fn with_preference<T, More>(mut reply: Reply<T, More>) -> Reply<T, More> {
 fn message_headers<const KIND: u8, Q, B>(context: &RequestContext, input: &Input<KIND, Q, B>) -> Result<Headers> {
     let mut headers = Headers::new();
     for name in input.headers().keys().map(|name| name.as_str()) {
+        // There can be thousands of these, so each is looked up in the map.
+        let text = || header_text(name, input.headers().get_all(name).iter());
         if name == "traceparent" {
-            headers.insert(name.into(), Value::Text(input.header(name)?.into()));
+            headers.insert(name.into(), Value::Text(text()?.into()));
         } else if let Some(attribute) = cloudevents::attribute_of(name) {
-            let header = context.cloudevents().header_prefix.message_header(attribute, input.header(name)?);
+            let header = context.cloudevents().header_prefix.message_header(attribute, text()?);
             let (name, value) = header.map_err(|error| error.at(quoted(name)))?;
             headers.insert(name, Value::Text(value));
         }
     }
-    let states: Vec<&str> = input.headers().get_all("tracestate").iter().filter_map(|it| it.to_str().ok()).collect();
+    let states: Vec<&str> = values(input.headers(), "tracestate").filter_map(|it| it.to_str().ok()).collect();
     if !states.is_empty() {
         headers.insert("tracestate".into(), Value::Text(states.join(",")));
     }

@@ -21,7 +21,7 @@ use serde::{Serialize, de::DeserializeOwned};
 
 use self::fault::Kind;
 pub use self::{fault::Fault, signature::Signature};
-use super::{http::json_object, routes::Class};
+use super::{headers::values, http::json_object, routes::Class};
 use crate::{
     config,
     error::quoted,
@@ -59,8 +59,9 @@ impl Settings {
 
 /// Whether an SQS client has sent it, in either protocol.
 pub fn is_sqs(request: &Request) -> bool {
-    let starts =
-        |name, start: &str| request.headers().get(name).is_some_and(|it| it.as_bytes().starts_with(start.as_bytes()));
+    let starts = |name, start: &str| {
+        values(request.headers(), name).next().is_some_and(|it| it.as_bytes().starts_with(start.as_bytes()))
+    };
     request.method() == Method::POST && (starts(TARGET, "AmazonSQS.") || starts("authorization", "AWS4-"))
 }
 

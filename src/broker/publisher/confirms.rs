@@ -41,7 +41,7 @@ pub struct Confirms {
 
 impl Confirms {
     /// Sends on one channel reach the broker in the order of these calls.
-    pub fn send(&mut self, channel: Arc<Channel>, message: Outgoing, token: u64) {
+    pub fn send(&mut self, channel: Arc<Channel>, message: Box<Outgoing>, token: u64) {
         let mut confirm = async move {
             let (exchange, key) = (message.destination.exchange().into(), message.key().into());
             let (properties, body) = message.stamp(token);

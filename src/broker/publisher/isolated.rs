@@ -63,7 +63,7 @@ impl IsolatedSend {
             return Outcome::Refused(error).into();
         }
         let mut confirms = Confirms::default();
-        confirms.send(own.clone(), message, self.token);
+        confirms.send(own.clone(), message.into(), self.token);
         let (_, mut reply) = tokio::select! {
             mut replies = confirms.next() => replies.swap_remove(0),
             () = self.time_out(&own) => return Outcome::Unknown { suspect: true }.into(),

@@ -15,12 +15,13 @@ mod outcome;
 mod verified;
 
 use std::{
-    collections::{BTreeMap, HashMap, VecDeque},
+    collections::{BTreeMap, VecDeque},
     mem,
     sync::{Arc, atomic::Ordering},
     time::Duration,
 };
 
+use foldhash::HashMap;
 use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
 use tokio::{
     sync::{mpsc, watch},
@@ -58,7 +59,8 @@ pub struct Publisher {
 type Done = Box<dyn FnOnce(Outcome) + Send + Sync>;
 
 struct Request {
-    message: Outgoing,
+    /// Boxed, because it is large and a request is moved several times.
+    message: Box<Outgoing>,
     route: Route,
     isolate: bool,
     done: Done,
@@ -120,8 +122,8 @@ impl Publisher {
             window: settings.window,
             resend_after: settings.resend_after,
             last_token: 0,
-            lanes: HashMap::new(),
-            channels: HashMap::new(),
+            lanes: HashMap::default(),
+            channels: HashMap::default(),
             idle_channels: Vec::new(),
             confirms: Confirms::default(),
             in_flight: BTreeMap::new(),
@@ -137,7 +139,7 @@ impl Publisher {
     /// `done` runs on the publisher's task and must not block.
     pub fn send(&self, message: Outgoing, isolate: bool, done: impl FnOnce(Outcome) + Send + Sync + 'static) {
         let route = Route { destination: message.destination.clone(), routing_key: message.routing_key.clone() };
-        let _ = self.inbox.send(Request { message, route, isolate, done: Box::new(done), token: 0 });
+        let _ = self.inbox.send(Request { message: message.into(), route, isolate, done: Box::new(done), token: 0 });
     }
 }
 
@@ -216,7 +218,7 @@ impl Sender {
                     let sent =
                         IsolatedInFlight { route, body_bytes: message.body.len(), last_token: self.last_token, done };
                     let ended = async move {
-                        let ended = send.send(message, &sent.route).await;
+                        let ended = send.send(*message, &sent.route).await;
                         (sent, ended)
                     };
                     self.isolated.push(ended.boxed());

@@ -60,6 +60,7 @@ impl<D: Disk> Writer<D> {
                     let is_blocked = self.store.groups.has_unsent(&status.metadata);
                     self.store.add(status, Some(Content::of(&message)))?;
                     let waiter = append.wait.then(|| self.slots.entry(id).or_insert(OutcomeSlot::new(true)).join());
+                    self.new_slots += usize::from(append.wait);
                     entries.push(Ok(Entry {
                         id,
                         duplicate: false,

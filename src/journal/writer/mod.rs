@@ -3,9 +3,14 @@
 //! Nothing here reads a clock or waits, so model tests drive it step by step.
 
 mod append;
+mod gather;
 mod read;
 
-use std::{collections::HashMap, io, sync::Arc};
+use std::{
+    collections::{BTreeMap, HashMap},
+    io,
+    sync::Arc,
+};
 
 use jiff::Timestamp;
 
@@ -39,7 +44,9 @@ pub struct Writer<D> {
     pub full: bool,
     pub closed: bool,
     limits: JournalLimits,
-    slots: HashMap<MessageId, OutcomeSlot>,
+    slots: BTreeMap<MessageId, OutcomeSlot>,
+    /// How many of the slots were added since the last commit.
+    new_slots: usize,
     listeners: HashMap<Arc<str>, Listener>,
     incidents: HashMap<(String, State), Incidents>,
     /// Where the current pass over the due timers resumes, and whether it has skipped one.
@@ -57,7 +64,8 @@ impl<D: Disk> Writer<D> {
             full: false,
             closed: false,
             limits,
-            slots: HashMap::new(),
+            slots: BTreeMap::new(),
+            new_slots: 0,
             listeners: HashMap::new(),
             incidents: HashMap::new(),
             timer_pass: None,
@@ -96,6 +104,7 @@ impl<D: Disk> Writer<D> {
 
     /// Flushes if an append, an answer or a read depends on it.
     pub fn commit(&mut self) -> io::Result<()> {
+        self.new_slots = 0;
         if std::mem::take(&mut self.appended) > 0 {
             crash::point("appended");
             self.store.flush()?;
@@ -120,11 +129,6 @@ impl<D: Disk> Writer<D> {
             }
         }
         std::mem::take(&mut self.reads).into_iter().try_for_each(|read| self.read(read, now.into()))
-    }
-
-    /// How many messages have a caller who waits for the broker.
-    pub fn awaited(&self) -> usize {
-        self.slots.len()
     }
 
     pub fn has_answers(&self) -> bool {

@@ -105,7 +105,7 @@ async fn declare(
     mut input: Params<BrokerQuery, ExchangeSettings>,
 ) -> Result<Reply<ExchangeView<'static>>> {
     let (BrokerQuery { broker }, body) = (input.query()?, input.json()?);
-    let name = exchange_name(&input.name().await?)?;
+    let name = exchange_name(&input.name()?)?;
     let exchange = Exchange::new(name, body.kind.as_deref(), body.alternate, arguments(body.arguments)?);
     declared(context.declare_exchange(&broker, &exchange).await?, &ExchangeView::from(&exchange))
 }

@@ -113,7 +113,7 @@ async fn declare(
     mut input: Params<BrokerQuery, QueueSettings>,
 ) -> Result<Reply<QueueView<'static>>> {
     let (BrokerQuery { broker }, body) = (input.query()?, input.json()?);
-    let (queue, change) = body.into_declaration(queue_name(&input.name().await?)?, &input.json_as()?)?;
+    let (queue, change) = body.into_declaration(queue_name(&input.name()?)?, &input.json_as()?)?;
     let (state, created) = context.declare_queue(&broker, &queue, &change).await?;
     declared(created, &QueueView::from(&state))
 }
@@ -123,7 +123,7 @@ async fn update(
     mut input: Params<BrokerQuery, QueuePatch>,
 ) -> Result<Reply<QueueView<'static>>> {
     let (BrokerQuery { broker }, change) = (input.query()?, input.json()?.into_change(&input.json_as()?)?);
-    Ok(Reply::ok(&QueueView::from(&context.update_queue(&broker, &input.name().await?, &change).await?)))
+    Ok(Reply::ok(&QueueView::from(&context.update_queue(&broker, &input.name()?, &change).await?)))
 }
 
 async fn pause(context: RequestContext, input: Params<BrokerQuery>) -> Result<Reply<QueueView<'static>>> {
