@@ -21,11 +21,6 @@ impl MessageId {
         Self::MIN.next(now, rand::random())
     }
 
-    /// No id that is made at `time` or later is lower.
-    pub fn first_at(time: Timestamp) -> Self {
-        Self(u128::from(u64::try_from(time.as_millisecond()).unwrap_or_default()) << 80)
-    }
-
     /// An id greater than this one, even if the clock has gone back.
     #[must_use]
     pub fn next(self, now: Timestamp, random: [u8; 10]) -> Self {
@@ -90,8 +85,6 @@ mod tests {
             for (millis, random) in steps {
                 let id = last.next(Timestamp::from_millisecond(millis).unwrap(), random);
                 prop_assert!(id > last);
-                prop_assert!(id >= MessageId::first_at(id.time()));
-                prop_assert!(id < MessageId::first_at(id.time() + std::time::Duration::from_millis(1)));
                 let uuid = Uuid::parse_str(&id.to_string()).unwrap();
                 prop_assert_eq!((uuid.get_version_num(), uuid.get_variant()), (7, uuid::Variant::RFC4122));
                 prop_assert_eq!(format!(" {id}\r\n").to_uppercase().parse(), Ok(id));

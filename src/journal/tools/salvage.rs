@@ -151,8 +151,9 @@ impl SalvageReader {
     fn probe(&mut self, tree: Tree, first: u128, last: u128, cause: &io::Error) -> Option<u128> {
         let steps =
             (0..16).map(|power| MILLISECOND << (2 * power)).take_while(|step| *step < last.saturating_sub(first));
-        let mut keys =
-            steps.flat_map(|step| [first + step, last - step]).filter(|_| cause.kind() != ErrorKind::TimedOut);
+        // No id is near the lowest or the highest key, and each failed probe costs an opening.
+        let near_ends = |step| [(first > 0).then(|| first + step), (last < u128::MAX).then(|| last - step)];
+        let mut keys = steps.flat_map(near_ends).flatten().filter(|_| cause.kind() != ErrorKind::TimedOut);
         keys.find(|key| self.get(tree, &key.to_be_bytes()).is_ok())
     }
 
