@@ -90,8 +90,8 @@ impl Tracker {
         Self { broker, journal, unsent: Arc::new(Semaphore::new(MAX_UNSENT)), senders: TaskTracker::new() }
     }
 
-    /// The report is made even if the future is dropped. That ends once the completions are in the journal or the
-    /// broker, or when this is taking too long.
+    /// The future ends once the completions are in the journal or the broker, or when that is taking too long. Dropping
+    /// it does not stop the report.
     pub fn report(&self, completions: Vec<Completion>) -> impl Future<Output = ()> + use<> {
         let (tracker, has_any) = (self.clone(), !completions.is_empty());
         let report = async move {

@@ -53,7 +53,11 @@ pub struct FoundLease {
 }
 
 impl Query {
-    /// `as_id` is its text, if that is a gateway id.
+    /// The gateway id that [`Self::names`] would match.
+    fn as_id(&self) -> Option<MessageId> {
+        self.text.parse().ok().filter(|id: &MessageId| self.names(Some(&id.to_string()), std::iter::empty()))
+    }
+
     fn matches(&self, as_id: Option<MessageId>, Status { id, metadata, progress }: &Status) -> bool {
         let is_named = match &progress.lease {
             Some(lease) => lease.ended_by.is_none() && self.names(lease.message_id.as_deref(), metadata.ids()),
@@ -116,7 +120,7 @@ impl RequestContext {
     ) -> Result<bool> {
         let (mut next, mut matches) = (Some(MessageId::MIN), BTreeMap::new());
         while let Some(first) = next.filter(|_| Instant::now() < deadline) {
-            let (wanted, as_id) = (query.clone(), query.text.parse().ok());
+            let (wanted, as_id) = (query.clone(), query.as_id());
             let page = access.journal().search(scope, first, move |status| wanted.matches(as_id, status)).await?;
             let visible = page.items.into_iter().filter(|it| self.may_access(Right::Inspect, &it.status.metadata));
             // Without their headers, any number of them fits in an answer.

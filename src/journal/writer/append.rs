@@ -60,7 +60,9 @@ impl<D: Disk> Writer<D> {
                     let is_blocked = self.store.groups.has_unsent(&status.metadata);
                     self.store.add(status, Some(Content::of(&message)))?;
                     let waiter = append.wait.then(|| self.slots.entry(id).or_insert(OutcomeSlot::new(true)).join());
-                    self.new_slots += usize::from(append.wait);
+                    if append.wait && !is_blocked {
+                        self.unconfirmed.add(id, now);
+                    }
                     entries.push(Ok(Entry {
                         id,
                         duplicate: false,

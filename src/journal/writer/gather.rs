@@ -3,7 +3,7 @@
 //! A flush costs about the same whatever its size. While the broker has more messages to confirm than the flush would
 //! release, waiting leaves nobody idle, and the larger batch is cheaper at every later step too.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use bytesize::KIB;
 use jiff::Timestamp;
@@ -18,15 +18,50 @@ const STUCK_AFTER: Duration = Duration::from_millis(100);
 /// A flush that is much larger would not fit in a pack.
 const ENOUGH_BYTES: u64 = 384 * KIB;
 
+/// The recent messages that go to the broker straight after their flush, and whose callers wait for it.
+#[derive(Default)]
+pub struct Unconfirmed {
+    /// When each was appended. An id's own time is no use, because ids do not follow a clock that goes back.
+    appended_at: BTreeMap<MessageId, Timestamp>,
+    /// How many of them the next flush releases.
+    unflushed: usize,
+}
+
+impl Unconfirmed {
+    pub fn add(&mut self, id: MessageId, now: Timestamp) {
+        self.forget_stuck(now);
+        self.appended_at.insert(id, now);
+        self.unflushed += 1;
+    }
+
+    pub fn remove(&mut self, id: MessageId) {
+        self.appended_at.remove(&id);
+    }
+
+    pub fn note_flush(&mut self) {
+        self.unflushed = 0;
+    }
+
+    fn forget_stuck(&mut self, now: Timestamp) {
+        while let Some(oldest) = self.appended_at.first_entry()
+            && now.duration_since(*oldest.get()).unsigned_abs() > STUCK_AFTER
+        {
+            oldest.remove();
+        }
+    }
+}
+
 impl<D: Disk> Writer<D> {
-    pub fn can_gather(&self, now: Timestamp) -> bool {
-        // A group's next message cannot be sent before the flush.
-        if self.appended >= ENOUGH_BYTES || !self.store.groups.unblocked.is_empty() {
+    pub fn can_gather(&mut self, now: Timestamp) -> bool {
+        // A replay makes one read at a time, and a group sends one message at a time. So each wait would add up.
+        let is_urgent = !self.reads.is_empty() || !self.store.groups.unblocked.is_empty();
+        if is_urgent || self.answers.is_empty() || self.appended >= ENOUGH_BYTES {
             return false;
         }
-        let released = self.new_slots.max(self.answers.len());
-        let mut recent = self.slots.range(MessageId::first_at(now - STUCK_AFTER)..);
-        recent.nth(self.new_slots + released.max(LIGHT_LOAD)).is_some()
+        self.unconfirmed.forget_stuck(now);
+        let Unconfirmed { appended_at, unflushed } = &self.unconfirmed;
+        let released = self.answers.len().max(*unflushed);
+        appended_at.len() > unflushed + released.max(LIGHT_LOAD)
     }
 }
 
@@ -35,7 +70,7 @@ mod tests {
     use super::*;
     use crate::{
         config::Config,
-        journal::{Append, AppendItem, Change, Command, simulated::Memory, store::Store},
+        journal::{Append, AppendItem, Change, Command, Read, simulated::Memory, store::Store},
         message::{Message, ShortText, tests::sample},
         quota::Tenant,
     };
@@ -52,9 +87,24 @@ mod tests {
         let store = Store::open(Memory::default(), |_| Ok(())).unwrap();
         let mut writer = Writer::new(store, (&Config::default()).into());
         append(&mut writer, count, message);
+        flush(&mut writer);
+        writer
+    }
+
+    fn flush(writer: &mut Writer<Memory>) {
         writer.commit().unwrap();
         writer.respond(NOW).unwrap();
-        writer
+    }
+
+    fn confirm_first(writer: &mut Writer<Memory>) {
+        let first = *writer.slots.keys().min().unwrap();
+        writer.apply(Command::Change(first, Change::Confirmed, None), NOW).unwrap();
+    }
+
+    fn grouped() -> Message {
+        let mut message = sample("q", vec![]);
+        message.properties.group = Some(ShortText::new("group").unwrap());
+        message
     }
 
     #[test]
@@ -74,18 +124,39 @@ mod tests {
     }
 
     #[test]
-    fn stuck_messages_do_not_slow_other_publishes() {
-        let writer = with_unconfirmed(100, &sample("q", vec![]));
-        assert_eq!([NOW, NOW + 2 * STUCK_AFTER].map(|now| writer.can_gather(now)), [true, false]);
+    fn messages_stop_counting_once_they_are_confirmed_or_stuck_whichever_way_the_clock_goes() {
+        let busy = || {
+            let mut writer = with_unconfirmed(LIGHT_LOAD + 1, &sample("q", vec![]));
+            append(&mut writer, 1, &sample("q", vec![]));
+            writer
+        };
+        let times = [NOW + STUCK_AFTER, NOW + 2 * STUCK_AFTER, NOW - 2 * STUCK_AFTER];
+        assert_eq!(times.map(|now| busy().can_gather(now)), [true, false, false]);
+        let mut writer = busy();
+        confirm_first(&mut writer);
+        assert!(!writer.can_gather(NOW));
     }
 
     #[test]
-    fn the_next_message_of_a_group_does_not_wait() {
-        let mut message = sample("q", vec![]);
-        message.properties.group = Some(ShortText::new("group").unwrap());
-        let mut writer = with_unconfirmed(100, &message);
-        let first = *writer.slots.keys().next().unwrap();
-        writer.apply(Command::Change(first, Change::Confirmed, None), NOW).unwrap();
+    fn messages_that_wait_behind_their_group_are_not_with_the_broker() {
+        let mut writer = with_unconfirmed(100, &grouped());
+        append(&mut writer, 1, &grouped());
         assert!(!writer.can_gather(NOW));
+    }
+
+    #[test]
+    fn neither_a_read_nor_the_next_message_of_a_group_waits() {
+        let urgent: [fn(&mut Writer<Memory>); 2] =
+            [confirm_first, |writer| writer.apply(Command::Read(Read::Load(Vec::new(), Box::new(drop))), NOW).unwrap()];
+        for ask in urgent {
+            let mut writer = with_unconfirmed(2, &grouped());
+            append(&mut writer, 100, &sample("q", vec![]));
+            flush(&mut writer);
+            assert!(!writer.can_gather(NOW), "it waits with nothing to flush");
+            append(&mut writer, 1, &sample("q", vec![]));
+            assert!(writer.can_gather(NOW));
+            ask(&mut writer);
+            assert!(!writer.can_gather(NOW));
+        }
     }
 }

@@ -6,14 +6,11 @@ mod append;
 mod gather;
 mod read;
 
-use std::{
-    collections::{BTreeMap, HashMap},
-    io,
-    sync::Arc,
-};
+use std::{collections::HashMap, io, sync::Arc};
 
 use jiff::Timestamp;
 
+use self::gather::Unconfirmed;
 use super::{
     Callback, Command, Incidents, JournalLimits, Listener, MessageSummary, Notice, Read, State, Status,
     disk::{Disk, Tree},
@@ -44,9 +41,8 @@ pub struct Writer<D> {
     pub full: bool,
     pub closed: bool,
     limits: JournalLimits,
-    slots: BTreeMap<MessageId, OutcomeSlot>,
-    /// How many of the slots were added since the last commit.
-    new_slots: usize,
+    slots: foldhash::HashMap<MessageId, OutcomeSlot>,
+    unconfirmed: Unconfirmed,
     listeners: HashMap<Arc<str>, Listener>,
     incidents: HashMap<(String, State), Incidents>,
     /// Where the current pass over the due timers resumes, and whether it has skipped one.
@@ -64,8 +60,8 @@ impl<D: Disk> Writer<D> {
             full: false,
             closed: false,
             limits,
-            slots: BTreeMap::new(),
-            new_slots: 0,
+            slots: Default::default(),
+            unconfirmed: Unconfirmed::default(),
             listeners: HashMap::new(),
             incidents: HashMap::new(),
             timer_pass: None,
@@ -104,7 +100,7 @@ impl<D: Disk> Writer<D> {
 
     /// Flushes if an append, an answer or a read depends on it.
     pub fn commit(&mut self) -> io::Result<()> {
-        self.new_slots = 0;
+        self.unconfirmed.note_flush();
         if std::mem::take(&mut self.appended) > 0 {
             crash::point("appended");
             self.store.flush()?;
@@ -149,6 +145,7 @@ impl<D: Disk> Writer<D> {
             Ok(new) => new,
             Err(error) => return Ok(Err(error)),
         };
+        self.unconfirmed.remove(id);
         let outcome = match (change, &new) {
             (Change::Refused(error), _) => Some(JournalOutcome::Refused(error.clone())),
             (_, Some(new)) if new.state() != State::Pending => Some(outcome_of(new)),
