@@ -1,9 +1,11 @@
 //! One AMQP connection and its channels.
 //!
 //! In lapin a channel id that the broker closed stays broken, so no id is ever used twice. A connection that has run
-//! out of ids is *retired*: it opens no more channels, and it closes when its last channel is dropped.
+//! out of ids is *retired*: it opens no more channels, and it closes when its last channel is dropped. So is one to a
+//! node that the gateway has left.
 
 use std::{
+    mem,
     ops::Deref,
     sync::{
         Arc,
@@ -12,6 +14,8 @@ use std::{
     time::Duration,
 };
 
+use futures_util::FutureExt;
+use lapin::{options::BasicConsumeOptions, types::FieldTable};
 use parking_lot::Mutex;
 use tokio::{runtime::Handle, sync::OwnedSemaphorePermit, time::timeout};
 
@@ -67,7 +71,12 @@ impl Connection {
 
     /// Whether new channels may open on it.
     pub fn is_usable(&self) -> bool {
-        self.is_connected() && !self.retired.load(Ordering::Relaxed)
+        self.is_connected() && !self.retired.load(Ordering::Relaxed) && !self.node.is_left()
+    }
+
+    /// Whether the broker has stopped reading it, because of an alarm.
+    pub fn is_blocked(&self) -> bool {
+        self.amqp.status().blocked()
     }
 
     pub fn is_unresponsive(&self) -> bool {
@@ -96,7 +105,7 @@ impl Connection {
             return None;
         }
         let opened = call(self.amqp.create_channel()).await;
-        if opened.is_err() && !self.amqp.status().blocked() {
+        if opened.is_err() && !self.is_blocked() {
             self.unresponsive.store(true, Ordering::Relaxed);
             self.retire();
         }
@@ -121,6 +130,14 @@ impl Drop for Connection {
     }
 }
 
+struct AbortOnDrop<'a>(&'a Channel);
+
+impl Drop for AbortOnDrop<'_> {
+    fn drop(&mut self) {
+        self.0.abort();
+    }
+}
+
 impl Deref for Channel {
     type Target = lapin::Channel;
 
@@ -141,11 +158,26 @@ impl Channel {
     }
 
     pub fn is_blocked(&self) -> bool {
-        self.connection.amqp.status().blocked()
+        self.connection.is_blocked()
     }
 
     pub async fn close(&self) -> Result<(), AmqpError> {
         call(self.amqp.close(200, "done".into())).await
+    }
+
+    /// Begins to close it, and does not wait.
+    pub fn abort(&self) {
+        // The first poll is what queues the frame.
+        let _ = self.amqp.close(200, "done".into()).now_or_never();
+    }
+
+    /// Closes the channel if the consume is given up. lapin would register the consumer when the answer came, with nobody
+    /// to drop it, and that would keep the channel and all its deliveries for as long as the connection lived.
+    pub async fn consume(&self, queue: &str, name: &str, arguments: FieldTable) -> lapin::Result<lapin::Consumer> {
+        let guard = AbortOnDrop(self);
+        let answer = self.basic_consume(queue.into(), name.into(), BasicConsumeOptions::default(), arguments).await;
+        mem::forget(guard);
+        answer
     }
 
     pub fn frame_max(&self) -> usize {

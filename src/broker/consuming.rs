@@ -1,13 +1,19 @@
 //! Opens the channels that consume, and finds out what kind of queue each is for.
 
-use super::{
-    Broker, ConsumerChannel, Lock, QueueTraits, connection::Channel, error::AmqpError, if_present, lock, topology,
-};
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
+use super::{Broker, ConsumerChannel, Lock, QueueTraits, connection::Channel, error::AmqpError, if_present, topology};
 use crate::{
     config::{Queue, QueueType},
     error::{Code, Result},
     message::{Destination, Headers, QueueName},
 };
+
+/// How long the last owner's deliveries may take to go back, once its lock is free. An AMQP consumer may stay for good.
+const HANDOVER_WAIT: Duration = Duration::from_secs(2);
+const HANDOVER_CHECK_EVERY: Duration = Duration::from_millis(20);
 
 impl Broker {
     /// Opens a channel for pulls from `queue`.
@@ -23,18 +29,29 @@ impl Broker {
         self.consumer_channel(self.pool.open(queue).await, queue, arguments)
     }
 
-    /// Makes this gateway the owner of an ordered queue. The lock is on the same channel, so that they end together.
+    /// Makes this gateway the owner of an ordered queue.
     async fn ordered_channel(&self, queue: &QueueName, arguments: Option<Headers>) -> Result<ConsumerChannel> {
         let conflict =
             || format!("{queue} is to be `ordered`, but has other settings in the broker. {}", Queue::TO_ORDER);
         let arguments = arguments.ok_or_else(|| Code::TopologyConflict.with(conflict()))?;
         let channel = self.pool.open(queue).await.map_err(|error| error.explain(&self.name))?;
-        let Some(lock) = lock::hold(&channel, &queue.owner_lock()).await.map_err(|error| error.explain(&self.name))?
-        else {
+        let beside = async {
+            match channel.connection.open_channel().await {
+                Some(opened) => opened,
+                None => self.consuming.open().await,
+            }
+        };
+        let Some(lock) = self.try_lock_on(queue.owner_lock(), beside).await? else {
             return Err(Code::PeerUnavailable.with(format!(
                 "{queue} is ordered, and another gateway owns it, which is not a replica that answers; try again shortly"
             )));
         };
+        // The lock and the queue each notice by themselves that the last owner has gone. A consumer that came in between
+        // could get later messages before the earlier ones were back.
+        let give_up_at = Instant::now() + HANDOVER_WAIT;
+        while self.manager.depth(queue).await?.consumers > 0 && Instant::now() < give_up_at {
+            sleep(HANDOVER_CHECK_EVERY).await;
+        }
         let traits = QueueTraits { is_ordered: true, ..self.traits(&channel, queue, Some(arguments)) };
         Ok(ConsumerChannel::new(channel, self.manager.clone(), queue.clone(), traits, Some(lock)))
     }
@@ -90,8 +107,7 @@ impl Broker {
 
     /// Takes the catalog's lock. `None` while another gateway has it.
     pub async fn try_lock_catalog(&self) -> Result<Option<Lock>> {
-        let taken = Lock::take(self.manager.link(), QueueName::catalog().scan_lock()).await;
-        taken.map_err(|error| error.explain(&self.name))
+        self.try_lock_on(QueueName::catalog_lock(), self.manager.link().open()).await
     }
 
     /// Opens a channel for consuming `consign.due`.
@@ -111,7 +127,7 @@ impl Broker {
 
     /// Takes the lock `name`. `None` while another gateway has it.
     pub async fn try_lock(&self, name: QueueName) -> Result<Option<Lock>> {
-        Lock::take(&self.consuming, name).await.map_err(|error| error.explain(&self.name))
+        self.try_lock_on(name, self.consuming.open()).await
     }
 
     /// It waits for the consuming link, which is not up before the topology is declared.

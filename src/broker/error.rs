@@ -46,7 +46,7 @@ impl AmqpError {
             Some(NOT_FOUND) => {
                 missing(Code::QueueNotFound, "queue").or_else(|| missing(Code::ExchangeNotFound, "exchange"))
             }
-            // Another gateway has one of the locks. If lapin then fails the connection, every request on it gets this.
+            // Two gateways met at a lock during an alarm. If lapin then fails the connection, every request on it gets this.
             Some(RESOURCE_LOCKED) if self.text.contains("locked queue 'consign.") => None,
             Some(ACCESS_REFUSED | RESOURCE_LOCKED) => {
                 Some(Code::Forbidden.with(format!("the broker refused the gateway: {self}")))
@@ -122,6 +122,9 @@ mod tests {
                 format!("RESOURCE_LOCKED - cannot obtain exclusive access to locked queue '{queue}' in vhost '/'");
             AmqpError { code: Some(RESOURCE_LOCKED), text }.explain("default").code
         };
-        assert_eq!([code_for("consign.scan.1e13"), code_for("theirs")], [Code::BrokerUnavailable, Code::Forbidden]);
+        assert_eq!(
+            [code_for("consign.lock.catalog.alarm"), code_for("theirs")],
+            [Code::BrokerUnavailable, Code::Forbidden]
+        );
     }
 }

@@ -1,4 +1,4 @@
-//! A supervised connection: it reconnects across the nodes, and hands out channels.
+//! A supervised connection: it reconnects to the [selected node](super::selection) or another, and hands out channels.
 
 use std::{
     pin::pin,
@@ -21,7 +21,8 @@ use super::{
     budget::ConnectionBudget,
     connection::{Channel, Connection},
     error::{AmqpError, CALL_TIMEOUT},
-    nodes::{Node, Nodes},
+    nodes::Node,
+    selection::NodeSelection,
 };
 use crate::telemetry::spawn_vital;
 
@@ -30,6 +31,8 @@ const CHECK_EVERY: Duration = Duration::from_millis(250);
 const REFUSALS_BEFORE_CLOSING: usize = 5;
 /// How long a request waits for a link's very first attempt.
 const FIRST_ATTEMPT: Duration = Duration::from_secs(5);
+/// Longer than the pause between two attempts to connect.
+const RECONNECT_WAIT: Duration = Duration::from_millis(2500);
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum LinkState {
@@ -57,6 +60,8 @@ struct Shared {
     state: watch::Sender<LinkState>,
     /// Where new channels open. `None` while the link is down or between connections.
     current: watch::Sender<Option<Arc<Connection>>>,
+    /// The same, but from the moment of connecting, while the link is still being prepared.
+    latest: watch::Sender<Option<Arc<Connection>>>,
     /// Tells the supervisor that the current connection has been retired or lost.
     unusable: Notify,
     budget: Arc<ConnectionBudget>,
@@ -65,8 +70,11 @@ struct Shared {
 
 struct Supervisor {
     shared: Arc<Shared>,
+    selection: Arc<NodeSelection>,
     role: Role,
     prepare: Option<Prepare>,
+    /// The attempts that have failed since the link was last up.
+    failures: usize,
     /// Every connection that still has channels.
     connections: Vec<Weak<Connection>>,
 }
@@ -95,20 +103,22 @@ impl Link {
     pub fn spawn(
         broker: &str,
         role: Role,
-        nodes: Nodes,
+        selection: Arc<NodeSelection>,
         budget: Arc<ConnectionBudget>,
         prepare: Option<Prepare>,
     ) -> Self {
         let shared = Arc::new(Shared {
             state: watch::Sender::new(LinkState::Starting),
             current: watch::Sender::new(None),
+            latest: watch::Sender::new(None),
             unusable: Notify::new(),
             budget,
             supervisor: Mutex::default(),
         });
-        let supervisor = Supervisor { shared: shared.clone(), role, prepare, connections: Vec::new() };
+        let supervisor =
+            Supervisor { shared: shared.clone(), selection, role, prepare, failures: 0, connections: Vec::new() };
         let span = tracing::error_span!("link", broker, role = role.name());
-        *shared.supervisor.lock() = Some(spawn_vital(supervisor.run(nodes).instrument(span)));
+        *shared.supervisor.lock() = Some(spawn_vital(supervisor.run().instrument(span)));
         Self(shared)
     }
 
@@ -144,6 +154,21 @@ impl Link {
         }
     }
 
+    pub fn latest_connection(&self) -> Option<Arc<Connection>> {
+        self.0.latest.borrow().clone()
+    }
+
+    /// The current connection, even if it is blocked or the link is not up yet. It waits a little for one.
+    pub async fn early_connection(&self) -> Result<Arc<Connection>, AmqpError> {
+        if self.latest_connection().is_some_and(|connection| !connection.is_usable()) {
+            self.0.unusable.notify_one();
+        }
+        let mut latest = self.0.latest.subscribe();
+        let usable = latest.wait_for(|latest| latest.as_ref().is_some_and(|connection| connection.is_usable()));
+        let found = timeout(RECONNECT_WAIT, usable).await.ok().and_then(|found| found.ok()?.clone());
+        found.ok_or_else(|| AmqpError::new(self.state().trouble().unwrap_or_else(|| "still connecting".into())))
+    }
+
     pub async fn open(&self) -> Result<Channel, AmqpError> {
         loop {
             if let Some(opened) = self.connection().await?.open_channel().await {
@@ -167,7 +192,8 @@ impl Link {
             supervisor.abort();
         }
         self.0.state.send_replace(LinkState::Down("the gateway is shutting down".into()));
-        if let Some(connection) = self.0.current.send_replace(None) {
+        self.0.current.send_replace(None);
+        if let Some(connection) = self.0.latest.send_replace(None) {
             connection.close().await;
         }
     }
@@ -183,60 +209,84 @@ impl Role {
     }
 }
 
+async fn until_unusable(connection: &Connection) {
+    while connection.is_usable() {
+        sleep(CHECK_EVERY).await;
+    }
+}
+
 impl Supervisor {
-    async fn run(mut self, nodes: Nodes) {
+    async fn run(mut self) {
         let backoff = ExponentialBuilder::new()
             .with_min_delay(Duration::from_millis(50))
             .with_max_delay(Duration::from_secs(1))
             .with_jitter()
             .without_max_times();
         let mut pauses = backoff.build();
-        let mut failures = 0;
-        for node in nodes.0.iter().cycle() {
-            let error = self.use_node(node, &mut failures).await;
-            self.shared.budget.note_failure(&error);
-            if error.is_connection_limit() && failures >= REFUSALS_BEFORE_CLOSING {
-                self.shared.budget.close_one().await;
+        loop {
+            if let Some(connection) = self.connect().await {
+                self.shared.latest.send_replace(Some(connection.clone()));
+                let lost = self.use_connection(&connection).await;
+                self.shared.latest.send_replace(None);
+                if self.failures == 0 {
+                    pauses = backoff.build();
+                }
+                match lost {
+                    Some(error) => self.fail(&connection.node, &error, true).await,
+                    None => self.shared.budget.count_retired(&connection),
+                }
             }
-            if failures == 0 {
-                pauses = backoff.build();
-            }
-            failures += 1;
-            // While nodes remain untried, a link that has never been up is still starting.
-            if failures >= nodes.0.len() || *self.shared.state.borrow() != LinkState::Starting {
-                self.set(LinkState::Down(format!("no connection to {}: {error}", node.address())));
-            }
-            if failures % nodes.0.len() == 0 {
+            if self.failures > 0 {
                 sleep(pauses.next().unwrap_or_default()).await;
             }
         }
     }
 
-    /// Connects to `node`, and again each time a connection is retired, until one fails.
-    async fn use_node(&mut self, node: &Node, failures: &mut usize) -> AmqpError {
-        loop {
-            let connection = match Connection::connect(node, self.role.name()).await {
-                Ok(connection) => connection,
-                Err(error) => return error,
-            };
-            if matches!(*self.shared.state.borrow(), LinkState::Starting | LinkState::Down(_)) {
-                if let Some(prepare) = &self.prepare
-                    && let Err(error) = prepare().await
-                {
-                    return error;
-                }
-                tracing::info!(node = node.address(), "connected");
-            }
-            *failures = 0;
-            self.connections.push(Arc::downgrade(&connection));
-            self.shared.current.send_replace(Some(connection.clone()));
-            let lost = self.watch_over(&connection).await;
-            self.shared.current.send_replace(None);
-            match lost {
-                Some(error) => return error,
-                None => self.shared.budget.count_retired(&connection),
+    /// Tries the selected node, and then each of the others. The one that answers is selected for all links.
+    async fn connect(&mut self) -> Option<Arc<Connection>> {
+        let nodes = self.selection.in_turn();
+        for (index, node) in nodes.iter().enumerate() {
+            match Connection::connect(node, self.role.name()).await {
+                Ok(connection) => return self.selection.select(&nodes[0], node).then_some(connection),
+                Err(error) => self.fail(node, &error, index + 1 == nodes.len()).await,
             }
         }
+        None
+    }
+
+    /// While nodes remain untried, a link that has never been up is still starting.
+    async fn fail(&mut self, node: &Node, error: &AmqpError, is_last_node: bool) {
+        self.shared.budget.note_failure(error);
+        if error.is_connection_limit() && self.failures >= REFUSALS_BEFORE_CLOSING {
+            self.shared.budget.close_one().await;
+        }
+        self.failures += 1;
+        if is_last_node || *self.shared.state.borrow() != LinkState::Starting {
+            self.set(LinkState::Down(format!("no connection to {}: {error}", node.address())));
+        }
+    }
+
+    /// Prepares the link unless it is up. Returns when that fails or the connection is lost, with the cause, or when
+    /// the connection is retired.
+    async fn use_connection(&mut self, connection: &Arc<Connection>) -> Option<AmqpError> {
+        if matches!(*self.shared.state.borrow(), LinkState::Starting | LinkState::Down(_)) {
+            if let Some(prepare) = &self.prepare {
+                tokio::select! {
+                    prepared = prepare() => if let Err(error) = prepared {
+                        return Some(error);
+                    },
+                    // Preparing waits for pings on this connection.
+                    () = until_unusable(connection) => return Some(AmqpError::new("the connection was lost")),
+                }
+            }
+            tracing::info!(node = connection.node.address(), "connected");
+        }
+        self.failures = 0;
+        self.connections.push(Arc::downgrade(connection));
+        self.shared.current.send_replace(Some(connection.clone()));
+        let lost = self.watch_over(connection).await;
+        self.shared.current.send_replace(None);
+        lost
     }
 
     /// Returns when the connection is lost, with the cause, or retired.

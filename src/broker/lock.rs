@@ -1,58 +1,232 @@
-//! A lock that every gateway on a broker sees: an exclusive queue. The queue is also auto-delete and has one consumer,
-//! so the lock ends with its channel, as a scan's hold on its messages does.
+//! A lock that every gateway on a broker sees: a quorum queue with a single active consumer.
 //!
-//! Channels of one connection do not exclude each other. Callers in one gateway need a local lock as well.
+//! A contender consumes, and publishes a *token*. It holds the lock if the token comes back, because only the active
+//! consumer receives any. The lock follows the queue's majority, so it passes on when the holder's node dies or is cut off.
+//!
+//! The broker does not tell a holder that it has lost the lock. So the holder *checks* with another token, and keeps the
+//! last one unacked. If the broker ever takes the lock away, it requeues that token. Whoever holds the lock next gets it,
+//! and leaves one in its place. So a token that is delivered again shows a loss even if the lock has come back since.
+//!
+//! # During an alarm
+//!
+//! No token can be published, and yet pulls and deletions must work, because they are what ends an alarm. A contender
+//! then holds the lock if it has found no consumer before it began to consume. An exclusive queue makes those two steps
+//! one. It is held for no longer than that, because an exclusive queue outlives its node.
 
+use std::{sync::Arc, time::Duration};
+
+use futures_util::{FutureExt, StreamExt};
 use lapin::{
     Consumer,
-    options::{BasicConsumeOptions, QueueDeclareOptions, QueueDeleteOptions},
+    message::Delivery,
+    options::{BasicAckOptions, QueueDeclareOptions, QueueDeleteOptions},
     types::FieldTable,
 };
+use tokio::time::sleep;
 
 use super::{
+    Broker, Manager,
     connection::Channel,
     error::{AmqpError, RESOURCE_LOCKED, call},
     fields,
-    link::Link,
+    lookup::{count_once, inspect},
+    ping::{Pinged, Pinger},
+    topology,
 };
-use crate::message::{QueueName, Value};
+use crate::{
+    error::{Code, Error, Result},
+    message::{QueueName, Value},
+};
 
-/// Frees the lock if its channel closes before the consumer has started.
-const UNUSED_EXPIRY_MILLIS: i64 = 10_000;
+/// A lock that was just released can still show its consumer. So it is counted this often, with this pause.
+const COUNTS: usize = 3;
+const RECOUNT_PAUSE: Duration = Duration::from_millis(10);
+/// How many tokens are sent before the lock counts as another's. A holder that is leaving may have taken the first.
+const TOKENS: usize = 2;
+/// How long a confirmed token may take to arrive. A contender that gives up too early only tries again.
+const CONTENDER_PATIENCE: Duration = Duration::from_millis(200);
+const HOLDER_PATIENCE: Duration = Duration::from_secs(2);
+const CHECK_EVERY: Duration = Duration::from_secs(5);
+const EXCLUSIVE_EXPIRY_MILLIS: i64 = 10_000;
 
+/// Dropping it releases the lock.
 pub struct Lock {
-    channel: Channel,
     name: QueueName,
-    _consumer: Consumer,
+    channel: Channel,
+    tokens: Consumer,
+    pinger: Arc<Pinger>,
+    /// The tag of the token that is unacked.
+    kept: Option<u64>,
+    /// Whether a token of its own has come, and with it all that earlier holders had left.
+    is_established: bool,
+}
+
+#[derive(PartialEq)]
+enum Verdict {
+    Held,
+    NotHeld,
+    /// The broker has an alarm, and nothing shows that the lock is lost.
+    Unknown,
+}
+
+impl Broker {
+    /// Takes the lock `name`, on a channel that `open` opens. `None` while it is held, also by this gateway.
+    ///
+    /// That channel should share its connection with those that the lock guards, so that they are lost together.
+    pub(super) async fn try_lock_on(
+        &self,
+        name: QueueName,
+        open: impl Future<Output = Result<Channel, AmqpError>>,
+    ) -> Result<Option<Lock>> {
+        self.manager.declare_lock(&name).await?;
+        if !is_free(&self.manager, &name).await? {
+            return Ok(None);
+        }
+        let contend = async {
+            let channel = open.await?;
+            if self.pinger.is_blocked() {
+                return self.take_without_token(name, channel).await;
+            }
+            let mut lock = self.consume_tokens(name, channel).await?;
+            Ok((lock.send_tokens(CONTENDER_PATIENCE).await? == Verdict::Held).then_some(lock))
+        };
+        match contend.await {
+            // It has just expired, or another gateway has the exclusive queue.
+            Err(error) if error.is_not_found() || error.code == Some(RESOURCE_LOCKED) => Ok(None),
+            taken => taken.map_err(|error| error.explain(&self.name)),
+        }
+    }
+
+    async fn take_without_token(&self, name: QueueName, channel: Channel) -> Result<Option<Lock>, AmqpError> {
+        let exclusive = name.lock_during_alarm();
+        let options = QueueDeclareOptions { exclusive: true, ..Default::default() };
+        let kind = ("x-queue-type".into(), Value::Text("classic".into()));
+        let arguments = fields::table(&[kind, ("x-expires".into(), Value::Int(EXCLUSIVE_EXPIRY_MILLIS))].into());
+        call(channel.queue_declare((*exclusive).into(), options, arguments)).await?;
+        let delete = async |channel: &Channel| {
+            call(channel.queue_delete((*exclusive).into(), QueueDeleteOptions::default())).await.map(drop)
+        };
+        if inspect(&channel, &name).await?.consumers > 0 {
+            return delete(&channel).await.map(|()| None);
+        }
+        // The channel deletes only after the queue has registered the consumer.
+        let lock = self.consume_tokens(name, channel).await?;
+        delete(&lock.channel).await.map(|()| Some(lock))
+    }
+
+    async fn consume_tokens(&self, name: QueueName, channel: Channel) -> Result<Lock, AmqpError> {
+        let tokens = call(channel.consume(&name, "lock", FieldTable::default())).await?;
+        Ok(Lock { name, channel, tokens, pinger: self.pinger.clone(), kept: None, is_established: false })
+    }
+
+    /// Deletes the locks of a queue that is gone. They would expire, but count towards a limit of queues until then.
+    pub async fn delete_locks(&self, queue: &QueueName) {
+        for name in [queue.owner_lock(), queue.scan_lock()] {
+            let delete = |channel: Arc<Channel>| async move {
+                call(channel.queue_delete((*name).into(), QueueDeleteOptions::default())).await
+            };
+            if let Err(error) = self.manager.on_channel(false, delete).await {
+                tracing::debug!(%error, "a lock could not be deleted");
+            }
+        }
+    }
+}
+
+/// Saves a contender from waiting for a token. A queue with a single active consumer counts none on a node that is lost.
+async fn is_free(manager: &Manager, name: &QueueName) -> Result<bool> {
+    for _ in 0..COUNTS {
+        if super::if_present(manager.depth(name).await)?.is_some_and(|depth| depth.consumers == 0) {
+            return Ok(true);
+        }
+        sleep(RECOUNT_PAUSE).await;
+    }
+    Ok(false)
+}
+
+impl Manager {
+    /// A refusal at the vhost's limit of queues has the code `broker-refused`.
+    async fn declare_lock(&self, name: &QueueName) -> Result<()> {
+        self.run(&topology::lock_declaration(name.clone())).await.map_err(|error| self.explain(&error))
+    }
 }
 
 impl Lock {
-    /// `None` while another gateway has it.
-    pub(super) async fn take(link: &Link, name: QueueName) -> Result<Option<Self>, AmqpError> {
-        let channel = link.open().await?;
-        Ok(hold(&channel, &name).await?.map(|consumer| Self { channel, name, _consumer: consumer }))
+    /// Fails unless the lock has been held ever since it was taken. Call it before relying on what was done under it.
+    pub async fn check(&mut self) -> Result<()> {
+        match self.send_tokens(HOLDER_PATIENCE).await {
+            Ok(Verdict::Held | Verdict::Unknown) => Ok(()),
+            Ok(Verdict::NotHeld) => Err(lost("the broker has taken it away")),
+            Err(error) => Err(lost(&error.text)),
+        }
     }
 
-    /// Dropping it does the same, a moment later.
+    /// Returns when the lock is known to be lost. A token that is not confirmed does not show that.
+    pub(super) async fn until_lost(&mut self) {
+        loop {
+            let verdict = tokio::select! {
+                verdict = self.receive(None) => verdict,
+                () = sleep(CHECK_EVERY) => self.send_tokens(HOLDER_PATIENCE).await,
+            };
+            if !self.channel.is_open() || verdict.is_ok_and(|verdict| verdict == Verdict::NotHeld) {
+                return;
+            }
+        }
+    }
+
+    /// Unlike a drop, it waits until the broker has closed the lock's channel.
     pub async fn release(self) {
-        let _ = call(self.channel.queue_delete((*self.name).into(), QueueDeleteOptions::default())).await;
+        let _ = self.channel.close().await;
+    }
+
+    async fn send_tokens(&mut self, patience: Duration) -> Result<Verdict, AmqpError> {
+        let id = format!("{:032x}", rand::random::<u128>());
+        let (pinger, name, channel) = (self.pinger.clone(), self.name.clone(), self.channel.amqp.clone());
+        let give_up = async {
+            for _ in 0..TOKENS {
+                if pinger.ping(&name, &id).await? == Pinged::Blocked {
+                    return Ok(Verdict::Unknown);
+                }
+                // A round trip on the lock's own channel, whose connection may be busy with large deliveries.
+                count_once(&channel, &name).await?;
+                sleep(patience).await;
+            }
+            Ok(Verdict::NotHeld)
+        };
+        tokio::select! {
+            biased;
+            verdict = self.receive(Some(&id)) => verdict,
+            verdict = give_up => verdict,
+        }
+    }
+
+    /// Takes tokens until the one named `wanted` has come, or a loss shows. Safe to cancel.
+    async fn receive(&mut self, wanted: Option<&str>) -> Result<Verdict, AmqpError> {
+        // The broker ends the stream when the queue is deleted.
+        while let Some(token) = self.tokens.next().await {
+            let Delivery { delivery_tag, redelivered, properties, .. } = token?;
+            if redelivered && self.is_established {
+                break;
+            }
+            if let Some(earlier) = self.kept.replace(delivery_tag) {
+                // The first poll is what queues the frame.
+                let _ = self.channel.basic_ack(earlier, BasicAckOptions::default()).now_or_never();
+            }
+            // A queue delivers what was requeued before anything new.
+            if !redelivered && wanted.is_some() && properties.message_id().as_ref().map(|id| id.as_str()) == wanted {
+                self.is_established = true;
+                return Ok(Verdict::Held);
+            }
+        }
+        Ok(Verdict::NotHeld)
     }
 }
 
-/// Takes the lock for as long as `channel` is open and the consumer is kept. `None` while another gateway has it.
-pub(super) async fn hold(channel: &Channel, name: &QueueName) -> Result<Option<Consumer>, AmqpError> {
-    let options = QueueDeclareOptions { exclusive: true, auto_delete: true, ..Default::default() };
-    let (kind, expiry) = (Value::Text("classic".into()), Value::Int(UNUSED_EXPIRY_MILLIS));
-    let arguments = fields::table(&[("x-queue-type".into(), kind), ("x-expires".into(), expiry)].into());
-    match call(channel.queue_declare((**name).into(), options, arguments)).await {
-        Err(AmqpError { code: Some(RESOURCE_LOCKED), .. }) => return Ok(None),
-        declared => declared?,
-    };
-    let (options, arguments) = (BasicConsumeOptions::default(), FieldTable::default());
-    match call(channel.basic_consume((**name).into(), "lock".into(), options, arguments)).await {
-        // This connection had just let go of it, and the broker has deleted it since the declaration. Another
-        // gateway may have taken it already.
-        Err(error) if error.is_not_found() || error.code == Some(RESOURCE_LOCKED) => Ok(None),
-        consumed => consumed.map(Some),
+impl Drop for Lock {
+    fn drop(&mut self) {
+        self.channel.abort();
     }
+}
+
+fn lost(cause: &str) -> Error {
+    Code::BrokerUnavailable.with(format!("the gateway has lost a lock in the broker ({cause}); try again shortly"))
 }

@@ -10,6 +10,7 @@ mod declarer;
 mod delivery;
 mod due;
 mod error;
+mod failover;
 mod fields;
 mod known;
 mod link;
@@ -20,11 +21,13 @@ mod management;
 mod nodes;
 mod outgoing;
 mod permissions;
+mod ping;
 mod policies;
 mod pool;
 mod publisher;
 mod renew;
 mod routing;
+mod selection;
 mod send;
 mod stored;
 mod streams;
@@ -66,10 +69,13 @@ pub use waits::LONGEST_WAIT;
 use self::{
     budget::ConnectionBudget,
     declarer::Declarer,
+    failover::Failover,
     link::{Link, Prepare, Role},
+    ping::Pinger,
     policies::PolicyCheck,
     pool::ConsumerPool,
     publisher::Publisher,
+    selection::NodeSelection,
     streams::StreamCheck,
 };
 use crate::{
@@ -100,6 +106,8 @@ pub struct Broker {
     publishing: Link,
     consuming: Link,
     publisher: Publisher,
+    pinger: Arc<Pinger>,
+    failover: Failover,
     /// Resends to one exchange take turns on one of these.
     resend_turns: [tokio::sync::Mutex<()>; 16],
     /// The queues that were found full after a nack, and have not had room since.
@@ -121,6 +129,8 @@ pub struct Findings {
     pub drift: Vec<String>,
     /// Policies and limits that do harm.
     pub policies: Vec<String>,
+    /// A node that confirms nothing, or was left for that recently.
+    pub nodes: Vec<String>,
 }
 
 impl Broker {
@@ -128,7 +138,8 @@ impl Broker {
     pub fn start(name: &str, nodes: Nodes, config: &config::Config) -> Arc<Self> {
         let (settings, topology) = (&config.brokers[name], Arc::new(config.topology(name)));
         let budget = Arc::new(ConnectionBudget::new(settings.max_connections));
-        let link = |role, prepare| Link::spawn(name, role, nodes.clone(), budget.clone(), prepare);
+        let selection = Arc::new(NodeSelection::new(&nodes));
+        let link = |role, prepare| Link::spawn(name, role, selection.clone(), budget.clone(), prepare);
         let manager = Arc::new(Manager::new(link(Role::Manage, None), name.into()));
         let declarer = Arc::new(Declarer::new(manager.clone(), topology.clone()));
         let is_catalog_read = watch::Sender::new(false);
@@ -146,6 +157,7 @@ impl Broker {
             });
             link(role, Some(declare))
         });
+        let pinger = Arc::new(Pinger::new(publishing.clone()));
         let broker = Arc::new(Self {
             name: name.into(),
             sources: Mutex::new((Topology::clone(&topology), Cataloged::default())),
@@ -154,6 +166,8 @@ impl Broker {
             suspects: watch::Sender::default(),
             management: ManagementApi::new(settings, &nodes),
             publisher: Publisher::spawn(publishing.clone(), &config.publish),
+            failover: Failover::new(selection, pinger.clone(), manager.clone()),
+            pinger,
             resend_turns: Default::default(),
             refusing: Mutex::default(),
             pool: ConsumerPool::new(consuming.clone()),
@@ -186,9 +200,9 @@ impl Broker {
                 self.manager.drop_retired_channels();
             }
         };
-        let (declare, renew) =
-            (self.declarer.declare_repeatedly(interval), renew::renew_repeatedly(&self.manager, interval));
-        let all = async { tokio::join!(declare, renew, check_policies, drop_retired_channels) };
+        let declare = self.declarer.declare_repeatedly(interval);
+        let renew = renew::renew_repeatedly(&self, interval);
+        let all = async { tokio::join!(declare, renew, self.failover.run(), check_policies, drop_retired_channels) };
         self.closed.run_until_cancelled(all).await;
     }
 
@@ -282,11 +296,12 @@ impl Broker {
         if up { self.manager.find(destination).await } else { Err(Code::BrokerUnavailable.with("the link is down")) }
     }
 
-    /// Each link's role and state.
+    /// Each link's role and state. A link to a node that confirms nothing is shown as down.
     pub fn links(&self) -> [(&'static str, LinkState); 3] {
         let links =
             [(Role::Publish, &self.publishing), (Role::Consume, &self.consuming), (Role::Manage, self.manager.link())];
-        links.map(|(role, link)| (role.name(), link.state()))
+        let trouble = self.failover.trouble();
+        links.map(|(role, link)| (role.name(), trouble.clone().map_or_else(|| link.state(), LinkState::Down)))
     }
 
     /// What is wrong with the first link that is not up, and whether that is an alarm.
@@ -296,7 +311,12 @@ impl Broker {
 
     pub fn findings(&self) -> Findings {
         let policies = self.policy_check.as_ref().map(PolicyCheck::problems).unwrap_or_default();
-        Findings { conflicts: self.declarer.conflicts(), drift: self.declarer.drift(), policies }
+        Findings {
+            conflicts: self.declarer.conflicts(),
+            drift: self.declarer.drift(),
+            policies,
+            nodes: self.failover.findings(),
+        }
     }
 
     /// Whether every link is up, with the configured topology in place and no harmful policy known.

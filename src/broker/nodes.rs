@@ -1,12 +1,20 @@
 //! The nodes of a cluster, with the login and certificates for connecting to them.
 
-use std::{fs, sync::Arc, time::Duration};
+use std::{
+    fs,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
 
 use lapin::{
     Connection, ConnectionProperties,
     uri::{AMQPScheme, AMQPUri},
 };
 use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
 
 use super::{
     error::{AmqpError, within},
@@ -31,6 +39,15 @@ pub(super) struct Node {
     uri: AMQPUri,
     /// The same for all nodes of a cluster.
     credentials: Arc<Mutex<Credentials>>,
+    /// The clones of a node share this, and so do the connections that they make.
+    stay: Arc<Stay>,
+}
+
+/// One period of using a node.
+#[derive(Default)]
+struct Stay {
+    is_left: AtomicBool,
+    severed: CancellationToken,
 }
 
 /// What a reload may replace.
@@ -103,7 +120,31 @@ impl Node {
             uri.vhost = "/".into();
         }
         uri.query.heartbeat.get_or_insert(HEARTBEAT_SECONDS);
-        Ok(Self { uri, credentials })
+        Ok(Self { uri, credentials, stay: Arc::default() })
+    }
+
+    /// The same address, for connections that are not left or severed with those of `self`.
+    pub fn anew(&self) -> Self {
+        Self { stay: Arc::default(), ..self.clone() }
+    }
+
+    /// Whether one is a clone of the other.
+    pub fn is_same(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.stay, &other.stay)
+    }
+
+    /// Retires every connection to it.
+    pub fn leave(&self) {
+        self.stay.is_left.store(true, Ordering::Relaxed);
+    }
+
+    pub fn is_left(&self) -> bool {
+        self.stay.is_left.load(Ordering::Relaxed)
+    }
+
+    /// Fails every connection to it at once. A clean close would wait for a node that may not be reading.
+    pub fn sever(&self) {
+        self.stay.severed.cancel();
     }
 
     /// Host and port, with no credentials.
@@ -131,6 +172,6 @@ impl Node {
         let properties = ConnectionProperties::default().with_connection_name(format!("consign {purpose}").into());
         let mut uri = self.uri.clone();
         (uri.authority.userinfo.username, uri.authority.userinfo.password) = self.login();
-        within(CONNECT_TIMEOUT, transport::connect(uri, properties, self.tls())).await
+        within(CONNECT_TIMEOUT, transport::connect(uri, properties, self.tls(), self.stay.severed.clone())).await
     }
 }

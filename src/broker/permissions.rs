@@ -35,6 +35,8 @@ pub fn required(topology: &Topology) -> BTreeSet<(BrokerPermission, String)> {
         QueueName::tracking(MessageId::MIN),
         QueueName::due().scan_lock(),
         QueueName::renewal_lock(),
+        QueueName::catalog_lock(),
+        QueueName::ping(),
         QueueName::catalog(),
     ];
     for declaration in

@@ -6,50 +6,30 @@
 
 use std::time::Duration;
 
-use lapin::{
-    options::{BasicCancelOptions, BasicConsumeOptions, BasicGetOptions, BasicNackOptions},
-    types::FieldTable,
-};
+use lapin::options::{BasicGetOptions, BasicNackOptions};
 use tokio::time::sleep;
 
 use super::{
-    Manager,
+    Broker, Manager,
     error::{AmqpError, call},
-    lookup::inspect,
-    topology, waits,
+    waits,
 };
 use crate::message::QueueName;
 
 /// Gateways take turns. Two at once would take two messages from one queue, which could go back in the wrong order.
-pub async fn renew_repeatedly(manager: &Manager, interval: Duration) {
+pub async fn renew_repeatedly(broker: &Broker, interval: Duration) {
+    let manager = broker.manager();
     let mut missed_last_turn = false;
     loop {
         // Gateways that started together would otherwise meet every time.
         sleep(interval.mul_f64(rand::random_range(0.75..1.0))).await;
-        let had_turn = renew_if_alone(manager).await.unwrap_or(false);
-        // The other consumer may be left over from a node that has died, or the lock may be forbidden.
-        if !had_turn && missed_last_turn {
+        let lock = broker.try_lock_on(QueueName::renewal_lock(), manager.link().open()).await.ok().flatten();
+        // The broker may refuse the lock's queue, or not have noticed yet that the holder's node is lost.
+        if lock.is_some() || missed_last_turn {
             renew(manager).await;
         }
-        missed_last_turn = !had_turn;
+        missed_last_turn = lock.is_none();
     }
-}
-
-/// The lock is to be the only consumer of an empty queue. Unlike an exclusive queue, that leaves no error in the
-/// broker's log when two gateways meet.
-async fn renew_if_alone(manager: &Manager) -> Result<bool, AmqpError> {
-    let lock = &QueueName::renewal_lock();
-    manager.run(&topology::expiring_declaration(lock.clone())).await?;
-    let turn = manager.on_channel(false, |channel| async move {
-        let (options, arguments) = (BasicConsumeOptions::default(), FieldTable::default());
-        let consumer = call(channel.basic_consume((**lock).into(), "".into(), options, arguments)).await?;
-        let is_alone = inspect(&channel, lock).await?.consumers == 1;
-        if is_alone {
-            renew(manager).await;
-        }
-        call(channel.basic_cancel(consumer.tag(), BasicCancelOptions::default())).await.map(|()| is_alone)
-    });
-    turn.await
 }
 
 async fn renew(manager: &Manager) {

@@ -24,8 +24,11 @@ use crate::{
 /// How long a declared queue lets a delivery stay unacked: the longest default lease, with a margin.
 const CONSUMER_TIMEOUT: Duration = Duration::from_secs(13 * 3600);
 
-/// The tracking queue of a journal that is never opened again, and the renewal lock, go after this long.
+/// The tracking queue of a journal that is never opened again goes after this long.
 const UNUSED_EXPIRY: Duration = Duration::from_secs(30 * 24 * 3600);
+
+/// A lock's queue goes after this long with no holder.
+const LOCK_EXPIRY: Duration = Duration::from_secs(100);
 
 pub enum Declaration<'a> {
     Exchange(&'a Exchange),
@@ -131,6 +134,27 @@ pub fn expiring_declaration(name: QueueName) -> Declaration<'static> {
     let mut arguments = base_arguments(QueueType::Quorum);
     arguments.insert("x-expires".into(), Value::Int(UNUSED_EXPIRY.as_millis() as i64));
     Declaration::Queue(name, arguments)
+}
+
+pub fn lock_declaration(name: QueueName) -> Declaration<'static> {
+    let mut arguments = discarding_arguments();
+    arguments.insert(Queue::SINGLE_CONSUMER.into(), Value::Bool(true));
+    arguments.insert("x-expires".into(), Value::Int(LOCK_EXPIRY.as_millis() as i64));
+    Declaration::Queue(name, arguments)
+}
+
+pub fn ping_declaration() -> Declaration<'static> {
+    let mut arguments = discarding_arguments();
+    arguments.insert("x-message-ttl".into(), Value::Int(1));
+    Declaration::Queue(QueueName::ping(), arguments)
+}
+
+/// For a quorum queue whose messages mean nothing to others. They are dead-lettered to a queue that does not exist, so
+/// that no policy sends them to somebody's dead-letter exchange.
+fn discarding_arguments() -> Headers {
+    let mut arguments = expiring_arguments(QueueType::Quorum, Some(&QueueName::probe()), None);
+    arguments.insert("x-dead-letter-strategy".into(), text("at-most-once"));
+    arguments
 }
 
 /// The queue that takes what expires in `queue`, unless that has a dead-letter exchange of its own.

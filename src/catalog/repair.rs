@@ -26,8 +26,8 @@ const URGENT_CHECK_TIME: Duration = Duration::from_millis(500);
 /// The least time between two syncs, in which other gateways can take the lock.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(100);
 const RETRY_PAUSE: Duration = Duration::from_millis(500);
-/// After a reconnect, publishing and consuming wait this long for the sync, and then go on by the copy in memory. When a
-/// broker node dies, RabbitMQ can keep a lock that was held through it for 15 s.
+/// After a reconnect, publishing and consuming wait this long for the sync, and then go on by the copy in memory. RabbitMQ
+/// keeps a lock that was held through a lost node until it has noticed the loss.
 const RECONNECT_WAIT: Duration = Duration::from_millis(500);
 /// Failing requests cause a sync only after this many times the length of the last, so that changes still get the lock.
 const PAUSE_FACTOR: u32 = 4;

@@ -27,6 +27,8 @@ pub struct Store {
     /// It stays open between uses, because acks that are sent just before a close can be lost.
     channel: Option<ConsumerChannel>,
     last_consumer: ConsumerId,
+    /// The consumers that hold nothing and do not leave. The broker goes on counting those of a node that has died.
+    stale_consumers: usize,
 }
 
 /// The queue's messages. Dropping this closes their channel, which puts them back.
@@ -39,7 +41,7 @@ pub struct Taken {
 
 impl Store {
     pub fn new(broker: Arc<Broker>) -> Self {
-        Self { broker, channel: None, last_consumer: 0 }
+        Self { broker, channel: None, last_consumer: 0, stale_consumers: 0 }
     }
 
     /// `None` if the broker is at its limit of queues, because the lock is a queue too. Deleting one must still work.
@@ -49,8 +51,6 @@ impl Store {
         while Instant::now() < give_up_at {
             match self.broker.try_lock_catalog().await {
                 Ok(None) => sleep(Duration::from_millis(rand::random_range(5..50))).await,
-                // A lock that this gateway had just dropped has been deleted under the new one.
-                Err(error) if error.code == Code::QueueNotFound => {}
                 Err(error) if error.code == Code::BrokerRefused => return Ok(None),
                 taken => return taken,
             }
@@ -63,8 +63,12 @@ impl Store {
         let give_up_at = Instant::now() + HANDOVER_WAIT;
         let ready = loop {
             match if_present(self.broker.manager().depth(&QueueName::catalog()).await)? {
+                Some(depth) if depth.consumers > self.stale_consumers && Instant::now() < give_up_at => {}
+                Some(depth) if depth.ready > 0 => {
+                    self.stale_consumers = depth.consumers;
+                    break depth.ready.min(MAX_MESSAGES);
+                }
                 Some(depth) if depth.consumers > 0 && Instant::now() < give_up_at => {}
-                Some(depth) if depth.ready > 0 => break depth.ready.min(MAX_MESSAGES),
                 // It is not lost, and this gateway's copy may be too old to stand in for it.
                 Some(depth) if depth.consumers > 0 => {
                     return Err(Code::Overloaded.with("another consumer holds consign.catalog; try again shortly"));

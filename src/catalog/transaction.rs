@@ -260,9 +260,13 @@ impl<'a> Transaction<'a> {
     }
 
     /// Records what is staged, and puts it in force. Returns it for the other replicas, unless nothing is staged.
-    pub async fn commit(self) -> Result<Option<Bytes>> {
+    pub async fn commit(mut self) -> Result<Option<Bytes>> {
         let changes = (!self.changes.entries.is_empty()).then(|| self.changes.encode(&[]));
         if let Some(changes) = changes.clone() {
+            // Another gateway may have changed these entries since the sync. The broker has been changed all the same.
+            if let Some(lock) = &mut self.lock {
+                lock.check().await.map_err(|error| Code::OutcomeUnknown.with(error.detail))?;
+            }
             if self.unwritable.is_none() {
                 self.session.store.publish(changes).await?;
             }

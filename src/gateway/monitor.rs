@@ -181,7 +181,7 @@ impl Monitor {
                     }
                 }
             }
-            let Findings { conflicts, drift, policies } = backend.broker.findings();
+            let Findings { conflicts, drift, policies, nodes } = backend.broker.findings();
             let CatalogFindings { unreadable, failure, conflicts: in_catalog } = backend.catalog.findings();
             let oversized = Some(backend.oversized.count()).filter(|count| *count > 0).map(|count| {
                 format!("{count} due messages are larger than the broker now accepts, and stay in consign.due until its max_message_size is raised")
@@ -191,6 +191,7 @@ impl Monitor {
                 ("catalog-problem", failure.into_iter().chain(unreadable).collect()),
                 ("topology-drift", drift),
                 ("harmful-policy", policies),
+                ("node-cut-off", nodes),
                 ("oversized-messages", Vec::from_iter(oversized)),
             ] {
                 firing.extend(summary(&problems).map(|condition| ((alert, subject.clone()), condition)));

@@ -106,12 +106,12 @@ impl QueueName {
         Self(ShortText(format!("{RESERVED_PREFIX}track.{origin}").into()))
     }
 
-    /// An exclusive queue that serves as the lock for scanning the dead letters of `self`.
+    /// The lock for scanning the dead letters of `self`.
     pub fn scan_lock(&self) -> Self {
         self.lock("scan")
     }
 
-    /// An exclusive queue that the owner of the ordered queue `self` holds.
+    /// The lock that the owner of the ordered queue `self` holds.
     pub fn owner_lock(&self) -> Self {
         self.lock("owner")
     }
@@ -119,12 +119,26 @@ impl QueueName {
     fn lock(&self, purpose: &str) -> Self {
         let digest = ring::digest::digest(&ring::digest::SHA256, self.as_bytes());
         let number = u128::from_be_bytes(*digest.as_ref().first_chunk().expect("SHA-256 has 32 bytes"));
-        Self(ShortText(format!("{RESERVED_PREFIX}{purpose}.{number:032x}").into()))
+        Self(ShortText(format!("{RESERVED_PREFIX}lock.{purpose}.{number:032x}").into()))
     }
 
-    /// A queue that serves as a lock: a gateway renews the wait queues only while it is its sole consumer.
+    /// The lock for renewing the wait queues.
     pub fn renewal_lock() -> Self {
-        Self(ShortText(format!("{RESERVED_PREFIX}renew").into()))
+        Self(ShortText(format!("{RESERVED_PREFIX}lock.renew").into()))
+    }
+
+    pub fn catalog_lock() -> Self {
+        Self(ShortText(format!("{RESERVED_PREFIX}lock.catalog").into()))
+    }
+
+    /// The exclusive queue that stands in for the tokens of the lock `self` during an alarm.
+    pub fn lock_during_alarm(&self) -> Self {
+        Self(ShortText(format!("{}.alarm", &**self).into()))
+    }
+
+    /// Takes the pings by which gateways check their broker node, and drops them.
+    pub fn ping() -> Self {
+        Self(ShortText(format!("{RESERVED_PREFIX}ping").into()))
     }
 
     /// Holds the catalog.

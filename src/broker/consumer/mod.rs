@@ -8,17 +8,16 @@ mod stream;
 
 use std::{mem, sync::Arc, time::Duration};
 
-use futures_util::{FutureExt, StreamExt, future::try_join_all};
-use lapin::options::{
-    BasicAckOptions, BasicConsumeOptions, BasicGetOptions, BasicNackOptions, BasicQosOptions, BasicRejectOptions,
-};
+use futures_util::{StreamExt, future::try_join_all};
+use lapin::options::{BasicAckOptions, BasicGetOptions, BasicNackOptions, BasicQosOptions, BasicRejectOptions};
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, sleep_until};
+use tokio_util::task::AbortOnDropHandle;
 
 use self::acks::AckFrames;
 pub use self::stream::Consumer;
 use super::{
-    Delivery, Manager, Tag,
+    Delivery, Lock, Manager, Tag,
     connection::Channel,
     error::{AmqpError, CALL_TIMEOUT, INTERNAL_ERROR, call},
     lookup::inspect,
@@ -42,7 +41,7 @@ pub type ConsumerId = u64;
 pub struct QueueTraits {
     /// It has the gateway's own arguments, so it has no delivery limit of its own.
     pub is_managed: bool,
-    /// It is ordered, and the channel holds the lock of its owner.
+    /// It is ordered, and the gateway holds the lock of its owner.
     pub is_ordered: bool,
     /// It is a managed quorum queue with no single active consumer, so a keepalive consumer is possible and needed.
     pub needs_keepalive: bool,
@@ -57,12 +56,13 @@ pub struct QueueTraits {
 pub struct ConsumerChannel(Arc<Shared>);
 
 struct Shared {
-    channel: Channel,
+    channel: Arc<Channel>,
     manager: Arc<Manager>,
     queue: QueueName,
     traits: QueueTraits,
     state: Mutex<State>,
-    _owner_lock: Option<lapin::Consumer>,
+    /// The task that has the lock of an ordered queue's owner.
+    _owner: Option<AbortOnDropHandle<()>>,
 }
 
 #[derive(Default)]
@@ -72,26 +72,27 @@ struct State {
     last_ack: Option<Instant>,
 }
 
-/// Closes the channel if a consume is given up. lapin would register the consumer when the answer came, with nobody to
-/// drop it, and that would keep the channel and all its deliveries for as long as the connection lived.
-struct CloseOnDrop<'a>(&'a Channel);
-
-impl Drop for CloseOnDrop<'_> {
-    fn drop(&mut self) {
-        // The first poll is what queues the frame.
-        let _ = self.0.amqp.close(200, "done".into()).now_or_never();
+async fn close_when_lost(mut lock: Lock, channel: Arc<Channel>, queue: QueueName) {
+    lock.until_lost().await;
+    if channel.is_open() {
+        tracing::warn!(queue = &*queue, "the lock of an ordered queue was lost; giving its window back");
+        let _ = channel.close().await;
     }
 }
 
 impl ConsumerChannel {
+    /// The channel is closed if `owner_lock` is lost.
     pub(super) fn new(
         channel: Channel,
         manager: Arc<Manager>,
         queue: QueueName,
         traits: QueueTraits,
-        _owner_lock: Option<lapin::Consumer>,
+        owner_lock: Option<Lock>,
     ) -> Self {
-        Self(Arc::new(Shared { channel, manager, queue, traits, state: Mutex::default(), _owner_lock }))
+        let channel = Arc::new(channel);
+        let guard = |lock| AbortOnDropHandle::new(tokio::spawn(close_when_lost(lock, channel.clone(), queue.clone())));
+        let _owner = owner_lock.map(guard);
+        Self(Arc::new(Shared { channel, manager, queue, traits, state: Mutex::default(), _owner }))
     }
 
     pub fn traits(&self) -> QueueTraits {
@@ -123,12 +124,7 @@ impl ConsumerChannel {
                 channel.basic_qos(prefetch, BasicQosOptions::default()).await?;
             }
             // RabbitMQ 3.10 takes back the deliveries of a closed channel in the order of its consumers' names.
-            let (name, options, guard) =
-                (format!("consign-{id:020}"), BasicConsumeOptions::default(), CloseOnDrop(channel));
-            let answer =
-                channel.basic_consume((**queue).into(), name.into(), options, streams::consume_arguments()).await;
-            mem::forget(guard);
-            answer
+            channel.consume(queue, &format!("consign-{id:020}"), streams::consume_arguments()).await
         };
         match call(consume).await {
             Ok(deliveries) => Ok(Consumer::new(deliveries, channel.amqp.clone(), self.0.manager.clone())),
@@ -224,7 +220,7 @@ impl ConsumerChannel {
 
     /// Begins to close the channel, and does not wait.
     pub fn abort(&self) {
-        drop(CloseOnDrop(&self.0.channel));
+        self.0.channel.abort();
     }
 
     /// Explains a consume that failed. A quorum queue that is being deleted fails it with an internal error, and is

@@ -2,7 +2,6 @@
 
 use std::{sync::Arc, time::Duration};
 
-use lapin::options::ConfirmSelectOptions;
 use tokio::time::{sleep, timeout};
 
 use super::{
@@ -13,9 +12,10 @@ use crate::{
     broker::{
         Outgoing,
         connection::Channel,
-        error::{AmqpError, INTERNAL_ERROR, call},
+        error::{AmqpError, INTERNAL_ERROR},
         link::{Link, LinkState},
         lookup::find_exchange,
+        ping::confirming,
         unquotable::Quoting,
     },
     message::Destination,
@@ -93,16 +93,13 @@ impl IsolatedSend {
 
     /// A channel on the link's connection, and the one to send on. They differ only with `own_connection`.
     async fn open(&self, own_connection: bool) -> Result<(Arc<Channel>, Arc<Channel>), AmqpError> {
-        let confirming = async |channel: Channel| {
-            call(channel.confirm_select(ConfirmSelectOptions::default())).await.map(|()| Arc::new(channel))
-        };
         let shared = match &self.idle {
             Some(channel) => channel.clone(),
-            None => confirming(self.link.open().await?).await?,
+            None => confirming(self.link.open().await?).await?.into(),
         };
         let own = if own_connection { self.link.open_isolated("isolated publish").await? } else { None };
         Ok(match own {
-            Some(channel) => (shared, confirming(channel).await?),
+            Some(channel) => (shared, confirming(channel).await?.into()),
             None => (shared.clone(), shared),
         })
     }

@@ -24,6 +24,7 @@ use futures_util::{AsyncRead, AsyncWrite, Stream};
 use lapin::{Connection, ConnectionProperties, uri::AMQPUri};
 use tokio_util::{
     compat::{Compat, TokioAsyncReadCompatExt},
+    sync::{CancellationToken, WaitForCancellationFutureOwned},
     task::AbortOnDropHandle,
 };
 
@@ -35,11 +36,12 @@ const READ_BYTES: usize = 64 << 10;
 /// RabbitMQ's major, minor and patch version.
 pub type Version = [u32; 3];
 
-/// Also returns the broker's version, which lapin discards.
+/// Also returns the broker's version, which lapin discards. `severed` fails the connection.
 pub async fn connect(
     uri: AMQPUri,
     properties: ConnectionProperties,
     tls: Arc<ClientTls>,
+    severed: CancellationToken,
 ) -> lapin::Result<(Connection, Option<Version>)> {
     let (tokio, version) = (Tokio::current(), Arc::new(OnceLock::new()));
     let runtime = Runtime::new(RuntimeParts::new(tokio.clone(), SocketReactor(tokio)));
@@ -51,7 +53,8 @@ pub async fn connect(
             .map_err(io::Error::other)??
             .compat();
         let (rewriter, buffer) = (Rewriter::new(seen.clone()), vec![0; READ_BYTES].into());
-        Ok(AsyncTcpStream::Plain(Socket { stream, rewriter, buffer }))
+        let severed = Box::pin(severed.clone().cancelled_owned());
+        Ok(AsyncTcpStream::Plain(Socket { stream, rewriter, buffer, severed }))
     };
     let connection = Connection::connector(uri, runtime, open, properties).await?;
     Ok((connection, version.get().copied()))
@@ -62,12 +65,17 @@ struct Socket {
     stream: Compat<dial::Stream>,
     rewriter: Rewriter,
     buffer: Box<[u8]>,
+    severed: Pin<Box<WaitForCancellationFutureOwned>>,
 }
 
 impl AsyncRead for Socket {
     fn poll_read(mut self: Pin<&mut Self>, context: &mut Context<'_>, out: &mut [u8]) -> Poll<io::Result<usize>> {
-        let Self { stream, rewriter, buffer } = &mut *self;
+        let Self { stream, rewriter, buffer, severed } = &mut *self;
         while !rewriter.has_output() {
+            if severed.as_mut().poll(context).is_ready() {
+                let cause = "the node confirms nothing, so the gateway has left it";
+                return Poll::Ready(Err(io::Error::new(io::ErrorKind::ConnectionAborted, cause)));
+            }
             match ready!(Pin::new(&mut *stream).poll_read(context, buffer))? {
                 0 => return Poll::Ready(Ok(0)),
                 count => rewriter.feed(&buffer[..count]),

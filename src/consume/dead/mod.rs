@@ -193,9 +193,12 @@ impl DeadLetters {
             return Ok(());
         }
         // During a scan it looks empty.
+        let queue = queue.clone();
         self.detached(|shared| async move {
             let deleted = shared.broker.manager().delete_unused_dead_letters(&dead_letters);
-            shared.in_turn(&dead_letters, &shared.draining, deleted).await
+            shared.in_turn(&dead_letters, &shared.draining, deleted).await?;
+            shared.broker.delete_locks(&queue).await;
+            Ok(())
         })
         .await
     }
@@ -241,14 +244,18 @@ impl Shared {
         stop: &CancellationToken,
         scan: impl Future<Output = Result<T>>,
     ) -> Result<T> {
-        // Every release names the lock of `QUEUE.dlq` after the queue.
         let name = holder.dead_letter_source().unwrap_or_else(|| holder.clone());
         let turn = stop.run_until_cancelled(timeout(LOCK_WAIT, self.turn(&name))).await.and_then(|it| it.ok());
-        let (_turn, lock) = turn.ok_or_else(|| match self.draining.is_cancelled() {
+        let (_turn, mut lock) = turn.ok_or_else(|| match self.draining.is_cancelled() {
             true => Error::shutting_down(),
             false => Code::Overloaded.with("other requests are looking through dead letters; try again shortly"),
         })??;
-        let result = scan.await;
+        // A scan that has lost its lock may have missed the letters that another one had taken.
+        let result = async {
+            let found = scan.await?;
+            lock.check().await.map(|()| found)
+        }
+        .await;
         lock.release().await;
         result
     }

@@ -1,6 +1,6 @@
 //! A loopback relay between a gateway and the shared broker, which can be cut, or can hold back the broker's answers.
 
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock, Weak};
 
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt, copy},
@@ -15,23 +15,37 @@ enum Mode {
     Open,
     Cut,
     Deaf,
+    Full,
 }
 
 pub struct Proxy {
     port: u16,
     mode: watch::Sender<Mode>,
+    /// Each connection has a clone.
+    in_use: Weak<()>,
 }
 
 impl Proxy {
     pub async fn start() -> Self {
         let (listener, broker) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), Node::shared().port);
         let (port, (mode, watcher)) = (listener.local_addr().unwrap().port(), watch::channel(Mode::Open));
+        let count = Arc::new(());
+        let in_use = Arc::downgrade(&count);
         tokio::spawn(async move {
             while let Ok((client, _)) = listener.accept().await {
-                tokio::spawn(relay(client, broker, watcher.clone()));
+                tokio::spawn(relay(client, broker, watcher.clone(), count.clone()));
             }
         });
-        Self { port, mode }
+        Self { port, mode, in_use }
+    }
+
+    pub fn connections(&self) -> usize {
+        self.in_use.strong_count() - 1
+    }
+
+    /// The connections that it has go on.
+    pub fn refuse_new(&self) {
+        self.mode.send_replace(Mode::Full);
     }
 
     pub fn url(&self) -> String {
@@ -63,8 +77,13 @@ impl Proxy {
     }
 }
 
-async fn relay(mut client: TcpStream, broker: u16, mut mode: watch::Receiver<Mode>) -> std::io::Result<()> {
-    if *mode.borrow() == Mode::Cut {
+async fn relay(
+    mut client: TcpStream,
+    broker: u16,
+    mut mode: watch::Receiver<Mode>,
+    _count: Arc<()>,
+) -> std::io::Result<()> {
+    if matches!(*mode.borrow(), Mode::Cut | Mode::Full) {
         return Ok(());
     }
     let mut server = TcpStream::connect(("127.0.0.1", broker)).await?;
@@ -76,7 +95,7 @@ async fn relay(mut client: TcpStream, broker: u16, mut mode: watch::Receiver<Mod
         let mut buffer = vec![0; 65_536];
         loop {
             let count = from_server.read(&mut buffer).await?;
-            if count == 0 || gate.wait_for(|mode| *mode == Mode::Open).await.is_err() {
+            if count == 0 || gate.wait_for(|mode| matches!(mode, Mode::Open | Mode::Full)).await.is_err() {
                 return Ok(());
             }
             to_client.write_all(&buffer[..count]).await?;

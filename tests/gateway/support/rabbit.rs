@@ -3,6 +3,7 @@
 use std::{
     fs,
     io::{BufRead, BufReader},
+    os::unix::fs::PermissionsExt,
     path::PathBuf,
     process::{self, Child, Command, Stdio},
     sync::{
@@ -62,10 +63,42 @@ impl Node {
     }
 
     pub fn with_plugins(config: &str, plugins: &str) -> Self {
-        let (dir, port) = (tempfile::Builder::new().prefix("consign-rabbitmq").tempdir().unwrap().keep(), free_ports());
-        fs::write(dir.join("rabbitmq.conf"), config).unwrap();
-        fs::write(dir.join("plugins"), format!("[{plugins}].")).unwrap();
+        Self::with_files(free_ports(), &[("rabbitmq.conf", config), ("plugins", &format!("[{plugins}]."))])
+    }
+
+    fn with_files(port: u16, files: &[(&str, &str)]) -> Self {
+        let dir = tempfile::Builder::new().prefix("consign-rabbitmq").tempdir().unwrap().keep();
+        for (name, content) in files {
+            fs::write(dir.join(name), content).unwrap();
+            // Erlang refuses a cookie that others can read.
+            fs::set_permissions(dir.join(name), fs::Permissions::from_mode(0o600)).unwrap();
+        }
         Self { script: launch(&dir, port), dir, port, spare_vhosts: Default::default() }
+    }
+
+    /// Three nodes that have joined each other.
+    pub fn cluster() -> [Self; 3] {
+        let ports = [(); 3].map(|()| free_ports());
+        let cookie = format!("{:032x}", rand::random::<u128>());
+        let epmd = format!("{}\n", ports[0] + 2);
+        let mut config = String::from("cluster_formation.peer_discovery_backend = classic_config\n");
+        ports.map(|port| {
+            config += &format!("cluster_formation.classic_config.nodes.{port} = consign-{port}@localhost\n");
+            Self::with_files(port, &[("rabbitmq.conf", &config), (".erlang.cookie", &cookie), ("epmd", &epmd)])
+        })
+    }
+
+    /// Disconnects it from the other nodes of its cluster, and keeps it so. Its clients stay connected.
+    pub async fn cut_off(&self) {
+        let script = "persistent_term:put(others, nodes()),
+            [{erlang:set_cookie(N, apart), erlang:disconnect_node(N)} || N <- nodes()].";
+        self.ctl(&["eval", script]).await;
+    }
+
+    pub async fn rejoin(&self) {
+        let script = "[{erlang:set_cookie(N, erlang:get_cookie()), net_kernel:connect_node(N)}
+            || N <- persistent_term:get(others)].";
+        self.ctl(&["eval", script]).await;
     }
 
     /// Also returns its `management_url`.
