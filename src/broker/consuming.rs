@@ -26,7 +26,13 @@ impl Broker {
         if arguments.is_none() && ready == 0 {
             self.streams.refuse_stream(&self.manager, queue).await?;
         }
-        self.consumer_channel(self.pool.open(queue).await, queue, arguments)
+        let expiry = match &arguments {
+            Some(arguments) => Queue::expiry_in(arguments),
+            None => self.expiries.expiry_of(&self.manager, queue).await?,
+        };
+        let channel = self.pool.open(queue).await.map_err(|error| error.explain(&self.name))?;
+        let traits = QueueTraits { expiry, ..self.traits(&channel, queue, arguments) };
+        Ok(ConsumerChannel::new(channel, self.manager.clone(), queue.clone(), traits, None))
     }
 
     /// Makes this gateway the owner of an ordered queue.
@@ -189,6 +195,7 @@ impl Broker {
             is_ordered: false,
             needs_keepalive: allows_get && !self.is_classic(queue),
             allows_get,
+            expiry: arguments.as_ref().and_then(Queue::expiry_in),
             consumer_timeout: own_timeout.map_or(self.consumer_timeout, topology::consumer_timeout),
         }
     }

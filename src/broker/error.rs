@@ -76,6 +76,12 @@ impl AmqpError {
         matches!(self.code, None | Some(CONNECTION_FORCED)) && !self.text.starts_with(NO_ANSWER)
     }
 
+    /// The setting in which a refused declaration differs from what exists.
+    pub fn inequivalent_setting(&self) -> Option<&str> {
+        let (setting, _) = self.text.split_once("inequivalent arg '")?.1.split_once('\'')?;
+        Some(setting)
+    }
+
     /// Whether the broker closed only the channel, over something that was sent on it.
     pub fn closed_channel(&self) -> bool {
         self.code.is_some_and(|code| matches!(code, 311..=313 | 403..=406))

@@ -10,6 +10,7 @@ mod declarer;
 mod delivery;
 mod due;
 mod error;
+mod expiry;
 mod failover;
 mod fields;
 mod known;
@@ -69,6 +70,7 @@ pub use waits::LONGEST_WAIT;
 use self::{
     budget::ConnectionBudget,
     declarer::Declarer,
+    expiry::ExpiryCheck,
     failover::Failover,
     link::{Link, Prepare, Role},
     ping::Pinger,
@@ -114,6 +116,7 @@ pub struct Broker {
     refusing: Mutex<HashSet<QueueName>>,
     pool: ConsumerPool,
     streams: StreamCheck,
+    expiries: ExpiryCheck,
     manager: Arc<Manager>,
     declarer: Arc<Declarer>,
     policy_check: Option<PolicyCheck>,
@@ -172,6 +175,7 @@ impl Broker {
             refusing: Mutex::default(),
             pool: ConsumerPool::new(consuming.clone()),
             streams: StreamCheck::default(),
+            expiries: ExpiryCheck::default(),
             policy_check: PolicyCheck::new(settings, &nodes, &topology),
             consumer_timeout: settings.consumer_timeout,
             closed: CancellationToken::new(),

@@ -254,7 +254,7 @@ impl Declaration<'_> {
         if error.text == UNNAMED_CONFLICT {
             return Some(format!("{} most likely exists with other settings ({error})", self.subject()));
         }
-        let (argument, _) = error.text.split_once("inequivalent arg '")?.1.split_once('\'')?;
+        let argument = error.inequivalent_setting()?;
         if matches!(self, Self::Queue(_, arguments) if arguments.contains_key(Queue::SINGLE_CONSUMER))
             && argument.starts_with("x-")
             && !Queue::SETTINGS.iter().any(|(name, _)| *name == argument)

@@ -254,6 +254,11 @@ impl Queue {
         self.arguments.contains_key("x-expires")
     }
 
+    /// After how long unused the broker deletes a queue with these arguments.
+    pub fn expiry_in(arguments: &Headers) -> Option<Duration> {
+        duration_argument(arguments, "x-expires")
+    }
+
     /// Whether counting its messages would keep it from expiring. A quorum queue does not take that for a use.
     pub fn is_renewed_by_counts(&self) -> bool {
         self.expires() && self.kind == QueueType::Classic
@@ -316,6 +321,13 @@ impl Queue {
         require(header.is_none() || self.ordered, "group_header has no effect without ordered")?;
         require(header != Some(""), "group_header is empty")?;
         policy.check(lease_limit)
+    }
+}
+
+fn duration_argument(arguments: &Headers, name: &str) -> Option<Duration> {
+    match arguments.get(name)? {
+        Value::Int(millis) => Some(Duration::from_millis(millis.unsigned_abs())),
+        _ => None,
     }
 }
 

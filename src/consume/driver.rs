@@ -77,6 +77,7 @@ pub struct Driver {
     /// Made at the first lease, so that the names of queues that do not exist use up no labels.
     counters: OnceLock<QueueCounters>,
     shutdown: Option<oneshot::Sender<()>>,
+    renewed_at: Instant,
 }
 
 fn read_clocks() -> Now {
@@ -112,6 +113,7 @@ impl Driver {
             persisting_all: None,
             counters: OnceLock::new(),
             shutdown: None,
+            renewed_at: now.instant,
         }
     }
 
@@ -136,6 +138,7 @@ impl Driver {
                 self.handle(Event::Shutdown);
             }
             self.handle(Event::Tick);
+            self.renew_queue();
             self.persisting_all.take_if(|_| self.engine.has_persisted_all());
         }
     }
@@ -192,6 +195,17 @@ impl Driver {
                 self.handle(Event::ChannelLost(Code::BrokerUnavailable.with("the channel was closed")));
             }
             _ => {}
+        }
+    }
+
+    /// Keeps a queue with `x-expires` from expiring under a lease. A quorum queue is in use while it has an unacked
+    /// delivery. A classic queue is not, but takes a count for a use.
+    fn renew_queue(&mut self) {
+        let Some(expiry) = self.channel.as_ref().and_then(|channel| channel.traits().expiry) else { return };
+        if self.engine.leased() > 0 && self.now.instant - self.renewed_at >= (expiry / 4).max(TICK_EVERY / 2) {
+            self.renewed_at = self.now.instant;
+            let (broker, queue) = (self.shared.broker.clone(), self.queue.clone());
+            tokio::spawn(async move { broker.manager().depth(&queue).await });
         }
     }
 

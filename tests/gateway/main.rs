@@ -20,6 +20,7 @@ mod delays;
 mod disk;
 mod draining;
 mod drift;
+mod expiring_queues;
 mod finding;
 mod grpc;
 mod idempotency;

@@ -49,6 +49,8 @@ pub struct QueueTraits {
     pub allows_get: bool,
     /// How long the broker lets a delivery stay unacked before it closes the channel.
     pub consumer_timeout: Duration,
+    /// Its `x-expires`, if that is known.
+    pub expiry: Option<Duration>,
 }
 
 /// Its clones are the same channel. Make one consume, cancel or count at a time, and one settle at a time.

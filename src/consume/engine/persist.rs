@@ -59,6 +59,13 @@ impl Persisting {
 }
 
 impl Engine {
+    /// A persisted lease has no consumer, so the broker would take its queue for unused.
+    pub(super) fn may_persist(&self) -> bool {
+        let expiry = self.channel.traits().and_then(|traits| traits.expiry);
+        let may_expire = expiry.is_some_and(|expiry| expiry <= self.settings.longest_lease);
+        self.persisting.is_allowed && !self.channel.is_ordered() && !may_expire
+    }
+
     fn persist_after(&self) -> Duration {
         if self.persisting.wants_all {
             Duration::ZERO
@@ -80,9 +87,9 @@ impl Engine {
 
     /// Whether no more leases will be persisted soon.
     pub fn has_persisted_all(&self) -> bool {
-        let Persisting { is_allowed, batch, retries, .. } = &self.persisting;
+        let Persisting { batch, retries, .. } = &self.persisting;
         let has_tried_all = || self.leases.iter().all(|(receipt, _)| retries.contains_key(&receipt));
-        batch.is_none() && (!is_allowed || self.channel.is_ordered() || has_tried_all())
+        batch.is_none() && (!self.may_persist() || has_tried_all())
     }
 
     pub(super) fn persist_old_leases(&mut self, now: Now) {
@@ -107,7 +114,7 @@ impl Engine {
         if old.is_empty() {
             return;
         }
-        if !self.persisting.is_allowed {
+        if !self.may_persist() {
             self.persisting.next_sweep = Some(now.instant + SHORTEST_PAUSE);
             return;
         }

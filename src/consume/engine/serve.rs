@@ -230,11 +230,7 @@ impl Engine {
     }
 
     fn longest_lease(&self) -> Duration {
-        if self.persisting.is_allowed && !self.channel.is_ordered() {
-            self.settings.longest_lease
-        } else {
-            self.longest_hold()
-        }
+        if self.may_persist() { self.settings.longest_lease } else { self.longest_hold() }
     }
 
     /// A lease that is not persisted ends early enough for its copy to be confirmed before the broker's own timeout closes
