@@ -45,14 +45,15 @@ impl Budget {
         self.window_limit
     }
 
-    /// How many more bytes a window that has `bytes` may take.
-    pub(super) fn window_room(&self, bytes: usize) -> usize {
-        let shared = self.windows.room(Tenant::WHOLE).unwrap_or(0) as usize;
-        self.window_limit.1.saturating_sub(bytes).min(shared)
+    /// How many more bytes a window that has `bytes` may take for a pull of `tenant`. It stops at the size of what all
+    /// the windows leave free, so that backlogs always leave room for the next queue.
+    pub(super) fn window_room(&self, tenant: Tenant, bytes: usize) -> usize {
+        let [free, share] = [Tenant::WHOLE, tenant].map(|tenant| self.windows.room(tenant).unwrap_or(0) as usize);
+        self.window_limit.1.saturating_sub(bytes).min(share).min(free.saturating_sub(bytes) / 2)
     }
 
-    pub(super) fn charge_window(&self, bytes: usize) -> Permit {
-        self.windows.force_take(Tenant::WHOLE, bytes as u64)
+    pub(super) fn charge_window(&self, tenant: Tenant, bytes: usize) -> Permit {
+        self.windows.force_take(tenant, bytes as u64)
     }
 
     /// For a persisted lease that a start has found, which counts even past the limit.

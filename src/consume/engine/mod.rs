@@ -64,6 +64,7 @@ use crate::{
     config::QueuePolicy,
     error::{Code, Error, Result},
     message::{QueueName, later},
+    quota::Tenant,
     tracking::Completion,
 };
 
@@ -226,6 +227,8 @@ pub struct Engine {
     /// Fetched and not yet leased, with when each arrived.
     buffer: VecDeque<(Instant, Arc<Delivery>)>,
     window: Window,
+    /// Whose share the window's new messages count towards: that of the last pull for which it fetched.
+    window_tenant: Tenant,
     leases: Leases<Held>,
     settling: Settling,
     persisting: Persisting,
@@ -281,6 +284,7 @@ impl Engine {
             prefetch: PrefetchEstimator::new(now.instant),
             buffer: VecDeque::new(),
             window: Window::default(),
+            window_tenant: Tenant::WHOLE,
             leases: Leases::new(random),
             settling: Settling::default(),
             persisting: Persisting::default(),

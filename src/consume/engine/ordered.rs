@@ -39,7 +39,8 @@ impl Engine {
     pub(super) fn receive_ordered(&mut self, id: ConsumerId, delivery: Delivery, now: Now) {
         let Some(standing) = self.channel.standing() else { return };
         standing.delivered(id, &delivery, now.instant);
-        let (policy, permit) = (&self.settings.policy, self.settings.budget.charge_window(delivery.weight()));
+        let policy = &self.settings.policy;
+        let permit = self.settings.budget.charge_window(self.window_tenant, delivery.weight());
         let group = delivery.group(policy.group_header.as_deref());
         let expires_at = delivery.expires_at(policy.message_ttl).map(|at| now.instant + until(at, now.wall));
         let most_bytes = DROP_FACTOR * self.settings.budget.window_limit().1;
@@ -160,6 +161,7 @@ impl Engine {
 
     /// Returns true when the round should end with what there is.
     fn fetch_more(&mut self, round: Round, available: usize, now: Instant) -> bool {
+        self.window_tenant = self.demand.iter().next().map_or(self.window_tenant, |(_, pull)| pull.tenant);
         let (room, is_recovering) = (self.room(available), self.is_recovering());
         let has_due_pull = self.due_in(round).next().is_some();
         let Some(standing) = self.channel.standing() else { return false };
@@ -205,7 +207,8 @@ impl Engine {
             };
             return step.max(1);
         }
-        let room = most.saturating_sub(held).min(self.settings.budget.window_room(self.window.bytes()) / size);
+        let room_bytes = self.settings.budget.window_room(self.window_tenant, self.window.bytes());
+        let room = most.saturating_sub(held).min(room_bytes / size);
         let is_worthwhile = !self.window.has_dropped() && (available == 0 || room >= (held / 8).min(MAX_PREFETCH));
         (if is_worthwhile { room } else { 0 }).max(usize::from(held == 0))
     }

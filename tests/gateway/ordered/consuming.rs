@@ -247,3 +247,37 @@ async fn a_pause_gives_the_window_back_in_order_and_a_purge_through_any_replica_
     assert!(heads(&a, "q").await.is_empty());
     b.reaches("q", [0, 0, 0]).await;
 }
+
+/// Backs up the queues of `greedy`, and returns how many of 10 free groups `modest` can then lease at once.
+async fn parallel_groups_beside_backlogs(greedy: &Http, backlogs: usize, modest: &Http) -> usize {
+    let messages = |queue: &str, groups: usize, count: usize, size: usize| {
+        let message = |n: usize| json!({"queue": queue, "group": (n % groups).to_string(), "body": "x".repeat(size)});
+        json!({"messages": (0..count).map(message).collect::<Vec<_>>()})
+    };
+    for queue in (0..backlogs).map(|n| format!("greedy-{n}")) {
+        greedy.put(&format!("/v1/queues/{queue}"), json!({"ordered": true})).await.expect(201);
+        greedy.json("/v1/publish?timeout=60s", messages(&queue, 1, 70, 16 << 10)).await.expect(201);
+        assert_eq!(heads(greedy, &queue).await.len(), 1);
+    }
+    modest.put("/v1/queues/modest", json!({"ordered": true})).await.expect(201);
+    modest.json("/v1/publish?timeout=60s", messages("modest", 10, 10, 8 << 10)).await.expect(201);
+    heads(modest, "modest").await.len()
+}
+
+#[tokio::test]
+async fn backlogs_leave_room_for_the_window_of_another_queue() {
+    let gateway = Setup::isolated().await.set("limits.window_size", "1MiB").start().await;
+    assert_eq!(parallel_groups_beside_backlogs(&gateway, 5, &gateway).await, 10);
+}
+
+#[tokio::test]
+async fn the_windows_of_one_token_stay_within_its_share() {
+    let token = |name: &str| {
+        let grant = format!("{{ queue = '{name}*', allow = ['manage', 'publish', 'consume'] }}");
+        format!("[[tokens]]\nname = '{name}'\nsecrets = ['{}']\ngrants = [{grant}]", name.repeat(6))
+    };
+    let setup = Setup::isolated().await.set("limits.window_size", "1MiB").toml(&token("greedy")).toml(&token("modest"));
+    let gateway = setup.start().await;
+    let [greedy, modest] = ["greedy", "modest"].map(|name| gateway.holding(&name.repeat(6)));
+    assert_eq!(parallel_groups_beside_backlogs(&greedy, 10, &modest).await, 10);
+}
