@@ -131,6 +131,7 @@ impl Driver {
             self.handle(Event::PolicyChanged(self.shared.broker.policy(&self.queue)));
             self.handle(Event::Draining(self.shared.gate.check().is_err()));
             self.handle(Event::MayPersist(self.shared.persisted.is_allowed()));
+            self.handle(Event::PersistingHindered(self.shared.persisted.is_hindered()));
             self.check_channel();
             let waiting = (0..inbox.len()).map_while(|_| inbox.try_recv().ok());
             first.into_iter().chain(waiting).for_each(|command| self.obey(command));

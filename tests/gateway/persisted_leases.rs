@@ -213,3 +213,39 @@ async fn a_lease_outlasts_the_consumer_timeout_unless_the_journal_has_no_room_fo
     amqp.publish("q", &dead.data, dead.properties).await;
     assert_eq!(gateway.pull_one("q", "1m").await["body"], "small");
 }
+
+#[tokio::test]
+async fn a_lease_that_cannot_be_persisted_promises_no_more_than_the_broker_allows() {
+    let node = Node::start("");
+    let amqp = Amqp::to(&node.url()).await;
+    amqp.declare("theirs", "quorum", &[]).await;
+    let gateway = Setup::on(&node.url()).set("consume.persist_after", "1h").start().await;
+    let minutes_until = |time: &Value| crate::support::time(time).duration_since(jiff::Timestamp::now()).as_mins();
+    gateway.fill("theirs", 3).await;
+    assert!(minutes_until(&gateway.pull_one("theirs", "1m").await["lease_extendable_until"]) > 700);
+
+    node.ctl(&["set_vm_memory_high_watermark", "0.000001"]).await;
+    gateway.disconnected().await;
+    let lease = gateway.pull_one("theirs", "2h").await;
+    assert!((25..30).contains(&minutes_until(&lease["lease_extendable_until"])), "{lease}");
+    assert_eq!(lease["lease_expires_at"], lease["lease_extendable_until"]);
+}
+
+#[tokio::test]
+async fn a_lease_is_not_extended_past_the_consumer_timeout_once_persisting_it_has_failed() {
+    let (amqp, queue) = (Amqp::shared().await, unique("theirs"));
+    amqp.declare(&queue, "quorum", &[]).await;
+    for _ in 0..2 {
+        amqp.publish(&queue, b"x", Default::default()).await;
+    }
+    let full = Setup::new().set("journal.min_free", "1000TiB");
+    let gateway = full.set("consume.persist_after", "10ms").start().await;
+    let lease = gateway.pull_one(&queue, "5m").await;
+    let extend =
+        async |by: &str| gateway.on(&queue, "extend", json!({"receipts": [lease["receipt"]], "visibility": by})).await;
+    eventually("persisting has failed", async || extend("1h").await.status != 200).await;
+    extend("1h").await.problem(400, "lease-too-long", "cannot be persisted");
+    extend("10m").await.expect(200);
+    let next = gateway.pull_one(&queue, "5m").await;
+    assert!(time(&next["lease_extendable_until"]).duration_since(jiff::Timestamp::now()).as_mins() < 30);
+}

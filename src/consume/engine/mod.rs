@@ -107,6 +107,8 @@ pub enum Event {
     Draining(bool),
     /// Whether leases may be persisted.
     MayPersist(bool),
+    /// Whether that is expected to fail for now, as during an alarm or with a full journal.
+    PersistingHindered(bool),
     /// The gateway is about to stop. [`Engine::has_persisted_all`] says when this is done.
     PersistAll,
     /// The receipts of an [`Action::Persist`] whose leases the journal and the broker have taken.
@@ -317,6 +319,7 @@ impl Engine {
             }
             Event::Draining(is_draining) => self.is_draining = is_draining,
             Event::MayPersist(is_allowed) => self.persisting.is_allowed = is_allowed,
+            Event::PersistingHindered(is_hindered) => self.persisting.is_hindered = is_hindered,
             Event::PersistAll => self.persist_all(now),
             Event::Persisted(receipts) => self.persisted(&receipts, now),
             Event::Shutdown => self.shut_down(now),

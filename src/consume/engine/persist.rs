@@ -43,6 +43,7 @@ impl OpenLease {
 #[derive(Default)]
 pub struct Persisting {
     pub is_allowed: bool,
+    pub is_hindered: bool,
     /// The batch that is in progress.
     batch: Option<Vec<Receipt>>,
     /// When to try again at each lease that could not be persisted.
@@ -64,6 +65,12 @@ impl Engine {
         let expiry = self.channel.traits().and_then(|traits| traits.expiry);
         let may_expire = expiry.is_some_and(|expiry| expiry <= self.settings.longest_lease);
         self.persisting.is_allowed && !self.channel.is_ordered() && !may_expire
+    }
+
+    /// How long a lease has left at most, if persisting it has failed so far.
+    pub(super) fn time_left_unpersisted(&self, receipt: Receipt, now: Instant) -> Option<Duration> {
+        let held = self.leases.get(receipt, now).filter(|_| self.persisting.retries.contains_key(&receipt))?;
+        Some((held.leased_at + self.longest_hold()).saturating_duration_since(now))
     }
 
     fn persist_after(&self) -> Duration {

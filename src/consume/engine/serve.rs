@@ -184,7 +184,9 @@ impl Engine {
     }
 
     fn lease_to(&mut self, WaitingPull { pull, mut slots, .. }: WaitingPull, now: Now) -> Result<Vec<Leased>> {
-        let (ends, ceiling) = (now.instant + pull.visibility, now.instant + self.longest_lease());
+        // A passing hindrance shortens leases and refuses no pull, because pulls are what ends an alarm.
+        let longest = if self.persisting.is_hindered { self.longest_hold() } else { self.longest_lease() };
+        let (ends, ceiling) = (now.instant + pull.visibility.min(longest), now.instant + longest);
         let (expires_at, extendable_until) = (now.wall_time(ends), now.wall_time(ceiling));
         let in_window =
             self.window.leasable(pull.max_per_group).map(|entry| (entry.arrived_at, entry.delivery.clone()));
@@ -248,13 +250,16 @@ impl Engine {
 
     fn check_visibility(&self, visibility: Duration) -> Result<()> {
         let is_too_long = self.channel.traits().is_some() && visibility > self.longest_lease();
-        if is_too_long { Err(self.too_long(visibility, self.longest_lease())) } else { Ok(()) }
+        if is_too_long { Err(self.too_long(visibility, self.longest_lease(), !self.may_persist())) } else { Ok(()) }
     }
 
-    pub(super) fn too_long(&self, asked: Duration, possible: Duration) -> Error {
+    pub(super) fn too_long(&self, asked: Duration, possible: Duration, is_unpersisted: bool) -> Error {
         let limit = match self.channel.traits() {
-            Some(traits) if self.longest_lease() < self.settings.longest_lease => {
-                format!("the broker's consumer_timeout takes a message back after {}", show(traits.consumer_timeout))
+            Some(traits) if is_unpersisted && self.longest_hold() < self.settings.longest_lease => {
+                format!(
+                    "the lease cannot be persisted, and the broker's consumer_timeout takes a message back after {}",
+                    show(traits.consumer_timeout)
+                )
             }
             _ => format!("a lease lasts at most {} in all (limits.lease)", show(self.settings.longest_lease)),
         };

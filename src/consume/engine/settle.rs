@@ -136,10 +136,15 @@ impl Engine {
     fn settle_one(&mut self, receipt: Receipt, how: &Settlement, at: Instant, now: Now) -> SettleResult {
         if let Settlement::Extend { visibility } = how {
             let by = visibility.unwrap_or(self.settings.policy.visibility);
+            if let Some(possible) = self.time_left_unpersisted(receipt, at).filter(|possible| by > *possible) {
+                return Err(self.too_long(by, possible, true));
+            }
             return match self.leases.extend(receipt, by, at) {
                 Ok(ends) => Ok(Some(now.wall_time(ends))),
                 Err(Denied::Stale) => Err(lease_ended_error()),
-                Err(Denied::TooLong(possible)) => Err(self.too_long(by, possible)),
+                Err(Denied::TooLong(possible)) => {
+                    Err(self.too_long(by, possible, !self.may_persist() || self.persisting.is_hindered))
+                }
             };
         }
         let Some(held) = self.leases.settle(receipt, how, at).map_err(|_| lease_ended_error())? else {

@@ -50,6 +50,8 @@ const CONCURRENT_COPIES: usize = 256;
 const AFTER_START: Duration = Duration::from_secs(15);
 /// A smaller difference between two ends of a lease is that of two clocks, and no extension.
 const CLOCK_NOISE: Duration = Duration::from_millis(100);
+/// Longer than the pause between two tries at a lease.
+const EXPECT_REFUSALS_FOR: Duration = Duration::from_secs(35);
 
 /// What an open lease takes of the limits.
 pub struct Claim {
@@ -65,6 +67,8 @@ pub struct Persisted {
     settings: Consume,
     max_entries: usize,
     ledger: Mutex<Ledger>,
+    /// When the journal refused every lease of a batch, unless it has taken one since.
+    refused_at: Mutex<Option<Instant>>,
     /// Whether the ledger has the leases that the journal had at the start.
     is_loaded: watch::Sender<bool>,
     /// Told when a deadline may have moved forward, and when a send has ended.
@@ -120,6 +124,7 @@ impl Persisted {
             settings: config.consume,
             max_entries: config.limits.leases.saturating_mul(LEDGER_FACTOR),
             ledger: Mutex::default(),
+            refused_at: Mutex::default(),
             is_loaded: watch::Sender::new(false),
             changed: Notify::new(),
             sending: Semaphore::new(settle::MAX_SENDING_BYTES),
@@ -184,14 +189,26 @@ impl Persisted {
         *self.broker.publishing().borrow() == LinkState::Up
     }
 
+    fn has_room(&self) -> bool {
+        self.ledger.lock().len() < self.max_entries
+    }
+
+    /// Whether something is known to keep leases from being persisted for now.
+    pub fn is_hindered(&self) -> bool {
+        let was_refused = self.refused_at.lock().is_some_and(|at| at.elapsed() < EXPECT_REFUSALS_FOR);
+        was_refused || !self.can_publish() || !self.has_room()
+    }
+
     /// The first two steps, for a batch. It returns the leases for which both succeeded, and runs to its end even if
     /// the future is dropped.
     pub fn prepare(self: &Arc<Self>, queue: &QueueName, leases: Vec<OpenLease>) -> oneshot::Receiver<Vec<Prepared>> {
         let (persisted, queue, (done, prepared)) = (self.clone(), queue.clone(), oneshot::channel());
         self.tasks.spawn(async move {
-            let has_room = persisted.ledger.lock().len() < persisted.max_entries && !persisted.closed.is_cancelled();
-            let leases = if has_room && persisted.can_publish() { leases } else { Vec::new() };
+            if !persisted.has_room() || !persisted.can_publish() || persisted.closed.is_cancelled() {
+                return;
+            }
             let journalled = persisted.journal_leases(&queue, leases).await;
+            *persisted.refused_at.lock() = journalled.is_empty().then(Instant::now);
             let copies = journalled.into_iter().map(|(prepared, copy)| persisted.send_waiting_copy(prepared, copy));
             let copied = stream::iter(copies.collect::<Vec<_>>()).buffer_unordered(CONCURRENT_COPIES);
             let _ = done.send(copied.filter_map(std::future::ready).collect().await);
