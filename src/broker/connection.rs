@@ -92,6 +92,11 @@ impl Connection {
         let _ = timeout(Duration::from_secs(1), self.amqp.close(200, "done".into())).await;
     }
 
+    /// Earlier versions accept the queue argument `x-consumer-timeout` and ignore it.
+    pub fn honours_queue_consumer_timeout(&self) -> bool {
+        self.version >= Some([3, 12, 0])
+    }
+
     pub fn channel_max(&self) -> usize {
         self.amqp.configuration().channel_max().into()
     }
@@ -182,10 +187,5 @@ impl Channel {
 
     pub fn frame_max(&self) -> usize {
         self.connection.amqp.configuration().frame_max() as usize
-    }
-
-    /// Earlier versions accept the queue argument `x-consumer-timeout` and ignore it.
-    pub fn honours_queue_consumer_timeout(&self) -> bool {
-        self.connection.version >= Some([3, 12, 0])
     }
 }

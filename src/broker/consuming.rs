@@ -4,7 +4,12 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
-use super::{Broker, ConsumerChannel, Lock, QueueTraits, connection::Channel, error::AmqpError, if_present, topology};
+use super::{
+    Broker, ConsumerChannel, Lock, QueueTraits,
+    connection::{Channel, Connection},
+    error::AmqpError,
+    if_present,
+};
 use crate::{
     config::{Queue, QueueType},
     error::{Code, Result},
@@ -185,18 +190,31 @@ impl Broker {
         Ok(ConsumerChannel::new(channel, self.manager.clone(), queue.clone(), traits, None))
     }
 
+    /// How long the broker lets a delivery of `queue` stay unacked.
+    pub fn consumer_timeout(&self, queue: &Queue) -> Duration {
+        let arguments = queue.declare.then_some(&queue.arguments);
+        match self.manager.link().latest_connection() {
+            Some(connection) => self.consumer_timeout_on(&connection, arguments),
+            None => arguments.map_or(self.consumer_timeout, Queue::consumer_timeout_in),
+        }
+    }
+
+    fn consumer_timeout_on(&self, connection: &Connection, arguments: Option<&Headers>) -> Duration {
+        let honoured = arguments.filter(|_| connection.honours_queue_consumer_timeout());
+        honoured.map_or(self.consumer_timeout, Queue::consumer_timeout_in)
+    }
+
     fn traits(&self, channel: &Channel, queue: &QueueName, arguments: Option<Headers>) -> QueueTraits {
         let is_single =
             |arguments: &Headers| arguments.contains_key(Queue::SINGLE_CONSUMER) || self.known().is_ordered(queue);
         let allows_get = arguments.as_ref().is_some_and(|arguments| !is_single(arguments));
-        let own_timeout = arguments.as_ref().filter(|_| channel.honours_queue_consumer_timeout());
         QueueTraits {
             is_managed: arguments.is_some(),
             is_ordered: false,
             needs_keepalive: allows_get && !self.is_classic(queue),
             allows_get,
             expiry: arguments.as_ref().and_then(Queue::expiry_in),
-            consumer_timeout: own_timeout.map_or(self.consumer_timeout, topology::consumer_timeout),
+            consumer_timeout: self.consumer_timeout_on(&channel.connection, arguments.as_ref()),
         }
     }
 }

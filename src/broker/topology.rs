@@ -21,9 +21,6 @@ use crate::{
     message::{Headers, QueueName, Value},
 };
 
-/// How long a declared queue lets a delivery stay unacked: the longest default lease, with a margin.
-const CONSUMER_TIMEOUT: Duration = Duration::from_secs(13 * 3600);
-
 /// The tracking queue of a journal that is never opened again goes after this long.
 const UNUSED_EXPIRY: Duration = Duration::from_secs(30 * 24 * 3600);
 
@@ -91,13 +88,6 @@ pub fn undeclared(topology: &Topology) -> Vec<External> {
     used.filter(|it| !declared.contains(&it.declaration().subject())).collect()
 }
 
-pub fn consumer_timeout(arguments: &Headers) -> Duration {
-    match arguments.get("x-consumer-timeout") {
-        Some(Value::Int(millis)) => Duration::from_millis(millis.unsigned_abs()),
-        _ => CONSUMER_TIMEOUT,
-    }
-}
-
 fn text(text: &str) -> Value {
     Value::Text(text.into())
 }
@@ -107,7 +97,7 @@ fn base_arguments(kind: QueueType) -> Headers {
     let mut arguments = Headers::from([
         // The default, drop-head, would discard confirmed messages from a full queue.
         ("x-overflow".into(), text("reject-publish")),
-        ("x-consumer-timeout".into(), Value::Int(CONSUMER_TIMEOUT.as_millis() as i64)),
+        ("x-consumer-timeout".into(), Value::Int(Queue::CONSUMER_TIMEOUT.as_millis() as i64)),
     ]);
     match kind {
         QueueType::Classic => arguments.extend([("x-queue-type".into(), text("classic"))]),

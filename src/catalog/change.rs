@@ -110,6 +110,11 @@ impl Transaction<'_> {
         if change.pause.is_none() {
             merged.check_policy(known.defaults(), self.catalog.limits.lease).map_err(invalid)?;
         }
+        if change.set.visibility.is_some() || change.replaces_policy || !change.reset.is_empty() {
+            let visibility = merged.policy(known.defaults()).visibility;
+            let timeout = self.broker().consumer_timeout(&merged);
+            merged.check_visibility(self.catalog.lease_rules, visibility, timeout).map_err(invalid)?;
+        }
         let has_nothing = queue.overrides == PolicyOverrides::default()
             && queue.tags == Tags::new()
             && queue.pause.is_none()

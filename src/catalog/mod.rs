@@ -39,7 +39,7 @@ use self::{
 };
 use crate::{
     broker::{Broker, Cataloged},
-    config::{Config, Limits},
+    config::{Config, LeaseRules, Limits},
     error::{Error, Result},
     message::QueueName,
     state_file::StateFile,
@@ -52,6 +52,7 @@ const SAVE_WAIT: Duration = Duration::from_secs(1);
 pub struct Catalog {
     broker: Arc<Broker>,
     limits: Limits,
+    lease_rules: LeaseRules,
     /// The copy that is in force.
     current: watch::Sender<Arc<Snapshot>>,
     /// The copy that was last written to disk.
@@ -81,6 +82,7 @@ impl Catalog {
         broker.set_cataloged(stored.cataloged());
         let catalog = Arc::new(Self {
             limits: config.limits,
+            lease_rules: config.lease_rules(),
             current: watch::Sender::new(stored.clone()),
             saved: watch::Sender::new(stored),
             session: transaction::Session::new(Store::new(broker.clone())).into(),

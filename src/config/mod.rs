@@ -4,6 +4,7 @@ mod access;
 mod backoff;
 mod broker;
 mod cluster;
+mod lease;
 mod limits;
 mod load;
 mod overrides;
@@ -20,6 +21,7 @@ pub use access::{BrokerTls, Grant, ListenerTls, Right, Token};
 pub use backoff::{Backoff, Partial as BackoffOverrides};
 pub use broker::Broker;
 pub use cluster::{Cluster, Discovery, MAX_PEERS};
+pub use lease::{LeaseRules, longest_hold};
 pub use limits::{Limits, MAX_BATCH, MAX_HEADER_DEPTH};
 pub use overrides::PolicyOverrides;
 #[cfg(test)]

@@ -11,11 +11,15 @@ use serde::{
 };
 
 use super::{
-    Config, ConfigError, DeadLetter, Pause, PolicyOverrides, QueuePolicy, SqsAttributes, access::default_broker,
-    check_duration, load::any_case, require, with_policy_overrides,
+    Config, ConfigError, DeadLetter, LeaseRules, Pause, PolicyOverrides, QueuePolicy, SqsAttributes,
+    access::default_broker, check_duration, load::any_case, longest_hold, require, with_policy_overrides,
 };
 use crate::error::{Error, quoted};
-use crate::message::{ExchangeName, Headers, QueueName, ShortText, Value, duration::HumanDuration, headers_from_json};
+use crate::message::{
+    ExchangeName, Headers, QueueName, ShortText, Value,
+    duration::{HumanDuration, show},
+    headers_from_json,
+};
 
 pub const MAX_TAGS: usize = 50;
 const MAX_TAG_NAME_CHARS: usize = 128;
@@ -168,6 +172,8 @@ impl Queue {
 
     /// The argument that an ordered queue has.
     pub const SINGLE_CONSUMER: &str = "x-single-active-consumer";
+    /// How long a declared queue lets a delivery stay unacked: the longest default lease, with a margin.
+    pub const CONSUMER_TIMEOUT: Duration = Duration::from_secs(13 * 3600);
     /// What to do about a queue that is to be ordered, and exists.
     pub const TO_ORDER: &str = "RabbitMQ cannot add a single active consumer to a queue that exists. To migrate, declare an \
         ordered queue under a new name, point the publishers and bindings at it, let the workers empty the old queue, and \
@@ -259,6 +265,11 @@ impl Queue {
         duration_argument(arguments, "x-expires")
     }
 
+    /// The consumer timeout of a queue that the gateway declares with these arguments, from RabbitMQ 3.12.
+    pub fn consumer_timeout_in(arguments: &Headers) -> Duration {
+        duration_argument(arguments, "x-consumer-timeout").unwrap_or(Self::CONSUMER_TIMEOUT)
+    }
+
     /// Whether counting its messages would keep it from expiring. A quorum queue does not take that for a use.
     pub fn is_renewed_by_counts(&self) -> bool {
         self.expires() && self.kind == QueueType::Classic
@@ -310,6 +321,26 @@ impl Queue {
                 ),
             )
         })
+    }
+
+    /// Refuses a `visibility` that no pull could use, on a broker where the queue has this consumer timeout.
+    pub fn check_visibility(
+        &self,
+        rules: LeaseRules,
+        visibility: Duration,
+        consumer_timeout: Duration,
+    ) -> Result<(), ConfigError> {
+        let longest = longest_hold(consumer_timeout, self.ordered);
+        let is_persisted = rules.allows_persisting(self.ordered, Self::expiry_in(&self.arguments));
+        require(
+            is_persisted || visibility <= longest,
+            format_args!(
+                "visibility must not be above {}: this queue's leases are not persisted, and the broker's consumer_timeout \
+                 takes a message back after {}",
+                show(longest),
+                show(consumer_timeout)
+            ),
+        )
     }
 
     /// Checks the policy that it gets with these `defaults`.
@@ -371,6 +402,10 @@ impl std::fmt::Display for Binding {
 }
 
 impl Config {
+    pub fn lease_rules(&self) -> LeaseRules {
+        LeaseRules { longest: self.limits.lease, persists: self.consume.persist_leases }
+    }
+
     pub fn topology(&self, broker: &str) -> Topology {
         let queues = self.queues.iter().filter(|queue| queue.broker == broker);
         Topology {
@@ -383,8 +418,15 @@ impl Config {
 
     pub(super) fn check_topology(&self) -> Result<(), ConfigError> {
         self.queue_defaults.check(self.limits.lease).map_err(|error| ConfigError(format!("queue_defaults.{error}")))?;
-        let check =
-            |queue: &Queue| queue.check().and_then(|()| queue.check_policy(&self.queue_defaults, self.limits.lease));
+        let check = |queue: &Queue| {
+            queue.check()?;
+            queue.check_policy(&self.queue_defaults, self.limits.lease)?;
+            let timeout = match self.brokers.get(&queue.broker) {
+                Some(broker) if !queue.declare => broker.consumer_timeout,
+                _ => Queue::consumer_timeout_in(&queue.arguments),
+            };
+            queue.check_visibility(self.lease_rules(), queue.policy(&self.queue_defaults).visibility, timeout)
+        };
         let queues = self.queues.iter().map(|it| (it.name.to_string(), &it.broker, check(it)));
         let exchanges = self.exchanges.iter().map(|it| (it.name.to_string(), &it.broker, it.check()));
         let bindings = self.bindings.iter().enumerate().map(|(i, it)| {

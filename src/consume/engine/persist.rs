@@ -14,6 +14,7 @@ use jiff::Timestamp;
 use super::{Action, ChannelState, Engine, Now, settle::Held};
 use crate::{
     broker::Delivery,
+    config::LeaseRules,
     consume::{Receipt, persisted::Claim},
 };
 
@@ -60,11 +61,9 @@ impl Persisting {
 }
 
 impl Engine {
-    /// A persisted lease has no consumer, so the broker would take its queue for unused.
     pub(super) fn may_persist(&self) -> bool {
-        let expiry = self.channel.traits().and_then(|traits| traits.expiry);
-        let may_expire = expiry.is_some_and(|expiry| expiry <= self.settings.longest_lease);
-        self.persisting.is_allowed && !self.channel.is_ordered() && !may_expire
+        let rules = LeaseRules { longest: self.settings.longest_lease, persists: self.persisting.is_allowed };
+        rules.allows_persisting(self.channel.is_ordered(), self.channel.traits().and_then(|traits| traits.expiry))
     }
 
     /// How long a lease has left at most, if persisting it has failed so far.

@@ -12,6 +12,7 @@ use std::{
 use super::{Action, ChannelState, Engine, Now, RequestId, demand::WaitingPull, settle::Held, source::Fetched};
 use crate::{
     broker::{ConsumerId, Delivery},
+    config,
     consume::{Leased, Pull, subscription::Slots},
     error::{Code, Error, Result},
     message::{ShortText, duration::show},
@@ -235,17 +236,10 @@ impl Engine {
         if self.may_persist() { self.settings.longest_lease } else { self.longest_hold() }
     }
 
-    /// A lease that is not persisted ends early enough for its copy to be confirmed before the broker's own timeout closes
-    /// the channel.
+    /// How long a lease may last that is not persisted.
     pub(super) fn longest_hold(&self) -> Duration {
         let timeout = self.channel.traits().map_or(Duration::MAX, |traits| traits.consumer_timeout);
-        // A message may have spent half of that timeout in the window before it is leased.
-        let usable = if self.channel.is_ordered() {
-            timeout / 5 * 2
-        } else {
-            timeout - (timeout / 10).min(Duration::from_secs(60))
-        };
-        self.settings.longest_lease.min(usable)
+        self.settings.longest_lease.min(config::longest_hold(timeout, self.channel.is_ordered()))
     }
 
     fn check_visibility(&self, visibility: Duration) -> Result<()> {

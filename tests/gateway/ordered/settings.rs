@@ -60,3 +60,27 @@ async fn a_classic_queue_keeps_the_order_too() {
     gateway.kill();
     drains_in_order(&*gateway.setup.start().await, &queue, &sent).await;
 }
+
+#[tokio::test]
+async fn a_visibility_that_no_pull_could_use_is_refused_when_it_is_set() {
+    let setup = Setup::isolated().await;
+    let said = setup.clone().toml(&format!("{ORDERED}\nvisibility = '6h'")).refusal().await;
+    assert!(said.contains("visibility must not be above 5h 12m"), "{said}");
+
+    let gateway = setup.start().await;
+    let long = json!({"ordered": true, "visibility": "6h"});
+    gateway.put("/v1/queues/q", long.clone()).await.problem(400, "invalid-request", "visibility must not be above");
+    gateway.get("/v1/queues/q").await.expect(404);
+    gateway.put("/v1/queues/q", json!({"ordered": true, "visibility": "12m"})).await.expect(201);
+    gateway.patch("/v1/queues/q", long).await.problem(400, "invalid-request", "consumer_timeout");
+    gateway.pull("q", json!({})).await;
+
+    // Whether an hour is possible depends on the broker's release. If it is accepted, it works.
+    if gateway.patch("/v1/queues/q", json!({"visibility": "1h"})).await.status == 200 {
+        gateway.pull("q", json!({})).await;
+    }
+    let fifo = json!({"QueueName": "q.fifo", "Attributes": {"FifoQueue": "true", "VisibilityTimeout": "43200"}});
+    let headers = [("X-Amz-Target", "AmazonSQS.CreateQueue"), ("Content-Type", "application/x-amz-json-1.0")];
+    let refusal = gateway.post("/", &headers, fifo.to_string()).await.expect(400);
+    assert!(text(&refusal["message"]).contains("must not be above"), "{refusal}");
+}
