@@ -96,7 +96,7 @@ impl Transaction<'_> {
     }
 
     /// Stages `queue` with `change`. Returns the queue as it will be in force.
-    fn stage_queue(&mut self, queue: Queue, change: &QueueChange, author: &Author) -> Result<Queue> {
+    async fn stage_queue(&mut self, queue: Queue, change: &QueueChange, author: &Author<'_>) -> Result<Queue> {
         let known = self.broker().known();
         let configured = known.configured(&queue.name);
         let conflict = configured.and_then(|configured| change.conflict_with(configured, &queue));
@@ -124,7 +124,7 @@ impl Transaction<'_> {
                 self.check_writable()?;
             }
         } else {
-            self.put(&Item::Queue(queue.into()), author)?;
+            self.put(&Item::Queue(queue.into()), author).await?;
         }
         Ok(merged)
     }
@@ -136,7 +136,7 @@ impl Transaction<'_> {
         if let Some(key) = configured.and_then(|configured| configured.declaration_difference(declared)) {
             return Err(set_by_config(name, key));
         }
-        let queue = self.stage_queue(self.queue(name).declared_as(declared), change, author)?;
+        let queue = self.stage_queue(self.queue(name).declared_as(declared), change, author).await?;
         let is_new = if_present(self.broker().manager().find_queue(name).await)?.is_none();
         // If that one is missing, nothing may be left behind.
         if queue.has_external_dead_letter_queue(known.defaults()) {
@@ -158,7 +158,7 @@ impl Transaction<'_> {
             Some(false) => return Err(Code::TopologyConflict.with(format!("{name} is `ordered` until it is deleted"))),
             None => {}
         }
-        let queue = self.stage_queue(self.queue(name), change, author)?;
+        let queue = self.stage_queue(self.queue(name), change, author).await?;
         declare_dead_letter_queue(self.broker(), &queue).await
     }
 
@@ -184,7 +184,7 @@ impl Transaction<'_> {
         if let Some(key) = configured.and_then(|configured| configured.difference(exchange)) {
             return Err(set_by_config(&exchange.name, key));
         }
-        self.put(&Item::Exchange(exchange.clone().into()), author)?;
+        self.put(&Item::Exchange(exchange.clone().into()), author).await?;
         let is_new = if_present(self.broker().manager().find_exchange(&exchange.name).await)?.is_none();
         self.broker().manager().declare_exchange(exchange).await.map(|()| is_new)
     }
@@ -196,7 +196,7 @@ impl Transaction<'_> {
     }
 
     pub async fn bind(&mut self, binding: &Binding, author: &Author<'_>) -> Result<()> {
-        self.put(&Item::Binding(binding.clone().into()), author)?;
+        self.put(&Item::Binding(binding.clone().into()), author).await?;
         self.broker().manager().bind(binding).await
     }
 

@@ -11,7 +11,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use crate::{
     broker::{Broker, Consumer, ConsumerChannel, ConsumerId, Delivery, LinkState, Lock, Outcome, Outgoing, if_present},
-    error::{Code, Result},
+    error::{Code, Error, Result},
     message::QueueName,
 };
 
@@ -29,6 +29,8 @@ pub struct Store {
     last_consumer: ConsumerId,
     /// The consumers that hold nothing and do not leave. The broker goes on counting those of a node that has died.
     stale_consumers: usize,
+    /// The largest message that the broker is known to take.
+    accepted_bytes: usize,
 }
 
 /// The queue's messages. Dropping this closes their channel, which puts them back.
@@ -39,9 +41,14 @@ pub struct Taken {
     pub messages: Vec<Delivery>,
 }
 
+fn too_large() -> Error {
+    Code::TooLarge
+        .with("the catalog must fit in the broker's max_message_size; delete what is not needed, or raise that")
+}
+
 impl Store {
     pub fn new(broker: Arc<Broker>) -> Self {
-        Self { broker, channel: None, last_consumer: 0, stale_consumers: 0 }
+        Self { broker, channel: None, last_consumer: 0, stale_consumers: 0, accepted_bytes: 0 }
     }
 
     /// `None` if the broker is at its limit of queues, because the lock is a queue too. Deleting one must still work.
@@ -99,8 +106,24 @@ impl Store {
         Ok(())
     }
 
+    /// Fails unless the broker takes a message of `bytes`. It first tries twice that, so that few changes need to ask.
+    pub async fn check_size(&mut self, bytes: usize) -> Result<()> {
+        if bytes <= self.accepted_bytes {
+            return Ok(());
+        }
+        for probed in [2 * bytes, bytes] {
+            let accepts = async { Ok(self.broker.accepts_size(probed).await) };
+            if self.broker.while_publishing(accepts).await? {
+                self.accepted_bytes = probed;
+                return Ok(());
+            }
+        }
+        self.broker.check_publishing().await?;
+        Err(too_large())
+    }
+
     /// Publishes one message, and declares the queue if it is missing. After `outcome-unknown` it may yet arrive.
-    pub async fn publish(&self, body: Bytes) -> Result<()> {
+    pub async fn publish(&mut self, body: Bytes) -> Result<()> {
         let (message, mut link) = (Outgoing::catalog(body), self.broker.publishing());
         let send = async {
             match self.broker.send_copy(&message, false).await {
@@ -115,6 +138,10 @@ impl Store {
         };
         match outcome {
             Some(Outcome::Confirmed) => Ok(()),
+            Some(Outcome::Refused(error)) if error.code == Code::TooLarge => {
+                self.accepted_bytes = 0;
+                Err(too_large())
+            }
             Some(Outcome::Refused(error)) => {
                 Err(Code::BrokerRefused.with(format!("the broker refuses to store the catalog: {}", error.detail)))
             }

@@ -172,8 +172,12 @@ impl<'a> Transaction<'a> {
         self.unwritable.as_ref()
     }
 
+    fn is_oversized(&self) -> bool {
+        self.unwritable.as_ref().is_some_and(|error| error.code == Code::TooLarge)
+    }
+
     /// Stages an item. It fails, and the caller must then leave the broker alone, if the item cannot be recorded.
-    pub(super) fn put(&mut self, item: &Item, author: &Author) -> Result<()> {
+    pub(super) async fn put(&mut self, item: &Item, author: &Author<'_>) -> Result<()> {
         let key = item.key();
         self.check_readable(&key)?;
         let earlier = self.base.entries.get(&key).filter(|entry| entry.item.is_some()).cloned();
@@ -185,6 +189,11 @@ impl<'a> Transaction<'a> {
         }
         self.check_writable()?;
         self.check_room(&entry, earlier.as_deref(), author)?;
+        if earlier.is_none_or(|earlier| entry.line.len() > earlier.line.len()) {
+            // The margin is for the changes that shrink an entry, and may yet compress less well.
+            let stored = self.session.published.1.len();
+            self.session.store.check_size(stored + stored / 16 + entry.line.len()).await?;
+        }
         self.changes.insert(entry.into());
         Ok(())
     }
@@ -199,12 +208,13 @@ impl<'a> Transaction<'a> {
     /// Stages a tombstone, if the key has an item. Returns whether it has.
     ///
     /// This works during a broker alarm too, because deleting a queue is a way to end one. The tombstone is then in the
-    /// gateways' copies only, until the next sync.
+    /// gateways' copies only, until the next sync. It also works if the broker's `max_message_size` has been lowered
+    /// below the size of the catalog.
     pub(super) fn remove(&mut self, key: Key) -> Result<bool> {
         self.check_readable(&key)?;
         let exists = self.base.item(&key).is_some();
         if exists {
-            if *self.broker().publishing().borrow() != LinkState::Blocked {
+            if *self.broker().publishing().borrow() != LinkState::Blocked && !self.is_oversized() {
                 self.check_writable()?;
             }
             let tombstone = Entry::new(key, self.next_version(), "", None).expect("a tombstone is valid");
@@ -267,7 +277,7 @@ impl<'a> Transaction<'a> {
             if let Some(lock) = &mut self.lock {
                 lock.check().await.map_err(|error| Code::OutcomeUnknown.with(error.detail))?;
             }
-            if self.unwritable.is_none() {
+            if self.unwritable.is_none() || self.is_oversized() {
                 self.session.store.publish(changes).await?;
             }
             self.catalog.merge(&self.changes, &[]);

@@ -237,3 +237,38 @@ async fn there_is_no_catalog_in_the_broker_until_something_is_recorded() {
     let queues = Node::shared().ctl(&["list_queues", "-p", vhost_of(&url), "name"]).await;
     assert!(queues.contains("consign.due") && !queues.contains(CATALOG), "{queues}");
 }
+
+#[tokio::test]
+async fn the_catalog_never_outgrows_the_broker_s_message_size_and_can_shrink_to_a_lowered_one() {
+    let node = Node::start("max_message_size = 50000");
+    let gateway = Setup::on(&node.url()).start().await;
+    let create = async |n: u64| {
+        let letter = |byte: u8| char::from(b'a' + byte % 26);
+        let tag =
+            |tag: u64| (tag.to_string(), json!(noise(100 * n + tag, 256).into_iter().map(letter).collect::<String>()));
+        let tags: serde_json::Map<String, Value> = (0..50).map(tag).collect();
+        gateway.put(&format!("/v1/queues/q{n}"), json!({"type": "classic", "tags": tags})).await
+    };
+    let mut count = 0;
+    let refusal = loop {
+        match create(count).await {
+            answer if answer.status == 201 => count += 1,
+            answer => break answer,
+        }
+    };
+    refusal.problem(413, "too-large", "max_message_size");
+    assert!(count >= 4, "only {count} queues fit");
+    gateway.get(&format!("/v1/queues/q{count}")).await.expect(404);
+    gateway.patch("/v1/queues/q0", json!({"max_deliveries": 2, "tags": {"0": null}})).await.expect(200);
+
+    let lower = "application:set_env(rabbit, max_message_size, 20000), persistent_term:put(max_message_size, 20000).";
+    node.ctl(&["eval", lower]).await;
+    drop(gateway);
+    let gateway = Setup::on(&node.url()).start().await;
+    assert!(gateway.alert("catalog-problem").await.contains("max_message_size"));
+    for n in 1..count {
+        gateway.send("DELETE", &format!("/v1/queues/q{n}"), json!({})).await.expect(200);
+    }
+    gateway.patch("/v1/queues/q0", json!({"max_deliveries": 3})).await.expect(200);
+    assert_eq!(Setup::on(&node.url()).start().await.queue_names("").await, ["q0"]);
+}
