@@ -6,6 +6,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use super::routing;
 use crate::{
     config::{Binding, DeadLetter, Exchange, Queue, QueuePolicy, Topology},
+    error::{Code, Result},
     message::{Destination, ExchangeName, Headers, Message, QueueName, Tracking},
 };
 
@@ -124,6 +125,32 @@ impl KnownTopology {
         routes.into_iter().flatten().filter_map(tracked).collect::<BTreeMap<_, _>>().into_iter().collect()
     }
 
+    /// Fails if the messages that `binding` routes could not be tracked, because the gateway cannot tell which they are.
+    pub fn check_trackable(&self, binding: &Binding) -> Result<()> {
+        let (kind, exchange) = (self.kind_of(&binding.exchange), &binding.exchange);
+        if routing::can_match(kind, binding) {
+            return Ok(());
+        }
+        let cause = match kind {
+            Some(kind) => format!("only its plugin knows how the type {kind} routes. Set track to 0 for that queue"),
+            None => "the gateway does not know its type. Declare it through the API or in the config file".into(),
+        };
+        let detail = format!("{} cannot be tracked through {exchange}: {cause}", binding.queue);
+        Err(Code::TopologyConflict.with(detail))
+    }
+
+    /// What is wrong with each binding of a tracked queue that tracking cannot follow.
+    pub fn untrackable_bindings(&self) -> Vec<String> {
+        let bindings = self.tracks_any.then(|| self.bindings()).into_iter().flatten();
+        let unmatched = bindings.filter(|binding| !routing::can_match(self.kind_of(&binding.exchange), binding));
+        let tracked = unmatched.filter(|binding| self.policy(&binding.queue).tracking().is_some());
+        tracked.filter_map(|binding| Some(self.check_trackable(binding).err()?.detail)).collect()
+    }
+
+    fn kind_of(&self, exchange: &ExchangeName) -> Option<&str> {
+        self.exchanges.get(exchange).map(|exchange| exchange.kind.as_str()).or_else(|| routing::built_in_kind(exchange))
+    }
+
     pub(super) fn has(&self, destination: &Destination) -> bool {
         match destination {
             Destination::Queue(name) => self.queues.contains_key(name) || self.dead_letter_queues.contains_key(name),
@@ -138,7 +165,7 @@ impl KnownTopology {
         routing_key: &'a str,
         headers: Option<&'a Headers>,
     ) -> impl Iterator<Item = &'a Binding> {
-        let kind = self.exchanges.get(exchange).map(|exchange| exchange.kind.as_str());
+        let kind = self.kind_of(exchange);
         let bindings = self.bindings.get(exchange).into_iter().flatten().map(Arc::as_ref);
         bindings.filter(move |binding| routing::matches(kind, binding, routing_key, headers))
     }

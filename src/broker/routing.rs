@@ -17,6 +17,27 @@ pub fn matches(kind: Option<&str>, binding: &Binding, routing_key: &str, headers
     }
 }
 
+/// The type of an exchange that every vhost has.
+pub fn built_in_kind(exchange: &str) -> Option<&'static str> {
+    match exchange {
+        "amq.direct" => Some("direct"),
+        "amq.fanout" => Some("fanout"),
+        "amq.topic" => Some("topic"),
+        "amq.headers" | "amq.match" => Some("headers"),
+        _ => None,
+    }
+}
+
+/// Whether [`matches`] can tell what the binding routes. Without the exchange's type it compares keys, which is no use
+/// for a pattern, for arguments, or for the empty key that a fanout exchange is usually bound with.
+pub fn can_match(kind: Option<&str>, binding: &Binding) -> bool {
+    let words = words(&binding.routing_key);
+    match kind {
+        Some(kind) => !kind.starts_with("x-"),
+        None => binding.arguments.is_empty() && !words.is_empty() && !words.iter().any(|it| matches!(*it, "*" | "#")),
+    }
+}
+
 fn words(key: &str) -> Vec<&str> {
     if key.is_empty() { Vec::new() } else { key.split('.').collect() }
 }

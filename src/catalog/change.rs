@@ -115,6 +115,10 @@ impl Transaction<'_> {
             let timeout = self.broker().consumer_timeout(&merged);
             merged.check_visibility(self.catalog.lease_rules, visibility, timeout).map_err(invalid)?;
         }
+        if change.set.track.is_some() && merged.policy(known.defaults()).tracking().is_some() {
+            let mut bindings = known.bindings().filter(|binding| binding.queue == queue.name);
+            bindings.try_for_each(|binding| known.check_trackable(binding))?;
+        }
         let has_nothing = queue.overrides == PolicyOverrides::default()
             && queue.tags == Tags::new()
             && queue.pause.is_none()
@@ -196,6 +200,14 @@ impl Transaction<'_> {
     }
 
     pub async fn bind(&mut self, binding: &Binding, author: &Author<'_>) -> Result<()> {
+        let known = self.broker().known();
+        if known.policy(&binding.queue).tracking().is_some()
+            && let Err(untrackable) = known.check_trackable(binding)
+        {
+            // A misspelt name is the likelier cause.
+            self.broker().manager().find_exchange(&binding.exchange).await?;
+            return Err(untrackable);
+        }
         self.put(&Item::Binding(binding.clone().into()), author).await?;
         self.broker().manager().bind(binding).await
     }

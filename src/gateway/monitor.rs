@@ -192,6 +192,7 @@ impl Monitor {
                 ("topology-drift", drift),
                 ("harmful-policy", policies),
                 ("node-cut-off", nodes),
+                ("untracked-binding", backend.broker.known().untrackable_bindings()),
                 ("oversized-messages", Vec::from_iter(oversized)),
             ] {
                 firing.extend(summary(&problems).map(|condition| ((alert, subject.clone()), condition)));

@@ -197,3 +197,34 @@ async fn a_message_to_an_exchange_is_tracked_in_each_of_its_queues_and_resent_on
     settle(&third, "ack").await;
     gateway.becomes(id, "consumed").await;
 }
+
+#[tokio::test]
+async fn tracking_follows_a_built_in_exchange_and_is_refused_through_one_of_unknown_type() {
+    let setup = Setup::isolated().await;
+    let (gateway, amqp) = (setup.start().await, Amqp::to(&setup.url()).await);
+    let durable = lapin::options::ExchangeDeclareOptions { durable: true, ..Default::default() };
+    amqp.channel.exchange_declare("theirs".into(), lapin::ExchangeKind::Topic, durable, table(&[])).await.unwrap();
+    let binding = |exchange: &str, queue: &str| json!({"exchange": exchange, "queue": queue, "routing_key": "order.*"});
+    let awaited = async |exchange: &str| {
+        let sent = gateway.post(&format!("/v1/exchanges/{exchange}/messages?routing_key=order.paid"), &[], "x").await;
+        gateway.message(text(&sent.expect(201)["id"])).await["awaited_queues"].take()
+    };
+    gateway.put("/v1/queues/tracked", json!({"track": "1h"})).await.expect(201);
+    gateway.put("/v1/bindings", binding("amq.topic", "tracked")).await.expect(200);
+    assert_eq!(awaited("amq.topic").await, json!(["tracked"]));
+
+    gateway.put("/v1/bindings", binding("theirs", "tracked")).await.problem(409, "topology-conflict", "its type");
+    gateway.put("/v1/queues/plain", json!({})).await.expect(201);
+    gateway.put("/v1/bindings", binding("theirs", "plain")).await.expect(200);
+    gateway.patch("/v1/queues/plain", json!({"track": "1h"})).await.problem(409, "topology-conflict", "its type");
+
+    // A config file can turn tracking on for a binding that the catalog has.
+    let configured = setup.in_new_folder().set("queue_defaults.track", "1h").start().await;
+    assert!(
+        configured.alert("untracked-binding").await.contains(r#""plain" cannot be tracked through exchange "theirs""#)
+    );
+
+    gateway.put("/v1/exchanges/theirs", json!({"type": "topic"})).await.expect(200);
+    gateway.patch("/v1/queues/plain", json!({"track": "1h"})).await.expect(200);
+    assert_eq!(awaited("theirs").await, json!(["plain"]));
+}
