@@ -131,6 +131,7 @@ struct Backend {
     tracker: Tracker,
     /// The replica that last owned each ordered queue.
     owners: Mutex<HashMap<QueueName, String>>,
+    unserved: ownership::UnservedQueues,
     /// The queue depths that the monitor last read.
     depths: Mutex<BTreeMap<QueueName, depths::Depths>>,
     /// The tasks that move due messages, read tracking reports and count queues.
@@ -219,6 +220,7 @@ impl Gateway {
                     cancellations,
                     tracker,
                     owners,
+                    unserved: Default::default(),
                     depths,
                     tasks,
                 }),

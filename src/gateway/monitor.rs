@@ -202,6 +202,14 @@ impl Monitor {
     }
 
     fn queues(&self, backend: &Backend, broker: &str, firing: &mut Firing) {
+        for queue in backend.unserved.for_over(self.link_after) {
+            let detail = format!(
+                "for over {}, pulls have been refused: its lock is held by a gateway that is not a replica that answers, or \
+                 through a broker node that is lost",
+                show(self.link_after)
+            );
+            firing.insert(("owner-unavailable", format!("{queue} of {broker}")), Condition { detail, events: 0 });
+        }
         let (known, now) = (backend.broker.known(), Timestamp::now());
         for (queue, depths) in backend.depths.lock().iter() {
             let mut fire =

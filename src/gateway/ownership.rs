@@ -4,9 +4,10 @@
 //! its window, so a replica that returns takes nothing over. If no replica says that it is the owner, the one that has the
 //! pull tries to become it.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use backon::{BackoffBuilder, ExponentialBuilder};
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep};
 
@@ -25,6 +26,31 @@ const HANDOVER_WAIT: Duration = Duration::from_secs(3);
 /// A long poll is forwarded in parts. Cancelling one when this replica drains could strand what it had just leased.
 const FORWARDED_WAIT: Duration = Duration::from_secs(1);
 const MAX_KNOWN_OWNERS: usize = 10_000;
+/// With no pull for this long, it is unknown whether a queue can be served.
+const FORGET_REFUSAL_AFTER: Duration = Duration::from_secs(60);
+
+/// The ordered queues whose latest pulls here reached no owner, each with the times of the first and the last of those.
+#[derive(Default)]
+pub(super) struct UnservedQueues(Mutex<HashMap<QueueName, (Instant, Instant)>>);
+
+impl UnservedQueues {
+    fn note(&self, queue: &QueueName, is_refused: bool) {
+        let mut queues = self.0.lock();
+        let now = Instant::now();
+        if is_refused {
+            queues.entry(queue.clone()).or_insert((now, now)).1 = now;
+        } else {
+            queues.remove(queue);
+        }
+    }
+
+    /// Those whose pulls have been refused for at least `time`.
+    pub fn for_over(&self, time: Duration) -> Vec<QueueName> {
+        let mut queues = self.0.lock();
+        queues.retain(|_, (_, last)| last.elapsed() < FORGET_REFUSAL_AFTER);
+        queues.iter().filter(|(_, (first, last))| *last - *first >= time).map(|(queue, _)| queue.clone()).collect()
+    }
+}
 
 /// A [`Pull`] as replicas send it to each other.
 #[derive(Serialize, Deserialize)]
@@ -53,6 +79,7 @@ impl RequestContext {
                 Some(peer) => self.forward_pull(&peer, backend, queue, pull).await,
                 None => backend.consumers.pull(queue, pull).await,
             };
+            backend.unserved.note(queue, leased.as_ref().is_err_and(|error| error.code == Code::PeerUnavailable));
             match leased {
                 Ok(leases) if leases.is_empty() && Instant::now() < ends_at => {}
                 Err(error @ Error { code: Code::PeerUnavailable, .. }) => {

@@ -75,11 +75,12 @@ async fn another_replica_takes_over_when_the_owner_loses_the_broker_and_still_an
 
 #[tokio::test]
 async fn a_gateway_outside_the_cluster_gets_nothing_while_another_owns_the_queue() {
-    let setup = Setup::isolated().await.toml(ORDERED);
+    let setup = Setup::isolated().await.toml(ORDERED).set("alerts.link_after", "1s");
     let [mut owner, stranger] = [setup.clone().in_new_folder().start().await, setup.start().await];
     send(&stranger, "q", &["a0", "a1"]).await;
     assert_eq!(bodies(&heads(&owner, "q").await), ["a0"]);
     stranger.on("q", "pull", json!({})).await.problem(503, "peer-unavailable", "another gateway owns it");
+    assert!(stranger.alert("owner-unavailable").await.contains(r#"queue "q""#));
     owner.stop().await;
     drains_in_order(&stranger, "q", &["a0", "a1"]).await;
 }
