@@ -13,6 +13,8 @@ const NO_ANSWER: &str = "no answer";
 
 /// Not a code of AMQP: lapin could not encode the request.
 pub const UNSENDABLE: u16 = 0;
+/// Not a code of AMQP either: the broker nacked a publish.
+pub const NACKED: u16 = 1;
 pub const CONNECTION_FORCED: u16 = 320;
 pub const ACCESS_REFUSED: u16 = 403;
 pub const NOT_FOUND: u16 = 404;
@@ -64,6 +66,11 @@ impl AmqpError {
     /// Whether the broker refused a connection because its node, the vhost or the user has too many.
     pub fn is_connection_limit(&self) -> bool {
         self.code == Some(NOT_ALLOWED) && self.text.contains("limit")
+    }
+
+    /// Whether the broker turned the request down, over a permission, a login or a limit.
+    pub fn is_refusal(&self) -> bool {
+        matches!(self.code, Some(ACCESS_REFUSED | PRECONDITION_FAILED | NOT_ALLOWED))
     }
 
     /// Whether a queue or an exchange does not exist. A queue whose node is down is "not found" too, in other words.

@@ -23,11 +23,19 @@ use crate::message::QueueName;
 
 const PING_EVERY: Duration = Duration::from_secs(2);
 const PING_TIMEOUT: Duration = Duration::from_secs(3);
-const RETRY_PAUSE: Duration = Duration::from_millis(250);
+const RETRY_PAUSE: Duration = Duration::from_secs(1);
 /// A refusal, as at the vhost's limit of queues, says nothing about the node. Each leaves an error in the broker's log.
 const PAUSE_AFTER_REFUSAL: Duration = Duration::from_secs(60);
 /// How long a move is reported, so that an alert about it outlasts a scrape interval.
 const REPORT_MOVE_FOR: Duration = Duration::from_secs(60);
+
+#[derive(PartialEq)]
+enum Trial {
+    Confirmed,
+    Silent,
+    /// As at the broker's limit of connections. That says nothing about the node's place in its cluster.
+    Refused,
+}
 
 pub struct Failover {
     selection: Arc<NodeSelection>,
@@ -76,13 +84,16 @@ impl Failover {
     async fn ping_until_answered(&self) -> Duration {
         loop {
             let failure = match self.pinger.ping(&QueueName::ping(), "").await {
-                Ok(Pinged::Answered | Pinged::Blocked) => return PING_EVERY,
-                Ok(Pinged::Returned) => self.manager.run(&topology::ping_declaration()).await.err(),
+                Ok(Pinged::Confirmed | Pinged::Blocked) => return PING_EVERY,
+                Ok(Pinged::Returned) => match self.manager.run(&topology::ping_declaration()).await {
+                    Ok(()) => return PING_EVERY,
+                    Err(error) => error,
+                },
                 Err(error) if error.is_connection_lost() => return PING_EVERY,
-                Err(error) => Some(error),
+                Err(error) => error,
             };
-            if let Some(error) = failure.filter(AmqpError::closed_channel) {
-                tracing::warn!(%error, "cannot check whether the broker's node is cut off from its cluster");
+            if failure.is_refusal() {
+                tracing::warn!(error = %failure, "cannot check whether the broker's node is cut off from its cluster");
                 return PAUSE_AFTER_REFUSAL;
             }
             sleep(RETRY_PAUSE).await;
@@ -92,11 +103,11 @@ impl Failover {
     async fn investigate(&self) {
         let nodes = self.selection.in_turn();
         let selected = &nodes[0];
-        let is_silent = !confirms(selected).await;
+        let is_silent = try_node(selected).await == Trial::Silent;
         *self.silent.lock() = is_silent.then(|| selected.clone());
         for other in nodes[1..].iter().filter(|_| is_silent) {
-            if confirms(other).await {
-                if !confirms(selected).await && self.selection.select(selected, other) {
+            if try_node(other).await == Trial::Confirmed {
+                if try_node(selected).await == Trial::Silent && self.selection.select(selected, other) {
                     self.abandon(selected, other);
                 }
                 return;
@@ -113,9 +124,9 @@ impl Failover {
     }
 }
 
-/// Whether a ping is confirmed on a new connection to `node`. That connection is outside the budget, which requests that
+/// Sends a ping on a new connection to `node`. That connection is outside the budget, which requests that
 /// hang on a silent node may have used up.
-async fn confirms(node: &Node) -> bool {
+async fn try_node(node: &Node) -> Trial {
     let node = node.anew();
     let trial = async {
         let connection = Connection::connect(&node, "node check").await?;
@@ -125,10 +136,14 @@ async fn confirms(node: &Node) -> bool {
         }
         Ok::<_, AmqpError>(connection)
     };
-    let passed = timeout(PING_TIMEOUT, trial).await.ok().and_then(Result::ok);
-    match &passed {
-        Some(connection) => connection.close().await,
-        None => node.sever(),
-    }
-    passed.is_some()
+    let outcome = match timeout(PING_TIMEOUT, trial).await {
+        Ok(Ok(connection)) => {
+            connection.close().await;
+            Trial::Confirmed
+        }
+        Ok(Err(error)) if error.is_refusal() => Trial::Refused,
+        _ => Trial::Silent,
+    };
+    node.sever();
+    outcome
 }

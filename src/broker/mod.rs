@@ -202,6 +202,7 @@ impl Broker {
             loop {
                 sleep(DROP_RETIRED_EVERY).await;
                 self.manager.drop_retired_channels();
+                self.pinger.drop_retired_channel();
             }
         };
         let declare = self.declarer.declare_repeatedly(interval);

@@ -13,7 +13,7 @@ use tokio::{sync::Mutex, time::sleep};
 
 use super::{
     connection::{Channel, Connection},
-    error::{AmqpError, call},
+    error::{AmqpError, NACKED, call},
     link::Link,
 };
 use crate::message::QueueName;
@@ -23,8 +23,7 @@ const CHECK_FOR_ALARM_EVERY: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Pinged {
-    /// A full queue's refusal counts too.
-    Answered,
+    Confirmed,
     /// The queue is missing. Among pings that are in flight at once, lapin may say this of the wrong one.
     Returned,
     /// The broker has an alarm.
@@ -44,6 +43,13 @@ impl Pinger {
 
     pub fn is_blocked(&self) -> bool {
         self.link.latest_connection().is_some_and(|connection| connection.is_blocked())
+    }
+
+    /// Lets a retired connection close.
+    pub fn drop_retired_channel(&self) {
+        if let Ok(mut kept) = self.channel.try_lock() {
+            kept.take_if(|channel| !channel.is_usable());
+        }
     }
 
     /// `id` becomes the message's `message_id`.
@@ -88,9 +94,18 @@ pub async fn confirming(channel: Channel) -> Result<Channel, AmqpError> {
 pub async fn ping_on(channel: &Channel, queue: &QueueName, id: &str) -> Result<Pinged, AmqpError> {
     let options = BasicPublishOptions { mandatory: true, immediate: false };
     let properties = BasicProperties::default().with_message_id(id.into());
-    let send = async { channel.basic_publish("".into(), (**queue).into(), options, &[], properties).await?.await };
-    let is_returned = call(send).await?.take_message().is_some();
-    Ok(if is_returned { Pinged::Returned } else { Pinged::Answered })
+    let send = async {
+        let confirm = channel.basic_publish("".into(), (**queue).into(), options, &[], properties).await?;
+        // lapin keeps a confirm that is dropped unread, for as long as its channel lives.
+        Ok(tokio::spawn(confirm).await.ok())
+    };
+    let confirmation = call(send).await?.ok_or_else(|| AmqpError::new("the gateway is shutting down"))??;
+    if confirmation.is_nack() {
+        // The broker says this when it reaches no member of the queue, and would say it again on this channel.
+        channel.abort();
+        return Err(AmqpError { code: Some(NACKED), text: format!("{queue} refused a ping") });
+    }
+    Ok(if confirmation.take_message().is_some() { Pinged::Returned } else { Pinged::Confirmed })
 }
 
 async fn until_blocked(connection: &Connection) {

@@ -27,6 +27,10 @@ const UNUSED_EXPIRY: Duration = Duration::from_secs(30 * 24 * 3600);
 /// A lock's queue goes after this long with no holder.
 const LOCK_EXPIRY: Duration = Duration::from_secs(100);
 
+const PING_EXPIRY: Duration = Duration::from_secs(3600);
+/// More nodes than a cluster should have.
+const PING_MEMBERS: i64 = 9;
+
 pub enum Declaration<'a> {
     Exchange(&'a Exchange),
     Queue(QueueName, Headers),
@@ -133,9 +137,13 @@ pub fn lock_declaration(name: QueueName) -> Declaration<'static> {
     Declaration::Queue(name, arguments)
 }
 
+/// It has a member on every node, so that its majority is the cluster's. It expires, because it has no consumer, and is then
+/// declared on the nodes that have joined since.
 pub fn ping_declaration() -> Declaration<'static> {
     let mut arguments = discarding_arguments();
     arguments.insert("x-message-ttl".into(), Value::Int(1));
+    arguments.insert("x-quorum-initial-group-size".into(), Value::Int(PING_MEMBERS));
+    arguments.insert("x-expires".into(), Value::Int(PING_EXPIRY.as_millis() as i64));
     Declaration::Queue(QueueName::ping(), arguments)
 }
 
