@@ -12,7 +12,7 @@ use tokio::time::Instant;
 
 use super::{
     Manager,
-    error::{AmqpError, call},
+    error::{AmqpError, INTERNAL_ERROR, call},
     fields,
     unquotable::Quoting,
 };
@@ -60,6 +60,8 @@ async fn ask(manager: &Manager, queue: &QueueName) -> Result<Option<Duration>, A
         });
         let refusal = match declared.await {
             Err(error) if error.closed_channel() => error,
+            // The refusal quoted a long value that is not ASCII. Asking again would close another connection.
+            Err(error) if error.code == Some(INTERNAL_ERROR) => return Ok(Some(UNREAD_EXPIRY)),
             other => return other.map(|_| None),
         };
         match (refusal.inequivalent_setting(), current_value(&refusal.text)) {
@@ -72,6 +74,8 @@ async fn ask(manager: &Manager, queue: &QueueName) -> Result<Option<Duration>, A
             (Some(name), Some(value)) if COMPARED_EARLIER.contains(&name) && !arguments.contains_key(name) => {
                 arguments.insert(name.into(), Value::Text(value.into()));
             }
+            // What follows cannot be read either, and it is safer to expect an expiry.
+            (Some(name), None) if COMPARED_EARLIER.contains(&name) => return Ok(Some(UNREAD_EXPIRY)),
             _ => return Ok(None),
         }
     }
