@@ -107,7 +107,7 @@ pub enum Event {
     Draining(bool),
     /// Whether leases may be persisted.
     MayPersist(bool),
-    /// Whether that is expected to fail for now, as during an alarm or with a full journal.
+    /// Whether that is expected to fail for now, as during an alarm.
     PersistingHindered(bool),
     /// The gateway is about to stop. [`Engine::has_persisted_all`] says when this is done.
     PersistAll,

@@ -66,6 +66,11 @@ impl Engine {
         rules.allows_persisting(self.channel.is_ordered(), self.channel.traits().and_then(|traits| traits.expiry))
     }
 
+    /// Whether a new lease is unlikely to be persisted, because of the gateway's state or by the queue's other leases.
+    pub(super) fn expects_failure_to_persist(&self, now: Instant) -> bool {
+        self.persisting.is_hindered || self.persisting.retries.keys().any(|it| self.leases.get(*it, now).is_some())
+    }
+
     /// How long a lease has left at most, if persisting it has failed so far.
     pub(super) fn time_left_unpersisted(&self, receipt: Receipt, now: Instant) -> Option<Duration> {
         let held = self.leases.get(receipt, now).filter(|_| self.persisting.retries.contains_key(&receipt))?;

@@ -185,10 +185,11 @@ impl Engine {
     }
 
     fn lease_to(&mut self, WaitingPull { pull, mut slots, .. }: WaitingPull, now: Now) -> Result<Vec<Leased>> {
-        // A passing hindrance shortens leases and refuses no pull, because pulls are what ends an alarm.
-        let longest = if self.persisting.is_hindered { self.longest_hold() } else { self.longest_lease() };
-        let (ends, ceiling) = (now.instant + pull.visibility.min(longest), now.instant + longest);
-        let (expires_at, extendable_until) = (now.wall_time(ends), now.wall_time(ceiling));
+        let (ends, ceiling) = (now.instant + pull.visibility, now.instant + self.longest_lease());
+        // The lease may yet be persisted and last longer, but no more is promised. Refusing the pull would prolong an alarm.
+        let certain =
+            if self.expects_failure_to_persist(now.instant) { now.instant + self.longest_hold() } else { ceiling };
+        let (expires_at, extendable_until) = (now.wall_time(ends.min(certain)), now.wall_time(certain));
         let in_window =
             self.window.leasable(pull.max_per_group).map(|entry| (entry.arrived_at, entry.delivery.clone()));
         let candidates: Vec<(Instant, Arc<Delivery>)> =

@@ -142,9 +142,7 @@ impl Engine {
             return match self.leases.extend(receipt, by, at) {
                 Ok(ends) => Ok(Some(now.wall_time(ends))),
                 Err(Denied::Stale) => Err(lease_ended_error()),
-                Err(Denied::TooLong(possible)) => {
-                    Err(self.too_long(by, possible, !self.may_persist() || self.persisting.is_hindered))
-                }
+                Err(Denied::TooLong(possible)) => Err(self.too_long(by, possible, !self.may_persist())),
             };
         }
         let Some(held) = self.leases.settle(receipt, how, at).map_err(|_| lease_ended_error())? else {

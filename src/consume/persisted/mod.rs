@@ -50,8 +50,6 @@ const CONCURRENT_COPIES: usize = 256;
 const AFTER_START: Duration = Duration::from_secs(15);
 /// A smaller difference between two ends of a lease is that of two clocks, and no extension.
 const CLOCK_NOISE: Duration = Duration::from_millis(100);
-/// Longer than the pause between two tries at a lease.
-const EXPECT_REFUSALS_FOR: Duration = Duration::from_secs(35);
 
 /// What an open lease takes of the limits.
 pub struct Claim {
@@ -67,8 +65,6 @@ pub struct Persisted {
     settings: Consume,
     max_entries: usize,
     ledger: Mutex<Ledger>,
-    /// When the journal refused every lease of a batch, unless it has taken one since.
-    refused_at: Mutex<Option<Instant>>,
     /// Whether the ledger has the leases that the journal had at the start.
     is_loaded: watch::Sender<bool>,
     /// Told when a deadline may have moved forward, and when a send has ended.
@@ -124,7 +120,6 @@ impl Persisted {
             settings: config.consume,
             max_entries: config.limits.leases.saturating_mul(LEDGER_FACTOR),
             ledger: Mutex::default(),
-            refused_at: Mutex::default(),
             is_loaded: watch::Sender::new(false),
             changed: Notify::new(),
             sending: Semaphore::new(settle::MAX_SENDING_BYTES),
@@ -195,8 +190,7 @@ impl Persisted {
 
     /// Whether something is known to keep leases from being persisted for now.
     pub fn is_hindered(&self) -> bool {
-        let was_refused = self.refused_at.lock().is_some_and(|at| at.elapsed() < EXPECT_REFUSALS_FOR);
-        was_refused || !self.can_publish() || !self.has_room()
+        !self.can_publish() || !self.has_room()
     }
 
     /// The first two steps, for a batch. It returns the leases for which both succeeded, and runs to its end even if
@@ -208,7 +202,6 @@ impl Persisted {
                 return;
             }
             let journalled = persisted.journal_leases(&queue, leases).await;
-            *persisted.refused_at.lock() = journalled.is_empty().then(Instant::now);
             let copies = journalled.into_iter().map(|(prepared, copy)| persisted.send_waiting_copy(prepared, copy));
             let copied = stream::iter(copies.collect::<Vec<_>>()).buffer_unordered(CONCURRENT_COPIES);
             let _ = done.send(copied.filter_map(std::future::ready).collect().await);
