@@ -45,11 +45,11 @@ impl Budget {
         self.window_limit
     }
 
-    /// How many more bytes a window that has `bytes` may take for a pull of `tenant`. It stops at the size of what all
-    /// the windows leave free, so that backlogs always leave room for the next queue.
+    /// How many more bytes a window that has `bytes` may take for a pull of `tenant`. It stops at the size of what is
+    /// left for that tenant, so that backlogs always leave room for the next queue.
     pub(super) fn window_room(&self, tenant: Tenant, bytes: usize) -> usize {
-        let [free, share] = [Tenant::WHOLE, tenant].map(|tenant| self.windows.room(tenant).unwrap_or(0) as usize);
-        self.window_limit.1.saturating_sub(bytes).min(share).min(free.saturating_sub(bytes) / 2)
+        let left = self.windows.room(tenant).unwrap_or(0) as usize;
+        self.window_limit.1.saturating_sub(bytes).min(left.saturating_sub(bytes) / 2)
     }
 
     pub(super) fn charge_window(&self, tenant: Tenant, bytes: usize) -> Permit {
