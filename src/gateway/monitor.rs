@@ -14,7 +14,7 @@ use super::{Backend, Gateway, depths::DepthPoller, holders::spawn_mover};
 use crate::{
     broker::Findings,
     catalog::CatalogFindings,
-    config::Config,
+    config::{Config, LeaseRules},
     journal::{State, Usage},
     message::duration::show,
     peer::PeerStatus,
@@ -41,6 +41,7 @@ pub struct Monitor {
     gateway: Arc<Gateway>,
     alerts: Alerts,
     link_after: Duration,
+    lease_rules: LeaseRules,
     dead_letters: usize,
     oldest_age: Duration,
     brokers_down_since: HashMap<String, Instant>,
@@ -54,6 +55,7 @@ impl Monitor {
             gateway: gateway.clone(),
             alerts,
             link_after: config.alerts.link_after,
+            lease_rules: config.lease_rules(),
             dead_letters: config.alerts.dead_letters,
             oldest_age: config.alerts.oldest_age,
             brokers_down_since: HashMap::new(),
@@ -187,7 +189,14 @@ impl Monitor {
                 format!("{count} due messages are larger than the broker now accepts, and stay in consign.due until its max_message_size is raised")
             });
             for (alert, problems) in [
-                ("topology-conflict", conflicts.into_iter().chain(in_catalog.into_values()).collect()),
+                (
+                    "topology-conflict",
+                    conflicts
+                        .into_iter()
+                        .chain(in_catalog.into_values())
+                        .chain(self.unusable_visibilities(backend))
+                        .collect(),
+                ),
                 ("catalog-problem", failure.into_iter().chain(unreadable).collect()),
                 ("topology-drift", drift),
                 ("harmful-policy", policies),
@@ -199,6 +208,17 @@ impl Monitor {
             }
             self.queues(backend, &subject, firing);
         }
+    }
+
+    /// What an ordered queue allows depends on the broker's release, which a config file is read without.
+    fn unusable_visibilities(&self, backend: &Backend) -> Vec<String> {
+        let known = backend.broker.known();
+        let problems = known.queues().values().filter(|queue| queue.ordered).filter_map(|queue| {
+            let visibility = queue.policy(known.defaults()).visibility;
+            let checked = queue.check_visibility(self.lease_rules, visibility, backend.broker.consumer_timeout(queue));
+            Some(format!("{}: {}", queue.name, checked.err()?.0))
+        });
+        problems.collect()
     }
 
     fn queues(&self, backend: &Backend, broker: &str, firing: &mut Firing) {
