@@ -27,7 +27,10 @@ use tokio::sync::{mpsc, oneshot};
 
 pub use ages::{Age, Ages};
 pub use budget::Budget;
-pub use dead::{DeadFilter, DeadLetter, DeadLetters, Disposal, Pace, Page, PageRequest, Position, Removal, Words};
+pub use dead::{
+    DeadFilter, DeadLetter, DeadLetters, Disposal, KeyedSemaphore, Pace, Page, PageRequest, Position, Removal, Scanner,
+    Words,
+};
 pub use engine::lease_ended_error;
 pub use persisted::Persisted;
 pub use receipt::Receipt;

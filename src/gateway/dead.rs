@@ -6,7 +6,7 @@ use super::{Backend, BulkLimit, Paging, RequestContext, Selection, queues::inspe
 use crate::{
     access::Target,
     config::Right,
-    consume::{DeadFilter, Disposal, Page, PageRequest, Position, Removal, Words},
+    consume::{DeadFilter, Disposal, Pace, Page, PageRequest, Position, Removal, Words},
     error::{Error, Result, quoted},
     message::QueueName,
 };
@@ -53,7 +53,7 @@ impl RequestContext {
         };
         let (max, max_bytes) = (self.page_size(&paging)?, paging.max_bytes);
         let request = PageRequest { is_newest_first, cursor, is_backwards: !before.is_empty(), max, max_bytes };
-        dead_letters.list(queue, self.dead_filter(which)?, request).await
+        dead_letters.list(queue, self.dead_filter(which)?, request, dead_letters.scanner(self.tenant())).await
     }
 
     pub async fn remove_dead_letters(
@@ -75,11 +75,11 @@ impl RequestContext {
         let filter = self.dead_filter(which)?;
         let mut audit = self.audit(if redrive { "redrive" } else { "discard" }, backend.broker.name(), subject);
         let disposal = if redrive { self.redrive_where_allowed(backend) } else { Disposal::Discard };
-        let mut removal =
-            match backend.dead_letters.remove(queue, filter, max, disposal, backend.dead_letters.pace(None)).await {
-                Ok(removal) => removal,
-                failed => return audit.finish(failed),
-            };
+        let pace = Pace::new(backend.dead_letters.scanner(self.tenant()), None);
+        let mut removal = match backend.dead_letters.remove(queue, filter, max, disposal, pace).await {
+            Ok(removal) => removal,
+            failed => return audit.finish(failed),
+        };
         audit.count = Some(removal.count);
         let _ = audit.finish(removal.error.clone().map_or(Ok(()), Err));
         let caveat = match removal.count {

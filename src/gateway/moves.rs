@@ -12,14 +12,15 @@ use super::{Backend, RequestContext, relay::Call};
 use crate::{
     access::Target,
     config::Right,
-    consume::{DeadFilter, Disposal, Pace},
+    consume::{DeadFilter, Disposal, Pace, Scanner},
     error::{Code, Error, Result},
     message::{MessageId, QueueName},
 };
 
 const MAX_KEPT: usize = 1000;
-/// Each takes one of the turns to look through dead letters, and others must be left.
-const MAX_RUNNING: usize = 4;
+/// Each holds a chunk of letters in memory, and two channels.
+const MAX_RUNNING: usize = 32;
+const MAX_RUNNING_FOR_TOKEN: usize = 4;
 
 /// Replicas send this to each other.
 #[derive(Clone, Serialize, Deserialize)]
@@ -62,9 +63,15 @@ fn busy(source: &QueueName) -> Error {
 impl Moves {
     fn add(&self, task: &Move, pace: &Pace) -> Result<()> {
         let mut all = self.0.lock();
-        let active: Vec<_> = all.iter().filter(|(task, _)| task.is_active()).map(|(task, _)| &task.source).collect();
-        if active.contains(&&task.source) {
+        let active: Vec<_> = all.iter().filter(|(task, _)| task.is_active()).collect();
+        if active.iter().any(|(other, _)| other.source == task.source) {
             return Err(busy(&task.source));
+        }
+        let own = active.iter().filter(|(_, other)| other.scanner.tenant.id == pace.scanner.tenant.id);
+        if own.count() >= MAX_RUNNING_FOR_TOKEN {
+            let detail =
+                format!("this token runs {MAX_RUNNING_FOR_TOKEN} moves of dead letters on this gateway already");
+            return Err(Code::Overloaded.with(detail));
         }
         if active.len() >= MAX_RUNNING {
             return Err(Code::Overloaded.with(format!("this gateway runs {MAX_RUNNING} moves of dead letters already")));
@@ -114,8 +121,9 @@ impl RequestContext {
         if self.moves(broker, &source, None).await?.iter().any(Move::is_active) {
             return Err(busy(&source));
         }
-        let (id, state, pace) = (MessageId::new(Timestamp::now()), MoveState::Running, backend.dead_letters.pace(rate));
-        let task = Move { id, source, destination, rate, total, moved: 0, state, failure: None };
+        let id = MessageId::new(Timestamp::now());
+        let pace = Pace::new(Scanner { is_move: true, ..backend.dead_letters.scanner(self.tenant()) }, rate);
+        let task = Move { id, source, destination, rate, total, moved: 0, state: MoveState::Running, failure: None };
         backend.moves.add(&task, &pace)?;
         let (context, running) = (self.clone(), task.clone());
         tokio::spawn(async move {
@@ -125,7 +133,7 @@ impl RequestContext {
                 result = context.run_move(&backend, &running, subject, &pace) => result,
                 error = context.revoked() => Err(error),
             };
-            pace.stop.cancel();
+            pace.scanner.stop.cancel();
             backend.moves.end(id, &audit.finish_with_count(result));
         });
         Ok(task)
@@ -134,7 +142,7 @@ impl RequestContext {
     /// One look through the letters has a time limit, so a slow move takes several.
     async fn run_move(&self, backend: &Backend, task: &Move, subject: QueueName, pace: &Pace) -> Result<usize> {
         let mut moved = 0;
-        while moved < task.total && !pace.stop.is_cancelled() {
+        while moved < task.total && !pace.scanner.stop.is_cancelled() {
             let disposal =
                 task.destination.clone().map_or_else(|| self.redrive_where_allowed(backend), Disposal::RedriveTo);
             let filter = DeadFilter { kept_in: Some(task.source.clone()), ..DeadFilter::default() };
@@ -145,7 +153,7 @@ impl RequestContext {
                 break;
             }
         }
-        if pace.stop.is_cancelled() && moved < task.total { Err(Error::shutting_down()) } else { Ok(moved) }
+        if pace.scanner.stop.is_cancelled() && moved < task.total { Err(Error::shutting_down()) } else { Ok(moved) }
     }
 
     /// The moves from `source` on every replica, newest first. The one with the id `cancel` is cancelled first.
@@ -157,7 +165,7 @@ impl RequestContext {
         for (task, pace) in backend.moves.0.lock().iter_mut().filter(|(task, _)| task.source == *source) {
             if Some(task.id) == cancel && task.state == MoveState::Running {
                 task.state = MoveState::Cancelling;
-                pace.stop.cancel();
+                pace.scanner.stop.cancel();
             }
             found.push(Move { moved: pace.removed.load(Ordering::Relaxed), ..task.clone() });
         }

@@ -27,6 +27,7 @@ mod journal_tools;
 mod logs;
 mod memory;
 mod metrics;
+mod moves;
 mod openapi;
 mod ordered;
 mod overload;

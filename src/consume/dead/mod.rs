@@ -5,25 +5,22 @@
 
 mod filter;
 mod holder;
+mod keyed_semaphore;
 mod page;
 mod removal;
 mod scan;
 
-use std::{
-    collections::BTreeMap,
-    hash::{BuildHasher, RandomState},
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use tokio::{
-    sync::Mutex,
+    sync::{OwnedSemaphorePermit, Semaphore},
     time::{sleep, timeout},
 };
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 pub use self::{
     filter::{DeadFilter, Words},
+    keyed_semaphore::KeyedSemaphore,
     page::{Page, PageRequest, Position},
     removal::{Disposal, Pace, Removal},
 };
@@ -38,11 +35,12 @@ use crate::{
     config,
     error::{Code, Error, Result},
     message::{Death, QueueName},
+    quota::Tenant,
     tracking::Tracker,
 };
 
-/// At most this many scans run at once, and at most one for each queue among all gateways.
-const LOCKS: usize = 8;
+/// At most this many scans run at once, apart from those of moves.
+const SLOTS: u64 = 8;
 const LOCK_WAIT: Duration = Duration::from_secs(30);
 
 pub struct DeadLetter {
@@ -51,14 +49,33 @@ pub struct DeadLetter {
     pub position: Position,
 }
 
+/// Whom a scan is for, and when it must stop.
+#[derive(Clone)]
+pub struct Scanner {
+    pub tenant: Tenant,
+    /// It is cancelled when the gateway stops, at the latest.
+    pub stop: CancellationToken,
+    /// A move can take hours, so it takes none of the slots that requests wait for. Its caller limits their number.
+    pub is_move: bool,
+}
+
+/// The right to scan one queue.
+struct Turn {
+    lock: Lock,
+    _slot: Option<[OwnedSemaphorePermit; 2]>,
+    _queue: OwnedSemaphorePermit,
+}
+
 #[derive(Clone)]
 pub struct DeadLetters(Arc<Shared>);
 
 struct Shared {
     broker: Arc<Broker>,
     tracker: Tracker,
-    locks: [Mutex<()>; LOCKS],
-    hasher: RandomState,
+    queues: KeyedSemaphore<QueueName>,
+    slots: Arc<Semaphore>,
+    /// Each tenant's share of the slots.
+    shares: KeyedSemaphore<u64>,
     draining: CancellationToken,
     scans: TaskTracker,
     scanned: ScannedCounts,
@@ -66,8 +83,21 @@ struct Shared {
 
 impl DeadLetters {
     pub fn new(broker: Arc<Broker>, tracker: Tracker, draining: CancellationToken) -> Self {
-        let (locks, hasher, scans, scanned) = Default::default();
-        Self(Arc::new(Shared { broker, tracker, locks, hasher, draining, scans, scanned }))
+        Self(Arc::new(Shared {
+            broker,
+            tracker,
+            queues: KeyedSemaphore::default(),
+            slots: Arc::new(Semaphore::new(SLOTS as usize)),
+            shares: KeyedSemaphore::default(),
+            draining,
+            scans: TaskTracker::new(),
+            scanned: ScannedCounts::default(),
+        }))
+    }
+
+    /// For a request of `tenant`.
+    pub fn scanner(&self, tenant: Tenant) -> Scanner {
+        Scanner { tenant, stop: self.0.draining.child_token(), is_move: false }
     }
 
     /// The queues that may hold the dead letters of `queue`.
@@ -75,17 +105,23 @@ impl DeadLetters {
         Holder::names_for(queue, &self.0.broker.known())
     }
 
-    pub async fn list(&self, queue: QueueName, filter: DeadFilter, request: PageRequest) -> Result<Page> {
+    pub async fn list(
+        &self,
+        queue: QueueName,
+        filter: DeadFilter,
+        request: PageRequest,
+        scanner: Scanner,
+    ) -> Result<Page> {
         let holders = self.holders(&queue)?;
         self.detached(move |shared| async move {
             let mut page = PageBuilder::new(request);
             for holder in holders.into_iter().map(|name| Holder::named(name, &shared.broker.known())) {
-                let read = shared.read(&holder, &queue, &shared.draining, |letter, weight| {
+                let read = shared.read(&holder, &queue, &scanner.stop, |letter, weight| {
                     if holder.covers(&queue, &letter) && filter.admits(&letter) {
                         page.add(letter.position.clone(), &letter.death.reason.clone(), letter, weight);
                     }
                 });
-                let truncated = shared.in_turn(&holder.name, &shared.draining, read).await?;
+                let truncated = shared.in_turn(&holder.name, &scanner, read).await?;
                 page.truncated |= truncated;
             }
             Ok(page.finish())
@@ -93,7 +129,7 @@ impl DeadLetters {
         .await
     }
 
-    /// Looks through one holder, until `stop`, for the letters that requests about `subjects` cover. Each comes with
+    /// Looks through one holder for the letters that requests about `subjects` cover. Each comes with
     /// such a subject. Those that `is_preferred` picks count as the newest.
     pub async fn search(
         &self,
@@ -102,11 +138,11 @@ impl DeadLetters {
         is_wanted: impl Fn(&DeadLetter) -> bool + Send + Sync + 'static,
         is_preferred: impl Fn(&DeadLetter) -> bool + Send + Sync + 'static,
         request: PageRequest,
-        stop: CancellationToken,
+        scanner: Scanner,
     ) -> Result<Page<(QueueName, DeadLetter)>> {
         self.detached(move |shared| async move {
             let (holder, mut page) = (Holder::named(holder, &shared.broker.known()), PageBuilder::new(request));
-            let read = shared.read(&holder, &subjects[0], &stop, |letter, weight| {
+            let read = shared.read(&holder, &subjects[0], &scanner.stop, |letter, weight| {
                 let own = subjects.iter().filter(|subject| letter.death.queue.as_ref() == Some(subject));
                 if is_wanted(&letter)
                     && let Some(subject) = own.chain(&subjects).find(|subject| holder.covers(subject, &letter))
@@ -121,14 +157,10 @@ impl DeadLetters {
                     );
                 }
             });
-            let truncated = shared.in_turn(&holder.name, &stop, read).await?;
+            let truncated = shared.in_turn(&holder.name, &scanner, read).await?;
             Ok(Page { truncated, ..page.finish() })
         })
         .await
-    }
-
-    pub fn pace(&self, rate: Option<u32>) -> Pace {
-        Pace { rate, stop: self.0.draining.child_token(), removed: Arc::default() }
     }
 
     /// Removes up to `max` that pass `filter`.
@@ -149,7 +181,7 @@ impl DeadLetters {
             let (mut removal, request) = (Removal::default(), RemovalRequest { subject, filter, max, disposal, pace });
             for holder in holders.into_iter().map(|name| Holder::named(name, &shared.broker.known())) {
                 let removed = shared.remove(&holder, &request, &mut removal);
-                if let Err(error) = shared.in_turn(&holder.name, &shared.draining, removed).await {
+                if let Err(error) = shared.in_turn(&holder.name, &request.pace.scanner, removed).await {
                     removal.error = Some(error);
                     break;
                 }
@@ -163,7 +195,8 @@ impl DeadLetters {
     /// Applies [`Disposal::Collect`] to `QUEUE.dlq`. Returns how many letters left it.
     pub async fn collect(&self, queue: QueueName, policy: config::QueuePolicy) -> Result<usize> {
         let filter = DeadFilter { kept_in: Some(queue.dead_letters()?), ..DeadFilter::default() };
-        let removal = self.remove(queue, filter, usize::MAX, Disposal::Collect(policy.into()), self.pace(None)).await?;
+        let pace = Pace::new(self.scanner(Tenant::WHOLE), None);
+        let removal = self.remove(queue, filter, usize::MAX, Disposal::Collect(policy.into()), pace).await?;
         removal.error.map_or(Ok(removal.count), Err)
     }
 
@@ -192,10 +225,11 @@ impl DeadLetters {
         if known.queues().contains_key(&dead_letters) || known.dead_letter_queues().contains_key(&dead_letters) {
             return Ok(());
         }
+        let scanner = self.scanner(Tenant::WHOLE);
         // During a scan it looks empty.
         self.detached(|shared| async move {
             let deleted = shared.broker.manager().delete_unused_dead_letters(&dead_letters);
-            shared.in_turn(&dead_letters, &shared.draining, deleted).await
+            shared.in_turn(&dead_letters, &scanner, deleted).await
         })
         .await
     }
@@ -234,33 +268,42 @@ impl Shared {
         scan.finish().await
     }
 
-    /// Runs `scan` while no other request, on any gateway, looks through `holder`. `stop` ends the wait for that.
+    /// Runs `scan` while no other request, on any gateway, looks through `holder`.
     async fn in_turn<T>(
         &self,
         holder: &QueueName,
-        stop: &CancellationToken,
+        scanner: &Scanner,
         scan: impl Future<Output = Result<T>>,
     ) -> Result<T> {
         // Every release names the lock of `QUEUE.dlq` after the queue.
         let name = holder.dead_letter_source().unwrap_or_else(|| holder.clone());
-        let turn = stop.run_until_cancelled(timeout(LOCK_WAIT, self.turn(&name))).await.and_then(|it| it.ok());
-        let (_turn, lock) = turn.ok_or_else(|| match self.draining.is_cancelled() {
+        let turn = scanner.stop.run_until_cancelled(timeout(LOCK_WAIT, self.turn(&name, scanner))).await;
+        let turn = turn.and_then(|it| it.ok()).ok_or_else(|| match self.draining.is_cancelled() {
             true => Error::shutting_down(),
-            false => Code::Overloaded.with("other requests are looking through dead letters; try again shortly"),
+            false => Code::Overloaded
+                .with("other requests or a move task are looking through dead letters; try again shortly"),
         })??;
         let result = scan.await;
-        lock.release().await;
+        turn.lock.release().await;
         result
     }
 
-    async fn turn(&self, queue: &QueueName) -> Result<(tokio::sync::MutexGuard<'_, ()>, Lock)> {
-        let here = self.locks[self.hasher.hash_one(queue) as usize % LOCKS].lock().await;
+    /// No slot is held while the queue is busy, because a move on another gateway can keep it so for minutes.
+    async fn turn(&self, queue: &QueueName, scanner: &Scanner) -> Result<Turn> {
+        let here = self.queues.acquire(queue.clone(), 1).await;
         loop {
+            let slot = if scanner.is_move { None } else { Some(self.slot(scanner.tenant).await) };
             match self.broker.try_lock(queue.scan_lock()).await? {
-                Some(lock) => return Ok((here, lock)),
-                None => sleep(Duration::from_millis(rand::random_range(50..400))).await,
+                Some(lock) => return Ok(Turn { lock, _slot: slot, _queue: here }),
+                None => drop(slot),
             }
+            sleep(Duration::from_millis(rand::random_range(50..400))).await;
         }
+    }
+
+    async fn slot(&self, tenant: Tenant) -> [OwnedSemaphorePermit; 2] {
+        let share = self.shares.acquire(tenant.id, tenant.part_of(SLOTS) as usize).await;
+        [share, self.slots.clone().acquire_owned().await.expect("it is never closed")]
     }
 
     /// `None` if the queue has never had a dead letter. `keeps_any` is false if the scan will discard them all.

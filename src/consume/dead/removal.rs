@@ -11,9 +11,8 @@ use std::{
 
 use jiff::Timestamp;
 use tokio::time::sleep;
-use tokio_util::sync::CancellationToken;
 
-use super::{DeadFilter, Shared, holder::Holder, scan::Scan};
+use super::{DeadFilter, Scanner, Shared, holder::Holder, scan::Scan};
 use crate::{
     broker::{Delivery, Outcome, Outgoing},
     config::QueuePolicy,
@@ -21,6 +20,9 @@ use crate::{
     message::{Death, QueueName},
     tracking::{Completion, Progress},
 };
+
+/// More moves than requests can run at once, so each holds less in memory.
+const MOVE_CHUNK_BYTES: usize = 2 << 20;
 
 /// What becomes of the dead letters that are removed.
 pub enum Disposal {
@@ -44,10 +46,15 @@ enum Step<'a> {
 #[derive(Clone)]
 pub struct Pace {
     /// Letters a second.
-    pub(super) rate: Option<u32>,
-    /// It is cancelled when the gateway stops, at the latest.
-    pub stop: CancellationToken,
+    rate: Option<u32>,
+    pub scanner: Scanner,
     pub removed: Arc<AtomicUsize>,
+}
+
+impl Pace {
+    pub fn new(scanner: Scanner, rate: Option<u32>) -> Self {
+        Self { rate, scanner, removed: Arc::default() }
+    }
 }
 
 /// What a redrive or a discard did, and what stopped it early.
@@ -101,10 +108,12 @@ impl Shared {
             return Ok(());
         };
         let (mut refusing, mut has_sent) = (BTreeSet::new(), false);
-        pace.rate.into_iter().for_each(|rate| scan.limit_chunks(rate as usize));
+        if pace.scanner.is_move {
+            scan.limit_chunks(pace.rate.map_or(usize::MAX, |rate| rate as usize), MOVE_CHUNK_BYTES);
+        }
         // It reads to the end even with nothing left to do, so that those that stay keep their order.
         let scanned = async {
-            while let Some(chunk) = scan.next(&pace.stop).await? {
+            while let Some(chunk) = scan.next(&pace.scanner.stop).await? {
                 let (mut done, mut copies) = (Vec::new(), Vec::new());
                 for mut delivery in chunk {
                     let has_room = removal.count + removal.failed + done.len() + copies.len() < *max;
@@ -129,7 +138,7 @@ impl Shared {
                 pace.removed.fetch_add(removed, Ordering::Relaxed);
                 scan.discard(done).await?;
                 if let Some(rate) = pace.rate.filter(|_| removal.count < *max) {
-                    pace.stop.run_until_cancelled(sleep(Duration::from_secs(removed as u64) / rate)).await;
+                    pace.scanner.stop.run_until_cancelled(sleep(Duration::from_secs(removed as u64) / rate)).await;
                 }
             }
             scan.finish().await

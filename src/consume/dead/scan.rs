@@ -58,6 +58,7 @@ pub struct Scan {
     deadline: Instant,
     chunk: usize,
     largest_chunk: usize,
+    chunk_bytes: usize,
     duplicates: HashMap<u64, u64>,
     /// How many letters it has seen with each hash of an id and a time of death.
     repeats: HashMap<u64, u32>,
@@ -96,12 +97,14 @@ impl Scan {
             deadline: Instant::now() + MAX_SCAN_TIME,
             chunk: 1,
             largest_chunk: CHUNK_MESSAGES,
+            chunk_bytes: CHUNK_BYTES,
             duplicates: HashMap::new(),
         })
     }
 
-    pub fn limit_chunks(&mut self, letters: usize) {
+    pub fn limit_chunks(&mut self, letters: usize, bytes: usize) {
         self.largest_chunk = letters.clamp(1, CHUNK_MESSAGES);
+        self.chunk_bytes = bytes;
     }
 
     /// The next letters. Each must be kept, redriven or discarded.
@@ -124,7 +127,7 @@ impl Scan {
         self.left = if chunk.len() < asked { 0 } else { self.left - asked };
         // Sizes are unknown until messages arrive, so the next chunk goes by this one's largest.
         let largest = chunk.iter().map(Delivery::weight).max().unwrap_or(1);
-        self.chunk = (CHUNK_BYTES / largest).clamp(1, self.largest_chunk.min(self.chunk * 4));
+        self.chunk = (self.chunk_bytes / largest).clamp(1, self.largest_chunk.min(self.chunk * 4));
         Ok(Some(chunk))
     }
 

@@ -14,7 +14,7 @@ use super::{Findings, Place, Query};
 use crate::{
     access::Target,
     config::Right,
-    consume::{DeadLetter, Page, PageRequest, Words},
+    consume::{DeadLetter, Page, PageRequest, Scanner, Words},
     error::{Code, Result},
     gateway::{Backend, RequestContext, context::PartialAccess},
     message::{QueueName, passes},
@@ -45,7 +45,7 @@ struct Search<'a> {
     query: &'a Query,
     words: &'a Words,
     max_bytes: usize,
-    stop: CancellationToken,
+    scanner: Scanner,
 }
 
 impl Query {
@@ -68,8 +68,7 @@ impl Search<'_> {
             move |letter: &DeadLetter| query.names_letter(letter)
         };
         let request = PageRequest { is_newest_first: true, cursor: None, is_backwards: false, max, max_bytes };
-        let (holder, stop) = (holder.clone(), self.stop.clone());
-        backend.dead_letters.search(holder, subjects, is_wanted, is_named, request, stop).await
+        backend.dead_letters.search(holder.clone(), subjects, is_wanted, is_named, request, self.scanner.clone()).await
     }
 
     /// Keeps those that the text names, and then the newest.
@@ -95,16 +94,17 @@ impl RequestContext {
         words: &Words,
         max_bytes: usize,
     ) -> Findings {
-        let (search, mut findings) =
-            (Search { query, words, max_bytes, stop: access.stop_token() }, Findings::default());
-        let _stops_with_the_request = search.stop.clone().drop_guard();
+        let scanner = Scanner { tenant: self.tenant(), stop: access.stop_token(), is_move: false };
+        let search = Search { query, words, max_bytes, scanner };
+        let mut findings = Findings::default();
+        let _stops_with_the_request = search.scanner.stop.clone().drop_guard();
         let all = async {
             for backend in access.backends().filter(|it| passes(&query.broker, Some(it.broker.name()))) {
                 self.search_broker(backend, &search, &mut findings).await;
             }
         };
         let timer = sleep(query.timeout).then(|()| {
-            search.stop.cancel();
+            search.scanner.stop.cancel();
             std::future::pending::<()>()
         });
         tokio::select! { () = all => {}, () = timer => {} }
@@ -139,10 +139,10 @@ impl RequestContext {
                 holders.entry(holder).or_default().push(queue.clone());
             }
         }
-        let (mut looks, empty) = (Vec::new(), self.empty_holders(backend, holders.keys(), &search.stop).await);
+        let (mut looks, empty) = (Vec::new(), self.empty_holders(backend, holders.keys(), &search.scanner.stop).await);
         for (holder, subjects) in holders.into_iter().filter(|(holder, _)| !empty.contains(holder)) {
             looks.push(async move {
-                let found = if search.stop.is_cancelled() {
+                let found = if search.scanner.stop.is_cancelled() {
                     None
                 } else {
                     Some(search.look_in(backend, &holder, subjects).await)

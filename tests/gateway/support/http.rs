@@ -197,6 +197,11 @@ impl Http {
         page["messages"].as_array().unwrap().iter().map(|message| text(&message["id"]).into()).collect()
     }
 
+    /// Calls the SQS API with no signature, which suits a gateway that has no tokens.
+    pub async fn sqs(&self, action: &str, body: Value) -> Answer {
+        self.post("/", &[("x-amz-target", &format!("AmazonSQS.{action}"))], body.to_string()).await
+    }
+
     pub async fn json(&self, path: &str, body: Value) -> Answer {
         self.post(path, &[], body.to_string()).await
     }
