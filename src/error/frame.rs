@@ -33,6 +33,7 @@ fn in_first_release(code: Code) -> Code {
         | Code::TopologyConflict
         | Code::MessageInFlight
         | Code::MessageDecided
+        | Code::SnapshotOutdated
         | Code::LeaseExpired
         | Code::TooLarge
         | Code::Unroutable

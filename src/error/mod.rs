@@ -50,6 +50,7 @@ codes! {
     TopologyConflict = "topology-conflict", CONFLICT, FailedPrecondition;
     MessageInFlight = "message-in-flight", CONFLICT, FailedPrecondition;
     MessageDecided = "message-decided", CONFLICT, FailedPrecondition;
+    SnapshotOutdated = "snapshot-outdated", CONFLICT, FailedPrecondition;
     LeaseExpired = "lease-expired", GONE, FailedPrecondition;
     TooLarge = "too-large", PAYLOAD_TOO_LARGE, InvalidArgument;
     Unroutable = "unroutable", UNPROCESSABLE_ENTITY, FailedPrecondition;

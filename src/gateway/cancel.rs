@@ -2,36 +2,21 @@
 
 use std::time::Duration;
 
-use futures_util::{StreamExt, stream};
-use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep};
 
-use super::{
-    Backend, BulkLimit, RequestContext, Search, context::PartialAccess, messages::unfinished_state, relay::Call,
-};
+use super::{Backend, RequestContext, context::PartialAccess, relay::Call};
 use crate::{
     config::Right,
     delay::may_be_cancelled,
-    error::{Code, Error, Result},
+    error::{Code, Result},
     journal::{Change, Metadata, Progress, State, Status, Time},
     message::MessageId,
     peer::StatusFrame,
 };
 
-const CONCURRENT_CANCELS: usize = 16;
 /// How long a cancel waits for the outcome of a delayed message that is on its way to the broker.
 const AWAIT_SEND: Duration = Duration::from_secs(5);
 const TRY_EVERY: Duration = Duration::from_millis(20);
-
-/// The result of cancelling many messages. Replicas send this to each other.
-#[derive(Clone, Copy, Default, Serialize, Deserialize, schemars::JsonSchema)]
-#[schemars(rename = "CancelledCount")]
-pub struct Cancelled {
-    /// How many were cancelled.
-    pub count: usize,
-    /// How many more matched, but are due too soon or are on their way to the broker.
-    pub too_late: usize,
-}
 
 impl RequestContext {
     pub async fn cancel_message(&self, broker: &str, id: &str) -> Result<Status> {
@@ -44,91 +29,12 @@ impl RequestContext {
         self.or_from_peers::<StatusFrame, _>(here.await, Call::Cancel { broker: broker.into(), id: id.into() }).await
     }
 
-    /// Cancels the matching messages, by default among those that are scheduled.
-    pub async fn cancel_messages(&self, search: Search, extent: BulkLimit) -> Result<Cancelled> {
-        let access = self.authorize_any(&[Right::Manage, Right::Publish])?;
-        let mut done = Cancelled::default();
-        let mut failure = self.cancel_all_here(access, search.clone(), &extent, &mut done).await.err();
-        if let Some(error) = failure.take_if(|error| error.code == Code::InvalidRequest) {
-            return Err(error);
-        }
-        for peer in self.others().await {
-            let max = extent.max.map(|max| max.saturating_sub(done.count as u32));
-            if max == Some(0) {
-                break;
-            }
-            let call = Call::CancelAll { search: search.clone(), extent: BulkLimit { max, ..extent } };
-            match self.call_idempotent::<Cancelled>(&peer, &call).await {
-                Ok(more) => {
-                    done = Cancelled { count: done.count + more.count, too_late: done.too_late + more.too_late }
-                }
-                Err(error) => failure = Some(error),
-            }
-        }
-        let stopped = |error| {
-            extent.stopped(done.count, error).at(format_args!("at least {} were cancelled, but not all", done.count))
-        };
-        failure.map_or(Ok(done), |error| Err(stopped(error)))
-    }
-
-    async fn cancel_all_here(
-        &self,
-        access: PartialAccess<'_>,
-        search: Search,
-        extent: &BulkLimit,
-        done: &mut Cancelled,
-    ) -> Result<()> {
-        let state = search.state.as_deref().map(unfinished_state).transpose()?;
-        let (which, max, matcher) = (search.describe(), extent.limit(search.is_filtered())?, self.matcher(search)?);
-        let mut audit =
-            self.audit("cancel", matcher.broker.as_deref().unwrap_or("*"), format_args!("messages: {which}"));
-        let began = jiff::Timestamp::now();
-        let cancel_all = async {
-            // A delayed message is pending until the broker has it, and may pass from one state to the next meanwhile.
-            for listed in state.map_or(vec![State::Pending, State::Parked, State::Scheduled], |state| vec![state]) {
-                let mut next = Some(MessageId::MIN);
-                while let Some(first) = next.filter(|_| done.count < max) {
-                    let page = access.journal().list(listed, first).await?;
-                    let is_wanted = |metadata: &Metadata| {
-                        let is_ahead = metadata.deliver_at.is_some_and(|due| due.get() > began);
-                        (state.is_some() || is_ahead) && self.may_cancel(metadata)
-                    };
-                    let matching =
-                        page.items.into_iter().filter(|it| is_wanted(&it.status.metadata) && matcher.matches(it));
-                    let mut matching: Vec<_> = matching.map(|found| found.status).collect();
-                    let left_over = matching.get(max - done.count).map(|status| status.id);
-                    matching.truncate(max - done.count);
-                    let cancels: Vec<_> = matching.into_iter().map(|status| self.cancel(access, status)).collect();
-                    let (mut results, mut failure) = (stream::iter(cancels).chunks(CONCURRENT_CANCELS), None);
-                    while failure.is_none()
-                        && let Some(cancels) = results.next().await
-                    {
-                        for result in futures_util::future::join_all(cancels).await {
-                            match result {
-                                Ok(_) => done.count += 1,
-                                Err(Error { code: Code::MessageInFlight | Code::MessageNotFound, .. }) => {
-                                    done.too_late += 1
-                                }
-                                Err(error) => failure = Some(error),
-                            }
-                        }
-                        audit.count = Some(done.count);
-                    }
-                    next = failure.map_or(Ok(left_over.or(page.next)), Err)?;
-                }
-            }
-            Ok(done.count)
-        };
-        let result = cancel_all.await;
-        audit.finish_with_count(result).map(drop)
-    }
-
     /// Besides those who manage its destination, the token that published a delayed message may cancel it.
-    fn may_cancel(&self, metadata: &Metadata) -> bool {
+    pub(super) fn may_cancel(&self, metadata: &Metadata) -> bool {
         self.may_access(Right::Manage, metadata) || (metadata.deliver_at.is_some() && self.is_publisher_of(metadata))
     }
 
-    async fn cancel(&self, access: PartialAccess<'_>, status: Status) -> Result<Status> {
+    pub(super) async fn cancel(&self, access: PartialAccess<'_>, status: Status) -> Result<Status> {
         let Status { id, metadata, .. } = &status;
         let Ok(backend) = access.backend(&metadata.broker) else {
             return access.journal().change(*id, Change::Cancelled).await;

@@ -8,7 +8,10 @@ use std::{collections::BTreeMap, sync::Arc};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use super::{Backend, Candidate, Gateway, Quotas, group_turns::GroupTurns, pending_groups::PendingGroups};
+use super::{
+    Backend, Candidate, Gateway, Quotas, bulk::Snapshots, group_turns::GroupTurns, pending_groups::PendingGroups,
+    searches::JournalSearches,
+};
 use crate::{
     access::{BrowserHeaders, Digest, Target, Token},
     broker::LinkState,
@@ -63,8 +66,12 @@ impl<'a> PartialAccess<'a> {
         self.0.backends.values().map(Arc::as_ref)
     }
 
-    pub fn searches(self) -> &'a tokio::sync::Semaphore {
+    pub fn searches(self) -> &'a JournalSearches {
         &self.0.searches
+    }
+
+    pub fn snapshots(self) -> &'a Snapshots {
+        &self.0.snapshots
     }
 
     /// This replica's name, if it is one of several.

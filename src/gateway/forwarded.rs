@@ -33,14 +33,13 @@ impl RequestContext {
             Call::List { search, max, max_bytes, cursor } => {
                 encode(&self.messages(search, Paging { max, max_bytes, cursor: &cursor }).await.map(PageFrame::from))
             }
-            Call::RetryAll { search, extent } => encode(&self.retry_messages(search, extent).await),
+            Call::Bulk(part) => encode(&self.run_bulk_part(part).await),
             Call::Leased { broker, queue } => encode(&self.leased_here(&broker, queue.as_deref()).await),
             Call::Emptied { broker, queue, deleted, at } => encode(&self.emptied(&broker, &queue, deleted, at).await),
             Call::CatalogChanged { broker, changes } => encode(&self.apply_catalog_changes(&broker, &changes).await),
             Call::PendingGroups { reports } => encode(&self.exchange_pending_groups(reports)),
             Call::Pull { broker, queue, pull } => encode(&self.pull_forwarded(&broker, &queue, pull).await),
             Call::Window { broker, queue } => encode(&self.window_here(&broker, &queue).await),
-            Call::CancelAll { search, extent } => encode(&self.cancel_messages(search, extent).await),
             Call::Scheduled { broker, queue } => encode(&self.scheduled_here(&broker, queue.as_deref()).await),
             Call::Lease { broker, origin, id } => encode(&self.lease_state(&broker, origin, id).await),
             Call::Search(query) => encode(&self.find_here(&query).await),

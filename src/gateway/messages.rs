@@ -2,15 +2,11 @@
 
 use std::{borrow::Cow, time::Duration};
 
-use futures_util::{
-    StreamExt,
-    future::{join_all, try_join_all},
-    stream::FuturesUnordered,
-};
+use futures_util::{StreamExt, future::try_join_all, stream::FuturesUnordered};
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, sleep};
 
-use super::{BulkLimit, Paging, RequestContext, Search, context::PartialAccess, relay::Call};
+use super::{Paging, RequestContext, Search, context::PartialAccess, relay::Call};
 use crate::{
     access::{Keys, Target},
     config::Right,
@@ -227,7 +223,8 @@ impl RequestContext {
         let (mut items, mut bytes) = (Vec::new(), 0);
         while let Some(first) = next.filter(|_| Instant::now() < give_up) {
             let is_in_state = move |status: &Status| state.is_none_or(|state| status.state() == state);
-            let page = access.journal().search(state.map_or(Scope::Messages, Scope::In), first, is_in_state).await?;
+            let scope = state.map_or(Scope::Messages, Scope::In);
+            let page = access.searches().page(self.tenant(), scope, first, is_in_state).await?;
             next = page.next;
             let visible =
                 |it: &FoundMessage| self.may_access(Right::Inspect, &it.status.metadata) && matcher.matches(it);
@@ -252,58 +249,6 @@ impl RequestContext {
             audit.finish(access.journal().change(id, Change::Retried).await)
         };
         self.or_from_peers::<StatusFrame, _>(here.await, Call::Retry { broker: broker.into(), id: id.into() }).await
-    }
-
-    /// Retries the matching messages, by default those that are parked or overdue. Returns how many.
-    pub async fn retry_messages(&self, search: Search, extent: BulkLimit) -> Result<usize> {
-        let access = self.authorize_any(&[Right::Manage])?;
-        let (mut count, mut failure) = (self.retry_all_here(access, search.clone(), &extent).await?, None);
-        for peer in self.others().await {
-            let max = extent.max.map(|max| max.saturating_sub(count as u32));
-            if max == Some(0) {
-                break;
-            }
-            let call = Call::RetryAll { search: search.clone(), extent: BulkLimit { max, ..extent } };
-            match self.call_idempotent::<usize>(&peer, &call).await {
-                Ok(more) => count += more,
-                Err(error) => failure = Some(error),
-            }
-        }
-        failure.map_or(Ok(count), |error| {
-            Err(extent.stopped(count, error).at(format_args!("{count} were retried, but not all")))
-        })
-    }
-
-    async fn retry_all_here(&self, access: PartialAccess<'_>, search: Search, extent: &BulkLimit) -> Result<usize> {
-        let state = search.state.as_deref().map(unfinished_state).transpose()?;
-        if state == Some(State::Scheduled) {
-            return Err(Error::invalid(
-                "state: a scheduled message cannot be sent early; cancel it and publish it again",
-            ));
-        }
-        let which = search.describe();
-        let (max, matcher, mut count) = (extent.limit(search.is_filtered())?, self.matcher(search)?, 0);
-        let mut audit =
-            self.audit("retry", matcher.broker.as_deref().unwrap_or("*"), format_args!("messages: {which}"));
-        for state in state.map_or(vec![State::Parked, State::Overdue], |state| vec![state]) {
-            let mut next = Some(MessageId::MIN);
-            while let Some(first) = next.filter(|_| count < max) {
-                let page = access.journal().list(state, first).await?;
-                let sendable = |it: &&FoundMessage| {
-                    let metadata = &it.status.metadata;
-                    self.may_access(Right::Manage, metadata)
-                        && access.backend(&metadata.broker).is_ok()
-                        && matcher.matches(it)
-                };
-                let chosen = page.items.iter().filter(sendable).take(max - count);
-                let retries: Vec<_> =
-                    chosen.map(|found| access.journal().change(found.status.id, Change::Retried)).collect();
-                count += join_all(retries).await.iter().flatten().count();
-                audit.count = Some(count);
-                next = page.next;
-            }
-        }
-        audit.finish_with_count(Ok(count))
     }
 
     pub(super) fn matcher(&self, Search { broker, queue, exchange, selection, .. }: Search) -> Result<Matcher> {

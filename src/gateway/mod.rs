@@ -1,6 +1,7 @@
 //! The operations that the API offers. The HTTP and gRPC layers only translate to and from these.
 
 mod audit;
+mod bulk;
 mod caller;
 mod cancel;
 mod consume;
@@ -22,6 +23,7 @@ mod pending_groups;
 mod publish;
 mod queues;
 mod relay;
+mod searches;
 mod selection;
 mod status;
 mod topology;
@@ -42,8 +44,8 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
+pub use bulk::{BulkAction, BulkOutcome, BulkRequest};
 pub use caller::CallerAccess;
-pub use cancel::Cancelled;
 pub use consume::{PullRequest, Pulled};
 pub use context::{RequestContext, RequestInfo};
 pub use dead::{DeadPaging, DeadSelection};
@@ -113,8 +115,8 @@ pub struct Gateway {
     pending_groups: Option<pending_groups::PendingGroups>,
     pub gate: Gate,
     stopping: CancellationToken,
-    /// A search of the journal shares its thread with the publishes, so only a few run at once.
-    searches: tokio::sync::Semaphore,
+    searches: searches::JournalSearches,
+    snapshots: bulk::Snapshots,
 }
 
 /// One broker, with everything that publishes to it and consumes from it.
@@ -238,13 +240,14 @@ impl Gateway {
             access: watch::Sender::new(access),
             alerts: Mutex::default(),
             started_at: Timestamp::now(),
+            snapshots: bulk::Snapshots::default(),
+            searches: searches::JournalSearches::new(journal.clone()),
             limits,
             journal,
             budget,
             cluster,
             gate,
             stopping,
-            searches: tokio::sync::Semaphore::new(find::MAX_JOURNAL_SEARCHES),
         }
     }
 

@@ -61,7 +61,7 @@ pub struct Paging<'a> {
 }
 
 /// How many of the matching messages a bulk operation acts on.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Copy)]
 pub struct BulkLimit {
     pub all: bool,
     pub max: Option<u32>,

@@ -237,3 +237,24 @@ async fn a_bulk_retry_selects_alike_over_http_and_grpc() {
         }
     }
 }
+
+#[tokio::test]
+async fn lists_and_bulk_changes_take_turns_to_read_the_journal() {
+    for (method, path, body) in [
+        ("GET", "/v1/messages?correlation_id=absent", ""),
+        ("POST", "/v1/messages/cancel", r#"{"correlation_id": "absent"}"#),
+    ] {
+        let (_proxy, gateway, queue) = offline_gateway(|setup| setup).await;
+        let messages = vec![json!({"queue": queue, "body": ""}); 1000];
+        let batch = json!({"messages": messages}).to_string();
+        gateway.post("/v1/publish", &[("Prefer", "respond-async")], batch).await.expect(202);
+        eventually("one has had to wait", async || {
+            let searches = (0..8).map(|_| gateway.attempt(method, path, &[], body.into()));
+            for answer in futures_util::future::join_all(searches).await {
+                answer.unwrap().expect(200);
+            }
+            gateway.log().contains("a search of the journal waits for its turn")
+        })
+        .await;
+    }
+}

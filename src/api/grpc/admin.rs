@@ -3,7 +3,7 @@ use tonic::{Request, Status};
 use super::{
     MAX_RESPONSE_BYTES, Reply, Service,
     dead::{findings_message, page_message, removed},
-    messages::{dead_selection, message_status, search},
+    messages::{changed, dead_selection, message_status, search},
     nonzero,
     topology::{self, binding, binding_message, definition_message, exchange_message, given, queue_message},
     unpack,
@@ -12,7 +12,8 @@ use crate::{
     config::Exchange,
     error::Result,
     gateway::{
-        self, BulkLimit, Cancelled, DeadPaging, FindRequest, Listing, Paging, QueueFilter, Search, exchange_name,
+        self, BulkAction, BulkLimit, BulkRequest, DeadPaging, FindRequest, Listing, Paging, QueueFilter, Search,
+        exchange_name,
     },
     journal::FoundMessage,
     proto::{
@@ -188,17 +189,18 @@ impl v1::admin_service_server::AdminService for Service {
     }
 
     async fn retry_messages(&self, request: Request<RetryMessagesRequest>) -> Reply<RetryMessagesResponse> {
-        let (context, RetryMessagesRequest { state, broker, filter, all, max }) = unpack(request);
+        let (context, RetryMessagesRequest { state, broker, filter, all, max, dry_run, snapshot }) = unpack(request);
         let (search, extent) = selected(broker, state, filter, all, max)?;
-        let count = context.retry_messages(search, extent).await?;
-        Ok(RetryMessagesResponse { count: count as u64 }.into())
+        let request = BulkRequest { action: BulkAction::Retry, search, extent, dry_run, snapshot };
+        let CancelMessagesResponse { count, snapshot, .. } = changed(context.change_messages(request).await?)?;
+        Ok(RetryMessagesResponse { count, snapshot }.into())
     }
 
     async fn cancel_messages(&self, request: Request<CancelMessagesRequest>) -> Reply<CancelMessagesResponse> {
-        let (context, CancelMessagesRequest { state, broker, filter, all, max }) = unpack(request);
+        let (context, CancelMessagesRequest { state, broker, filter, all, max, dry_run, snapshot }) = unpack(request);
         let (search, extent) = selected(broker, state, filter, all, max)?;
-        let Cancelled { count, too_late } = context.cancel_messages(search, extent).await?;
-        Ok(CancelMessagesResponse { count: count as u64, too_late: too_late as u64 }.into())
+        let request = BulkRequest { action: BulkAction::Cancel, search, extent, dry_run, snapshot };
+        Ok(changed(context.change_messages(request).await?)?.into())
     }
 
     async fn cancel_message(&self, request: Request<CancelMessageRequest>) -> Reply<CancelMessageResponse> {

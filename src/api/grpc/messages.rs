@@ -1,8 +1,9 @@
 //! The journal's messages, and filters, to and from their protobuf forms.
 
+use super::status::with_metadata;
 use crate::{
     error::Result,
-    gateway::{DeadSelection, RequestContext, Search, Selection},
+    gateway::{BulkOutcome, DeadSelection, RequestContext, Search, Selection},
     journal::{FoundMessage, Status, Time},
     message::ShortText,
     proto::{self, v1},
@@ -46,6 +47,15 @@ pub fn search(broker: String, state: String, filter: Option<v1::MessageFilter>) 
         queue: filter.queue,
         exchange: filter.exchange,
     })
+}
+
+/// What a bulk retry or cancel did. Its error has the count so far.
+pub fn changed(outcome: BulkOutcome) -> Result<v1::CancelMessagesResponse, tonic::Status> {
+    if let Some(error) = &outcome.error {
+        return Err(with_metadata(error, [("count".into(), outcome.count.to_string())]));
+    }
+    let snapshot = outcome.snapshot.map(|id| id.to_string()).unwrap_or_default();
+    Ok(v1::CancelMessagesResponse { count: outcome.count as u64, too_late: outcome.too_late as u64, snapshot })
 }
 
 impl From<Status> for v1::MessageStatus {

@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     error::{Code, Result},
-    gateway::{BulkLimit, Cancelled, Paging, RequestContext, Search},
+    gateway::{BulkAction, BulkOutcome, BulkRequest, Paging, RequestContext, Search},
     journal::{FoundMessage, Status, Time},
     message::MessageId,
 };
@@ -62,8 +62,38 @@ filtered!(
         queue: Option<String>,
         /// Only those published to this exchange.
         exchange: Option<String>,
+        /// True to change nothing, and get the `count` of the matches and a `snapshot` of them.
+        dry_run: Option<bool>,
+        /// Only those that the dry run with this `snapshot` counted. It lasts an hour, or until a replica starts.
+        snapshot: Option<String>,
     }
 );
+
+type BulkInput = Params<EveryBrokerQuery, SelectionBody>;
+
+/// The result of retrying many messages.
+#[skip_serializing_none]
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "RetriedCount")]
+struct Retried {
+    /// How many were retried, or in a dry run how many match.
+    count: usize,
+    /// After a dry run: pass it with the same selection, to retry only those that were counted.
+    snapshot: Option<MessageId>,
+}
+
+/// The result of cancelling many messages.
+#[skip_serializing_none]
+#[derive(Serialize, JsonSchema)]
+#[schemars(rename = "CancelledCount")]
+struct Cancelled {
+    /// How many were cancelled, or in a dry run how many match.
+    count: usize,
+    /// How many more matched, but are due too soon or are on their way to the broker.
+    too_late: usize,
+    /// After a dry run: pass it with the same selection, to cancel only those that were counted.
+    snapshot: Option<MessageId>,
+}
 
 #[derive(Default, serde::Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -212,7 +242,7 @@ pub fn operations() -> Vec<Operation> {
             .summary("Cancel many messages", "Without a `state`, it takes the delayed messages that are not due.")
             .success(200, "How many were cancelled, and for how many it was too late.")
             .errors(cancel_errors)
-            .errors(&[Code::PeerUnavailable]),
+            .errors(&[Code::SnapshotOutdated, Code::PeerUnavailable]),
         Operation::new("POST /v1/messages/{id}/retry", "retryMessage", retry)
             .summary(
                 "Send a message now",
@@ -224,7 +254,7 @@ pub fn operations() -> Vec<Operation> {
         Operation::new("POST /v1/messages/retry", "retryMessages", retry_all)
             .summary("Send many messages now", "Each gets a new allowance of attempts.")
             .success(200, "How many were retried.")
-            .errors(&[Code::PeerUnavailable]),
+            .errors(&[Code::SnapshotOutdated, Code::PeerUnavailable]),
     ]
 }
 
@@ -253,25 +283,31 @@ async fn retry(context: RequestContext, mut input: Params<EveryBrokerQuery>) -> 
     Ok(Reply::ok(&StatusView::new(&context, &status)))
 }
 
-fn selected(input: &Params<EveryBrokerQuery, SelectionBody>) -> Result<(Search, BulkLimit)> {
-    let (EveryBrokerQuery { broker }, body) = (input.query()?, input.json()?);
-    let (selection, SelectionBody { state, all, max, queue, exchange, .. }) = (body.selection(body.ids.clone()), body);
+async fn retry_all(context: RequestContext, input: BulkInput) -> Result<Reply<Retried, Count>> {
+    let outcome = context.change_messages(bulk_request(BulkAction::Retry, &input)?).await?;
+    Ok(bulk_reply(&outcome, &Retried { count: outcome.count, snapshot: outcome.snapshot }))
+}
+
+async fn cancel_all(context: RequestContext, input: BulkInput) -> Result<Reply<Cancelled, Count>> {
+    let outcome = context.change_messages(bulk_request(BulkAction::Cancel, &input)?).await?;
+    let BulkOutcome { count, too_late, snapshot, .. } = outcome;
+    Ok(bulk_reply(&outcome, &Cancelled { count, too_late, snapshot }))
+}
+
+fn bulk_request(action: BulkAction, input: &BulkInput) -> Result<BulkRequest> {
+    let EveryBrokerQuery { broker } = input.query()?;
+    let body = input.json()?;
+    let selection = body.selection(body.ids.clone());
+    let SelectionBody { state, all, max, queue, exchange, dry_run, snapshot, .. } = body;
     let search = Search { local: false, broker, state, queue, exchange, selection };
-    let extent = search.extent(all, max);
-    Ok((search, extent))
+    Ok(BulkRequest { action, extent: search.extent(all, max), search, dry_run: dry_run.unwrap_or_default(), snapshot })
 }
 
-async fn retry_all(context: RequestContext, input: Params<EveryBrokerQuery, SelectionBody>) -> Result<Reply<Count>> {
-    let (search, extent) = selected(&input)?;
-    Ok(Reply::ok(&Count { count: context.retry_messages(search, extent).await? }))
-}
-
-async fn cancel_all(
-    context: RequestContext,
-    input: Params<EveryBrokerQuery, SelectionBody>,
-) -> Result<Reply<Cancelled>> {
-    let (search, extent) = selected(&input)?;
-    Ok(Reply::ok(&context.cancel_messages(search, extent).await?))
+fn bulk_reply<T: Serialize>(outcome: &BulkOutcome, answer: &T) -> Reply<T, Count> {
+    match &outcome.error {
+        Some(error) => Reply::problem(error, error.retryable, Count { count: outcome.count }),
+        None => Reply::ok(answer),
+    }
 }
 
 async fn cancel(context: RequestContext, mut input: Params<EveryBrokerQuery>) -> Result<Reply<StatusView<'static>>> {

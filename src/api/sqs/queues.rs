@@ -15,7 +15,7 @@ use crate::{
     broker::if_present,
     catalog::QueueChange,
     config::{MAX_TAGS, Queue, Tags},
-    gateway::{BulkLimit, QueueSettings, Search},
+    gateway::{BulkAction, BulkLimit, BulkRequest, QueueSettings, Search},
     message::QueueName,
 };
 
@@ -162,7 +162,9 @@ impl Call<'_> {
         if self.context.queue(self.broker(), &name).await?.scheduled > 0 {
             let search =
                 Search { broker: self.broker().into(), queue: Some(String::from(&*name)), ..Search::default() };
-            self.context.cancel_messages(search, BulkLimit { all: false, max: None }).await?;
+            let extent = BulkLimit { all: false, max: None };
+            let request = BulkRequest { action: BulkAction::Cancel, search, extent, dry_run: false, snapshot: None };
+            self.context.change_messages(request).await?.error.map_or(Ok(()), Err)?;
         }
         done()
     }

@@ -21,7 +21,6 @@ use crate::{
     message::{QueueName, duration::show},
 };
 
-pub const MAX_JOURNAL_SEARCHES: usize = 2;
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_TIMEOUT: Duration = Duration::from_secs(300);
 

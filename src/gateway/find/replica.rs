@@ -72,7 +72,6 @@ impl Query {
 impl RequestContext {
     pub(in crate::gateway) async fn find_here(&self, query: &Query) -> Result<ReplicaFindings> {
         let (access, deadline) = (self.require_any(&[Right::Inspect, Right::Publish])?, Instant::now() + query.timeout);
-        let _turn = timeout_at(deadline, access.searches().acquire()).await;
         let replica = access.node();
         let subject = replica.as_ref().map(|node| format!("replica {node:?}")).unwrap_or_default();
         // A lease moves from the engine to the journal, and a message through these scopes, so none slips past.
@@ -121,7 +120,8 @@ impl RequestContext {
         let (mut next, mut matches) = (Some(MessageId::MIN), BTreeMap::new());
         while let Some(first) = next.filter(|_| Instant::now() < deadline) {
             let (wanted, as_id) = (query.clone(), query.as_id());
-            let page = access.journal().search(scope, first, move |status| wanted.matches(as_id, status)).await?;
+            let page = access.searches().page(self.tenant(), scope, first, move |status| wanted.matches(as_id, status));
+            let Some(page) = timeout_at(deadline, page).await.ok().transpose()? else { break };
             let visible = page.items.into_iter().filter(|it| self.may_access(Right::Inspect, &it.status.metadata));
             // Without their headers, any number of them fits in an answer.
             matches.extend(visible.map(|it| (it.status.id, FoundMessage { message: None, ..it })));

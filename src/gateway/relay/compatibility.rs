@@ -45,8 +45,10 @@ fn rewrite<T: Serialize + DeserializeOwned>(bytes: &[u8]) -> Option<Vec<u8>> {
     wire::decode::<T>(bytes).map(|frame| wire::encode(&frame))
 }
 
+/// Without `RetryAll`, a call that no longer exists. Its answer could not say how far a replica got before it failed.
 fn recording() -> impl Iterator<Item = Recorded> {
-    RECORDING.lines().map(|line| serde_json::from_str(line).unwrap())
+    let all = RECORDING.lines().map(|line| serde_json::from_str::<Recorded>(line).unwrap());
+    all.filter(|recorded| recorded.call.is_empty() || tree(&recorded.call)["RetryAll"].is_nil())
 }
 
 fn recorded(name: &str) -> Recorded {
@@ -61,7 +63,7 @@ fn answer_to(call: &Call) -> Rewrite {
         Call::Find { .. } => rewrite::<Result<FoundFrame>>,
         Call::Retry { .. } | Call::Cancel { .. } => rewrite::<Result<StatusFrame>>,
         Call::List { .. } => rewrite::<Result<PageFrame>>,
-        Call::RetryAll { .. } | Call::Emptied { .. } => rewrite::<Result<usize>>,
+        Call::Emptied { .. } => rewrite::<Result<usize>>,
         Call::Leased { .. } => rewrite::<Result<BTreeMap<String, usize>>>,
         _ => panic!("the first release has no such call"),
     }

@@ -11,7 +11,9 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use tokio::time::Instant;
 
-use super::{BulkLimit, Candidate, RequestContext, Search, find::Query, ownership::PullFrame, pending_groups::Reports};
+use super::{
+    Candidate, RequestContext, Search, bulk::BulkPart, find::Query, ownership::PullFrame, pending_groups::Reports,
+};
 use crate::{
     consume::Settlement,
     error::{Code, Error, Result},
@@ -58,10 +60,7 @@ pub(super) enum Call {
         max_bytes: usize,
         cursor: String,
     },
-    RetryAll {
-        search: Search,
-        extent: BulkLimit,
-    },
+    Bulk(BulkPart),
     Leased {
         broker: String,
         queue: Option<String>,
@@ -107,10 +106,6 @@ pub(super) enum Call {
         source: QueueName,
         cancel: Option<MessageId>,
     },
-    CancelAll {
-        search: Search,
-        extent: BulkLimit,
-    },
     Scheduled {
         broker: String,
         queue: Option<String>,
@@ -145,7 +140,7 @@ impl Call {
             Self::Find { .. } | Self::Retry { .. } | Self::Cancel { .. } | Self::List { .. } => 10,
             Self::HoldsScoped { .. } | Self::Moves { .. } | Self::Scanned { .. } => 2,
             Self::Settle { .. } | Self::Pull { .. } => 30,
-            Self::RetryAll { .. } | Self::CancelAll { .. } => 600,
+            Self::Bulk(_) => 600,
         })
     }
 }

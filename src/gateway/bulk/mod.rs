@@ -1,0 +1,156 @@
+//! Retrying or cancelling all the messages that match, on one replica after another.
+
+mod replica;
+mod snapshots;
+
+use futures_util::future::try_join_all;
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+pub(super) use self::snapshots::Snapshots;
+use super::{BulkLimit, RequestContext, Search, relay::Call};
+use crate::{
+    config::Right,
+    error::{Code, Error, Result, quoted},
+    message::MessageId,
+    peer::{CallError, Peer},
+};
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum BulkAction {
+    /// By default it takes the messages that are parked or overdue.
+    Retry,
+    /// By default it takes the delayed messages that are not due.
+    Cancel,
+}
+
+/// A request as either protocol received it.
+pub struct BulkRequest {
+    pub action: BulkAction,
+    pub search: Search,
+    pub extent: BulkLimit,
+    /// Count the messages, and change none.
+    pub dry_run: bool,
+    /// Change only those that this dry run counted.
+    pub snapshot: Option<String>,
+}
+
+/// What one replica is to do.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct BulkPart {
+    action: BulkAction,
+    search: Search,
+    max: Option<u32>,
+    step: Step,
+}
+
+/// Each id is that of a snapshot.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+enum Step {
+    Count(MessageId),
+    /// Only find out whether the replica still has the snapshot.
+    Check(MessageId),
+    Change(Option<MessageId>),
+}
+
+/// What was done, and what stopped it early. Replicas send this to each other.
+#[derive(Default, Serialize, Deserialize)]
+pub struct BulkOutcome {
+    pub count: usize,
+    /// How many more matched, but had moved on or were about to.
+    pub too_late: usize,
+    /// Of a dry run.
+    pub snapshot: Option<MessageId>,
+    pub error: Option<Error>,
+    /// More than `count` may have been changed.
+    is_in_doubt: bool,
+}
+
+impl BulkAction {
+    fn rights(self) -> &'static [Right] {
+        match self {
+            Self::Retry => &[Right::Manage],
+            Self::Cancel => &[Right::Manage, Right::Publish],
+        }
+    }
+}
+
+impl BulkOutcome {
+    fn failed(error: Error) -> Self {
+        Self { error: Some(error), ..Self::default() }
+    }
+
+    fn add(&mut self, more: Self) {
+        self.count += more.count;
+        self.too_late += more.too_late;
+        self.is_in_doubt |= more.is_in_doubt;
+        self.error = more.error.or(self.error.take());
+    }
+}
+
+impl RequestContext {
+    /// An `Err` means that nothing was changed.
+    pub async fn change_messages(&self, request: BulkRequest) -> Result<BulkOutcome> {
+        let BulkRequest { action, search, extent, dry_run, snapshot } = request;
+        self.authorize_any(action.rights())?;
+        let parse = |text: &str| {
+            let unknown = |_| Error::invalid(format!("snapshot: {} does not come from a dry run", quoted(text)));
+            text.parse::<MessageId>().map_err(unknown)
+        };
+        let step = match (dry_run, snapshot.as_deref().map(parse).transpose()?) {
+            (true, Some(_)) => return Err(Error::invalid("give dry_run or snapshot, and not both")),
+            (true, None) => Step::Count(MessageId::new(Timestamp::now())),
+            (false, snapshot) => Step::Change(snapshot),
+        };
+        extent.limit(search.is_filtered())?;
+        let part = BulkPart { action, search, max: extent.max, step };
+        if let Step::Change(Some(snapshot)) = step {
+            self.check_everywhere(BulkPart { step: Step::Check(snapshot), ..part.clone() }).await?;
+        }
+        let mut total = self.run_everywhere(part).await?;
+        if let Step::Count(snapshot) = step {
+            return total.error.take().map_or(Ok(BulkOutcome { snapshot: Some(snapshot), ..total }), Err);
+        }
+        let done = if action == BulkAction::Retry { "retried" } else { "cancelled" };
+        let may_be_done = total.count + usize::from(total.is_in_doubt);
+        let progress = format!("at least {} were {done}, but not all", total.count);
+        total.error = total.error.map(|error| extent.stopped(may_be_done, error).at(progress));
+        Ok(total)
+    }
+
+    async fn check_everywhere(&self, part: BulkPart) -> Result<()> {
+        self.run_bulk_part(part.clone()).await?;
+        let call = Call::Bulk(part);
+        let others = self.others().await;
+        try_join_all(others.iter().map(|peer| self.call_idempotent::<BulkOutcome>(peer, &call))).await.map(drop)
+    }
+
+    async fn run_everywhere(&self, part: BulkPart) -> Result<BulkOutcome> {
+        let mut total = self.run_bulk_part(part.clone()).await?;
+        for peer in self.others().await {
+            let max = part.max.map(|max| max.saturating_sub(total.count as u32));
+            // What a replica did without saying so may have used up the rest of `max`.
+            let max = max.map(|max| if total.is_in_doubt { 0 } else { max });
+            // Every replica must have a snapshot, if only an empty one.
+            if max == Some(0) && !matches!(part.step, Step::Count(_)) {
+                break;
+            }
+            total.add(self.run_on(&peer, BulkPart { max, ..part.clone() }).await);
+        }
+        Ok(total)
+    }
+
+    async fn run_on(&self, peer: &Peer, part: BulkPart) -> BulkOutcome {
+        let mut outcome = match self.call::<BulkOutcome>(peer, &Call::Bulk(part)).await {
+            Ok(answer) => answer.unwrap_or_else(BulkOutcome::failed),
+            Err(error) => BulkOutcome {
+                is_in_doubt: matches!(error, CallError::OutcomeUnknown(_)),
+                ..BulkOutcome::failed(peer.unavailable(&error))
+            },
+        };
+        if let Some(error) = outcome.error.as_mut().filter(|error| error.code == Code::ShuttingDown) {
+            *error = peer.unavailable(&CallError::Unreachable("it is shutting down".into()));
+        }
+        outcome
+    }
+}

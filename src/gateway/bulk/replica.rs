@@ -1,0 +1,174 @@
+//! The part of a bulk retry or cancel that each replica does in its own journal.
+
+use std::sync::Arc;
+
+use futures_util::future::join_all;
+use jiff::Timestamp;
+
+use super::{BulkAction, BulkOutcome, BulkPart, Step, snapshots::MAX_COUNTED};
+use crate::{
+    config::Right,
+    error::{Code, Error, Result},
+    gateway::{
+        RequestContext,
+        context::PartialAccess,
+        messages::{Matcher, unfinished_state},
+    },
+    journal::{Change, FoundMessage, Scope, State, Status},
+    message::MessageId,
+};
+
+const CONCURRENT_CANCELS: usize = 16;
+
+/// Reads the messages that a request is about, a page at a time.
+struct Matches<'a> {
+    context: &'a RequestContext,
+    access: PartialAccess<'a>,
+    action: BulkAction,
+    matcher: Matcher,
+    due_after: Option<Timestamp>,
+    /// Sorted.
+    counted: Option<Arc<[MessageId]>>,
+    /// The states that are left to read, and where the first of them goes on.
+    states: Vec<State>,
+    first: MessageId,
+}
+
+impl Matches<'_> {
+    async fn next(&mut self) -> Result<Option<Vec<Status>>> {
+        let Some(state) = self.states.first() else { return Ok(None) };
+        let page = self.access.searches().page(self.context.tenant(), Scope::In(*state), self.first, |_| true).await?;
+        self.first = page.next.unwrap_or(MessageId::MIN);
+        if page.next.is_none() {
+            self.states.remove(0);
+        }
+        Ok(Some(page.items.into_iter().filter(|found| self.admits(found)).map(|found| found.status).collect()))
+    }
+
+    fn admits(&self, found: &FoundMessage) -> bool {
+        let Status { id, metadata, .. } = &found.status;
+        let is_allowed = match self.action {
+            BulkAction::Retry => {
+                self.context.may_access(Right::Manage, metadata) && self.access.backend(&metadata.broker).is_ok()
+            }
+            BulkAction::Cancel => self.context.may_cancel(metadata),
+        };
+        is_allowed
+            && self.due_after.is_none_or(|now| metadata.deliver_at.is_some_and(|due| due.get() > now))
+            && self.counted.as_ref().is_none_or(|counted| counted.binary_search(id).is_ok())
+            && self.matcher.matches(found)
+    }
+
+    /// The ids of up to `max`, sorted.
+    async fn ids(mut self, max: usize) -> Result<Vec<MessageId>> {
+        let mut ids = Vec::new();
+        while ids.len() < max
+            && let Some(page) = self.next().await?
+        {
+            ids.extend(page.iter().map(|status| status.id).take(max - ids.len()));
+            if ids.len() > MAX_COUNTED {
+                return Err(Error::invalid(format!("dry_run: more than {MAX_COUNTED} match; give a max or a filter")));
+            }
+        }
+        ids.sort_unstable();
+        ids.dedup();
+        Ok(ids)
+    }
+
+    async fn change(mut self, max: usize, done: &mut BulkOutcome) -> Result<()> {
+        // Retries only write to the journal, where those of one page share a flush.
+        let at_once = if self.action == BulkAction::Cancel { CONCURRENT_CANCELS } else { usize::MAX };
+        while done.count < max
+            && let Some(mut page) = self.next().await?
+        {
+            while done.count < max && !page.is_empty() {
+                if self.context.is_stopping() {
+                    return Err(Error::shutting_down());
+                }
+                let some = page.drain(..page.len().min(at_once).min(max - done.count));
+                let mut failure = None;
+                for result in join_all(some.map(|status| self.change_one(status))).await {
+                    match result {
+                        Ok(_) => done.count += 1,
+                        Err(Error {
+                            code: Code::MessageInFlight | Code::MessageDecided | Code::MessageNotFound,
+                            ..
+                        }) => {
+                            done.too_late += 1;
+                        }
+                        Err(error) => {
+                            done.is_in_doubt |= error.code == Code::OutcomeUnknown;
+                            failure = Some(error);
+                        }
+                    }
+                }
+                failure.map_or(Ok(()), Err)?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn change_one(&self, status: Status) -> Result<Status> {
+        match self.action {
+            BulkAction::Retry => self.access.journal().change(status.id, Change::Retried).await,
+            BulkAction::Cancel => self.context.cancel(self.access, status).await,
+        }
+    }
+}
+
+fn states_to_read(action: BulkAction, state: Option<State>) -> Result<Vec<State>> {
+    match (action, state) {
+        (BulkAction::Retry, Some(State::Scheduled)) => {
+            Err(Error::invalid("state: a scheduled message cannot be sent early; cancel it and publish it again"))
+        }
+        (_, Some(state)) => Ok(vec![state]),
+        (BulkAction::Retry, None) => Ok(vec![State::Parked, State::Overdue]),
+        // A delayed message is pending until the broker has it, and may pass from one state to the next meanwhile.
+        (BulkAction::Cancel, None) => Ok(vec![State::Pending, State::Parked, State::Scheduled]),
+    }
+}
+
+fn forgotten() -> Error {
+    Code::SnapshotOutdated.with(
+        "the gateway no longer knows which messages the dry run counted, because that was an hour or many counts ago, or \
+         a replica has started since. Nothing was changed; count them again",
+    )
+}
+
+impl RequestContext {
+    /// An `Err` means that nothing was changed.
+    pub(in crate::gateway) async fn run_bulk_part(&self, part: BulkPart) -> Result<BulkOutcome> {
+        let BulkPart { action, search, max, step } = part;
+        let access = self.require_any(action.rights())?;
+        let state = search.state.as_deref().map(unfinished_state).transpose()?;
+        let states = states_to_read(action, state)?;
+        let max = max.map_or(usize::MAX, |max| max as usize);
+        let subject = format!("messages: {}", search.describe());
+        let matcher = self.matcher(search)?;
+        let counted = match step {
+            Step::Check(id) | Step::Change(Some(id)) => Some(access.snapshots().get(id).ok_or_else(forgotten)?),
+            Step::Count(_) | Step::Change(None) => None,
+        };
+        let due_after = (action == BulkAction::Cancel && state.is_none()).then(Timestamp::now);
+        let matches =
+            Matches { context: self, access, action, matcher, due_after, counted, states, first: MessageId::MIN };
+        let mut done = BulkOutcome::default();
+        match step {
+            Step::Check(_) => {}
+            Step::Count(id) => {
+                let _turn = access.snapshots().turn(self.tenant()).await;
+                let ids = matches.ids(max).await?;
+                done.count = ids.len();
+                access.snapshots().insert(id, self.tenant(), ids.into());
+            }
+            Step::Change(_) => {
+                let verb = if action == BulkAction::Retry { "retry" } else { "cancel" };
+                let mut audit = self.audit(verb, matches.matcher.broker.as_deref().unwrap_or("*"), subject);
+                let changed = matches.change(max, &mut done).await;
+                audit.count = Some(done.count);
+                done.error = audit.finish(changed).err();
+            }
+        }
+        Ok(done)
+    }
+}
