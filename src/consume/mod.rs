@@ -28,8 +28,8 @@ use tokio::sync::{mpsc, oneshot};
 pub use ages::{Age, Ages};
 pub use budget::Budget;
 pub use dead::{
-    DeadFilter, DeadLetter, DeadLetters, Disposal, KeyedSemaphore, Pace, Page, PageRequest, Position, Removal, Scanner,
-    Words,
+    DeadFilter, DeadLetter, DeadLetters, Disposal, KeyedSemaphore, Listed, Pace, Page, PageRequest, Position, Removal,
+    Scanner, Snapshot, Words,
 };
 pub use engine::lease_ended_error;
 pub use persisted::Persisted;

@@ -2,17 +2,22 @@
 
 use std::collections::BTreeMap;
 
-use super::{Backend, BulkLimit, Paging, RequestContext, Selection, queues::inspectable_queue, relay::Call};
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Backend, BulkLimit, Paging, RequestContext, Selection, dead_snapshot::DeadSnapshot, queues::inspectable_queue,
+    relay::Call,
+};
 use crate::{
     access::Target,
     config::Right,
-    consume::{DeadFilter, Disposal, Pace, Page, PageRequest, Position, Removal, Words},
+    consume::{DeadFilter, Disposal, Listed, Pace, Page, PageRequest, Position, Removal, Words},
     error::{Error, Result, quoted},
     message::QueueName,
 };
 
 /// A filter for dead letters, as either protocol received it.
-#[derive(Default, PartialEq)]
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct DeadSelection {
     pub common: Selection,
     pub cause: Option<String>,
@@ -30,6 +35,7 @@ pub struct DeadPaging<'a> {
 }
 
 impl RequestContext {
+    /// Returns one page, and the snapshot of all pages.
     pub async fn dead_letters(
         &self,
         broker: &str,
@@ -37,9 +43,9 @@ impl RequestContext {
         which: DeadSelection,
         paging: Paging<'_>,
         DeadPaging { order, before }: DeadPaging<'_>,
-    ) -> Result<Page> {
+    ) -> Result<(Page, String)> {
         let queue = inspectable_queue(queue)?;
-        let dead_letters = &self.authorize(Right::Inspect, broker, Target::Queue(&queue))?.dead_letters;
+        let Backend { broker, dead_letters, .. } = self.authorize(Right::Inspect, broker, Target::Queue(&queue))?;
         let is_newest_first = match order.trim().to_lowercase().as_str() {
             "" | "oldest" => false,
             "newest" => true,
@@ -53,7 +59,11 @@ impl RequestContext {
         };
         let (max, max_bytes) = (self.page_size(&paging)?, paging.max_bytes);
         let request = PageRequest { is_newest_first, cursor, is_backwards: !before.is_empty(), max, max_bytes };
-        dead_letters.list(queue, self.dead_filter(which)?, request, dead_letters.scanner(self.tenant())).await
+        let filter = self.dead_filter(which.clone())?;
+        let (page, letters) =
+            dead_letters.list(queue.clone(), filter, request, dead_letters.scanner(self.tenant())).await?;
+        let snapshot = DeadSnapshot { broker: broker.name().to_string(), queue: String::from(&*queue), which, letters };
+        Ok((page, snapshot.encode()))
     }
 
     pub async fn remove_dead_letters(
@@ -61,18 +71,23 @@ impl RequestContext {
         broker: &str,
         queue: &str,
         which: DeadSelection,
+        snapshot: Option<&str>,
         extent: BulkLimit,
         redrive: bool,
     ) -> Result<Removal> {
         let queue = inspectable_queue(queue)?;
         let backend = self.authorize(Right::Manage, broker, Target::Queue(&queue))?;
-        let max = extent.limit(which != DeadSelection::default())?;
+        let listed = snapshot.map(|text| self.listed(backend, &queue, text)).transpose()?;
+        let is_filtered = which != DeadSelection::default();
+        // A snapshot alone says which letters.
+        let max = BulkLimit { all: extent.all || (listed.is_some() && !is_filtered), ..extent }.limit(is_filtered)?;
         // A text may be part of a body, so the audit log only says that there was one.
         let (text, positions) =
             (which.text.as_ref().map(|_| "…".into()), which.positions.as_ref().map(|all| all.join(" ")));
         let more = [("cause", &which.cause), ("reason", &which.reason), ("text", &text), ("positions", &positions)];
-        let subject = format!("the dead letters of {queue}: {}", which.common.describe(more));
-        let filter = self.dead_filter(which)?;
+        let bound = if listed.is_some() { " that a listing counted" } else { "" };
+        let subject = format!("the dead letters of {queue}{bound}: {}", which.common.describe(more));
+        let filter = DeadFilter { listed, ..self.dead_filter(which)? };
         let mut audit = self.audit(if redrive { "redrive" } else { "discard" }, backend.broker.name(), subject);
         let disposal = if redrive { self.redrive_where_allowed(backend) } else { Disposal::Discard };
         let pace = Pace::new(backend.dead_letters.scanner(self.tenant()), None);
@@ -117,6 +132,16 @@ impl RequestContext {
         Ok(self.authorize_replica()?.backend(broker)?.dead_letters.all_scanned())
     }
 
+    fn listed(&self, backend: &Backend, queue: &QueueName, snapshot: &str) -> Result<Box<Listed>> {
+        let snapshot = DeadSnapshot::decode(snapshot)?;
+        if snapshot.queue != **queue || snapshot.broker != **backend.broker.name() {
+            let [queue, broker] = [&snapshot.queue, &snapshot.broker].map(|name| quoted(name));
+            return Err(Error::invalid(format!("snapshot: it is from a listing of queue {queue} on broker {broker}")));
+        }
+        let filter = self.dead_filter(snapshot.which).map_err(|error| error.at("snapshot"))?;
+        Ok(Box::new(Listed { filter, snapshot: snapshot.letters }))
+    }
+
     fn dead_filter(
         &self,
         DeadSelection { common, cause, reason, text, positions }: DeadSelection,
@@ -125,10 +150,11 @@ impl RequestContext {
         Ok(DeadFilter {
             filter: self.filter(common)?,
             cause: cause.map(|cause| cause.trim().to_lowercase()),
-            reason: reason.map(|reason| reason.trim().into()),
+            reason,
             words: text.as_deref().map(Words::new).transpose().map_err(|error| error.at("text"))?,
             positions: positions.map(|all| all.iter().map(|it| position("positions", it)).collect()).transpose()?,
             kept_in: None,
+            listed: None,
         })
     }
 }

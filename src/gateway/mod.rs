@@ -7,6 +7,7 @@ mod cancel;
 mod consume;
 mod context;
 mod dead;
+mod dead_snapshot;
 mod depths;
 mod find;
 mod forwarded;

@@ -154,9 +154,9 @@ impl v1::admin_service_server::AdminService for Service {
         &self,
         request: Request<RedriveDeadLettersRequest>,
     ) -> Reply<RedriveDeadLettersResponse> {
-        let (context, RedriveDeadLettersRequest { queue, broker, filter, all, max }) = unpack(request);
+        let (context, RedriveDeadLettersRequest { queue, broker, filter, all, max, snapshot }) = unpack(request);
         let (which, limit) = (dead_selection(filter)?, BulkLimit { all, max: nonzero(max) });
-        let removal = context.remove_dead_letters(&broker, &queue, which, limit, true).await?;
+        let removal = context.remove_dead_letters(&broker, &queue, which, snapshot.as_deref(), limit, true).await?;
         removed(&removal).map(|(count, truncated)| RedriveDeadLettersResponse { count, truncated }.into())
     }
 
@@ -164,9 +164,9 @@ impl v1::admin_service_server::AdminService for Service {
         &self,
         request: Request<DiscardDeadLettersRequest>,
     ) -> Reply<DiscardDeadLettersResponse> {
-        let (context, DiscardDeadLettersRequest { queue, broker, filter, all, max }) = unpack(request);
+        let (context, DiscardDeadLettersRequest { queue, broker, filter, all, max, snapshot }) = unpack(request);
         let (which, limit) = (dead_selection(filter)?, BulkLimit { all, max: nonzero(max) });
-        let removal = context.remove_dead_letters(&broker, &queue, which, limit, false).await?;
+        let removal = context.remove_dead_letters(&broker, &queue, which, snapshot.as_deref(), limit, false).await?;
         removed(&removal).map(|(count, truncated)| DiscardDeadLettersResponse { count, truncated }.into())
     }
 

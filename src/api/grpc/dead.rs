@@ -9,7 +9,7 @@ use crate::{
     proto::{self, v1},
 };
 
-fn letter_message(DeadLetter { message, death, position }: DeadLetter) -> v1::DeadLetter {
+fn letter_message(DeadLetter { message, death, position, .. }: DeadLetter) -> v1::DeadLetter {
     let death = v1::Death {
         at: death.time().map(proto::timestamp),
         reason: death.reason,
@@ -20,7 +20,7 @@ fn letter_message(DeadLetter { message, death, position }: DeadLetter) -> v1::De
     v1::DeadLetter { message: Some(received(message)), death: Some(death), position: position.to_string() }
 }
 
-pub fn page_message(page: Page) -> v1::ListDeadLettersResponse {
+pub fn page_message((page, snapshot): (Page, String)) -> v1::ListDeadLettersResponse {
     let text = |position: Option<Position>| position.map(|it| it.to_string()).unwrap_or_default();
     let reasons = page.reasons.into_iter().map(|(reason, count)| v1::ReasonCount { reason, count: count as u64 });
     v1::ListDeadLettersResponse {
@@ -31,6 +31,7 @@ pub fn page_message(page: Page) -> v1::ListDeadLettersResponse {
         total: page.total as u64,
         offset: page.offset as u64,
         reasons: reasons.collect(),
+        snapshot,
     }
 }
 

@@ -46,11 +46,13 @@ filtered!(
 );
 
 filtered!(
-    /// Give `ids`, filters or `all`. A dead letter must pass all that are given.
+    /// Give `ids`, filters, a `snapshot` or `all`. A dead letter must pass all that are given.
     #[schemars(rename = "DeadLetterSelection")]
     struct RemoveBody {
         /// True for every dead letter. It cannot go with `ids` or a filter.
         all: Option<bool>,
+        /// Only those that the listing with this `snapshot` counted in its `total`.
+        snapshot: Option<String>,
         /// The most to act on.
         #[schemars(range(min = 1))]
         max: Option<u32>,
@@ -85,6 +87,8 @@ struct PageView<'a> {
     total: usize,
     /// The 50 commonest reasons among those, commonest first.
     reasons: Vec<ReasonCount<'a>>,
+    /// Limits a redrive or a discard to the letters that `total` counts.
+    snapshot: String,
     /// True if it stopped, after 1,000,000 messages or 5 minutes, before the end of the queue.
     truncated: Option<bool>,
 }
@@ -140,7 +144,7 @@ struct Removal {
 }
 
 impl<'a> LetterView<'a> {
-    pub fn new(DeadLetter { message, death, position }: &'a DeadLetter, encoding: Option<BodyEncoding>) -> Self {
+    pub fn new(DeadLetter { message, death, position, .. }: &'a DeadLetter, encoding: Option<BodyEncoding>) -> Self {
         let queue = death.queue.as_deref().unwrap_or_default();
         let death =
             DeathView { reason: &death.reason, cause: &death.cause, attempts: death.attempts, at: death.time(), queue };
@@ -162,11 +166,12 @@ pub fn operations() -> Vec<Operation> {
             )
             .success(200, "How many were redriven.")
             .errors(errors)
-            .errors(&[Code::BrokerRefused]),
+            .errors(&[Code::SnapshotOutdated, Code::BrokerRefused]),
         Operation::new("POST /v1/queues/{queue}/dead/discard", "discardDeadLetters", discard)
             .summary("Delete dead letters", "If it stops early, the error has the `count` so far.")
             .success(200, "How many were discarded.")
-            .errors(errors),
+            .errors(errors)
+            .errors(&[Code::SnapshotOutdated]),
     ]
 }
 
@@ -177,7 +182,7 @@ async fn list(context: RequestContext, mut input: Params<ListQuery>) -> Result<R
     let which = DeadSelection { common, cause, reason, text, positions: None };
     let paging = Paging { max, max_bytes: context.limits().request.as_u64() as usize, cursor: &cursor };
     let more = DeadPaging { order: order.as_deref().unwrap_or_default(), before: &before };
-    let page = context.dead_letters(&broker, &input.name()?, which, paging, more).await?;
+    let (page, snapshot) = context.dead_letters(&broker, &input.name()?, which, paging, more).await?;
     let messages = page.letters.iter().map(|letter| LetterView::new(letter, body_encoding)).collect();
     let view = PageView {
         messages,
@@ -185,6 +190,7 @@ async fn list(context: RequestContext, mut input: Params<ListQuery>) -> Result<R
         previous: page.previous.map(|previous| previous.to_string()),
         offset: page.offset,
         total: page.total,
+        snapshot,
         reasons: page.reasons.iter().map(|(reason, count)| ReasonCount { reason, count: *count }).collect(),
         truncated: page.truncated.then_some(true),
     };
@@ -207,9 +213,11 @@ async fn remove(
     let BrokerQuery { broker } = input.query()?;
     let body = input.json()?;
     let extent = BulkLimit { all: body.all.unwrap_or_default(), max: body.max };
-    let (common, RemoveBody { cause, reason, text, positions, .. }) = (body.selection(body.ids.clone()), body);
+    let (common, RemoveBody { cause, reason, text, positions, snapshot, .. }) =
+        (body.selection(body.ids.clone()), body);
     let which = DeadSelection { common, cause, reason, text, positions };
-    let removal = context.remove_dead_letters(&broker, &input.name()?, which, extent, redrive).await?;
+    let removal =
+        context.remove_dead_letters(&broker, &input.name()?, which, snapshot.as_deref(), extent, redrive).await?;
     let count = Removal {
         count: removal.count,
         failed: Some(removal.failed).filter(|failed| *failed > 0),

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use super::{DeadLetter, Position};
+use super::{DeadLetter, Position, Snapshot};
 use crate::{
     error::{Error, Result},
     message::{Filter, QueueName, Value, passes},
@@ -23,6 +23,20 @@ pub struct DeadFilter {
     pub positions: Option<HashSet<Position>>,
     /// Only the letters in this dead-letter queue are removed.
     pub kept_in: Option<QueueName>,
+    /// Only the letters that this listing counted are removed.
+    pub listed: Option<Box<Listed>>,
+}
+
+/// An earlier listing.
+pub struct Listed {
+    pub filter: DeadFilter,
+    pub snapshot: Snapshot,
+}
+
+impl Listed {
+    pub(super) fn may_include(&self, letter: &DeadLetter) -> bool {
+        !letter.is_unseen && self.filter.admits(letter)
+    }
 }
 
 /// Words that must all occur somewhere in a letter, in any order and any letter case.
@@ -78,17 +92,23 @@ pub fn pattern(reason: &str) -> String {
 
 impl DeadFilter {
     pub(super) fn admits_all(&self) -> bool {
-        let Self { filter, cause, reason, words, positions, kept_in: _ } = self;
-        *filter == Filter::default() && cause.is_none() && reason.is_none() && words.is_none() && positions.is_none()
+        let Self { filter, cause, reason, words, positions, listed, kept_in: _ } = self;
+        *filter == Filter::default()
+            && cause.is_none()
+            && reason.is_none()
+            && words.is_none()
+            && positions.is_none()
+            && listed.is_none()
     }
 
-    pub(super) fn admits(&self, letter @ DeadLetter { message, death, position }: &DeadLetter) -> bool {
-        let is_reason = |wanted: &String| wanted == death.reason.trim() || wanted == pattern(&death.reason).trim();
+    pub(super) fn admits(&self, letter @ DeadLetter { message, death, position, .. }: &DeadLetter) -> bool {
+        let is_reason = |wanted: &String| *wanted == death.reason || *wanted == pattern(&death.reason);
         passes(&self.cause, Some(&death.cause))
             && self.positions.as_ref().is_none_or(|positions| positions.contains(position))
             && self.filter.admits(message.id.as_deref(), &message.properties, death.time())
             && self.reason.as_ref().is_none_or(is_reason)
             && self.words.as_ref().is_none_or(|words| words.occur_in(letter))
+            && self.listed.as_ref().is_none_or(|listed| listed.may_include(letter))
     }
 }
 

@@ -41,9 +41,10 @@ impl Holder {
 
     /// `None` for a message that is no dead letter.
     pub fn read(&self, delivery: &mut Delivery, scan: &mut Scan) -> Option<DeadLetter> {
+        let is_unseen = !delivery.is_redelivered() && delivery.id().is_none();
         let (mut death, position) = scan.read_death(delivery);
         let queue = death.queue.take().or_else(|| self.default_queue.clone())?;
-        Some(DeadLetter { death: death.in_queue(&queue), message: delivery.received(), position })
+        Some(DeadLetter { death: death.in_queue(&queue), message: delivery.received(), position, is_unseen })
     }
 
     /// Whether a request about `subject` covers the letter. One about a shared queue itself covers all its letters.

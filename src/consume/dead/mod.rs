@@ -9,6 +9,7 @@ mod keyed_semaphore;
 mod page;
 mod removal;
 mod scan;
+mod snapshot;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -19,16 +20,18 @@ use tokio::{
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 pub use self::{
-    filter::{DeadFilter, Words},
+    filter::{DeadFilter, Listed, Words},
     keyed_semaphore::KeyedSemaphore,
     page::{Page, PageRequest, Position},
     removal::{Disposal, Pace, Removal},
+    snapshot::Snapshot,
 };
 use self::{
     holder::Holder,
     page::PageBuilder,
     removal::RemovalRequest,
     scan::{Scan, ScannedCounts},
+    snapshot::{Counted, Identity, SnapshotBuilder},
 };
 use crate::{
     broker::{Broker, Lock, Received, if_present},
@@ -47,6 +50,8 @@ pub struct DeadLetter {
     pub message: Received,
     pub death: Death,
     pub position: Position,
+    /// It has been neither requeued nor copied, so no earlier scan has seen it.
+    is_unseen: bool,
 }
 
 /// Whom a scan is for, and when it must stop.
@@ -111,20 +116,22 @@ impl DeadLetters {
         filter: DeadFilter,
         request: PageRequest,
         scanner: Scanner,
-    ) -> Result<Page> {
+    ) -> Result<(Page, Snapshot)> {
         let holders = self.holders(&queue)?;
         self.detached(move |shared| async move {
             let mut page = PageBuilder::new(request);
+            let mut snapshot = SnapshotBuilder::default();
             for holder in holders.into_iter().map(|name| Holder::named(name, &shared.broker.known())) {
                 let read = shared.read(&holder, &queue, &scanner.stop, |letter, weight| {
                     if holder.covers(&queue, &letter) && filter.admits(&letter) {
+                        snapshot.add(Identity::of(&letter));
                         page.add(letter.position.clone(), &letter.death.reason.clone(), letter, weight);
                     }
                 });
                 let truncated = shared.in_turn(&holder.name, &scanner, read).await?;
                 page.truncated |= truncated;
             }
-            Ok(page.finish())
+            Ok((page.finish(), snapshot.finish()))
         })
         .await
     }
@@ -178,9 +185,12 @@ impl DeadLetters {
             self.0.broker.manager().depth(&subject).await?;
         }
         self.detached(move |shared| async move {
-            let (mut removal, request) = (Removal::default(), RemovalRequest { subject, filter, max, disposal, pace });
-            for holder in holders.into_iter().map(|name| Holder::named(name, &shared.broker.known())) {
-                let removed = shared.remove(&holder, &request, &mut removal);
+            let holders: Vec<_> = holders.into_iter().map(|name| Holder::named(name, &shared.broker.known())).collect();
+            let request = RemovalRequest { subject, filter, max, disposal, pace };
+            let mut counted = shared.find_counted(&holders, &request).await?;
+            let mut removal = Removal::default();
+            for holder in holders {
+                let removed = shared.remove(&holder, &request, counted.as_mut(), &mut removal);
                 if let Err(error) = shared.in_turn(&holder.name, &request.pace.scanner, removed).await {
                     removal.error = Some(error);
                     break;
@@ -250,6 +260,34 @@ impl DeadLetters {
 }
 
 impl Shared {
+    /// The letters to which the request's snapshot limits it, if it has one.
+    async fn find_counted(&self, holders: &[Holder], request: &RemovalRequest) -> Result<Option<Counted>> {
+        let RemovalRequest { subject, filter, pace: Pace { scanner, .. }, .. } = request;
+        let Some(listed) = &filter.listed else { return Ok(None) };
+        let mut recount = match listed.snapshot.letters() {
+            Ok(counted) => return Ok(Some(counted)),
+            Err(recount) => recount,
+        };
+        let mut is_truncated = false;
+        for holder in holders {
+            let read = self.read(holder, subject, &scanner.stop, |letter, _| {
+                if holder.covers(subject, &letter) && listed.may_include(&letter) {
+                    recount.add(Identity::of(&letter));
+                }
+            });
+            is_truncated |= self.in_turn(&holder.name, scanner, read).await?;
+        }
+        if scanner.stop.is_cancelled() {
+            return Err(Error::shutting_down());
+        }
+        recount.finish(is_truncated).map(Some).ok_or_else(|| {
+            Code::SnapshotOutdated.with(
+                "the dead letters have changed since the listing, and those that it counted can no longer be told from \
+                 others. Nothing was changed; list them again",
+            )
+        })
+    }
+
     /// Passes each letter and its size to `visit`, and leaves it where it is. Returns whether it stopped early.
     async fn read(
         &self,

@@ -12,7 +12,12 @@ use std::{
 use jiff::Timestamp;
 use tokio::time::sleep;
 
-use super::{DeadFilter, Scanner, Shared, holder::Holder, scan::Scan};
+use super::{
+    DeadFilter, Scanner, Shared,
+    holder::Holder,
+    scan::Scan,
+    snapshot::{Counted, Identity},
+};
 use crate::{
     broker::{Delivery, Outcome, Outgoing},
     config::QueuePolicy,
@@ -101,7 +106,13 @@ impl Disposal {
 }
 
 impl Shared {
-    pub(super) async fn remove(&self, holder: &Holder, request: &RemovalRequest, removal: &mut Removal) -> Result<()> {
+    pub(super) async fn remove(
+        &self,
+        holder: &Holder,
+        request: &RemovalRequest,
+        mut counted: Option<&mut Counted>,
+        removal: &mut Removal,
+    ) -> Result<()> {
         let RemovalRequest { subject, filter, max, disposal, pace } = request;
         let discards_all = matches!(disposal, Disposal::Discard) && *max == usize::MAX && filter.admits_all();
         let Some(mut scan) = self.begin(holder, subject, holder.is_shared || !discards_all).await? else {
@@ -119,6 +130,7 @@ impl Shared {
                     let has_room = removal.count + removal.failed + done.len() + copies.len() < *max;
                     let letter = holder.read(&mut delivery, &mut scan);
                     let letter = letter.filter(|it| has_room && holder.covers(subject, it) && filter.admits(it));
+                    let letter = letter.filter(|it| counted.as_mut().is_none_or(|left| left.take(Identity::of(it))));
                     match letter.as_ref().map(|letter| (&letter.death, disposal.step(&letter.death))) {
                         Some((_, Step::Discard)) => done.push(delivery),
                         Some((_, Step::SendTo(queue))) if refusing.contains(queue) => {
