@@ -8,6 +8,7 @@ use axum::{
     http::{HeaderMap, HeaderValue, StatusCode, Uri, Version, header, request::Parts},
     response::{IntoResponse, Response},
 };
+use futures_util::FutureExt;
 use jiff::Timestamp;
 use tonic::codegen::Service;
 
@@ -17,7 +18,7 @@ use super::{
     headers::values,
     http::{self, BATCH, Input},
     peer,
-    response::{self, Admitted},
+    response::Admitted,
     routes::{Class, Classes},
     sqs::{self, Signature},
     upload::charge,
@@ -110,7 +111,7 @@ impl Admission {
         request.extensions_mut().insert(active.clone());
         let mut response = match self.sqs.clone().filter(|_| sqs::is_sqs(&request)) {
             Some(settings) => {
-                let served = Box::pin(self.serve_sqs(&settings, request, &connection, active, id)).await;
+                let served = Box::pin(self.serve_sqs(settings, request, &connection, active, id)).await;
                 let mut response = served.unwrap_or_else(IntoResponse::into_response);
                 response.headers_mut().extend(echo.as_ref().ok().map(|id| (sqs::REQUEST_ID, id.clone())));
                 response
@@ -142,11 +143,12 @@ impl Admission {
         let secret =
             bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, it)| digest_of(it.trim()));
         let head = Head { headers, uri, class: self.classes.of(uri.path()), credentials: Credentials::Secret(secret) };
+        let outlives_caller = head.class.outlives_caller(request.method());
         match self.admit(&head, connection, active, id) {
             Ok(admitted) => {
                 request.extensions_mut().insert(admitted.context.clone());
-                let Ok(response) = self.router.call(request).await;
-                response.map(|body| response::metered(body, admitted))
+                let handled = self.router.call(request).map(|Ok(response)| admitted.respond(response));
+                if outlives_caller { self.gateway.run_to_end(handled).await } else { handled.await }
             }
             Err(error) if grpc::is_grpc(request.headers()) => tonic::Status::from(error).into_http(),
             Err(error) => {
@@ -160,7 +162,7 @@ impl Admission {
     /// then as its token.
     async fn serve_sqs(
         &self,
-        settings: &sqs::Settings,
+        settings: Arc<sqs::Settings>,
         mut request: Request,
         connection: &Connection,
         active: Arc<ActiveRequest>,
@@ -199,10 +201,16 @@ impl Admission {
             let credentials = Credentials::Secret(Some(digest_of(&secret.0)));
             admitted = self.admit(&Head { headers, uri, class, credentials }, connection, active, id)?;
         }
-        let (context, region) = (&admitted.context, signature.as_ref().ok().map(|it| it.region.as_str()));
-        let response =
-            sqs::Call { context, settings, host: host(headers, uri), region, body: &input.body }.run(&action).await?;
-        Ok(response.map(|body| response::metered(body, admitted)))
+        let outlives_caller = class.outlives_caller(&input.parts.method);
+        let region = signature.ok().map(|signature| signature.region);
+        let handled = async move {
+            let host = host(&input.parts.headers, &input.parts.uri);
+            let region = region.as_deref();
+            let call = sqs::Call { context: &admitted.context, settings: &settings, host, region, body: &input.body };
+            let response = call.run(&action).await?;
+            Ok(admitted.respond(response))
+        };
+        if outlives_caller { self.gateway.run_to_end(handled).await } else { handled.await }
     }
 
     fn admit(
@@ -225,7 +233,7 @@ impl Admission {
         let info = RequestInfo { secret, request_id, peer: connection.peer, trace };
         let context = match (class, credentials) {
             (_, Credentials::Unverified) => RequestContext::unverified(&self.gateway, info),
-            (Class::PeerControl | Class::PeerPublish, _) => {
+            (Class::PeerControl | Class::PeerChange | Class::PeerPublish, _) => {
                 RequestContext::admit_forwarded(&self.gateway, wire::from_headers(headers), &active.binding())?
             }
             _ => RequestContext::admit(&self.gateway, info, &browser, public)?,

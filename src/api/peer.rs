@@ -19,6 +19,7 @@ pub fn add_routes(routes: Routes) -> Routes {
     routes
         .route(HELLO_PATH, Class::Probe, post(hello))
         .route(Lane::Control.path(), Class::PeerControl, post(call))
+        .route(Lane::Change.path(), Class::PeerChange, post(call))
         .route(Lane::Publish.path(), Class::PeerPublish, post(call))
         .route(Lane::Pull.path(), Class::PeerPublish, post(call))
 }

@@ -6,7 +6,7 @@ use std::{
     task::{Context, Poll, ready},
 };
 
-use axum::body::Body;
+use axum::{body::Body, response::Response};
 use bytes::Bytes;
 use hyper::body::{Body as HttpBody, Frame, SizeHint};
 
@@ -37,7 +37,13 @@ struct UnsentBytes {
     _unread: UnreadResponse,
 }
 
-pub fn metered(body: Body, admitted: Admitted) -> Body {
+impl Admitted {
+    pub fn respond(self, response: Response) -> Response {
+        response.map(|body| metered(body, self))
+    }
+}
+
+fn metered(body: Body, admitted: Admitted) -> Body {
     if body.size_hint().upper().is_some_and(|size| size < LARGE_BYTES as u64) {
         return body;
     }

@@ -1,12 +1,15 @@
 //! The route table. A route cannot be added without its [`Class`].
 
-use axum::{Router, routing::MethodRouter};
+use axum::{Router, http::Method, routing::MethodRouter};
 
 /// How admission treats the requests for a path: who may send them, and which limit they count against.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Class {
-    /// Needs a token, and counts against `limits.streams`. Unknown paths have this class too.
+    /// Needs a token, and counts against `limits.streams`. Unknown paths have this class too. Unless its method is
+    /// GET, the request runs to its end even if its caller hangs up, so that no change is left half made.
     Standard,
+    /// Like `Standard`, but it ends when its caller hangs up. It must only read, or be safe to drop at any point.
+    Interruptible,
     /// May also use the reserved streams, because settling leases is what relieves an overloaded gateway.
     Settling,
     /// May also use the reserved streams, so that an operator can diagnose an overload.
@@ -21,6 +24,8 @@ pub enum Class {
     GrpcProbe,
     /// A publish or a pull that another replica forwards. The cluster's secret authenticates it.
     PeerPublish,
+    /// A forwarded change. Like `PeerControl`, but it runs to its end as a `Standard` request does.
+    PeerChange,
     /// Any other call that a replica forwards. It may also use the reserved streams.
     PeerControl,
 }
@@ -31,7 +36,11 @@ impl Class {
     }
 
     pub fn may_use_reserve(self) -> bool {
-        matches!(self, Self::Settling | Self::Monitoring | Self::Metrics | Self::PeerControl)
+        matches!(self, Self::Settling | Self::Monitoring | Self::Metrics | Self::PeerChange | Self::PeerControl)
+    }
+
+    pub fn outlives_caller(self, method: &Method) -> bool {
+        matches!(self, Self::Standard | Self::PeerChange) && !method.is_safe()
     }
 }
 

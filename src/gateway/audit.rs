@@ -5,7 +5,7 @@ use std::fmt;
 use super::RequestContext;
 use crate::{error::Result, peer::wire::Caller, telemetry::AUDIT};
 
-/// Logs its line when dropped, so that an operation is logged even if its caller disconnects.
+/// Logs its line when dropped, so that an operation is logged even if a shutdown cuts it short.
 pub(super) struct AuditEntry {
     caller: Caller,
     action: &'static str,

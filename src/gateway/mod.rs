@@ -43,7 +43,7 @@ use tokio::{
     task::JoinHandle,
     time::{sleep, timeout},
 };
-use tokio_util::sync::CancellationToken;
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 pub use bulk::{BulkAction, BulkOutcome, BulkRequest};
 pub use caller::CallerAccess;
@@ -116,6 +116,8 @@ pub struct Gateway {
     pending_groups: Option<pending_groups::PendingGroups>,
     pub gate: Gate,
     stopping: CancellationToken,
+    /// The changes in progress, which a shutdown waits for.
+    changes: TaskTracker,
     searches: searches::JournalSearches,
     snapshots: bulk::Snapshots,
 }
@@ -249,6 +251,7 @@ impl Gateway {
             cluster,
             gate,
             stopping,
+            changes: TaskTracker::new(),
         }
     }
 
@@ -285,10 +288,29 @@ impl Gateway {
         &self.limits
     }
 
+    /// Runs a request in a task of its own, which goes on if the caller hangs up. The request must hold its permits, so
+    /// that such tasks stay within the limits.
+    pub fn run_to_end<F>(&self, request: F) -> impl Future<Output = F::Output> + use<F>
+    where
+        F: Future<Output: Send> + Send + 'static,
+    {
+        // Requests that keep coming must not prolong a shutdown.
+        let task = if self.stopping.is_cancelled() { tokio::spawn(request) } else { self.changes.spawn(request) };
+        async {
+            match task.await {
+                Ok(response) => response,
+                Err(error) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),
+                // The runtime is ending.
+                Err(_) => std::future::pending().await,
+            }
+        }
+    }
+
     /// Shuts down in order. Callers can still settle until their leases are released.
     pub async fn shut_down(self: &Arc<Self>, grace: Duration) {
         self.gate.set(gate::State::Stopping);
         self.stopping.cancel();
+        self.changes.close();
         let outboxes = || self.backends.values().map(|backend| &backend.outbox);
         let in_flight = async {
             join_all(outboxes().map(Outbox::drain)).await;
@@ -300,7 +322,7 @@ impl Gateway {
         };
         let consumers = || self.backends.values().map(|backend| &backend.consumers);
         let persisted = timeout(grace, join_all(consumers().map(Consumers::persist_all)));
-        if tokio::join!(timeout(grace, in_flight), persisted).0.is_err() {
+        if tokio::join!(timeout(grace, in_flight), persisted, timeout(grace, self.changes.wait())).0.is_err() {
             tracing::warn!("the grace period is over; unconfirmed messages stay in the journal");
         }
         let _ = timeout(SETTLE_TIMEOUT, join_all(consumers().map(|it| it.persisted().close()))).await;

@@ -130,7 +130,8 @@ impl Peer {
         call: Bytes,
         deadline: Instant,
     ) -> Result<T, CallError> {
-        let session = timeout_at(deadline, self.session(lane)).await;
+        let connection = if lane == Lane::Change { Lane::Control } else { lane };
+        let session = timeout_at(deadline, self.session(connection)).await;
         let session = session.unwrap_or_else(|_| Err(CallError::Unresponsive("it does not answer".into())))?;
         let answer = timeout_at(deadline, session.call(lane, caller, call)).await;
         let answer = answer.unwrap_or_else(|_| Err(CallError::OutcomeUnknown("it did not answer in time".into())))?;

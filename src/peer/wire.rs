@@ -29,12 +29,14 @@ pub const HELLO_PATH: &str = "/peer/v1/hello";
 /// The header that carries a [`Hello`], or the [`CallCredentials`] of a call.
 pub const HEADER: &str = "consign-peer";
 
-/// Each lane has its own connection, so that publishes and pulls, which wait, do not delay other calls.
+/// Publishes and pulls wait, so their lanes have connections of their own, and do not delay other calls.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Lane {
     Control,
     Publish,
     Pull,
+    /// For calls that must run to their end. It shares the connection of `Control`.
+    Change,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -94,6 +96,7 @@ impl Lane {
             Self::Control => "/peer/v1/call",
             Self::Publish => "/peer/v1/publish",
             Self::Pull => "/peer/v1/pull",
+            Self::Change => "/peer/v1/change",
         }
     }
 }

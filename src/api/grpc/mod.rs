@@ -42,17 +42,29 @@ type Reply<T> = Result<tonic::Response<T>, tonic::Status>;
 type Method = (&'static str, Class, InputKind);
 
 const STANDARD: Method = (OTHER_METHODS, Class::Standard, InputKind::Unary);
+const INTERRUPTIBLE: Method = (OTHER_METHODS, Class::Interruptible, InputKind::Unary);
 const PUBLISH: [Method; 4] = [
-    ("Publish", Class::Standard, InputKind::Publish),
-    ("PublishBatch", Class::Standard, InputKind::Publish),
-    ("PublishStream", Class::Standard, InputKind::PublishStream),
+    ("Publish", Class::Interruptible, InputKind::Publish),
+    ("PublishBatch", Class::Interruptible, InputKind::Publish),
+    ("PublishStream", Class::Interruptible, InputKind::PublishStream),
     STANDARD,
 ];
 const ADMIN: [Method; 2] = [("GetStatus", Class::Monitoring, InputKind::Unary), STANDARD];
+const READING: [&str; 9] = [
+    "ListQueues",
+    "GetQueue",
+    "GetCatalog",
+    "ListExchanges",
+    "GetExchange",
+    "ListBindings",
+    "FindMessages",
+    "ListDeadLetters",
+    "ListMessages",
+];
 const SETTLING: [&str; 5] = ["Ack", "Extend", "Nack", "Release", "Reject"];
 const HEALTH: [Method; 2] =
     [("Check", Class::GrpcProbe, InputKind::Health), (OTHER_METHODS, Class::Public, InputKind::Health)];
-const REFLECTION: [Method; 1] = [(OTHER_METHODS, Class::Standard, InputKind::Stream)];
+const REFLECTION: [Method; 1] = [(OTHER_METHODS, Class::Interruptible, InputKind::Stream)];
 
 #[derive(Clone)]
 struct Service;
@@ -99,10 +111,11 @@ pub async fn add_routes(routes: Routes, gateway: Arc<Gateway>) -> Routes {
             .register_encoded_file_descriptor_set(DESCRIPTORS)
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
-    let consume = SETTLING.map(|name| (name, Class::Settling, InputKind::Unary)).into_iter().chain([STANDARD]);
+    let consume = SETTLING.map(|name| (name, Class::Settling, InputKind::Unary)).into_iter().chain([INTERRUPTIBLE]);
+    let admin = READING.map(|name| (name, Class::Interruptible, InputKind::Unary)).into_iter().chain(ADMIN);
     let routes = add(routes, PublishServiceServer::new(Service).max_decoding_message_size(usize::MAX), PUBLISH);
     let routes = add(routes, ConsumeServiceServer::new(Service), consume);
-    let routes = add(routes, AdminServiceServer::new(Service), ADMIN);
+    let routes = add(routes, AdminServiceServer::new(Service), admin);
     let routes = add(routes, health, HEALTH);
     let routes = add(routes, reflection().build_v1().expect("the descriptors are valid"), REFLECTION);
     add(routes, reflection().build_v1alpha().expect("the descriptors are valid"), REFLECTION)

@@ -151,6 +151,7 @@ pub fn operations() -> Vec<Operation> {
     };
     vec![
         Operation::new("POST /v1/queues/{queue}/pull", "pull", pull)
+            .class(Class::Interruptible)
             .summary(
                 "Lease messages",
                 "It returns as soon as it has any. A message is hidden from others until it is settled or its lease \

@@ -13,6 +13,7 @@ use super::{
     output::{BatchReply, ItemError, Reply},
 };
 use crate::{
+    api::routes::Class,
     api::{BatchFailure, headers::values},
     error::{Code, Error, Result, quoted},
     gateway::{PublishOptions, RequestContext},
@@ -130,6 +131,7 @@ impl<'a> From<&'a PublishOutcome> for Answer<'a> {
 pub fn operations() -> Vec<Operation> {
     let one = |operation: Operation| {
         operation
+            .class(Class::Interruptible)
             .headers(HEADERS)
             .success(201, "The broker has confirmed it.")
             .success(202, "The gateway has it on disk, and will send it.")
@@ -146,6 +148,7 @@ pub fn operations() -> Vec<Operation> {
              reaches no queue is refused.",
         ),
         Operation::new("POST /v1/publish", "publishBatch", batch)
+            .class(Class::Interruptible)
             .summary(
                 "Publish many messages",
                 "If one is invalid, none is accepted. Otherwise each has its own outcome in `results`, even when the \

@@ -71,8 +71,14 @@ pub fn action(headers: &HeaderMap) -> Option<&str> {
 }
 
 pub fn class_of(action: &str) -> Class {
-    let settles = action.starts_with("DeleteMessage") || action.starts_with("ChangeMessageVisibility");
-    if settles { Class::Settling } else { Class::Standard }
+    let starts = |words: &[&str]| words.iter().any(|word| action.starts_with(word));
+    if starts(&["DeleteMessage", "ChangeMessageVisibility"]) {
+        Class::Settling
+    } else if starts(&["SendMessage", "ReceiveMessage", "Get", "List"]) {
+        Class::Interruptible
+    } else {
+        Class::Standard
+    }
 }
 
 /// In XML, so that an old SDK can show it.

@@ -158,6 +158,11 @@ impl RequestContext {
         let lane = match call {
             Call::Publish { .. } | Call::PublishGroups { .. } => Lane::Publish,
             Call::Pull { .. } => Lane::Pull,
+            Call::Retry { .. }
+            | Call::Cancel { .. }
+            | Call::Bulk(_)
+            | Call::Emptied { .. }
+            | Call::CatalogChanged { .. } => Lane::Change,
             _ => Lane::Control,
         };
         peer.call(lane, self.caller(), wire::encode(call).into(), Instant::now() + call.timeout()).await
