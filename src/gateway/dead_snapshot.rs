@@ -55,7 +55,8 @@ mod tests {
             let which = DeadSelection { reason: Some(reason), ..DeadSelection::default() };
             let snapshot = DeadSnapshot { broker: "b".into(), queue: "q".into(), which, letters: Snapshot::default() };
             let text = snapshot.encode();
-            prop_assert!(DeadSnapshot::decode(&format!(" {text}\r\n")).unwrap().which == snapshot.which);
+            let pasted = format!(" {text}\r\n");
+            prop_assert!(DeadSnapshot::decode(&pasted).unwrap().which == snapshot.which);
             let (start, end) = text.split_at(place.index(text.len()));
             let other = if end.starts_with('A') { 'B' } else { 'A' };
             for damaged in [start.to_owned(), format!("{start}{other}{}", &end[1..])] {

@@ -264,10 +264,7 @@ impl Shared {
     async fn find_counted(&self, holders: &[Holder], request: &RemovalRequest) -> Result<Option<Counted>> {
         let RemovalRequest { subject, filter, pace: Pace { scanner, .. }, .. } = request;
         let Some(listed) = &filter.listed else { return Ok(None) };
-        let mut recount = match listed.snapshot.letters() {
-            Ok(counted) => return Ok(Some(counted)),
-            Err(recount) => recount,
-        };
+        let Some(mut recount) = listed.snapshot.recount() else { return Ok(Some(listed.snapshot.newest())) };
         let mut is_truncated = false;
         for holder in holders {
             let read = self.read(holder, subject, &scanner.stop, |letter, _| {

@@ -107,16 +107,21 @@ impl SnapshotBuilder {
 }
 
 impl Snapshot {
-    /// Its letters, unless they have to be found by a [`Recount`].
-    pub(super) fn letters(&self) -> Result<Counted, Box<Recount>> {
+    pub(super) fn newest(&self) -> Counted {
         let mut newest = Counted::default();
         self.newest.iter().for_each(|fingerprint| newest.add(*fingerprint));
-        match self.older.count {
-            0 => Ok(newest),
-            _ => {
-                Err(Recount { newest, wanted: self.older, older: Summary::default(), found: Counted::default() }.into())
-            }
-        }
+        newest
+    }
+
+    /// `None` if the newest letters are all that it has.
+    pub(super) fn recount(&self) -> Option<Recount> {
+        let recount = || Recount {
+            newest: self.newest(),
+            wanted: self.older,
+            older: Summary::default(),
+            found: Counted::default(),
+        };
+        (self.older.count > 0).then(recount)
     }
 }
 
@@ -162,9 +167,10 @@ mod tests {
     fn selected(listed: &[Identity], queue: &[Identity]) -> Option<Vec<Identity>> {
         let mut builder = SnapshotBuilder::default();
         listed.iter().for_each(|letter| builder.add(*letter));
-        let mut counted = match builder.finish().letters() {
-            Ok(counted) => counted,
-            Err(mut recount) => {
+        let snapshot = builder.finish();
+        let mut counted = match snapshot.recount() {
+            None => snapshot.newest(),
+            Some(mut recount) => {
                 queue.iter().for_each(|letter| recount.add(*letter));
                 recount.finish(false)?
             }

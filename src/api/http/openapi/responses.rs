@@ -66,6 +66,9 @@ fn cause(code: Code) -> &'static str {
         Code::TopologyConflict => "the queue or exchange exists with other settings.",
         Code::MessageInFlight => "it is too late to cancel the message.",
         Code::MessageDecided => "the message is no longer pending, parked or overdue.",
+        Code::SnapshotOutdated => {
+            "what the `snapshot` counted cannot be found again. Nothing was changed. Count again."
+        }
         Code::LeaseExpired => "the message will be, or was, delivered again.",
         Code::TooLarge => "`detail` names the limit.",
         Code::Unroutable => "no binding matches.",
