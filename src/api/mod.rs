@@ -16,6 +16,7 @@ use bytesize::ByteSize;
 
 pub use admission::Admission;
 pub use connection::{Connection, Health};
+pub use sqs::native as sqs_attributes;
 
 use crate::{
     config::Limits,

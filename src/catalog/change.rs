@@ -13,7 +13,7 @@ use crate::{
     message::{ExchangeName, QueueName},
 };
 
-/// A change to a queue's policy, tags or pause.
+/// A change to a queue's policy, tags, SQS attributes or pause.
 #[derive(Default)]
 pub struct QueueChange {
     pub set: PolicyOverrides,
@@ -26,6 +26,7 @@ pub struct QueueChange {
     pub replaces_tags: bool,
     /// `None` removes an SQS attribute.
     pub sqs: BTreeMap<String, Option<String>>,
+    pub replaces_sqs: bool,
     /// It cannot be changed, so any other value than the queue's own is a conflict.
     pub ordered: Option<bool>,
     /// `Some(None)` resumes. A queue that is paused already keeps its first pause.
@@ -33,6 +34,10 @@ pub struct QueueChange {
 }
 
 impl QueueChange {
+    /// The SQS attributes that the gateway sets itself.
+    pub const SQS_CREATED: &str = "CreatedTimestamp";
+    pub const SQS_MODIFIED: &str = "LastModifiedTimestamp";
+
     fn apply_to(&self, mut queue: Queue) -> Result<Queue> {
         if self.replaces_policy {
             queue.overrides = PolicyOverrides::default();
@@ -41,6 +46,10 @@ impl QueueChange {
         queue.overrides = self.set.or(&queue.overrides);
         queue.tags.retain(|name, _| !self.replaces_tags && !self.tags.contains_key(name));
         queue.tags.extend(self.tags.iter().filter_map(|(name, value)| Some((name.clone(), value.clone()?))));
+        if self.replaces_sqs {
+            let is_sqs_queue = queue.sqs.get(Self::SQS_CREATED).is_some();
+            queue.sqs.0.retain(|name, _| is_sqs_queue && [Self::SQS_CREATED, Self::SQS_MODIFIED].contains(&&**name));
+        }
         queue.sqs.0.retain(|name, _| !self.sqs.contains_key(name));
         queue.sqs.0.extend(self.sqs.iter().filter_map(|(name, value)| Some((name.clone(), value.clone()?))));
         if let Some(pause) = &self.pause {
@@ -131,7 +140,14 @@ impl Transaction<'_> {
         if let Some(key) = configured.and_then(|configured| configured.declaration_difference(declared)) {
             return Err(set_by_config(name, key));
         }
-        let queue = self.stage_queue(self.queue(name).declared_as(declared), change, author)?;
+        let mut queue = self.queue(name).declared_as(declared);
+        // A new queue with SQS attributes is an SQS queue, whichever API makes it.
+        if let Some(Some(now)) =
+            change.sqs.get(QueueChange::SQS_MODIFIED).filter(|_| !known.queues().contains_key(name))
+        {
+            queue.sqs.0.insert(QueueChange::SQS_CREATED.into(), now.clone());
+        }
+        let queue = self.stage_queue(queue, change, author)?;
         let is_new = if_present(self.broker().manager().find_queue(name).await)?.is_none();
         // If that one is missing, nothing may be left behind.
         if queue.has_external_dead_letter_queue(known.defaults()) {

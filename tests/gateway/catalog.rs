@@ -287,3 +287,45 @@ async fn with_a_management_url_lists_also_show_what_others_declared() {
     let list = cut_off.start().await.get("/v1/queues").await.expect(200);
     assert!(list["total"] == 1 && text(&list["note"]).contains("did not answer"), "{list}");
 }
+
+#[tokio::test]
+async fn sqs_attributes_are_set_and_checked_over_http_and_grpc() {
+    let gateway = Setup::isolated().await.start().await;
+    let mut admin = gateway.admin().await;
+    let declare = |name: &str, value: &str| pb::DeclareQueueRequest {
+        queue: "q".into(),
+        sqs: [(name.into(), value.into())].into(),
+        ..Default::default()
+    };
+    for (name, value, saying) in [
+        ("DelaySeconds", "901", "from 0 to 900"),
+        ("DeduplicationScope", "messageGroup", "Only a FIFO queue"),
+        ("KmsMasterKeyId", "key", "does not encrypt"),
+        ("CreatedTimestamp", "1", "Unknown Attribute"),
+        ("Colour", "red", "Unknown Attribute"),
+    ] {
+        for method in ["PUT", "PATCH"] {
+            let answer = gateway.send(method, "/v1/queues/q", json!({"sqs": {name: value}})).await;
+            answer.problem(400, "invalid-request", saying);
+        }
+        failure(admin.declare_queue(declare(name, value)).await, tonic::Code::InvalidArgument, "invalid-request");
+    }
+    admin.declare_queue(declare("DelaySeconds", "05")).await.unwrap();
+    assert_eq!(gateway.put("/v1/queues/q", json!({})).await.expect(200)["sqs"], json!({"DelaySeconds": "5"}));
+    let update = pb::UpdateQueueRequest {
+        queue: "q".into(),
+        sqs: [("MaximumMessageSize".into(), "1024".into())].into(),
+        remove_sqs: vec!["DelaySeconds".into()],
+        ..Default::default()
+    };
+    assert_eq!(admin.update_queue(update.clone()).await.unwrap().into_inner().queue.unwrap().sqs, update.sqs);
+    assert_eq!(
+        admin.get_catalog(pb::GetCatalogRequest::default()).await.unwrap().into_inner().queues[0].sqs,
+        update.sqs
+    );
+    gateway.sqs("SendMessage", json!({"QueueUrl": "q", "MessageBody": "x".repeat(1025)})).await.expect(400);
+
+    let replaced = gateway.put("/v1/queues/q", json!({"sqs": {"VisibilityTimeout": "0"}})).await.expect(200);
+    assert_eq!(replaced["sqs"], json!({"VisibilityTimeout": "0"}));
+    assert_eq!(gateway.patch("/v1/queues/q", json!({"visibility": "9s"})).await.expect(200)["sqs"], Value::Null);
+}

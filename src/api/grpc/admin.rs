@@ -9,6 +9,7 @@ use super::{
     unpack,
 };
 use crate::{
+    api::sqs_attributes,
     config::Exchange,
     error::Result,
     gateway::{
@@ -58,7 +59,9 @@ impl v1::admin_service_server::AdminService for Service {
 
     async fn update_queue(&self, request: Request<UpdateQueueRequest>) -> Reply<UpdateQueueResponse> {
         let (context, request) = unpack(request);
-        let state = context.update_queue(&request.broker, &request.queue, &topology::change(&request)?).await?;
+        let change =
+            sqs_attributes::checked_update(&context, &request.broker, &request.queue, topology::change(&request)?)?;
+        let state = context.update_queue(&request.broker, &request.queue, &change).await?;
         Ok(UpdateQueueResponse { queue: Some(queue_message(&state)) }.into())
     }
 

@@ -1,6 +1,7 @@
 //! Queues, exchanges and bindings, to and from their protobuf messages.
 
 use crate::{
+    api::sqs_attributes,
     catalog::QueueChange,
     config::{BackoffOverrides, Binding, DeadLetter, Exchange, PolicyOverrides, Queue, QueuePolicy, QueueType},
     consume::{BusyGroup, WindowStatus},
@@ -60,14 +61,19 @@ pub fn declaration(request: &v1::DeclareQueueRequest) -> Result<(Queue, QueueCha
         replaces_policy: request.policy.is_some(),
         tags: request.tags.iter().map(|(name, value)| (name.clone(), Some(value.clone()))).collect(),
         replaces_tags: !request.tags.is_empty(),
+        sqs: sqs_attributes::to_set(request.sqs.clone()),
+        replaces_sqs: !request.sqs.is_empty(),
         ..QueueChange::default()
     };
+    let change = sqs_attributes::checked(change, &queue)?;
     Ok((queue, change))
 }
 
 pub fn change(request: &v1::UpdateQueueRequest) -> Result<QueueChange> {
     let removed = request.remove_tags.iter().map(|name| (name.clone(), None));
+    let removed_sqs = request.remove_sqs.iter().map(|name| (name.clone(), None));
     Ok(QueueChange {
+        sqs: removed_sqs.chain(sqs_attributes::to_set(request.sqs.clone())).collect(),
         set: overrides(request.policy.as_ref())?,
         reset: request.reset_keys.clone(),
         tags: removed.chain(request.tags.iter().map(|(name, value)| (name.clone(), Some(value.clone())))).collect(),
@@ -98,6 +104,7 @@ pub fn queue_message(queue @ QueueState { settings, .. }: &QueueState) -> v1::Qu
         message_ttl: duration_message(settings.message_ttl),
         arguments: proto::fields(&arguments),
         tags: settings.tags.clone(),
+        sqs: sqs_attributes::shown(settings),
         cataloged: queue.is_cataloged,
         configured_keys: queue.configured_keys.clone().unwrap_or_default(),
         paused: settings.pause.is_some(),
@@ -178,6 +185,7 @@ pub fn definition_message(queue @ Queue { overrides, .. }: &Queue, broker: &str)
         arguments: proto::fields(&queue.arguments),
         policy: Some(policy),
         tags: queue.tags.clone(),
+        sqs: sqs_attributes::shown(queue),
         ordered: queue.ordered,
     }
 }

@@ -22,10 +22,10 @@ pub const MAX_VISIBILITY: u32 = 43_200;
 pub const MAX_MESSAGE: u32 = 1 << 20;
 pub const FIFO_SUFFIX: &str = ".fifo";
 /// In microseconds, which tell a queue from an earlier one of its name.
-pub const CREATED: &str = "CreatedTimestamp";
-const MODIFIED: &str = "LastModifiedTimestamp";
-const VISIBILITY: &str = "VisibilityTimeout";
-const REDRIVE: &str = "RedrivePolicy";
+pub const CREATED: &str = QueueChange::SQS_CREATED;
+pub const MODIFIED: &str = QueueChange::SQS_MODIFIED;
+pub const VISIBILITY: &str = "VisibilityTimeout";
+pub const REDRIVE: &str = "RedrivePolicy";
 /// Without a `RedrivePolicy`, a message comes again until it is deleted.
 const UNLIMITED: u32 = u32::MAX;
 
@@ -90,7 +90,7 @@ pub fn check_name(name: &str) -> Result<()> {
     if known.chain(COUNTS).chain(others).any(|known| known == name) { Ok(()) } else { Err(unknown(name)) }
 }
 
-fn unknown(name: &str) -> Fault {
+pub fn unknown(name: &str) -> Fault {
     Kind::InvalidAttributeName.with(format!("Unknown Attribute {}.", quoted(name).trim_matches('"')))
 }
 
@@ -99,7 +99,7 @@ fn invalid(name: &str, reason: impl std::fmt::Display) -> Fault {
 }
 
 /// The target and the count. `None` if the text removes the policy.
-fn parse_redrive(text: &str) -> Result<Option<(QueueName, u32)>> {
+pub fn parse_redrive(text: &str) -> Result<Option<(QueueName, u32)>> {
     if matches!(text.trim(), "" | "{}") {
         return Ok(None);
     }

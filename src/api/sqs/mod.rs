@@ -7,6 +7,7 @@ mod batch;
 mod content;
 mod fault;
 mod moves;
+pub mod native;
 mod queues;
 mod receive;
 mod send;

@@ -36,7 +36,8 @@ pub struct QueueArgs {
 
 #[derive(Subcommand)]
 enum Action {
-    /// Declare a queue. If it exists, any policy option replaces its whole policy, and any --tag all its tags.
+    /// Declare a queue. If it exists, any policy option replaces its whole policy, any --tag all its tags, and any
+    /// --sqs all its SQS attributes.
     #[command(after_help = "Example:\n  consign queue declare orders --max-deliveries 3 --backoff-initial 10s")]
     Declare {
         #[command(flatten)]
@@ -64,6 +65,7 @@ enum Action {
         #[command(flatten)]
         queue: Name,
         /// Put a key such as visibility or backoff.max back to its default. tags.NAME removes a tag, and tags all.
+        /// So do sqs.NAME and sqs, for SQS attributes.
         #[arg(long, value_name = "KEY")]
         reset: Vec<String>,
         #[command(flatten)]
@@ -164,6 +166,9 @@ struct Policy {
     /// A label of your own.
     #[arg(long, value_name = "NAME=VALUE", value_parser = parse_pair)]
     tag: Vec<(String, String)>,
+    /// An SQS attribute, as in DelaySeconds=5.
+    #[arg(long, value_name = "NAME=VALUE", value_parser = parse_pair)]
+    sqs: Vec<(String, String)>,
 }
 
 fn parse_pair(text: &str) -> Result<(String, String), &'static str> {
@@ -210,11 +215,12 @@ impl Policy {
         ];
         let given = options.into_iter().filter(|(_, value)| !value.is_null()).map(|(key, value)| (key.into(), value));
         let tags = self.tag.into_iter().map(|(name, value)| (format!("tags.{name}"), value.into()));
+        let sqs = self.sqs.into_iter().map(|(name, value)| (format!("sqs.{name}"), value.into()));
         let reset = reset.into_iter().map(|key| match key.starts_with("tags.") {
             true => (key, Value::Null),
             false => (key.replace("backoff-", "backoff.").replace('-', "_"), Value::Null),
         });
-        let keys: Vec<(String, Value)> = given.chain(self.set).chain(tags).chain(reset).collect();
+        let keys: Vec<(String, Value)> = given.chain(self.set).chain(tags).chain(sqs).chain(reset).collect();
         let covers = |outer: &str, key: &str| key == outer || key.split('.').next() == Some(outer);
         for (at, (key, _)) in keys.iter().enumerate() {
             if keys[..at].iter().any(|(other, _)| covers(other, key) || covers(key, other)) {

@@ -61,6 +61,7 @@ function settings(queue) {
     ["Max length", queue.max_length !== undefined && count(queue.max_length)],
     ["Message TTL", queue.message_ttl],
     ["Arguments", json(queue.arguments)],
+    ["SQS attributes", json(queue.sqs)],
     ["Expiry", isRenewed && "Opening or refreshing this page counts as a use, and delays it."],
     ...otherPolicyKeys(queue),
   ]);

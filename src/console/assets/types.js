@@ -67,6 +67,7 @@
  * @property {Record<string, unknown>} [arguments]
  * @property {{visibility: string, max_deliveries: number, track: string | null}} policy
  * @property {Record<string, string>} tags
+ * @property {Record<string, string>} [sqs]
  * @property {{exchange: string, routing_key: string, arguments: Record<string, unknown>}[]} [bindings]
  * @property {boolean} [ordered]
  * @property {GroupWindow} [window]

@@ -161,3 +161,71 @@ async fn a_prune_removes_keys_that_have_moved_into_the_config_file() {
     apply(&gateway, "--prune --yes", "queues = [{ name = 'other' }]").exits(0, "2 changes made").await;
     assert_eq!(gateway.get("/v1/queues/q").await.expect(200)["policy"]["max_deliveries"], 4);
 }
+
+async fn sqs_attributes(gateway: &Http, queue: &str) -> Value {
+    let answer = gateway.sqs("GetQueueAttributes", json!({"QueueUrl": queue, "AttributeNames": ["All"]})).await;
+    let mut attributes = answer.expect(200)["Attributes"].take();
+    for name in ["CreatedTimestamp", "LastModifiedTimestamp"] {
+        assert_ne!(attributes[name].take(), "0");
+    }
+    attributes
+}
+
+#[tokio::test]
+async fn sqs_attributes_and_tags_reach_another_broker_through_an_export() {
+    let source = Setup::isolated().await.start().await;
+    let copy = Setup::isolated().await.start().await;
+    let attributes = json!({
+        "FifoQueue": "true", "ContentBasedDeduplication": "true", "DeduplicationScope": "messageGroup",
+        "DelaySeconds": "5", "MessageRetentionPeriod": "3600", "ReceiveMessageWaitTimeSeconds": "20",
+        "MaximumMessageSize": "2048", "RedriveAllowPolicy": r#"{"redrivePermission": "allowAll"}"#,
+        "RedrivePolicy": r#"{"maxReceiveCount": 3, "deadLetterTargetArn": "arn:aws:sqs:eu-west-1:000000000000:z.fifo"}"#,
+    });
+    let queues = [
+        ("z.fifo", json!({"FifoQueue": "true"})),
+        ("jobs.fifo", attributes),
+        ("look", json!({"VisibilityTimeout": "0"})),
+    ];
+    for (name, attributes) in &queues {
+        let queue = json!({"QueueName": name, "Attributes": attributes, "tags": {"team": "shop"}});
+        source.sqs("CreateQueue", queue).await.expect(200);
+    }
+    let exported = export(&source).await;
+    apply(&copy, "", &exported).exits(0, "3 changes made").await;
+    for (name, _) in queues {
+        assert_eq!(sqs_attributes(&copy, name).await, sqs_attributes(&source, name).await);
+        assert_eq!(copy.sqs("ListQueueTags", json!({"QueueUrl": name})).await.expect(200)["Tags"]["team"], "shop");
+    }
+    assert_eq!(export(&copy).await, exported);
+    apply(&source, "--prune", &exported).exits(0, "nothing to change").await;
+
+    let without = exported.lines().filter(|line| !line.starts_with("sqs =")).collect::<Vec<_>>().join("\n");
+    apply(&copy, "--prune", &without).exits(0, "nothing to change").await;
+    apply(&copy, "", &without.replace("max_deliveries = 3", "max_deliveries = 4")).exits(0, "1 change made").await;
+    let changed = sqs_attributes(&copy, "jobs.fifo").await;
+    assert!(changed["DelaySeconds"] == "5" && text(&changed["RedrivePolicy"]).contains(":4"), "{changed}");
+    apply(&copy, "", &exported.replace("max_deliveries = 3", "max_deliveries = 4")).exits(2, "disagrees").await;
+}
+
+#[tokio::test]
+async fn sqs_attributes_in_a_file_are_checked_first_and_can_be_cleared() {
+    let (gateway, amqp) = isolated("").await;
+    amqp.declare("foreign", "classic", &[]).await;
+    let file = |sqs: &str| format!("queues = [{{ name = 'a' }}, {{ name = 'foreign', declare = false, sqs = {sqs} }}]");
+    for (sqs, saying) in [
+        ("{ DelaySeconds = 901 }", "from 0 to 900"),
+        ("{ DelaySeconds = 1.5 }", "queues[1].sqs: DelaySeconds"),
+        ("{ ContentBasedDeduplication = true }", "Only a FIFO queue"),
+        ("'DelaySeconds'", "a table"),
+    ] {
+        apply(&gateway, "", &file(sqs)).exits(2, saying).await;
+    }
+    let typed = file("{ DelaySeconds = 5, VisibilityTimeout = ' 45' }");
+    apply(&gateway, "", &typed).exits(0, "2 changes made").await;
+    apply(&gateway, "", &typed).exits(0, "nothing to change").await;
+    cli(&gateway, "queue update foreign --sqs MaximumMessageSize=2048 --reset sqs.DelaySeconds").ok().await;
+    let queue = gateway.get("/v1/queues/foreign").await.expect(200);
+    assert_eq!(json!([queue["sqs"], queue["policy"]["visibility"]]), json!([{"MaximumMessageSize": "2048"}, "45s"]));
+    apply(&gateway, "", &file("{}")).exits(0, "1 change made").await;
+    assert_eq!(gateway.get("/v1/queues/foreign").await.expect(200)["cataloged"], false);
+}

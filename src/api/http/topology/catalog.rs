@@ -1,5 +1,7 @@
 //! The catalog's entries, in the shape of the config file.
 
+use std::collections::BTreeMap;
+
 use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::{Map, Value};
@@ -7,6 +9,7 @@ use serde_json::{Map, Value};
 use super::{bindings::BindingView, exchanges::ExchangeView};
 use crate::{
     api::http::{BrokerQuery, input::Params, operation::Operation, output::Reply},
+    api::sqs_attributes,
     config::{PolicyOverrides, Queue, Tags},
     error::Result,
     gateway::RequestContext,
@@ -47,6 +50,8 @@ struct QueueEntry<'a> {
     policy: &'a PolicyOverrides,
     /// Its tags.
     tags: &'a Tags,
+    /// Its SQS attributes, if it has any.
+    sqs: Option<BTreeMap<String, String>>,
 }
 
 impl<'a> From<&'a Queue> for QueueEntry<'a> {
@@ -61,6 +66,7 @@ impl<'a> From<&'a Queue> for QueueEntry<'a> {
             arguments: headers_to_json(&queue.arguments),
             policy: &queue.overrides,
             tags: &queue.tags,
+            sqs: Some(sqs_attributes::shown(queue)).filter(|sqs| !sqs.is_empty()),
         }
     }
 }

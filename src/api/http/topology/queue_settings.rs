@@ -8,6 +8,7 @@ use serde_json::{Map, Value};
 
 use super::arguments;
 use crate::{
+    api::sqs_attributes,
     catalog::QueueChange,
     config::{PolicyOverrides, Queue, QueueType, Tags, with_policy_overrides},
     error::{Error, Result},
@@ -35,6 +36,8 @@ with_policy_overrides!(
         arguments: Option<Map<String, Value>>,
         /// Up to 50 labels of your own, such as the team that owns it.
         tags: Option<Tags>,
+        /// Its SQS attributes, such as `DelaySeconds`, with the values that SQS takes.
+        sqs: Option<BTreeMap<String, String>>,
     }
 );
 
@@ -45,6 +48,8 @@ with_policy_overrides!(
     pub struct QueuePatch {
         /// The tags to set. One that is `null` is removed.
         tags: Option<BTreeMap<String, Option<String>>>,
+        /// The SQS attributes to set, such as `DelaySeconds`. One that is `null` is removed.
+        sqs: Option<BTreeMap<String, Option<String>>>,
         #[schemars(skip)]
         ordered: Option<bool>,
         #[serde(rename = "type")]
@@ -69,6 +74,8 @@ impl QueueSettings {
             replaces_policy: fields.keys().any(|key| PolicyOverrides::default().reset(key).is_ok()),
             replaces_tags: fields.contains_key("tags"),
             tags: self.tags.into_iter().flatten().map(|(name, value)| (name, Some(value))).collect(),
+            replaces_sqs: fields.contains_key("sqs"),
+            sqs: sqs_attributes::to_set(self.sqs.unwrap_or_default()),
             ..QueueChange::default()
         };
         let queue = Queue {
@@ -79,6 +86,7 @@ impl QueueSettings {
             arguments: arguments(self.arguments)?,
             ..Queue::named(name)
         };
+        let change = sqs_attributes::checked(change, &queue)?;
         Ok((queue, change))
     }
 }
@@ -93,7 +101,7 @@ impl QueuePatch {
             )));
         }
         let nulls = |fields: &Fields, prefix: &str| -> Vec<String> {
-            let keys = fields.iter().filter(|(key, value)| value.is_null() && *key != "tags");
+            let keys = fields.iter().filter(|(key, value)| value.is_null() && *key != "tags" && *key != "sqs");
             keys.map(|(key, _)| format!("{prefix}{key}")).collect()
         };
         let in_backoff = fields.get("backoff").and_then(Value::as_object).map(|backoff| nulls(backoff, "backoff."));
@@ -102,6 +110,8 @@ impl QueuePatch {
             reset: [nulls(fields, ""), in_backoff.unwrap_or_default()].concat(),
             replaces_tags: fields.get("tags").is_some_and(Value::is_null),
             tags: self.tags.unwrap_or_default(),
+            replaces_sqs: fields.get("sqs").is_some_and(Value::is_null),
+            sqs: self.sqs.unwrap_or_default(),
             ordered: self.ordered,
             ..QueueChange::default()
         })

@@ -1,5 +1,7 @@
 //! A queue as responses show it.
 
+use std::collections::BTreeMap;
+
 use jiff::Timestamp;
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -8,6 +10,7 @@ use serde_with::skip_serializing_none;
 
 use super::bindings::BindingView;
 use crate::{
+    api::sqs_attributes,
     config::{QueuePolicy, Tags},
     consume::{BusyGroup, WindowStatus},
     gateway::QueueState,
@@ -55,6 +58,8 @@ pub struct QueueView<'a> {
     policy: PolicyView<'a>,
     /// Its tags.
     tags: &'a Tags,
+    /// The SQS attributes that are set, and that its policy does not express. It is left out if there are none.
+    sqs: Option<BTreeMap<String, String>>,
     /// `quorum` or `classic`. With `management_url` it is whatever the broker says, for any queue.
     #[serde(rename = "type")]
     kind: Option<&'a str>,
@@ -176,6 +181,7 @@ impl<'a> From<&'a QueueState> for QueueView<'a> {
             paused_at: settings.pause.as_ref().map(|pause| pause.at),
             policy: (&queue.policy).into(),
             tags: &settings.tags,
+            sqs: Some(sqs_attributes::shown(settings)).filter(|sqs| !sqs.is_empty()),
             kind: declaration.as_ref().map(|(kind, _)| kind.as_str()),
             max_length: settings.max_length,
             message_ttl: settings.message_ttl,

@@ -14,6 +14,7 @@ use crate::{
         operation::Operation,
         output::{Count, Reply},
     },
+    api::sqs_attributes,
     error::{Code, Result},
     gateway::{QueueFilter, RequestContext, queue_name},
 };
@@ -60,7 +61,8 @@ pub fn operations() -> Vec<Operation> {
             .summary(
                 "Declare a queue",
                 "Declares it with its dead-letter queue, and records it in the catalog. A body with any policy key \
-                 replaces the whole policy, and one with `tags` replaces all tags. Otherwise they stay as they are.",
+                 replaces the whole policy, one with `tags` all tags, and one with `sqs` all SQS attributes. \
+                 Otherwise they stay as they are.",
             )
             .success(200, "It existed, with the same type, limits and arguments.")
             .success(201, "It is new.")
@@ -68,8 +70,8 @@ pub fn operations() -> Vec<Operation> {
             .errors(CHANGE_ERRORS),
         Operation::new("PATCH /v1/queues/{queue}", "updateQueue", update)
             .summary(
-                "Change a queue's policy or tags",
-                "It works on any queue. A key that is left out stays as it is, and `null` resets a key or removes a tag.",
+                "Change a queue's policy, tags or SQS attributes",
+                "It works on any queue. A key that is left out stays as it is, and `null` resets a key or removes a tag or an attribute.",
             )
             .success(200, "The queue, with the change in force.")
             .errors(errors)
@@ -123,7 +125,9 @@ async fn update(
     mut input: Params<BrokerQuery, QueuePatch>,
 ) -> Result<Reply<QueueView<'static>>> {
     let (BrokerQuery { broker }, change) = (input.query()?, input.json()?.into_change(&input.json_as()?)?);
-    Ok(Reply::ok(&QueueView::from(&context.update_queue(&broker, &input.name()?, &change).await?)))
+    let name = input.name()?;
+    let change = sqs_attributes::checked_update(&context, &broker, &name, change)?;
+    Ok(Reply::ok(&QueueView::from(&context.update_queue(&broker, &name, &change).await?)))
 }
 
 async fn pause(context: RequestContext, input: Params<BrokerQuery>) -> Result<Reply<QueueView<'static>>> {

@@ -10,11 +10,12 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use crate::{
+    api::sqs_attributes,
     cli::{
         client::remote::{items, parse_name},
         terminal::json_line,
     },
-    config::{Backoff, Binding, DEFAULT_BROKER, Exchange, PolicyOverrides, Queue, QueuePolicy},
+    config::{Backoff, Binding, DEFAULT_BROKER, Exchange, PolicyOverrides, Queue, QueuePolicy, SqsAttributes},
     message::{
         ExchangeName, Headers, QueueName, check_text,
         duration::{HumanDuration, YEAR},
@@ -40,6 +41,29 @@ pub enum Key {
 #[derive(Clone, Debug, Default)]
 pub struct Entries(pub BTreeMap<Key, Item>);
 
+/// What a file says about one broker.
+pub struct File {
+    entries: Entries,
+    without_sqs: Vec<Key>,
+    /// The others that it has entries for.
+    pub other_brokers: BTreeSet<String>,
+}
+
+impl File {
+    /// A queue with no `sqs` key keeps its attributes, which are usually set by its SQS clients and not by the file.
+    pub fn wanted(mut self, current: &Entries) -> Entries {
+        for key in &self.without_sqs {
+            if let (Some(Item::Queue(wanted)), Some(Item::Queue(now))) =
+                (self.entries.0.get_mut(key), current.0.get(key))
+            {
+                wanted.sqs = now.sqs.clone();
+                wanted.sqs = SqsAttributes(sqs_attributes::shown(wanted));
+            }
+        }
+        self.entries
+    }
+}
+
 /// The sections of a config file that are read.
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -47,9 +71,42 @@ struct Sections {
     queues: Vec<Queue>,
     exchanges: Vec<Exchange>,
     bindings: Vec<Binding>,
+    /// The queues that have no `sqs` key.
+    #[serde(skip)]
+    without_sqs: Vec<(String, QueueName)>,
+}
+
+/// The text of each attribute. In a file, a number or a boolean needs no quotes.
+fn sqs_values(table: toml::Value) -> Result<SqsAttributes, String> {
+    let toml::Value::Table(table) = table else { return Err("expected a table of SQS attributes".into()) };
+    let text = |(name, value)| match value {
+        toml::Value::String(text) => Ok((name, text)),
+        toml::Value::Integer(number) => Ok((name, number.to_string())),
+        toml::Value::Boolean(flag) => Ok((name, flag.to_string())),
+        other => Err(format!("{name}: expected text, a whole number or a boolean, not {}", other.type_str())),
+    };
+    table.into_iter().map(text).collect::<Result<_, _>>().map(SqsAttributes)
 }
 
 impl Sections {
+    /// A queue has the keys of the config file, and `sqs`.
+    fn read(mut root: toml::Table) -> Result<Self, String> {
+        let queues = root.get_mut("queues").and_then(toml::Value::as_array_mut).into_iter().flatten();
+        let tables: Vec<_> = queues.map(|queue| queue.as_table_mut()?.remove("sqs")).collect();
+        let mut sections: Self = serde_path_to_error::deserialize(toml::Value::Table(root))
+            .map_err(|error| format!("{}: {}", error.path(), error.inner().message()))?;
+        for (index, (queue, table)) in sections.queues.iter_mut().zip(tables).enumerate() {
+            let Some(table) = table else {
+                sections.without_sqs.push((queue.broker.clone(), queue.name.clone()));
+                continue;
+            };
+            queue.sqs = sqs_values(table).map_err(|why| format!("queues[{index}].sqs: {why}"))?;
+            *queue = sqs_attributes::normalized(queue.clone())
+                .map_err(|error| format!("{}: {}", queue.name, error.detail))?;
+        }
+        Ok(sections)
+    }
+
     fn into_items(self) -> impl Iterator<Item = Item> {
         let queues = self.queues.into_iter().map(|queue| Item::Queue(queue.into()));
         let exchanges = self.exchanges.into_iter().map(Item::Exchange);
@@ -64,8 +121,8 @@ impl FromIterator<Item> for Entries {
 }
 
 impl Entries {
-    /// Checks a whole file. Returns the entries of `broker`, and the other brokers that it has entries for.
-    pub fn parse(text: &str, broker: &str) -> Result<(Self, BTreeSet<String>), String> {
+    /// Checks a whole file, and reads the entries of `broker`.
+    pub fn parse(text: &str, broker: &str) -> Result<File, String> {
         // A command that failed earlier in a pipeline must not read as an order to prune everything.
         if text.trim_start_matches('\u{feff}').trim().is_empty() {
             return Err("it is empty".into());
@@ -81,8 +138,9 @@ impl Entries {
                 return Err(format!("{key} is not a section; write [[{section}]]"));
             }
         }
-        let sections: Sections = serde_path_to_error::deserialize(toml::Value::Table(root))
-            .map_err(|error| format!("{}: {}", error.path(), error.inner().message()))?;
+        let sections = Sections::read(root)?;
+        let without_sqs = sections.without_sqs.iter().filter(|(owner, _)| owner == broker);
+        let without_sqs = without_sqs.map(|(_, name)| Key::Queue(name.clone())).collect();
 
         let mut brokers = BTreeMap::<String, Self>::new();
         for item in sections.into_items() {
@@ -96,7 +154,9 @@ impl Entries {
             (None, Some(other)) => {
                 Err(format!("it has entries for broker {other:?} and none for {broker:?}; choose with --broker"))
             }
-            (own, _) => Ok((own.unwrap_or_default(), brokers.into_keys().collect())),
+            (own, _) => {
+                Ok(File { entries: own.unwrap_or_default(), without_sqs, other_brokers: brokers.into_keys().collect() })
+            }
         }
     }
 
@@ -104,12 +164,17 @@ impl Entries {
     pub fn from_catalog(catalog: &Value) -> serde_json::Result<Self> {
         let flatten = |entry: &Value| {
             let mut queue = object(entry.clone());
+            queue.remove("sqs");
             let policy = object(queue.remove("policy").unwrap_or_default());
             Value::Object(queue.into_iter().chain(policy).collect())
         };
         let queues: Vec<_> = items(&catalog["queues"]).iter().map(flatten).collect();
         let sections = json!({ "queues": queues, "exchanges": catalog["exchanges"], "bindings": catalog["bindings"] });
-        Ok(Sections::deserialize(sections)?.into_items().filter(|item| !item.is_blank()).collect())
+        let mut sections = Sections::deserialize(sections)?;
+        for (queue, entry) in sections.queues.iter_mut().zip(items(&catalog["queues"])) {
+            queue.sqs = Option::deserialize(&entry["sqs"])?.unwrap_or_default();
+        }
+        Ok(sections.into_items().filter(|item| !item.is_blank()).collect())
     }
 
     /// Returns the text, and the items that TOML cannot express.
@@ -178,7 +243,8 @@ impl Item {
 
     /// Whether it is a queue that someone else declares, with nothing set. That needs no entry.
     pub fn is_blank(&self) -> bool {
-        matches!(self, Self::Queue(it) if !it.declare && it.tags.is_empty() && it.overrides == PolicyOverrides::default())
+        let Self::Queue(queue) = self else { return false };
+        !queue.declare && queue.tags.is_empty() && queue.sqs.is_empty() && queue.overrides == PolicyOverrides::default()
     }
 
     fn check(&self) -> Result<(), String> {
@@ -232,6 +298,7 @@ impl Item {
                 let mut fields: Vec<_> = named(vec![kind, ordered, length, ttl, arguments(&it.arguments)]);
                 fields.extend(object(json!(it.overrides)));
                 fields.push(("tags".into(), json!(it.tags)));
+                fields.push(("sqs".into(), json!(it.sqs)));
                 fields
             }
             Self::Binding(it) => named(vec![

@@ -17,7 +17,7 @@ use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use self::{
-    entries::{Entries, Item},
+    entries::{Entries, File, Item},
     plan::{Change, Plan},
 };
 use super::{connection::Connection, error::RequestError, queue::patch, queues, remote::Remote};
@@ -46,7 +46,7 @@ pub struct TopologyArgs {
 
 #[derive(Subcommand)]
 enum Action {
-    /// Print the entries that the token may inspect, in the format of the config file.
+    /// Print the entries that the token may inspect, in the format of the config file, with any SQS attributes.
     #[command(after_help = "Example:\n  consign topology export > topology.toml")]
     Export,
     /// Make the catalog match a file. It deletes nothing without --prune.
@@ -91,15 +91,17 @@ async fn export(remote: &Remote) -> Result<(), Failure> {
     if left_out.is_empty() { Ok(()) } else { Err(Failure::Run("the export is incomplete".into())) }
 }
 
-fn read_file(file: &Path, broker: &str) -> Result<Entries, Failure> {
+fn read_file(file: &Path, broker: &str) -> Result<File, Failure> {
     let (name, text) = match file == Path::new("-") {
         true => ("standard input".into(), io::read_to_string(io::stdin())),
         false => (file.display().to_string(), fs::read_to_string(file)),
     };
     let text = text.map_err(|error| Exit::Usage.with(format!("cannot read {name}: {error}")))?;
-    let (entries, skipped) = Entries::parse(&text, broker).map_err(|why| Exit::Usage.with(format!("{name}: {why}")))?;
-    skipped.iter().for_each(|other| note!("skipping the entries of broker {other:?}; apply them with --broker"));
-    Ok(entries)
+    let file = Entries::parse(&text, broker).map_err(|why| Exit::Usage.with(format!("{name}: {why}")))?;
+    file.other_brokers
+        .iter()
+        .for_each(|other| note!("skipping the entries of broker {other:?}; apply them with --broker"));
+    Ok(file)
 }
 
 /// Those of `names` that the gateway's config file lists.
@@ -113,8 +115,9 @@ async fn configured(remote: &Remote, names: &[&QueueName]) -> Result<BTreeSet<Qu
 
 impl Apply {
     async fn run(self, remote: &Remote) -> Result<(), Failure> {
-        let wanted = read_file(&self.file, remote.broker())?;
+        let file = read_file(&self.file, remote.broker())?;
         let current = catalog(remote).await?;
+        let wanted = file.wanted(&current);
         let draft = Plan::new(&current, &wanted, self.prune, &BTreeSet::new());
         let plan = Plan::new(&current, &wanted, self.prune, &configured(remote, &draft.deleted_queues()).await?);
 
@@ -183,7 +186,12 @@ async fn make(remote: &Remote, change: &Change) -> Result<(), RequestError> {
         (Change::Delete(_), _) => (Method::DELETE, json!({})),
         (_, Item::Queue(queue)) if !queue.declare => {
             let keys = change.differences().into_iter().filter(|(key, ..)| key != "declare");
-            (Method::PATCH, patch(keys.map(|(key, _, new)| (key, new.unwrap_or_default()))))
+            let mut body = patch(keys.map(|(key, _, new)| (key, new.unwrap_or_default())));
+            // Their timestamp must go too, or it would keep the entry in the catalog.
+            if body.get("sqs").is_some() && queue.sqs.is_empty() {
+                body["sqs"] = Value::Null;
+            }
+            (Method::PATCH, body)
         }
         _ => (Method::PUT, item.declaration()),
     };
