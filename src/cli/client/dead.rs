@@ -9,8 +9,9 @@ use serde_with::skip_serializing_none;
 
 use super::{
     connection::Connection,
+    counted::confirm_counted,
     listing::{Filter, ListPrinter, selection},
-    remote::{Remote, SEARCH_TIMEOUT, items, parse_name},
+    remote::{Call, Remote, SEARCH_TIMEOUT, items, parse_name},
 };
 use crate::cli::{
     Exit, Failure, note,
@@ -64,10 +65,21 @@ enum Action {
         #[command(flatten)]
         search: Search,
     },
+    /// Count them. --json also gives a snapshot, which limits a later redrive or discard to those letters.
+    #[command(
+        after_help = "Example:\n  snapshot=$(consign dead count orders --cause expired --json | jq -r .snapshot)"
+    )]
+    Count {
+        /// The queue that they came from.
+        #[arg(value_parser = parse_name)]
+        queue: String,
+        #[command(flatten)]
+        search: Search,
+    },
     /// Put each back in the queue that it died in, with no attempts spent.
     #[command(after_help = "Example:\n  consign dead redrive orders --all --max 10")]
     Redrive(Removal),
-    /// Delete them for good.
+    /// Delete them for good. It counts them before it asks, and spares those that die meanwhile.
     #[command(after_help = "Example:\n  consign dead discard orders --until 30d --yes")]
     Discard {
         /// Do not ask first.
@@ -92,6 +104,9 @@ struct Removal {
     /// Every dead letter of the queue.
     #[arg(long)]
     all: bool,
+    /// Only those that `consign dead count --json` counted when it gave this snapshot.
+    #[arg(long, allow_hyphen_values = true)]
+    snapshot: Option<String>,
     /// Stop after this many.
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
     max: Option<u32>,
@@ -127,13 +142,26 @@ pub async fn run(DeadArgs { action, json, connection }: DeadArgs) -> Result<(), 
             let row = &|letter: &Value| row(letter, &queue);
             ListPrinter { head: HEAD, row, max, json }.print(&remote, &["queues", &queue, "dead"], &[query]).await
         }
-        Action::Reasons { queue, search } => {
-            let call = remote.get(&["queues", &queue, "dead"]).query(&json!(search)).query(&json!({ "max": 1 }));
-            print_reasons(&call.within(SEARCH_TIMEOUT).read().await?, json)
-        }
+        Action::Reasons { queue, search } => print_reasons(&count(&remote, &queue, &json!(search)).read().await?, json),
+        Action::Count { queue, search } => print_count(&count(&remote, &queue, &json!(search)).read().await?, json),
         Action::Redrive(removal) => removal.run(&remote, ("redrive", "redriven"), true, json).await,
         Action::Discard { yes, removal } => removal.run(&remote, ("discard", "discarded"), yes, json).await,
     }
+}
+
+fn count<'a>(remote: &'a Remote, queue: &str, filter: &Value) -> Call<'a> {
+    remote.get(&["queues", queue, "dead"]).query(filter).query(&json!({ "max": 1 })).within(SEARCH_TIMEOUT)
+}
+
+fn print_count(page: &Value, json: bool) -> Result<(), Failure> {
+    let is_truncated = page["truncated"] == true;
+    if json {
+        return Ok(print_json(
+            &json!({ "count": page["total"], "truncated": is_truncated, "snapshot": page["snapshot"] }),
+        )?);
+    }
+    let at_least = if is_truncated { "at least " } else { "" };
+    Ok(writeln!(io::stdout(), "{at_least}{}", counted(page["total"].as_u64().unwrap_or(0), "dead letter"))?)
 }
 
 fn print_reasons(page: &Value, json: bool) -> Result<(), Failure> {
@@ -158,19 +186,34 @@ fn print_reasons(page: &Value, json: bool) -> Result<(), Failure> {
 
 impl Removal {
     async fn run(self, remote: &Remote, (verb, done): (&str, &str), yes: bool, json: bool) -> Result<(), Failure> {
-        let Self { queue, mut ids, positions, all, max, search } = self;
+        let Self { queue, mut ids, positions, all, mut snapshot, max, search } = self;
         ids.sort();
         ids.dedup();
         let mut filter = json!(search);
         if !positions.is_empty() {
             filter["positions"] = json!(positions);
         }
-        let mut body = selection(&filter, &ids, all)?;
-        let which = if all { "every dead letter".into() } else { format!("the dead letters that match {body}") };
-        let limit = max.map(|max| format!(", up to {max},")).unwrap_or_default();
-        confirm(yes, &format!("{verb} {which}{limit} of queue {queue:?}"))?;
+        let is_unfiltered = filter == json!({}) && ids.is_empty();
+        let mut body = selection(&filter, &ids, all || (snapshot.is_some() && is_unfiltered))?;
+        let action = |letters: &str| {
+            let matching = if is_unfiltered { String::new() } else { format!(" matching {body}") };
+            let limit = max.map(|max| format!(", up to {max}")).unwrap_or_default();
+            format!("{verb} {letters} of queue {queue:?}{matching}{limit}")
+        };
+        if snapshot.is_some() {
+            confirm(yes, &action("the snapshot's dead letters"))?;
+        } else if !ids.is_empty() || !positions.is_empty() {
+            confirm(yes, &action("the dead letters"))?;
+        } else if !yes {
+            snapshot = confirm_counted(count(remote, &queue, &filter).send(), "dead letter", action).await?;
+        }
         body["max"] = max.into();
-        let result = remote.post(&["queues", &queue, "dead", verb], &body).within(SEARCH_TIMEOUT).send().await;
+        // The letters of a large snapshot are read twice.
+        let within = if snapshot.is_some() { SEARCH_TIMEOUT * 2 } else { SEARCH_TIMEOUT };
+        if let Some(snapshot) = snapshot {
+            body["snapshot"] = snapshot.into();
+        }
+        let result = remote.post(&["queues", &queue, "dead", verb], &body).within(within).send().await;
         // An operation that stopped early reports its count in the error.
         let answer = result.as_ref().unwrap_or_else(|fault| fault.problem());
         let count = answer["count"].as_u64();

@@ -10,6 +10,8 @@ use serde_with::skip_serializing_none;
 
 use super::{
     connection::Connection,
+    counted::confirm_counted,
+    error::RequestError,
     listing::{Filter, ListPrinter, selection},
     remote::{Remote, SEARCH_TIMEOUT, parse_name},
 };
@@ -75,11 +77,14 @@ enum Action {
         #[arg(long)]
         all: bool,
         #[command(flatten)]
+        bound: Bound,
+        #[command(flatten)]
         search: Search,
     },
     /// Withdraw scheduled messages, or give up on others so that they are not sent again.
     ///
-    /// A filter with no --state takes the delayed messages that are not due.
+    /// A filter with no --state takes the delayed messages that are not due. It counts the matches before it asks, and
+    /// spares those that come meanwhile.
     #[command(after_help = "Examples:
   consign messages cancel 01a…
   consign messages cancel --correlation-id order-17
@@ -92,11 +97,47 @@ enum Action {
         #[arg(long)]
         all: bool,
         #[command(flatten)]
+        bound: Bound,
+        #[command(flatten)]
         search: Search,
         /// Do not ask first.
         #[arg(long, short)]
         yes: bool,
     },
+}
+
+#[derive(Args, Default, PartialEq)]
+struct Bound {
+    /// Stop after this many.
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    max: Option<u32>,
+    /// Change nothing. Print how many match, and a snapshot of them.
+    #[arg(long, conflicts_with = "snapshot")]
+    dry_run: bool,
+    /// Only those that the same command counted with --dry-run.
+    #[arg(long)]
+    snapshot: Option<String>,
+}
+
+impl Bound {
+    async fn send(&self, remote: &Remote, verb: &str, selection: &Value) -> Result<Value, RequestError> {
+        let mut body = selection.clone();
+        body["max"] = self.max.into();
+        body["dry_run"] = self.dry_run.into();
+        body["snapshot"] = self.snapshot.clone().into();
+        remote.post(&["messages", verb], &body).within(SEARCH_TIMEOUT).send().await
+    }
+
+    fn print(&self, answer: &Value, done: &str, json: bool) -> io::Result<()> {
+        let count = counted(answer["count"].as_u64().unwrap_or(0), "message");
+        match (json, self.dry_run) {
+            (true, _) => print_json(answer),
+            (false, true) => {
+                writeln!(io::stdout(), "{count} counted; for only those, add --snapshot {}", plain(&answer["snapshot"]))
+            }
+            (false, false) => writeln!(io::stdout(), "{count} {done}"),
+        }
+    }
 }
 
 #[skip_serializing_none]
@@ -144,37 +185,39 @@ pub async fn run(MessagesArgs { action, json, connection }: MessagesArgs) -> Res
             Ok(if json { print_json(&message) } else { show(&message) }?)
         }
         // Retry each id separately, so that a wrong id is reported and not skipped.
-        Action::Retry { ids, all: false, search } if !ids.is_empty() && json!(search) == json!({}) => {
+        Action::Retry { ids, all: false, bound, search } if are_ids_alone(&ids, &bound, &search) => {
             change_each(&remote, &ids, Method::POST, &["retry"], json).await
         }
-        Action::Retry { ids, all, search } => {
-            let body = selection(&search, &ids, all)?;
-            let answer = remote.post(&["messages", "retry"], &body).within(SEARCH_TIMEOUT).send().await?;
-            let count = counted(answer["count"].as_u64().unwrap_or(0), "message");
-            Ok(if json { print_json(&answer) } else { writeln!(io::stdout(), "{count} will be sent again") }?)
+        Action::Retry { ids, all, bound, search } => {
+            let answer = bound.send(&remote, "retry", &selection(&search, &ids, all)?).await?;
+            Ok(bound.print(&answer, "will be sent again", json)?)
         }
-        Action::Cancel { ids, all, search, yes } if all || ids.is_empty() || json!(search) != json!({}) => {
-            let body = selection(&search, &ids, all)?;
-            confirm(
-                yes,
-                &format!(
-                    "cancel every {} message that matches, for good",
-                    search.state.as_deref().unwrap_or("delayed")
-                ),
-            )?;
-            let answer = remote.post(&["messages", "cancel"], &body).within(SEARCH_TIMEOUT).send().await?;
-            let [count, too_late] = ["count", "too_late"].map(|name| answer[name].as_u64().unwrap_or(0));
-            if json { print_json(&answer) } else { writeln!(io::stdout(), "{} cancelled", counted(count, "message")) }?;
-            match too_late {
-                0 => Ok(()),
-                _ => Err(Failure::Run(format!("it is too late for {} more", counted(too_late, "message")))),
-            }
-        }
-        Action::Cancel { ids, yes, .. } => {
+        Action::Cancel { ids, all: false, bound, search, yes } if are_ids_alone(&ids, &bound, &search) => {
             confirm(yes, &format!("cancel {} for good", counted(ids.len() as u64, "message")))?;
             change_each(&remote, &ids, Method::DELETE, &[], json).await
         }
+        Action::Cancel { ids, all, mut bound, search, yes } => {
+            let body = selection(&search, &ids, all)?;
+            let noun = format!("matching {} message", search.state.as_deref().unwrap_or("delayed"));
+            let action = |messages: &str| format!("cancel {messages} for good");
+            if bound.snapshot.is_some() {
+                confirm(yes, &action(&format!("the snapshot's {noun}s")))?;
+            } else if !yes && !bound.dry_run {
+                let dry_run = Bound { max: bound.max, dry_run: true, snapshot: None };
+                bound.snapshot = confirm_counted(dry_run.send(&remote, "cancel", &body), &noun, action).await?;
+            }
+            let answer = bound.send(&remote, "cancel", &body).await?;
+            bound.print(&answer, "cancelled", json)?;
+            match answer["too_late"].as_u64().unwrap_or(0) {
+                0 => Ok(()),
+                too_late => Err(Failure::Run(format!("it is too late for {} more", counted(too_late, "message")))),
+            }
+        }
     }
+}
+
+fn are_ids_alone(ids: &[String], bound: &Bound, search: &Search) -> bool {
+    !ids.is_empty() && *bound == Bound::default() && json!(search) == json!({})
 }
 
 /// Changes each message in turn, and continues after one that the gateway refuses.

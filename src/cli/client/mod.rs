@@ -3,6 +3,7 @@
 //! Answers stay JSON values, so that `--json` passes on the fields of a newer gateway.
 
 mod connection;
+mod counted;
 mod dead;
 mod drain;
 mod error;

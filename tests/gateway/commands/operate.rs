@@ -1,5 +1,7 @@
 //! `status`, `queues`, `messages` and `dead`.
 
+use std::io::Write;
+
 use super::run::*;
 use crate::support::*;
 
@@ -121,4 +123,42 @@ async fn an_order_number_and_a_word_from_the_error_lead_to_the_command_that_redr
     assert!(commands.len() == 1 && found.contains("unsearchable"), "{found}");
     assert_eq!(cli(&gateway, commands[0]).ok().await, "1 dead letter redriven\n");
     assert_eq!(gateway.pull_one(&queue, "5m").await["body"], "order 4712");
+}
+
+#[tokio::test]
+async fn a_discard_or_redrive_takes_only_the_letters_that_were_counted() {
+    let (gateway, queue) = with_queue("").await;
+    let dead_letters = format!("{queue}.dlq");
+    gateway.fill(&dead_letters, 3).await;
+    let (mut discard, mut keyboard) = cli(&gateway, &format!("dead discard {queue} --all")).on_terminal();
+    discard.writes("out", "This will discard 3 dead letters of queue").await;
+    gateway.publish(&dead_letters, "unseen").await;
+    writeln!(keyboard, "y").unwrap();
+    assert!(discard.exits(0, "").await.out.contains("3 dead letters discarded"));
+
+    assert_eq!(cli(&gateway, &format!("dead count {queue}")).ok().await, "1 dead letter\n");
+    let counted = json_lines(&cli(&gateway, &format!("dead count {queue} --json")).ok().await);
+    gateway.publish(&dead_letters, "later").await;
+    let redrive = |snapshot: &str| cli(&gateway, &format!("dead redrive {queue} --snapshot")).arg(snapshot);
+    redrive("").exits(2, "snapshot").await;
+    assert_eq!(redrive(text(&counted[0]["snapshot"])).ok().await, "1 dead letter redriven\n");
+    assert_eq!(bodies(&gateway.dead(&queue, "").await), ["later"]);
+}
+
+#[tokio::test]
+async fn a_cancel_takes_only_the_messages_that_were_counted() {
+    let (gateway, queue) = with_queue("").await;
+    let schedule = async || gateway.post(&format!("/v1/queues/{queue}/messages?delay=7d"), &[], "x").await.expect(201);
+    schedule().await;
+    let (mut cancel, mut keyboard) = cli(&gateway, "messages cancel --all").on_terminal();
+    cancel.writes("out", "This will cancel 1 matching delayed message for good").await;
+    schedule().await;
+    writeln!(keyboard, "y").unwrap();
+    assert!(cancel.exits(0, "").await.out.contains("1 message cancelled"));
+
+    let counted = cli(&gateway, "messages cancel --all --dry-run").ok().await;
+    let spared = schedule().await;
+    let again = format!("messages cancel --all --yes --snapshot {}", words(&counted).last().unwrap());
+    assert_eq!(cli(&gateway, &again).ok().await, "1 message cancelled\n");
+    assert_eq!(gateway.listed("state=scheduled").await, [text(&spared["id"])]);
 }

@@ -62,6 +62,18 @@ impl Cli {
         self
     }
 
+    /// Runs it on a terminal, through `script`. All that it shows is in `out`.
+    pub fn on_terminal(mut self) -> (Running, ChildStdin) {
+        let words = std::iter::once(self.command.get_program()).chain(self.command.get_args());
+        let line = shlex::try_join(words.map(|word| word.to_str().unwrap())).unwrap();
+        let mut script = Command::new("script");
+        script.args(["--quiet", "--return", "--command", &line, "/dev/null"]).env_clear();
+        script.envs(self.command.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        script.stdout(fs::File::create(self.dir.path().join("out")).unwrap());
+        self.command = script;
+        self.start_with_pipe()
+    }
+
     /// Nobody reads its standard output.
     pub fn unheard(mut self) -> Self {
         self.command.stdout(std::io::pipe().unwrap().1);
