@@ -106,3 +106,27 @@ def test_letters_in_a_queue_of_an_existing_set_up_are_redriven(api, console):
     console.answer(f"Redrive 1 dead letter of {queue}?", "Redrive")
     console.says("Redrove 1 dead letter")
     assert api.pull(queue)[0]["body"] == "theirs"
+
+
+def test_discarding_all_spares_letters_that_replaced_the_listed_ones(api, console):
+    queue = api.new_queue()
+    api.bury(queue, *[{"body": "listed"}] * 101)
+    console.open(api, "dead", queue=queue)
+    console.button("Discard all").click()
+    api.on_queue(queue, "POST", "/dead/discard", {"all": True, "max": 100})
+    api.publish({"queue": f"{queue}.dlq", "body": "unseen"})
+    console.answer(f"Discard all 101 dead letters of {queue}?", "Discard")
+    console.says("Discarded 1 dead letter")
+    expect(console.rows).to_contain_text(["unseen"])
+
+
+def test_redriving_one_reason_spares_a_reason_with_a_trailing_newline(api, broker_url, console):
+    queue = api.new_queue()
+    plant(broker_url, f"{queue}.dlq", "spared", headers={"consign-death-reason": "boom"})
+    plant(broker_url, f"{queue}.dlq", "a", "b", headers={"consign-death-reason": "boom\n"})
+    console.open(api, "dead", queue=queue)
+    console.button("Redrive 2").click()
+    expect(console.scope).to_have_text(["Reason", '"boom\\n"'])
+    console.answer(f"Redrive 2 dead letters of {queue}?", "Redrive")
+    console.says("Redrove 2 dead letters")
+    expect(console.rows).to_contain_text(["spared"])

@@ -269,3 +269,15 @@ def test_a_scheduled_message_is_found_from_its_queue_and_cancelled(api, console)
     console.rows.get_by_role("link").click()
     console.says("The broker has it, and it is not due yet", "remind")
     api.has(queue, scheduled=1)
+
+
+def test_cancelling_all_that_match_spares_what_was_scheduled_after_the_count(api, console):
+    message = {"queue": api.new_queue(), "body": "", "delay": "7d", "correlation_id": unique("batch")}
+    api.publish(*[message] * 101)
+    console.open(api, "scheduled", value=message["correlation_id"])
+    console.button("Cancel all matching").click()
+    expect(console.scope).to_have_count(2)
+    [later] = api.publish(message)
+    console.answer("Cancel all 101 matching scheduled messages?", "Cancel for good")
+    console.says("Cancelled 101 messages")
+    expect(console.rows).to_contain_text([later])

@@ -1,11 +1,13 @@
 // Asking before a change, making it, and saying how it went.
 
 /** @import {Message} from "./types.js" */
-import { asProblem, isInDoubt, request, segment } from "./api.js";
+import { LONG, asProblem, isInDoubt, request, segment } from "./api.js";
 import { el, fill } from "./dom.js";
 import { plural } from "./format.js";
 import { begin, results } from "./results.js";
 import { button, facts, failure, notice } from "./widgets.js";
+
+const GONE = "They were gone already, or the token may not manage them.";
 
 /**
  * @typedef {object} Action
@@ -71,9 +73,13 @@ function report(action, outcome) {
   const { count, title = `${action.done} ${plural(count, action.noun)}`, detail, caveat, truncated, error } = outcome;
   if (error) return [progress(action, outcome), ...failed(error)];
   if (truncated) return notice("warn", title, "The gateway stopped before the end of the queue. Repeat it for the rest.");
-  if (!count) return notice("warn", title, "They were gone already, or the token may not manage them.");
+  if (!count) return notice("warn", title, GONE);
   return notice(caveat ? "warn" : "good", title, caveat ?? detail);
 }
+
+/** @param {"retry" | "cancel"} verb @param {string | undefined} broker @param {object} body @param {AbortSignal} [signal] */
+export const changeMatches = (verb, broker, body, signal) =>
+  request("POST", `/v1/messages/${verb}`, { query: { broker }, body, signal, patience: LONG });
 
 /**
  * Runs a view's actions one at a time, and reports each in `results`.
@@ -93,18 +99,19 @@ export function actor(left, reload) {
     reload();
   }
   /**
-   * For an action that must count its messages before it asks. It gives nothing if that fails, or the operator has left.
-   * @template T
-   * @param {() => Promise<T>} work
+   * Counts the journal's messages that an action would take. It gives nothing if that fails, none match, or the operator has left.
+   * @param {"retry" | "cancel"} verb @param {string | undefined} broker @param {object} selection
+   * @returns {Promise<{count: number, snapshot: string} | undefined>}
    */
-  async function counting(work) {
+  async function countMatches(verb, broker, selection) {
     if (busy) return undefined;
     busy = true;
     const end = begin("Count the messages", "Counting…");
     try {
-      const counted = await work();
-      end(null);
-      return left.aborted ? undefined : counted;
+      const counted = await changeMatches(verb, broker, { ...selection, dry_run: true }, left);
+      end(!counted.count && notice("warn", "Nothing to do", GONE));
+      if (!counted.count) reload();
+      return left.aborted || !counted.count ? undefined : counted;
     } catch (error) {
       end(!left.aborted && failure(error));
       return undefined;
@@ -112,7 +119,7 @@ export function actor(left, reload) {
       busy = false;
     }
   }
-  return { act, counting };
+  return { act, countMatches };
 }
 
 /** @type {Action} */

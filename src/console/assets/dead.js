@@ -40,13 +40,16 @@ async function queuesWithDead(query, signal) {
   ];
 }
 
+/** Quotes a reason whose white space would not show, because another may differ only in that. @param {string} [reason] */
+const distinct = (reason = "") => (/^\s|\s$|\s\s|[^\S ]/.test(reason) ? JSON.stringify(reason) : reason);
+
 /** The address of the first page of a search that differs by `change`. @param {URLSearchParams} params @param {Query} change */
 const changed = (params, change) => href("dead", { ...Object.fromEntries(params), cursor: "", before: "", ...change });
 
 /** @param {URLSearchParams} params @param {DeadPage} page @param {(reason: Reason) => Child} action */
 function byReason(params, { reasons, total }, action) {
   const name = (/** @type {Reason} */ { reason }) =>
-    reason.trim() ? el("a", { href: changed(params, { reason }) }, cut(reason, 200)) : el("span", { class: "muted" }, "none given");
+    reason.trim() ? el("a", { href: changed(params, { reason }) }, cut(distinct(reason), 200)) : el("span", { class: "muted" }, "none given");
   const list = (/** @type {Reason[]} */ some) =>
     table([{ title: "Letters", kind: "number", cell: (it) => count(it.count) }, { title: "Reason", kind: "text", cell: name }, { title: "", kind: "end", cell: action }], some);
   const rest = reasons.slice(REASONS_AT_FIRST);
@@ -82,9 +85,6 @@ export function dead(params, signal) {
   /** @type {Record<string, string>} */
   const filters = { ...filtersOf(params, CHOICES), ...(cause && { cause }), ...(reason && { reason }), ...(text && { text }) };
   const filtered = Object.keys(filters).length > 0;
-  // An action names ids in a list, not as a filter.
-  const { id, ...others } = filters;
-  const matches = { ...others, ...(id && { ids: [id] }) };
   /** @type {(signal: AbortSignal) => Promise<{value: DeadPage, at: number}>} */
   const read = remembered((signal) =>
     request("GET", `/v1/queues/${segment(queue)}/dead`, { query: { ...filters, broker, order, cursor, before }, signal, patience: LONG }),
@@ -96,20 +96,20 @@ export function dead(params, signal) {
 
   /** @param {Removal} action @param {string} what @param {{reason?: string, [name: string]: unknown}} selection */
   function remove(action, what, selection) {
-    const scope = scopeOf(params, CHOICES, { Broker: broker, Words: text, Cause: cause, Reason: selection.reason ?? reason });
+    const scope = scopeOf(params, CHOICES, { Broker: broker, Words: text, Cause: cause, Reason: distinct(selection.reason ?? reason) });
     return act({ ...action, scope }, `${what} of ${queue}`, () => removeLetters(action, { queue, broker }, selection));
   }
 
-  /** @param {Removal} action @param {string} what @param {{max: number, reason?: string, all?: true}} selection */
+  /** @param {Removal} action @param {string} what @param {{snapshot: string, reason?: string}} selection */
   function removeMany(action, what, selection) {
-    const effect = `This covers every page, up to the number that there were when the list was loaded. ${action.effect}`;
-    return remove({ ...action, effect }, what, { ...matches, ...selection });
+    const effect = `This covers every page, and only the letters that were there when the list was loaded. ${action.effect}`;
+    return remove({ ...action, effect }, what, selection);
   }
 
   /** @param {AbortSignal} signal */
   async function load(signal) {
     const [{ value: page, at }, mayManage] = await Promise.all([read(signal), mayOn(["manage"], { broker, queue })]);
-    const { messages, total, truncated } = page;
+    const { messages, total, truncated, snapshot } = page;
     const removals = mayManage ? [REDRIVING, DISCARDING] : [];
     const actions = removals.map((it) => ({
       ...it,
@@ -117,11 +117,11 @@ export function dead(params, signal) {
     }));
     const everything = (/** @type {Removal} */ it) => {
       const what = `${truncated ? "the first" : "all"} ${plural(total, filtered ? `matching ${NOUN}` : NOUN)}`;
-      const run = () => removeMany(it, what, { ...(!filtered && { all: true }), max: total });
+      const run = () => removeMany(it, what, { snapshot });
       return button(`${it.verb} all${filtered ? " matching" : ""}`, run, it.destructive ? "danger" : undefined);
     };
-    const redriveGroup = (/** @type {Reason} */ { reason, count: max }) =>
-      mayManage && button(`Redrive ${count(max)}`, () => removeMany(REDRIVING, plural(max, NOUN), { reason, max }), "quiet");
+    const redriveGroup = (/** @type {Reason} */ { reason, count: letters }) =>
+      mayManage && button(`Redrive ${count(letters)}`, () => removeMany(REDRIVING, plural(letters, NOUN), { reason, snapshot }), "quiet");
     const forAll = (total > messages.length || truncated) && removals.map(everything);
     const isMixed = messages.some(({ death }) => death.queue && death.queue !== queue);
     const columns = letterColumns(text ?? "", isMixed && ((it) => it.death.queue));
@@ -153,7 +153,7 @@ export function dead(params, signal) {
   return [
     heading(queue ? `Dead letters of ${queue}` : "Dead letters", about, button("Refresh", refresh)),
     bar,
-    reason && notice("plain", "Only this reason", cut(reason, 500), linkButton("Show every reason", changed(params, { reason: "" }))),
+    reason && notice("plain", "Only this reason", cut(distinct(reason), 500), linkButton("Show every reason", changed(params, { reason: "" }))),
     results,
     guarded,
   ];

@@ -1,6 +1,5 @@
 // The messages that the gateway holds: parked, overdue and pending. The scheduled ones have a page of their own.
 
-/** @import {Query} from "./api.js" */
 /** @import {Choices} from "./search.js" */
 /** @import {Message, Page, View} from "./types.js" */
 /** @import {Column} from "./widgets.js" */
@@ -28,9 +27,6 @@ const STATES = new Map([
 /** @type {Choices} */
 const CHOICES = [...PROPERTIES, ["queue", "Queue"], ["exchange", "Exchange"]];
 
-/** Counting reads the journal a page at a time, so it stops after this many. */
-const MAX_COUNTED_PAGES = 100;
-
 /** @param {Message} message */
 function reason({ state, last_error: error, overdue_at: due, broker_problem: problem }) {
   if (problem) return problem;
@@ -47,24 +43,6 @@ const COLUMNS = [
   { title: "Reason", kind: "text", cell: reason },
 ];
 
-/**
- * How many messages a search finds, a time after the last one's acceptance, and whether the count reached the end.
- * @param {Query} query @param {AbortSignal} signal
- */
-async function countMatches(query, signal) {
-  let [total, newest] = [0, 0];
-  /** @type {string | undefined} */
-  let cursor = "";
-  for (let pages = 0; cursor !== undefined && pages < MAX_COUNTED_PAGES; pages += 1) {
-    /** @type {Page<Message>} */
-    const page = await request("GET", "/v1/messages", { query: { ...query, cursor }, signal });
-    total += page.messages.length;
-    newest = Math.max(newest, ...page.messages.map((it) => Date.parse(it.accepted_at)));
-    cursor = page.next;
-  }
-  return { total, until: new Date(newest + 1).toISOString(), complete: cursor === undefined };
-}
-
 /** @type {View} */
 export function journal(params, signal) {
   const { state: wanted, broker, cursor, local } = Object.fromEntries(params);
@@ -78,16 +56,14 @@ export function journal(params, signal) {
   const scope = scopeOf(params, CHOICES, { Broker: broker });
   const retry = { ...retrying(state), scope };
   const list = region(signal, load, { remedy });
-  const { act, counting } = actor(signal, list.reload);
+  const { act, countMatches } = actor(signal, list.reload);
 
   async function retryAll() {
-    const counted = await counting(() => countMatches({ ...filters, state, broker }, signal));
+    const counted = await countMatches("retry", broker, { ...filters, state });
     if (!counted) return;
-    const { total, until, complete } = counted;
-    if (!total) return list.reload();
-    const reach = complete ? "This covers every page." : "There are more. Repeat it for those, or use consign messages retry.";
-    const what = `${complete ? "all" : "the oldest"} ${plural(total, `${filtered ? "matching " : ""}${state} message`)}`;
-    await act({ ...retry, effect: `${reach} ${retry.effect}` }, what, () => retryMatches(filters, broker, { state, until, max: total }));
+    const what = `all ${plural(counted.count, `${filtered ? "matching " : ""}${state} message`)}`;
+    const effect = `This covers every page, and only the messages that were counted. ${retry.effect}`;
+    await act({ ...retry, effect }, what, () => retryMatches(filters, broker, { state, snapshot: counted.snapshot }));
   }
 
   /** @param {AbortSignal} signal */

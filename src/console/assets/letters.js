@@ -33,9 +33,9 @@ export const DISCARDING = {
   mayComeBack: true,
 };
 
-/** @param {Removal} action @param {{queue: string, broker?: string}} source @param {object} selection */
+/** The letters of a large snapshot are read twice. @param {Removal} action @param {{queue: string, broker?: string}} source @param {object} selection */
 export function removeLetters({ route }, { queue, broker }, selection) {
-  return request("POST", `/v1/queues/${segment(queue)}/dead/${route}`, { query: { broker }, body: selection, patience: LONG });
+  return request("POST", `/v1/queues/${segment(queue)}/dead/${route}`, { query: { broker }, body: selection, patience: 2 * LONG });
 }
 
 /** A letter that did not pass through the gateway has only its publisher's ids, or none. @param {DeadLetter} letter */

@@ -3,8 +3,8 @@
 /** @import {Action, Outcome} from "./actions.js" */
 /** @import {Query} from "./api.js" */
 /** @import {Message, Page} from "./types.js" */
-import { forEachMessage } from "./actions.js";
-import { LONG, request, segment } from "./api.js";
+import { changeMatches, forEachMessage } from "./actions.js";
+import { request, segment } from "./api.js";
 import { count, plural, sentence } from "./format.js";
 
 /** For how long to wait for the broker's answers. */
@@ -61,7 +61,7 @@ export async function retryEach(ids) {
 
 /** @param {Query} filters @param {string | undefined} broker @param {object} extent @returns {Promise<Outcome>} */
 export async function retryMatches(filters, broker, extent) {
-  const outcome = await request("POST", "/v1/messages/retry", { query: { broker }, body: { ...filters, ...extent }, patience: LONG });
+  const outcome = await changeMatches("retry", broker, { ...filters, ...extent });
   /** @type {Page<Message> | null} */
   const pending = await request("GET", "/v1/messages", { query: { ...filters, broker, state: "pending" } }).catch(() => null);
   return { ...outcome, detail: "Each is pending until the broker confirms it. One that fails is parked again.", ...heldUp(pending?.messages ?? []) };

@@ -5,8 +5,8 @@
 /** @import {Message, Page, View} from "./types.js" */
 /** @import {Column} from "./widgets.js" */
 import { permitted } from "./access.js";
-import { WITHDRAWING, actor, cancelEach } from "./actions.js";
-import { LONG, request } from "./api.js";
+import { WITHDRAWING, actor, cancelEach, changeMatches } from "./actions.js";
+import { request } from "./api.js";
 import { destination } from "./content.js";
 import { el } from "./dom.js";
 import { anyBrokerField } from "./fields.js";
@@ -37,14 +37,20 @@ export function scheduled(params, signal) {
   /** @type {Action} */
   const cancel = { ...WITHDRAWING, scope: scopeOf(params, CHOICES, { Broker: broker }) };
   const list = region(signal, load);
-  const { act } = actor(signal, list.reload);
+  const { act, countMatches } = actor(signal, list.reload);
 
-  const cancelAll = () =>
-    act({ ...cancel, effect: `This covers every page. ${cancel.effect}` }, "all matching messages", async () => {
-      /** @type {{count: number, too_late: number}} */
-      const { count, too_late: late } = await request("POST", "/v1/messages/cancel", { query: { broker }, body: filters, patience: LONG });
-      return late ? { count, title: `Cancelled ${plural(count, "message")}; too late for ${late} more` } : { count };
+  async function cancelAll() {
+    const counted = await countMatches("cancel", broker, filters);
+    if (!counted) return;
+    const effect = `This covers every page, and only the messages that were counted. ${cancel.effect}`;
+    await act({ ...cancel, effect }, `all ${plural(counted.count, "matching scheduled message")}`, async () => {
+      /** @type {{count: number}} */
+      const { count } = await changeMatches("cancel", broker, { ...filters, snapshot: counted.snapshot });
+      const rest = counted.count - count;
+      if (!rest) return { count };
+      return { count, caveat: `It was too late for ${plural(rest, "message")}: due too soon, or gone since the count.` };
     });
+  }
 
   /** @param {AbortSignal} signal */
   async function load(signal) {

@@ -136,7 +136,7 @@
 /** @typedef {{reason: string, cause: string, attempts: number, at?: string, queue?: string}} Death */
 /** @typedef {Content & {published_at?: string, death: Death, position: string}} DeadLetter */
 /** @typedef {{reason: string, count: number}} Reason */
-/** @typedef {Page<DeadLetter> & {previous?: string, offset: number, total: number, reasons: Reason[], truncated?: boolean}} DeadPage */
+/** @typedef {Page<DeadLetter> & {previous?: string, offset: number, total: number, reasons: Reason[], snapshot: string, truncated?: boolean}} DeadPage */
 
 /** @typedef {DeadLetter & {broker: string, queue: string}} FoundLetter */
 /** @typedef {Content & {broker: string, queue: string, replica?: string, expires_at: string}} Lease */
