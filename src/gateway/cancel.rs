@@ -51,6 +51,7 @@ impl RequestContext {
         }
         let Some(due) = due.filter(|_| !is_unsent) else { return backend.outbox.cancel(*id).await };
         access.check_can_cancel(&metadata.broker, &metadata.owner).await?;
+        tracing::debug!(%id, "storing a cancellation");
         let until = backend.cancellations.add(*id, due).await?;
         let recorded = async {
             if status.state() != State::Scheduled {
