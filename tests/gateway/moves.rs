@@ -22,8 +22,6 @@ async fn slow_moves_and_requests_that_wait_for_them_leave_other_queues_usable() 
     let here = setup.start().await;
     let there = setup.in_new_folder().start().await;
     join_all(moved.iter().zip([&here, &there].repeat(4)).map(|(queue, gateway)| start_slow_move(gateway, queue))).await;
-    let fifth = json!({"SourceArn": format!("arn:aws:sqs:us-east-1:000000000000:{}.dlq", others[0])});
-    assert!(text(&here.sqs("StartMessageMoveTask", fifth).await.expect(503)).contains("this token runs 4 moves"));
     join_all(others.iter().map(async |queue| here.publish(&format!("{queue}.dlq"), "dead").await)).await;
 
     let waiting = join_all(moved.iter().map(async |queue| here.get(&format!("/v1/queues/{queue}/dead")).await));
@@ -37,4 +35,7 @@ async fn slow_moves_and_requests_that_wait_for_them_leave_other_queues_usable() 
         answers = waiting => panic!("the requests for the busy queues ended first: {answers:?}"),
         () = listing => {}
     }
+    let fifth = json!({"SourceArn": format!("arn:aws:sqs:us-east-1:000000000000:{}.dlq", others[0])});
+    let refusal = here.sqs("StartMessageMoveTask", fifth).await.expect(503);
+    assert!(text(&refusal["message"]).contains("this token runs 4 moves"));
 }
