@@ -1,11 +1,13 @@
 //! The operations that the API offers. The HTTP and gRPC layers only translate to and from these.
 
 mod audit;
+mod bulk;
 mod caller;
 mod cancel;
 mod consume;
 mod context;
 mod dead;
+mod dead_snapshot;
 mod depths;
 mod find;
 mod forwarded;
@@ -22,6 +24,7 @@ mod pending_groups;
 mod publish;
 mod queues;
 mod relay;
+mod searches;
 mod selection;
 mod status;
 mod topology;
@@ -40,10 +43,10 @@ use tokio::{
     task::JoinHandle,
     time::{sleep, timeout},
 };
-use tokio_util::sync::CancellationToken;
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
+pub use bulk::{BulkAction, BulkOutcome, BulkRequest};
 pub use caller::CallerAccess;
-pub use cancel::Cancelled;
 pub use consume::{PullRequest, Pulled};
 pub use context::{RequestContext, RequestInfo};
 pub use dead::{DeadPaging, DeadSelection};
@@ -113,8 +116,10 @@ pub struct Gateway {
     pending_groups: Option<pending_groups::PendingGroups>,
     pub gate: Gate,
     stopping: CancellationToken,
-    /// A search of the journal shares its thread with the publishes, so only a few run at once.
-    searches: tokio::sync::Semaphore,
+    /// The changes in progress, which a shutdown waits for.
+    changes: TaskTracker,
+    searches: searches::JournalSearches,
+    snapshots: bulk::Snapshots,
 }
 
 /// One broker, with everything that publishes to it and consumes from it.
@@ -240,13 +245,15 @@ impl Gateway {
             access: watch::Sender::new(access),
             alerts: Mutex::default(),
             started_at: Timestamp::now(),
+            snapshots: bulk::Snapshots::default(),
+            searches: searches::JournalSearches::new(journal.clone()),
             limits,
             journal,
             budget,
             cluster,
             gate,
             stopping,
-            searches: tokio::sync::Semaphore::new(find::MAX_JOURNAL_SEARCHES),
+            changes: TaskTracker::new(),
         }
     }
 
@@ -283,10 +290,29 @@ impl Gateway {
         &self.limits
     }
 
+    /// Runs a request in a task of its own, which goes on if the caller hangs up. The request must hold its permits, so
+    /// that such tasks stay within the limits.
+    pub fn run_to_end<F>(&self, request: F) -> impl Future<Output = F::Output> + use<F>
+    where
+        F: Future<Output: Send> + Send + 'static,
+    {
+        // Requests that keep coming must not prolong a shutdown.
+        let task = if self.stopping.is_cancelled() { tokio::spawn(request) } else { self.changes.spawn(request) };
+        async {
+            match task.await {
+                Ok(response) => response,
+                Err(error) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),
+                // The runtime is ending.
+                Err(_) => std::future::pending().await,
+            }
+        }
+    }
+
     /// Shuts down in order. Callers can still settle until their leases are released.
     pub async fn shut_down(self: &Arc<Self>, grace: Duration) {
         self.gate.set(gate::State::Stopping);
         self.stopping.cancel();
+        self.changes.close();
         let outboxes = || self.backends.values().map(|backend| &backend.outbox);
         let in_flight = async {
             join_all(outboxes().map(Outbox::drain)).await;
@@ -298,7 +324,7 @@ impl Gateway {
         };
         let consumers = || self.backends.values().map(|backend| &backend.consumers);
         let persisted = timeout(grace, join_all(consumers().map(Consumers::persist_all)));
-        if tokio::join!(timeout(grace, in_flight), persisted).0.is_err() {
+        if tokio::join!(timeout(grace, in_flight), persisted, timeout(grace, self.changes.wait())).0.is_err() {
             tracing::warn!("the grace period is over; unconfirmed messages stay in the journal");
         }
         let _ = timeout(SETTLE_TIMEOUT, join_all(consumers().map(|it| it.persisted().close()))).await;

@@ -3,16 +3,18 @@ use tonic::{Request, Status};
 use super::{
     MAX_RESPONSE_BYTES, Reply, Service,
     dead::{findings_message, page_message, removed},
-    messages::{dead_selection, message_status, search},
+    messages::{changed, dead_selection, message_status, search},
     nonzero,
     topology::{self, binding, binding_message, definition_message, exchange_message, given, queue_message},
     unpack,
 };
 use crate::{
+    api::sqs_attributes,
     config::Exchange,
     error::Result,
     gateway::{
-        self, BulkLimit, Cancelled, DeadPaging, FindRequest, Listing, Paging, QueueFilter, Search, exchange_name,
+        self, BulkAction, BulkLimit, BulkRequest, DeadPaging, FindRequest, Listing, Paging, QueueFilter, Search,
+        exchange_name,
     },
     journal::FoundMessage,
     proto::{
@@ -57,7 +59,9 @@ impl v1::admin_service_server::AdminService for Service {
 
     async fn update_queue(&self, request: Request<UpdateQueueRequest>) -> Reply<UpdateQueueResponse> {
         let (context, request) = unpack(request);
-        let state = context.update_queue(&request.broker, &request.queue, &topology::change(&request)?).await?;
+        let change =
+            sqs_attributes::checked_update(&context, &request.broker, &request.queue, topology::change(&request)?)?;
+        let state = context.update_queue(&request.broker, &request.queue, &change).await?;
         Ok(UpdateQueueResponse { queue: Some(queue_message(&state)) }.into())
     }
 
@@ -153,9 +157,9 @@ impl v1::admin_service_server::AdminService for Service {
         &self,
         request: Request<RedriveDeadLettersRequest>,
     ) -> Reply<RedriveDeadLettersResponse> {
-        let (context, RedriveDeadLettersRequest { queue, broker, filter, all, max }) = unpack(request);
+        let (context, RedriveDeadLettersRequest { queue, broker, filter, all, max, snapshot }) = unpack(request);
         let (which, limit) = (dead_selection(filter)?, BulkLimit { all, max: nonzero(max) });
-        let removal = context.remove_dead_letters(&broker, &queue, which, limit, true).await?;
+        let removal = context.remove_dead_letters(&broker, &queue, which, snapshot.as_deref(), limit, true).await?;
         removed(&removal).map(|(count, truncated)| RedriveDeadLettersResponse { count, truncated }.into())
     }
 
@@ -163,9 +167,9 @@ impl v1::admin_service_server::AdminService for Service {
         &self,
         request: Request<DiscardDeadLettersRequest>,
     ) -> Reply<DiscardDeadLettersResponse> {
-        let (context, DiscardDeadLettersRequest { queue, broker, filter, all, max }) = unpack(request);
+        let (context, DiscardDeadLettersRequest { queue, broker, filter, all, max, snapshot }) = unpack(request);
         let (which, limit) = (dead_selection(filter)?, BulkLimit { all, max: nonzero(max) });
-        let removal = context.remove_dead_letters(&broker, &queue, which, limit, false).await?;
+        let removal = context.remove_dead_letters(&broker, &queue, which, snapshot.as_deref(), limit, false).await?;
         removed(&removal).map(|(count, truncated)| DiscardDeadLettersResponse { count, truncated }.into())
     }
 
@@ -188,17 +192,18 @@ impl v1::admin_service_server::AdminService for Service {
     }
 
     async fn retry_messages(&self, request: Request<RetryMessagesRequest>) -> Reply<RetryMessagesResponse> {
-        let (context, RetryMessagesRequest { state, broker, filter, all, max }) = unpack(request);
+        let (context, RetryMessagesRequest { state, broker, filter, all, max, dry_run, snapshot }) = unpack(request);
         let (search, extent) = selected(broker, state, filter, all, max)?;
-        let count = context.retry_messages(search, extent).await?;
-        Ok(RetryMessagesResponse { count: count as u64 }.into())
+        let request = BulkRequest { action: BulkAction::Retry, search, extent, dry_run, snapshot };
+        let CancelMessagesResponse { count, snapshot, .. } = changed(context.change_messages(request).await?)?;
+        Ok(RetryMessagesResponse { count, snapshot }.into())
     }
 
     async fn cancel_messages(&self, request: Request<CancelMessagesRequest>) -> Reply<CancelMessagesResponse> {
-        let (context, CancelMessagesRequest { state, broker, filter, all, max }) = unpack(request);
+        let (context, CancelMessagesRequest { state, broker, filter, all, max, dry_run, snapshot }) = unpack(request);
         let (search, extent) = selected(broker, state, filter, all, max)?;
-        let Cancelled { count, too_late } = context.cancel_messages(search, extent).await?;
-        Ok(CancelMessagesResponse { count: count as u64, too_late: too_late as u64 }.into())
+        let request = BulkRequest { action: BulkAction::Cancel, search, extent, dry_run, snapshot };
+        Ok(changed(context.change_messages(request).await?)?.into())
     }
 
     async fn cancel_message(&self, request: Request<CancelMessageRequest>) -> Reply<CancelMessageResponse> {

@@ -67,6 +67,7 @@
  * @property {Record<string, unknown>} [arguments]
  * @property {{visibility: string, max_deliveries: number, track: string | null}} policy
  * @property {Record<string, string>} tags
+ * @property {Record<string, string>} [sqs]
  * @property {{exchange: string, routing_key: string, arguments: Record<string, unknown>}[]} [bindings]
  * @property {boolean} [ordered]
  * @property {GroupWindow} [window]
@@ -135,7 +136,7 @@
 /** @typedef {{reason: string, cause: string, attempts: number, at?: string, queue?: string}} Death */
 /** @typedef {Content & {published_at?: string, death: Death, position: string}} DeadLetter */
 /** @typedef {{reason: string, count: number}} Reason */
-/** @typedef {Page<DeadLetter> & {previous?: string, offset: number, total: number, reasons: Reason[], truncated?: boolean}} DeadPage */
+/** @typedef {Page<DeadLetter> & {previous?: string, offset: number, total: number, reasons: Reason[], snapshot: string, truncated?: boolean}} DeadPage */
 
 /** @typedef {DeadLetter & {broker: string, queue: string}} FoundLetter */
 /** @typedef {Content & {broker: string, queue: string, replica?: string, expires_at: string}} Lease */
