@@ -70,13 +70,14 @@ async fn an_owner_whose_lock_is_deleted_takes_it_again() {
 }
 
 #[tokio::test]
-async fn a_deleted_queue_leaves_no_lock() {
+async fn a_deleted_or_missing_queue_leaves_no_lock() {
     let gateway = Setup::isolated().await.start().await;
     gateway.put("/v1/queues/q", json!({"ordered": true})).await.expect(201);
     gateway.pull("q", json!({})).await;
     gateway.dead("q", "").await;
     assert_eq!(locks(Node::shared(), &gateway.setup.url()).await.len(), 2);
     gateway.send("DELETE", "/v1/queues/q", json!({})).await.expect(200);
+    gateway.get("/v1/queues/missing/dead").await.expect(404);
     assert_eq!(locks(Node::shared(), &gateway.setup.url()).await, [""; 0]);
 }
 

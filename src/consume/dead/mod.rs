@@ -236,12 +236,15 @@ impl DeadLetters {
             return Ok(());
         }
         let scanner = self.scanner(Tenant::WHOLE);
-        // During a scan it looks empty.
         let queue = queue.clone();
+        // During a scan it looks empty.
         self.detached(|shared| async move {
             let deleted = shared.broker.manager().delete_unused_dead_letters(&dead_letters);
             shared.in_turn(&dead_letters, &scanner, deleted).await?;
-            shared.broker.delete_locks(&queue).await;
+            // While it has letters, another scan may be waiting for its lock.
+            if !shared.exists(&dead_letters).await? {
+                shared.broker.delete_locks(&queue).await;
+            }
             Ok(())
         })
         .await
@@ -313,6 +316,10 @@ impl Shared {
         scanner: &Scanner,
         scan: impl Future<Output = Result<T>>,
     ) -> Result<T> {
+        // A lock is a queue, which a look at any made-up name must not leave behind.
+        if !self.exists(holder).await? {
+            return scan.await;
+        }
         let name = holder.dead_letter_source().unwrap_or_else(|| holder.clone());
         let turn = scanner.stop.run_until_cancelled(timeout(LOCK_WAIT, self.turn(&name, scanner))).await;
         let mut turn = turn.and_then(|it| it.ok()).ok_or_else(|| match self.draining.is_cancelled() {
@@ -328,6 +335,10 @@ impl Shared {
         .await;
         turn.lock.release().await;
         result
+    }
+
+    async fn exists(&self, holder: &QueueName) -> Result<bool> {
+        Ok(if_present(self.broker.manager().find_queue(holder).await)?.is_some())
     }
 
     /// No slot is held while the queue is busy, because a move on another gateway can keep it so for minutes.
