@@ -24,6 +24,7 @@ pub async fn confirm_counted(
         return uncounted();
     }
     match count.await {
+        Ok(answer) if !answer["snapshot"].is_string() => uncounted(),
         Ok(answer) => {
             let total = answer["total"].as_u64().or(answer["count"].as_u64()).unwrap_or(0);
             if answer["truncated"] == true {
