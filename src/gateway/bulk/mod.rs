@@ -114,6 +114,10 @@ impl RequestContext {
         let done = if action == BulkAction::Retry { "retried" } else { "cancelled" };
         let may_be_done = total.count + usize::from(total.is_in_doubt);
         let progress = format!("at least {} were {done}, but not all", total.count);
+        // That code promises that nothing was changed.
+        if let Some(error) = total.error.as_mut().filter(|it| it.code == Code::SnapshotOutdated && may_be_done > 0) {
+            *error = Code::PeerUnavailable.with("a replica has lost the snapshot meanwhile; count the rest again");
+        }
         total.error = total.error.map(|error| extent.stopped(may_be_done, error).at(progress));
         Ok(total)
     }
