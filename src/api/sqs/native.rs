@@ -37,7 +37,7 @@ pub fn checked(mut change: QueueChange, queue: &Queue) -> Result<QueueChange> {
         return Ok(change);
     }
     let is_fifo = queue.ordered && queue.name.ends_with(FIFO_SUFFIX);
-    let implied = attributes::to_change(&values, is_fifo, false).map_err(invalid)?;
+    let implied = attributes::to_change(&values, is_fifo, queue.sqs.get(CREATED).is_some()).map_err(invalid)?;
     let own = change.set.values();
     let differs = |(key, value): &(String, _)| own.get(key).is_some_and(|own| own != value);
     if let Some((key, _)) = implied.set.values().into_iter().find(differs) {
