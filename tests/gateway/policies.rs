@@ -1,5 +1,7 @@
 //! A broker's policies override a queue's arguments. They cost no message, or they are reported.
 
+mod management;
+
 use std::collections::HashSet;
 
 use lapin::BasicProperties;

@@ -47,10 +47,18 @@ async fn curl(gateway: &Gateway, path: &str, options: &str) -> String {
 async fn tls_with_client_certificates_works_on_both_sides() {
     let setup = certified(Setup::on("")).await;
     let (port, dir) = (free_ports(), setup.file("").display().to_string());
-    let node = Node::start(&format!(
-        "listeners.ssl.default = 127.0.0.1:{port}\nssl_options.cacertfile = {dir}ca.pem\nssl_options.certfile = {dir}server.pem\n\
-         ssl_options.keyfile = {dir}server.key\nssl_options.verify = verify_peer\nssl_options.fail_if_no_peer_cert = true"
-    ));
+    let verifying = |prefix: &str| {
+        format!(
+            "{prefix}.cacertfile = {dir}ca.pem\n{prefix}.certfile = {dir}server.pem\n{prefix}.keyfile = {dir}server.key\n\
+             {prefix}.verify = verify_peer\n{prefix}.fail_if_no_peer_cert = true\n"
+        )
+    };
+    let management_port = port + 1;
+    let listeners = format!(
+        "listeners.ssl.default = 127.0.0.1:{port}\nmanagement.ssl.ip = 127.0.0.1\nmanagement.ssl.port = {management_port}\n"
+    );
+    let config = [listeners, verifying("ssl_options"), verifying("management.ssl")].concat();
+    let node = Node::with_plugins(&config, "rabbitmq_management");
     let url = format!("amqps://guest:guest@localhost:{port}/%2f");
     let toml = "queues = [{ name = 'q' }]\ntls = { cert = 'server.pem', key = 'server.key', client_ca = 'ca.pem' }";
     let with = |tls: &str, url: &str| {
@@ -79,6 +87,9 @@ async fn tls_with_client_certificates_works_on_both_sides() {
     assert!(gateway.attempt("GET", "/healthz", &[], "".into()).await.is_none());
 
     assert!(with(right, &url).run(&["check"]).await.ok().contains("accepts the login, RabbitMQ"));
+    let managed =
+        with(right, &url).set("brokers.default.management_url", &format!("https://localhost:{management_port}"));
+    assert!(managed.run(&["check"]).await.ok().contains("no policy or limit does harm"));
     for (tls, url, cause) in [
         ("{ ca = 'ca.pem' }", url.clone(), "no connection"),
         ("{ ca = 'other-ca.pem', cert = 'client.pem', key = 'client.key' }", url.clone(), "UnknownIssuer"),

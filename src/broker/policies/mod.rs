@@ -57,16 +57,17 @@ impl PolicyCheck {
 
     async fn policies(&self) -> Result<[(PolicyKind, Vec<Policy>); 2], String> {
         Ok([
-            (PolicyKind::User, self.api.get(&["policies", self.api.vhost()], "").await?),
-            (PolicyKind::Operator, self.api.get(&["operator-policies", self.api.vhost()], "").await?),
+            (PolicyKind::User, self.api.client.get_patiently(&["policies", self.api.vhost()], "").await?),
+            (PolicyKind::Operator, self.api.client.get_patiently(&["operator-policies", self.api.vhost()], "").await?),
         ])
     }
 
     async fn limits(&self) -> Result<Vec<(LimitsOwner, Limits)>, String> {
         let (vhost, user) = (self.api.vhost(), self.api.broker_user());
-        let of_vhost: Vec<LimitsEntry> = self.api.get(&["vhost-limits", vhost], "").await?;
+        let of_vhost: Vec<LimitsEntry> = self.api.client.get_patiently(&["vhost-limits", vhost], "").await?;
         // A login that is not the gateway's own may lack the right to ask, or the user may come from LDAP.
-        let of_user: Vec<LimitsEntry> = self.api.get(&["user-limits", &user], "").await.unwrap_or_default();
+        let of_user: Vec<LimitsEntry> =
+            self.api.client.get_patiently(&["user-limits", &user], "").await.unwrap_or_default();
         let of_vhost = of_vhost.into_iter().map(|entry| (LimitsOwner::Vhost(vhost.into()), entry.value));
         Ok(of_vhost.chain(of_user.into_iter().map(|entry| (LimitsOwner::User(user.clone()), entry.value))).collect())
     }

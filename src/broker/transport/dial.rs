@@ -22,7 +22,7 @@ pub struct ClientTls {
 
 impl ClientTls {
     /// It reads the system's authorities, so that each connection has the current ones.
-    fn config(&self) -> Result<ClientConfig, rustls::Error> {
+    pub fn config(&self) -> Result<ClientConfig, rustls::Error> {
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
         roots.add_parsable_certificates(self.authorities.iter().cloned());
