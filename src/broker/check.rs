@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{
-    Nodes,
+    ManagementApi, Nodes,
     connection::{Channel, Connection},
     error::{AmqpError, NOT_FOUND, call},
     nodes::Node,
@@ -45,7 +45,7 @@ pub async fn check_broker(nodes: &Nodes, settings: &config::Broker, topology: &T
     {
         report.problems.push(format!("the topology could not be compared: {error}"));
     }
-    match PolicyCheck::new(settings, nodes, topology) {
+    match ManagementApi::new(settings, nodes).map(|api| PolicyCheck::new(api, topology)) {
         Some(policies) => {
             match policies.check(&topology.queues.values().cloned().map(Into::into).collect::<Vec<_>>()).await {
                 Ok(problems) if problems.is_empty() => report.notes.push("no policy or limit does harm".into()),

@@ -146,19 +146,20 @@ impl Broker {
             });
             link(role, Some(declare))
         });
+        let management = ManagementApi::new(settings, &nodes);
         let broker = Arc::new(Self {
             name: name.into(),
             sources: Mutex::new((Topology::clone(&topology), Cataloged::default())),
             known: RwLock::new(KnownTopology::new(&topology, &topology, &Cataloged::default()).into()),
             is_catalog_read,
             suspects: watch::Sender::default(),
-            management: ManagementApi::new(settings, &nodes),
+            management: management.clone(),
             publisher: Publisher::spawn(publishing.clone(), &config.publish),
             resend_turns: Default::default(),
             refusing: Mutex::default(),
             pool: ConsumerPool::new(consuming.clone()),
             streams: StreamCheck::default(),
-            policy_check: PolicyCheck::new(settings, &nodes, &topology),
+            policy_check: management.map(|api| PolicyCheck::new(api, &topology)),
             consumer_timeout: settings.consumer_timeout,
             closed: CancellationToken::new(),
             nodes,

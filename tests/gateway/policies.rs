@@ -114,3 +114,32 @@ async fn with_a_management_url_harmful_policies_and_limits_are_named_with_their_
     let wrong = setup.set("brokers.default.management_url", &management_url.replace("//", "//guest:hunter2@"));
     assert!(!wrong.run(&["check"]).await.fails("401").said.contains("hunter2"));
 }
+
+#[tokio::test]
+async fn a_policy_that_the_broker_passes_over_hides_no_delivery_limit_and_large_limits_are_reported() {
+    let (node, management_url) = Node::with_management();
+    let setup = Setup::on(&node.url()).toml(QUEUE).set("brokers.default.management_url", &management_url);
+    let gateway = setup.start().await;
+    gateway.fill("q", 5).await;
+    gateway.settle("q", "reject", &gateway.pull("q", json!({"max": 5})).await).await.expect(200);
+    assert_eq!(gateway.dead("q", "").await.len(), 5);
+
+    node.ctl(&["set_policy", "--priority", "5", "lazy", ".*", r#"{"queue-mode": "lazy"}"#]).await;
+    node.ctl(&["set_policy", "limit", ".*", r#"{"delivery-limit": 2}"#]).await;
+    for _ in 0..6 {
+        assert_eq!(gateway.dead("q", "").await.len(), 5);
+    }
+    setup.run(&["check"]).await.fails("policy \"limit\" sets delivery-limit");
+
+    // `rabbitmqctl` takes no fraction as a priority.
+    let script = r#"rabbit_policy:set(<<"/">>, <<"month">>, <<".*">>,
+        [{<<"message-ttl">>, 2592000000}, {<<"expires">>, 2592000000}, {<<"max-length-bytes">>, 5000000000}],
+        7.5, <<"queues">>, <<"test">>)."#;
+    node.ctl(&["eval", script]).await;
+    let report = setup.run(&["check"]).await.fails("--priority 8 ").said;
+    for key in ["message-ttl", "expires", "max-length-bytes"] {
+        assert!(report.contains(&format!("\"month\" sets {key}")), "{report}");
+    }
+    follow_advice(&node, &report).await;
+    setup.run(&["check"]).await.ok();
+}

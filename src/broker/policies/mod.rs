@@ -1,19 +1,27 @@
 //! Finds the broker's policies and limits that weaken the gateway's promises. AMQP cannot see them, so this needs
 //! `brokers.NAME.management_url`.
 
+mod matching;
 mod rules;
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
+use serde_json::Value;
 use tokio::time::sleep;
 
-use self::rules::{Limits, LimitsOwner, Policy, PolicyKind};
-use super::{ManagementApi, Nodes};
+use self::{
+    matching::{EffectivePolicy, Matcher, Policy, PolicyKind},
+    rules::{Limits, LimitsOwner},
+};
+use super::ManagementApi;
 use crate::{
-    config::{self, Queue, Topology},
+    config::{Queue, QueueType, Topology},
     message::QueueName,
 };
+
+/// Each kind of policy, and its path in the API.
+const KINDS: [(PolicyKind, &str); 2] = [(PolicyKind::User, "policies"), (PolicyKind::Operator, "operator-policies")];
 
 pub struct PolicyCheck {
     api: ManagementApi,
@@ -28,10 +36,8 @@ struct LimitsEntry {
 }
 
 impl PolicyCheck {
-    /// `None` without a `management_url`.
-    pub fn new(settings: &config::Broker, nodes: &Nodes, topology: &Topology) -> Option<Self> {
-        let api = ManagementApi::new(settings, nodes)?;
-        Some(Self { api, exchanges: topology.exchanges.len(), problems: Mutex::default() })
+    pub fn new(api: ManagementApi, topology: &Topology) -> Self {
+        Self { api, exchanges: topology.exchanges.len(), problems: Mutex::default() }
     }
 
     pub fn problems(&self) -> Vec<String> {
@@ -42,8 +48,13 @@ impl PolicyCheck {
     pub async fn check(&self, queues: &[Arc<Queue>]) -> Result<Vec<String>, String> {
         let (vhost, subjects) = (self.api.vhost(), rules::subjects(queues));
         let mut problems = Vec::new();
-        for (kind, policies) in self.policies().await? {
-            problems.extend(rules::review_policies(kind, &policies, &subjects, vhost));
+        let mut existing = BTreeMap::new();
+        for (kind, path) in KINDS {
+            let policies: Vec<Policy> = self.api.client.get_patiently(&[path, vhost], "").await?;
+            if !policies.is_empty() && existing.is_empty() {
+                existing = self.effective_policies().await;
+            }
+            problems.extend(rules::review_policies(kind, &policies, &existing, &subjects, vhost));
         }
         let needs = rules::Needs {
             queues: subjects.iter().filter(|subject| subject.is_declared).count(),
@@ -55,11 +66,12 @@ impl PolicyCheck {
         Ok(problems)
     }
 
-    async fn policies(&self) -> Result<[(PolicyKind, Vec<Policy>); 2], String> {
-        Ok([
-            (PolicyKind::User, self.api.client.get_patiently(&["policies", self.api.vhost()], "").await?),
-            (PolicyKind::Operator, self.api.client.get_patiently(&["operator-policies", self.api.vhost()], "").await?),
-        ])
+    /// By queue. It is empty if the list is too long or too slow to get, and every policy that may apply then counts.
+    async fn effective_policies(&self) -> BTreeMap<String, EffectivePolicy> {
+        let path = ["queues", self.api.vhost()];
+        let queues: Vec<EffectivePolicy> =
+            self.api.client.get_patiently(&path, EffectivePolicy::QUERY).await.unwrap_or_default();
+        queues.into_iter().map(|queue| (queue.name.clone(), queue)).collect()
     }
 
     async fn limits(&self) -> Result<Vec<(LimitsOwner, Limits)>, String> {
@@ -72,10 +84,20 @@ impl PolicyCheck {
         Ok(of_vhost.chain(of_user.into_iter().map(|entry| (LimitsOwner::User(user.clone()), entry.value))).collect())
     }
 
-    /// True only if the broker says now that no policy gives the quorum queue `name` a delivery limit.
+    /// True only if the broker says now that no policy gives the quorum queue `name` a delivery limit. A new policy
+    /// takes a moment to reach its queues, so neither the effective policy nor any that may apply can have one.
     pub async fn rules_out_delivery_limit(&self, name: &QueueName) -> bool {
-        let Ok(all) = self.policies().await else { return false };
-        all.iter().all(|(_, policies)| !rules::sets_delivery_limit(policies, name))
+        let vhost = self.api.vhost();
+        let is_limit = |value: Option<&Value>| value.is_some_and(rules::is_delivery_limit);
+        for (_, path) in KINDS {
+            let Ok(policies) = self.api.client.get::<Vec<Policy>>(&[path, vhost], "").await else { return false };
+            let candidates = Matcher::new(&policies).candidates(name, QueueType::Quorum);
+            if candidates.iter().any(|policy| is_limit(policy.definition.get("delivery-limit"))) {
+                return false;
+            }
+        }
+        let effective = self.api.client.get::<EffectivePolicy>(&["queues", vhost, name], EffectivePolicy::QUERY).await;
+        effective.is_ok_and(|effective| !is_limit(effective.setting("delivery-limit")))
     }
 
     /// While the API cannot be reached, the last findings stand.

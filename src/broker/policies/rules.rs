@@ -5,10 +5,9 @@ use std::{
     sync::Arc,
 };
 
-use fancy_regex::Regex;
-use serde::Deserialize;
 use serde_json::Value;
 
+use super::matching::{EffectivePolicy, Matcher, Policy, PolicyKind};
 use crate::{
     broker::waits,
     config::{self, Queue, QueueType},
@@ -17,27 +16,11 @@ use crate::{
 
 /// The channels that a gateway uses besides one for each queue and exchange.
 pub const BASE_CHANNELS: usize = 16;
-/// A limit this high is never reached. It is how an operator policy exempts a queue.
+/// The delivery limit of managed queues, and the length limit by which an operator policy exempts a queue.
 const UNLIMITED: i64 = i32::MAX as i64;
 const EXEMPTION: &str = "consign-exempt";
 /// The gateway's own queues, and every dead-letter queue.
 const OWN_QUEUES: &str = r"^consign\.|\.dlq$";
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum PolicyKind {
-    User,
-    Operator,
-}
-
-#[derive(Debug, Deserialize)]
-pub struct Policy {
-    name: String,
-    pattern: String,
-    #[serde(rename = "apply-to")]
-    apply_to: String,
-    definition: BTreeMap<String, Value>,
-    priority: i64,
-}
 
 pub type Limits = BTreeMap<String, i64>;
 
@@ -94,7 +77,12 @@ pub fn subjects(queues: &[Arc<Queue>]) -> Vec<Subject> {
 
 /// What a policy's `key` does to a queue in `role`, if that breaks a promise.
 fn harm(key: &str, value: &Value, role: Role, kind: QueueType) -> Option<&'static str> {
-    if value.as_i64().is_some_and(|limit| !(0..UNLIMITED).contains(&limit)) {
+    let sets_no_limit = value.as_i64().is_some_and(|limit| match key {
+        "delivery-limit" | "consumer-timeout" => !(0..UNLIMITED).contains(&limit),
+        "max-length" => limit == UNLIMITED,
+        _ => false,
+    });
+    if sets_no_limit {
         return None;
     }
     Some(match (key, role) {
@@ -112,49 +100,30 @@ fn harm(key: &str, value: &Value, role: Role, kind: QueueType) -> Option<&'stati
     })
 }
 
-/// Policies with their patterns compiled.
-struct Matcher<'a>(Vec<(&'a Policy, Option<Regex>)>);
-
-impl<'a> Matcher<'a> {
-    fn new(policies: &'a [Policy]) -> Self {
-        Self(policies.iter().map(|policy| (policy, Regex::new(&policy.pattern).ok())).collect())
-    }
-
-    /// Only the matching policy with the highest priority applies. RabbitMQ picks any one of several such.
-    fn applying_to(&self, name: &str, kind: QueueType) -> Vec<&'a Policy> {
-        let is_candidate = |(policy, pattern): &&(&Policy, Option<Regex>)| {
-            let covers_kind = match policy.apply_to.as_str() {
-                "classic_queues" => kind == QueueType::Classic,
-                "quorum_queues" => kind == QueueType::Quorum,
-                other => matches!(other, "queues" | "all"),
-            };
-            // A policy for mirroring is passed over for quorum queues.
-            let mirrors = kind == QueueType::Quorum && policy.definition.contains_key("ha-mode");
-            // A pattern that cannot be evaluated here is taken to match.
-            covers_kind && !mirrors && pattern.as_ref().and_then(|it| it.is_match(name).ok()).unwrap_or(true)
-        };
-        let candidates: Vec<_> = self.0.iter().filter(is_candidate).map(|(policy, _)| *policy).collect();
-        let highest = candidates.iter().map(|policy| policy.priority).max();
-        candidates.into_iter().filter(|policy| Some(policy.priority) == highest).collect()
-    }
+pub fn is_delivery_limit(value: &Value) -> bool {
+    harm("delivery-limit", value, Role::Store, QueueType::Quorum).is_some()
 }
 
-pub fn sets_delivery_limit(policies: &[Policy], name: &QueueName) -> bool {
-    let mut settings = Matcher::new(policies).applying_to(name, QueueType::Quorum).into_iter();
-    let is_limit = |value| harm("delivery-limit", value, Role::Store, QueueType::Quorum).is_some();
-    settings.any(|policy| policy.definition.get("delivery-limit").is_some_and(is_limit))
-}
-
-/// One text that names each harmful setting, and ends with the command that exempts the queues.
-pub fn review_policies(kind: PolicyKind, policies: &[Policy], subjects: &[Subject], vhost: &str) -> Option<String> {
-    let (matcher, mut harms, mut work_queues) = (Matcher::new(policies), BTreeMap::new(), BTreeSet::new());
+/// One text that names each harmful setting, and ends with the command that exempts the queues. `existing` has the
+/// broker's queues by name.
+pub fn review_policies(
+    kind: PolicyKind,
+    policies: &[Policy],
+    existing: &BTreeMap<String, EffectivePolicy>,
+    subjects: &[Subject],
+    vhost: &str,
+) -> Option<String> {
+    let matcher = Matcher::new(policies);
+    let mut harms = BTreeMap::new();
+    let mut work_queues = BTreeSet::new();
     let (label, command, definition) = match kind {
         PolicyKind::User => ("policy", "set_policy", r#"{"overflow":"reject-publish"}"#.to_owned()),
         PolicyKind::Operator => ("operator policy", "set_operator_policy", format!(r#"{{"max-length":{UNLIMITED}}}"#)),
     };
-    let mut priority = i64::MIN;
+    let mut priority = f64::MIN;
     for subject in subjects {
-        for policy in matcher.applying_to(&subject.name, subject.kind) {
+        let chosen = existing.get(&*subject.name).and_then(|queue| matcher.chosen(queue, kind));
+        for policy in chosen.unwrap_or_else(|| matcher.candidates(&subject.name, subject.kind)) {
             // The command replaces an earlier exemption, so it has to cover the same queues.
             let mut needs_exemption = policy.name == EXEMPTION;
             for (key, value) in &policy.definition {
@@ -174,7 +143,7 @@ pub fn review_policies(kind: PolicyKind, policies: &[Policy], subjects: &[Subjec
         return None;
     }
     let pattern = work_queues.iter().fold(OWN_QUEUES.to_owned(), |pattern, name| format!("{pattern}|^{name}$"));
-    let priority = priority.saturating_add(1).to_string();
+    let priority = (priority.floor() as i64).saturating_add(1).to_string();
     let words =
         [command, "-p", vhost, "--priority", &priority, "--apply-to", "queues", EXEMPTION, &pattern, &definition];
     let harms: Vec<_> = harms.into_values().collect();
@@ -213,19 +182,20 @@ fn rabbitmqctl(words: &[&str]) -> String {
 
 #[cfg(test)]
 mod tests {
+    use fancy_regex::Regex;
     use proptest::prelude::*;
     use serde_json::json;
 
     use super::*;
 
-    fn policy(name: &str, pattern: &str, priority: i64, definition: Value) -> Policy {
+    fn policy(name: &str, pattern: &str, priority: f64, definition: Value) -> Policy {
         let all = json!({"name": name, "pattern": pattern, "apply-to": "queues", "priority": priority, "definition": definition});
         serde_json::from_value(all).unwrap()
     }
 
     fn review(policies: &[Policy], queue: &str) -> Option<String> {
         let subjects = subjects(&[Queue::named(QueueName::new(queue).unwrap()).into()]);
-        review_policies(PolicyKind::User, policies, &subjects, "/")
+        review_policies(PolicyKind::User, policies, &BTreeMap::new(), &subjects, "/")
     }
 
     #[test]
@@ -240,11 +210,45 @@ mod tests {
             ("dlq$", json!({"message-ttl": 5}), true),
             (r"^(?!amq\.)", json!({"expires": 5}), true),
             (r"^(?!consign\.|q)", json!({"expires": 5}), false),
+            (".*", json!({"message-ttl": 2_592_000_000u64}), true),
+            (".*", json!({"expires": 2_592_000_000u64}), true),
+            (".*", json!({"max-length-bytes": 5_000_000_000u64}), true),
+            (".*", json!({"max-length": 5_000_000_000u64}), true),
+            (".*", json!({"max-length": UNLIMITED, "delivery-limit": UNLIMITED}), false),
             (".*", json!({"ha-mode": "all", "max-length": 5}), false),
             (".*", json!({"overflow": "reject-publish", "queue-leader-locator": "balanced"}), false),
         ] {
-            let found = review(&[policy("p", pattern, 0, definition.clone())], "q");
+            let found = review(&[policy("p", pattern, 0.0, definition.clone())], "q");
             assert_eq!(found.is_some(), is_harmful, "{pattern} {definition}: {found:?}");
+        }
+    }
+
+    #[test]
+    fn a_policy_hides_a_lower_one_only_if_it_is_sure_to_apply() {
+        for (pattern, definition, hides) in [
+            (".*", json!({"overflow": "reject-publish"}), true),
+            (".*", json!({"queue-mode": "lazy"}), false),
+            (".*", json!({"overflow": "reject-publish", "max-age": "1D"}), false),
+            (".*", json!({"a-key-of-a-later-release": 1}), false),
+            ("(", json!({"overflow": "reject-publish"}), false),
+        ] {
+            let limit = policy("limit", ".*", 1.25, json!({"delivery-limit": 3}));
+            let found = review(&[policy("top", pattern, 1.5, definition.clone()), limit], "q");
+            assert_eq!(found.is_none(), hides, "{pattern} {definition}: {found:?}");
+        }
+    }
+
+    #[test]
+    fn the_policy_that_the_broker_has_chosen_counts_unless_it_is_not_listed() {
+        let policies = [
+            policy("top", "^consign.due$", 1.0, json!({"new": 1})),
+            policy("ttl", "^consign.due$", 0.0, json!({"message-ttl": 3})),
+        ];
+        for (chosen, is_harmful) in [("top", false), ("ttl", true), ("deleted", true)] {
+            let queue = json!({"name": "consign.due", "policy": chosen, "effective_policy_definition": {}});
+            let existing = BTreeMap::from([("consign.due".into(), serde_json::from_value(queue).unwrap())]);
+            let found = review_policies(PolicyKind::User, &policies, &existing, &subjects(&[]), "/");
+            assert_eq!(found.is_some(), is_harmful, "{chosen}: {found:?}");
         }
     }
 
@@ -252,7 +256,7 @@ mod tests {
         #![proptest_config(crate::seeded())]
 
         #[test]
-        fn the_printed_command_exempts_every_queue(queue in r"[a-c.$'\x22 (|*é\\]{1,8}", priority in -3..3i64) {
+        fn the_printed_command_exempts_every_queue(queue in r"[a-c.$'\x22 (|*é\\]{1,8}", priority in -3.0..3.0f64) {
             let catch_all = || policy("all", ".*", priority, json!({"expires": 1000, "delivery-limit": 3}));
             let report = review(&[catch_all()], &queue).unwrap();
             let words = shlex::split(report.rsplit_once("run: ").unwrap().1).unwrap();
