@@ -13,10 +13,7 @@ use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnord
 use jiff::Timestamp;
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::{
-    broker::{Broker, Outcome, Outgoing},
-    error::{Code, Error},
-};
+use crate::broker::{Broker, Outcome, Outgoing};
 
 const MAX_SENDING: usize = 256;
 /// Sending a body takes as much memory again. One copy may be larger than this.
@@ -136,9 +133,7 @@ impl Job {
         loop {
             match timeout(AWAIT_OUTCOME, self.send(&broker)).await.unwrap_or(Outcome::Unknown { suspect: false }) {
                 Outcome::Confirmed => return Outcome::Confirmed,
-                Outcome::Refused(Error { code: Code::BrokerRefused, .. })
-                    if on_failure == OnFailure::RetryOrWait && self.copy.can_wait() =>
-                {
+                outcome if outcome.is_queue_full() && on_failure == OnFailure::RetryOrWait && self.copy.can_wait() => {
                     let now = Timestamp::now();
                     self.copy = self.copy.not_before(now, now).waiting(TRY_EVERY);
                 }

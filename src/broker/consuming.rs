@@ -94,13 +94,12 @@ impl Broker {
         taken.map_err(|error| error.explain(&self.name))
     }
 
-    /// Opens a channel for consuming `consign.due`.
-    pub async fn due_channel(&self) -> Result<ConsumerChannel> {
-        let due = QueueName::due();
-        if if_present(self.count_ready(&due).await)?.is_none() {
-            self.redeclare_waits(&due).await?;
+    /// Opens a channel for consuming `consign.due` or `consign.held`.
+    pub async fn due_channel(&self, queue: &QueueName) -> Result<ConsumerChannel> {
+        if if_present(self.count_ready(queue).await)?.is_none() {
+            self.redeclare_waits(queue).await?;
         }
-        self.internal_channel(&due).await
+        self.internal_channel(queue).await
     }
 
     /// Opens a channel for reading the tracking reports that are addressed to a journal.

@@ -78,7 +78,7 @@ fn is_broker_counter(name: &str) -> bool {
 
 /// On a copy, `CC` and `BCC` would route it to other queues too. The gateway's own marks hold for one message only.
 fn is_harmful_on_copy(name: &str) -> bool {
-    matches!(name, "CC" | "BCC" | header::REJECTED | header::NOTE)
+    matches!(name, "CC" | "BCC" | header::REJECTED | header::NOTE | header::NOT_FOR)
         || name.starts_with(header::LEASE)
         || is_broker_counter(name)
 }
@@ -191,6 +191,21 @@ impl Delivery {
     /// The mark no longer counts once the broker has dead-lettered the message, and something has sent it back.
     pub fn is_marked_rejected(&self) -> bool {
         self.header(header::REJECTED).is_some() && self.header("x-death").is_none()
+    }
+
+    /// Whether it has reached `queue` ahead of earlier messages of its group. Another copy follows them.
+    pub fn is_early_copy_in(&self, queue: &QueueName) -> bool {
+        let is_queue = |name: &Value| matches!(name, Value::Text(name) if **name == **queue);
+        matches!(self.header(header::NOT_FOR), Some(Value::List(names)) if names.iter().any(is_queue))
+    }
+
+    /// Its id, if it may be a delayed message: only one that has had no attempt yet can be cancelled.
+    pub fn cancellable_id(&self) -> Option<MessageId> {
+        self.id()?.parse().ok().filter(|_| self.failed_attempts() == 0 && self.header(header::LEASE).is_none())
+    }
+
+    pub fn due_at(&self) -> Option<Timestamp> {
+        self.time_header(header::DUE_AT)
     }
 
     pub(super) fn has_expiration(&self) -> bool {
@@ -363,8 +378,9 @@ impl Delivery {
         let routing_key = ShortText::new(&self.text_header(header::TO_ROUTING_KEY).unwrap_or_default()).ok()?;
         let expires_at = self.time_header(header::EXPIRES_AT);
         let (nacks, copy) = (self.count_header(header::NACKS), self.copy(&QueueName::due()));
+        let owed = (nacks > 0).then(Vec::new);
         let mut outgoing =
-            Outgoing { destination: destination.clone(), routing_key, expires_at, ..copy }.resent(nacks > 0);
+            Outgoing { destination: destination.clone(), routing_key, expires_at, has_waited: true, owed, ..copy };
         outgoing.remove(&[header::TO_QUEUE, header::TO_EXCHANGE, header::TO_ROUTING_KEY, header::NACKS]);
         let outgoing = if self.header(header::REJECTED).is_some() { outgoing.marked_rejected() } else { outgoing };
         Some(DueMessage { outgoing, destination, nacks, due: self.time_header(header::DUE_AT)?, expires_at })
@@ -405,7 +421,10 @@ impl Delivery {
             expires_at: self.expires_at(None),
             body: self.body.clone(),
             own_queue: None,
-            is_resend: false,
+            has_waited: false,
+            owed: None,
+            behind: Vec::new(),
+            kept: None,
         };
         escapes.record_in(&mut copy.headers);
         copy.remove(&[header::PRIORITY]);

@@ -79,6 +79,19 @@ impl KnownTopology {
         self.bindings.values().flatten().map(Arc::as_ref)
     }
 
+    pub(super) fn bindings_of(&self, exchange: &ExchangeName) -> impl Iterator<Item = &Binding> {
+        self.bindings.get(exchange).into_iter().flatten().map(Arc::as_ref)
+    }
+
+    /// Whether [`Self::routes`] has every known binding that routes a message. That takes the exchange's type.
+    pub(super) fn can_route(&self, exchange: &ExchangeName) -> bool {
+        self.exchanges.get(exchange).is_some_and(|exchange| !exchange.kind.starts_with("x-"))
+    }
+
+    pub(super) fn routes_by_headers(&self, exchange: &ExchangeName) -> bool {
+        self.exchanges.get(exchange).is_some_and(|exchange| exchange.kind == "headers")
+    }
+
     /// What the config file alone says of a queue.
     pub fn configured(&self, name: &QueueName) -> Option<&Queue> {
         self.configured.get(name)
@@ -139,7 +152,6 @@ impl KnownTopology {
         headers: Option<&'a Headers>,
     ) -> impl Iterator<Item = &'a Binding> {
         let kind = self.exchanges.get(exchange).map(|exchange| exchange.kind.as_str());
-        let bindings = self.bindings.get(exchange).into_iter().flatten().map(Arc::as_ref);
-        bindings.filter(move |binding| routing::matches(kind, binding, routing_key, headers))
+        self.bindings_of(exchange).filter(move |binding| routing::matches(kind, binding, routing_key, headers))
     }
 }

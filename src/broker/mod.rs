@@ -11,6 +11,7 @@ mod delivery;
 mod due;
 mod error;
 mod fields;
+mod full;
 mod known;
 mod link;
 mod lock;
@@ -19,10 +20,12 @@ mod manage;
 mod management;
 mod nodes;
 mod outgoing;
+mod oversized;
 mod permissions;
 mod policies;
 mod pool;
 mod publisher;
+mod recent;
 mod renew;
 mod routing;
 mod send;
@@ -33,11 +36,7 @@ mod transport;
 mod unquotable;
 mod waits;
 
-use std::{
-    collections::{BTreeSet, HashSet},
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use futures_util::FutureExt;
 use parking_lot::{Mutex, RwLock};
@@ -66,7 +65,9 @@ pub use waits::LONGEST_WAIT;
 use self::{
     budget::ConnectionBudget,
     declarer::Declarer,
+    full::FullQueues,
     link::{Link, Prepare, Role},
+    oversized::OversizedMessages,
     policies::PolicyCheck,
     pool::ConsumerPool,
     publisher::Publisher,
@@ -81,7 +82,9 @@ use crate::{
 
 /// After this long, a link comes up with the last known catalog.
 const WAIT_FOR_CATALOG: Duration = Duration::from_secs(5);
-const DROP_RETIRED_EVERY: Duration = Duration::from_millis(500);
+/// A waiting message is tried at least once in this time and the longest backoff.
+const RETRY_MARGIN: Duration = Duration::from_secs(20);
+const TIDY_EVERY: Duration = Duration::from_millis(500);
 
 /// One cluster or vhost. Publishing, consuming and managing have a link each, because an alarm stops every write on a
 /// connection that publishes, acks included.
@@ -100,10 +103,8 @@ pub struct Broker {
     publishing: Link,
     consuming: Link,
     publisher: Publisher,
-    /// Resends to one exchange take turns on one of these.
-    resend_turns: [tokio::sync::Mutex<()>; 16],
-    /// The queues that were found full after a nack, and have not had room since.
-    refusing: Mutex<HashSet<QueueName>>,
+    full: FullQueues,
+    oversized: OversizedMessages,
     pool: ConsumerPool,
     streams: StreamCheck,
     manager: Arc<Manager>,
@@ -121,6 +122,10 @@ pub struct Findings {
     pub drift: Vec<String>,
     /// Policies and limits that do harm.
     pub policies: Vec<String>,
+    /// The full queues that messages are waiting for.
+    pub full: Vec<String>,
+    /// How many messages the journal keeps because they have become too large for the broker.
+    pub oversized: usize,
 }
 
 impl Broker {
@@ -146,6 +151,7 @@ impl Broker {
             });
             link(role, Some(declare))
         });
+        let longest_gap = config.publish.backoff.max + RETRY_MARGIN;
         let management = ManagementApi::new(settings, &nodes);
         let broker = Arc::new(Self {
             name: name.into(),
@@ -155,8 +161,8 @@ impl Broker {
             suspects: watch::Sender::default(),
             management: management.clone(),
             publisher: Publisher::spawn(publishing.clone(), &config.publish),
-            resend_turns: Default::default(),
-            refusing: Mutex::default(),
+            full: FullQueues::new(config.publish.backoff, longest_gap),
+            oversized: OversizedMessages::new(longest_gap),
             pool: ConsumerPool::new(consuming.clone()),
             streams: StreamCheck::default(),
             policy_check: management.map(|api| PolicyCheck::new(api, &topology)),
@@ -181,15 +187,16 @@ impl Broker {
                 check.check_repeatedly(interval, || self.known().queues().values().cloned().collect()).await;
             }
         };
-        let drop_retired_channels = async {
+        let tidy = async {
             loop {
-                sleep(DROP_RETIRED_EVERY).await;
+                sleep(TIDY_EVERY).await;
                 self.manager.drop_retired_channels();
+                self.full.prune();
             }
         };
         let (declare, renew) =
             (self.declarer.declare_repeatedly(interval), renew::renew_repeatedly(&self.manager, interval));
-        let all = async { tokio::join!(declare, renew, check_policies, drop_retired_channels) };
+        let all = async { tokio::join!(declare, renew, check_policies, tidy) };
         self.closed.run_until_cancelled(all).await;
     }
 
@@ -297,7 +304,13 @@ impl Broker {
 
     pub fn findings(&self) -> Findings {
         let policies = self.policy_check.as_ref().map(PolicyCheck::problems).unwrap_or_default();
-        Findings { conflicts: self.declarer.conflicts(), drift: self.declarer.drift(), policies }
+        Findings {
+            conflicts: self.declarer.conflicts(),
+            drift: self.declarer.drift(),
+            policies,
+            full: self.full.problems(),
+            oversized: self.oversized.count(),
+        }
     }
 
     /// Whether every link is up, with the configured topology in place and no harmful policy known.

@@ -9,7 +9,7 @@ use lapin::{
     types::{AMQPValue, ShortString},
 };
 
-use super::{fields, transport::Escapes, waits};
+use super::{fields, oversized::Kept, transport::Escapes, waits};
 use crate::{
     error::{Code, Result},
     message::{Death, Destination, ExchangeName, Message, MessageId, QueueName, ShortText, until},
@@ -54,6 +54,10 @@ pub mod header {
     pub const PRIORITY: &str = "consign-priority";
     /// How often the exchange that a waiting message is for has nacked it.
     pub const NACKS: &str = "consign-nacks";
+    /// The queues that this copy reaches ahead of its turn, if at all. Another copy follows there.
+    pub const NOT_FOR: &str = "consign-not-for";
+    /// In the journal, the id of a waiting message that has become too large for the broker.
+    pub const OVERSIZED: &str = "consign-oversized";
     pub const DEATH_CAUSE: &str = "consign-death-cause";
     pub const DEATH_REASON: &str = "consign-death-reason";
     pub const DEATH_ATTEMPTS: &str = "consign-death-attempts";
@@ -76,8 +80,13 @@ pub struct Outgoing {
     pub(super) body: Bytes,
     /// The destination is a queue that the gateway makes when it is missing.
     pub(super) own_queue: Option<OwnQueue>,
-    /// An earlier send failed, so some of the queues of its exchange may have it already.
-    pub(super) is_resend: bool,
+    /// It is a retry or is due, so its sender keeps it if its queue is full.
+    pub(super) has_waited: bool,
+    /// Set if only some queues of its exchange still lack it. It is empty if they cannot be named.
+    pub(super) owed: Option<Vec<QueueName>>,
+    /// The queues of its exchange that still lack an earlier message of its group.
+    pub(super) behind: Vec<QueueName>,
+    pub(super) kept: Option<Kept>,
 }
 
 #[derive(Clone, Copy)]
@@ -100,6 +109,9 @@ pub(super) fn with_texts<const N: usize>(texts: [(Option<&str>, Setter); N], esc
 
 impl Outgoing {
     pub fn new(id: MessageId, message: &Message, origin: MessageId) -> Self {
+        if let Some(kept) = Self::kept(id, message) {
+            return kept;
+        }
         let (id, own) = (id.to_string(), &message.properties);
         let mut escapes = Escapes::default();
         let texts: [(_, Setter); _] = [
@@ -120,7 +132,10 @@ impl Outgoing {
             expires_at: message.expires_at(),
             body: message.body.clone(),
             own_queue: None,
-            is_resend: false,
+            has_waited: false,
+            owed: None,
+            behind: Vec::new(),
+            kept: None,
         };
         escapes.record_in(&mut first.headers);
         first.set_text(header::ID, &id);
@@ -133,19 +148,18 @@ impl Outgoing {
         if message.tracking.is_some() {
             first.set_text(header::ORIGIN, &origin.to_string());
         }
-        if !message.tracked_queues.is_empty() {
+        if message.tracking.is_some() && matches!(message.destination, Destination::Exchange(_)) {
             first.set_int(header::TRACKED_BY_QUEUE, 1);
         }
-        let awaited = message.tracked_queues.split_first().filter(|_| message.is_retained_copy);
-        if message.deliver_at.is_some() || awaited.is_some() {
-            let (exchange, key) = (first.destination.exchange().to_owned(), first.key().to_owned());
-            first.set_route(&exchange, &key);
+        if message.deliver_at.is_some() {
+            first.keep_route();
         }
-        // The exchange's other queues need no repeat. The broker routes by `BCC` too, and removes that header.
-        if let Some(((queue, _), others)) = awaited {
-            let others: Vec<_> = others.iter().map(|(queue, _)| fields::text(queue)).collect();
-            first.headers.insert("BCC".into(), AMQPValue::FieldArray(others.into()));
-            return Self { destination: Destination::Queue(queue.clone()), ..first };
+        // The exchange's other queues need no repeat of a retained copy.
+        let awaited = || message.tracked_queues.iter().map(|(queue, _)| queue.clone()).collect();
+        let is_retained = message.is_retained_copy && !message.tracked_queues.is_empty();
+        first.owed = message.owed.clone().or_else(|| is_retained.then(awaited));
+        if is_retained {
+            return first;
         }
         match message.deliver_at {
             Some(due) => first.not_before(due, Timestamp::now()),
@@ -184,7 +198,10 @@ impl Outgoing {
             expires_at: None,
             body,
             own_queue: Some(OwnQueue::Tracking),
-            is_resend: false,
+            has_waited: false,
+            owed: None,
+            behind: Vec::new(),
+            kept: None,
         }
     }
 
@@ -199,8 +216,60 @@ impl Outgoing {
     }
 
     #[must_use]
-    pub fn resent(self, is_resend: bool) -> Self {
-        Self { is_resend, ..self }
+    pub fn after_waiting(self, has_waited: bool) -> Self {
+        Self { has_waited, ..self }
+    }
+
+    #[must_use]
+    pub fn behind(self, behind: Vec<QueueName>) -> Self {
+        Self { behind, ..self }
+    }
+
+    /// Whether it can be sent as it is, with no look at the broker first.
+    pub(super) fn is_plain(&self) -> bool {
+        match self.destination {
+            Destination::Queue(_) => self.own_queue.is_none() && !self.has_waited,
+            Destination::Exchange(_) => self.owed.is_none() && self.behind.is_empty(),
+        }
+    }
+
+    /// A message that is routed as this one is. It costs less than a clone.
+    pub(super) fn route(&self, with_headers: bool) -> Self {
+        Self {
+            destination: self.destination.clone(),
+            routing_key: self.routing_key.clone(),
+            properties: BasicProperties::default(),
+            headers: if with_headers { self.headers.clone() } else { BTreeMap::new() },
+            body: Bytes::new(),
+            owed: None,
+            behind: Vec::new(),
+            ..*self
+        }
+    }
+
+    /// Sends it straight to one queue of its exchange. Consumers still see the exchange and the routing key.
+    #[must_use]
+    pub fn only_for(mut self, queue: &QueueName) -> Self {
+        self.keep_route();
+        Self { destination: Destination::Queue(queue.clone()), routing_key: ShortText::default(), owed: None, ..self }
+    }
+
+    /// Marks it so that a gateway which receives it from one of `queues` drops it.
+    #[must_use]
+    pub(super) fn not_for(mut self, queues: &[QueueName]) -> Self {
+        if !queues.is_empty() {
+            let names: Vec<AMQPValue> = queues.iter().map(|queue| fields::text(queue)).collect();
+            self.headers.insert(header::NOT_FOR.into(), AMQPValue::FieldArray(names.into()));
+        }
+        self
+    }
+
+    fn keep_route(&mut self) {
+        if !self.headers.contains_key(header::EXCHANGE) {
+            let exchange = self.destination.exchange().to_owned();
+            let key = self.key().to_owned();
+            self.set_route(&exchange, &key);
+        }
     }
 
     #[must_use]
@@ -249,6 +318,12 @@ impl Outgoing {
     #[must_use]
     pub fn waiting(self, time: Duration) -> Self {
         Self { own_queue: Some(OwnQueue::Wait), ..self.without_priority().via(QueueName::wait(waits::level(time))) }
+    }
+
+    /// Sends it to wait for room in its destination.
+    #[must_use]
+    pub fn held(self) -> Self {
+        Self { own_queue: Some(OwnQueue::Wait), ..self.without_priority().via(QueueName::held()) }
     }
 
     /// Sends it to one of the gateway's own queues, with its destination and its expiry in headers.

@@ -1,64 +1,65 @@
 //! Sending with what the gateway knows about the destination.
 //!
 //! - One of the gateway's own queues that turns out to be missing is declared, and the message is sent again.
-//! - When one queue bound to an exchange is full, the others still get each send. So a message is sent to an exchange
-//!   again only when the queues that it is known to reach have room.
+//! - A message for a queue that is full, or for its exchange, is sent as [`super::full`] describes.
 
-use std::{
-    hash::{DefaultHasher, Hash, Hasher},
-    sync::Arc,
-};
+use std::sync::Arc;
 
+use futures_util::FutureExt;
 use tokio::{sync::oneshot, time::sleep};
 
 use super::{
-    Broker, LinkState, Outcome, Outgoing, error::CALL_TIMEOUT, fields, if_present, outgoing::OwnQueue,
-    topology::Declaration,
+    Broker, LinkState, Outcome, Outgoing, error::CALL_TIMEOUT, if_present, outgoing::OwnQueue, topology::Declaration,
 };
 use crate::{
-    config::{Queue, QueueType},
+    config::Queue,
     error::{Code, Error, Result},
-    message::{Destination, ExchangeName, Headers, QueueName},
+    message::{Destination, ExchangeName, QueueName},
 };
 
-/// A quorum queue takes one message more than its limit. Once it has refused one, it refuses more until it is down to
-/// four fifths.
-fn is_full(queue: &Queue, ready: usize, has_refused: bool) -> bool {
-    queue.max_length.map(|limit| limit as usize).is_some_and(|limit| match queue.kind {
-        QueueType::Classic => ready >= limit,
-        QueueType::Quorum if has_refused => ready > limit * 4 / 5,
-        QueueType::Quorum => ready > limit,
-    })
-}
-
 impl Broker {
-    /// Makes one send. `done` must not block. First sends to one destination keep the order of the calls.
+    /// Makes one send. `done` must not block. Sends to one destination keep the order of the calls, unless they have to
+    /// look for room first.
     pub fn send(
         self: &Arc<Self>,
         message: Outgoing,
         isolate: bool,
         done: impl FnOnce(Outcome) + Send + Sync + 'static,
     ) {
-        match &message.destination {
-            queue @ Destination::Queue(_) if message.own_queue.is_none() => {
-                let (broker, queue) = (self.clone(), queue.clone());
-                self.publisher.send(message, isolate, move |outcome| {
-                    if matches!(outcome, Outcome::Refused(Error { code: Code::QueueNotFound, .. })) {
-                        broker.suspect(&queue);
-                    }
-                    done(outcome);
+        let broker = self.clone();
+        match message.destination.clone() {
+            _ if !message.is_plain() => {
+                let mut sending = Box::pin(async move {
+                    done(match message.kept {
+                        Some(kept) => broker.send_kept(kept, &message).await,
+                        None => broker.send_and_wait(&message, isolate).await,
+                    });
                 });
+                // Tasks start in any order, and the first poll is what queues the send.
+                if sending.as_mut().now_or_never().is_none() {
+                    tokio::spawn(sending);
+                }
             }
-            Destination::Exchange(exchange) if !message.is_resend => {
-                let (broker, exchange, key) = (self.clone(), exchange.clone(), message.routing_key.clone());
+            Destination::Queue(queue) => self.publisher.send(message, isolate, move |outcome| {
+                if outcome.is_queue_full() {
+                    // The limit has to be known before the retry.
+                    tokio::spawn(async move {
+                        broker.learn_limit(&queue).await;
+                        done(outcome);
+                    });
+                    return;
+                }
+                if matches!(outcome, Outcome::Refused(Error { code: Code::QueueNotFound, .. })) {
+                    broker.suspect(&Destination::Queue(queue));
+                }
+                done(outcome);
+            }),
+            Destination::Exchange(exchange) => {
+                let route = message.route(broker.known().routes_by_headers(&exchange));
                 self.publisher.send(message, isolate, move |outcome| match outcome {
                     Outcome::Confirmed => done(outcome),
-                    _ => _ = tokio::spawn(async move { done(broker.diagnose(outcome, &exchange, &key).await) }),
+                    _ => _ = tokio::spawn(async move { done(broker.diagnose(outcome, &exchange, &route).await) }),
                 });
-            }
-            _ => {
-                let broker = self.clone();
-                tokio::spawn(async move { done(broker.send_and_wait(&message, isolate).await) });
             }
         }
     }
@@ -72,7 +73,7 @@ impl Broker {
     }
 
     /// Whether the broker's `max_message_size` allows a body of `bytes`.
-    pub async fn accepts_size(&self, bytes: usize) -> bool {
+    async fn accepts_size(&self, bytes: usize) -> bool {
         let outcome = self.send_once(Outgoing::size_probe(bytes), true).await;
         matches!(outcome, Outcome::Refused(Error { code: Code::QueueNotFound, .. }))
     }
@@ -106,11 +107,18 @@ impl Broker {
         outcome.await.unwrap_or(Outcome::Unknown { suspect: false })
     }
 
-    async fn send_and_wait(&self, message: &Outgoing, isolate: bool) -> Outcome {
+    pub(super) async fn send_and_wait(&self, message: &Outgoing, isolate: bool) -> Outcome {
         let queue = match &message.destination {
             Destination::Exchange(exchange) => return self.send_to_exchange(exchange, message, isolate).await,
             Destination::Queue(queue) => queue,
         };
+        if message.has_waited && message.own_queue.is_none() {
+            let outcome = self.send_if_room(queue, message, isolate).await;
+            if matches!(outcome, Outcome::Refused(Error { code: Code::QueueNotFound, .. })) {
+                self.suspect(&message.destination);
+            }
+            return outcome;
+        }
         match (self.send_once(message.clone(), isolate).await, message.own_queue) {
             (Outcome::Refused(Error { code: Code::QueueNotFound, .. }), Some(own_queue)) => {
                 match self.declare_own(own_queue, queue).await {
@@ -142,40 +150,18 @@ impl Broker {
         }
     }
 
-    /// Call it when `missing`, a wait queue or `consign.due`, has been found deleted.
+    /// Call it when `missing`, one of the queues in which messages wait, has been found deleted.
     pub(super) async fn redeclare_waits(&self, missing: &QueueName) -> Result<()> {
         self.declarer.note_deleted(missing.to_string());
         self.manager.declare_waits().await
     }
 
-    async fn send_to_exchange(&self, exchange: &ExchangeName, message: &Outgoing, isolate: bool) -> Outcome {
-        let key = &message.routing_key;
-        let bounded = match message.is_resend {
-            true => self.bounded_queues(exchange, key, Some(&fields::headers(&message.headers))),
-            false => Vec::new(),
-        };
-        if bounded.is_empty() {
-            return self.diagnose(self.send_once(message.clone(), isolate).await, exchange, key).await;
-        }
-        // Resends take turns, so that no two count on the same room.
-        let mut hasher = DefaultHasher::new();
-        exchange.hash(&mut hasher);
-        let _turn = self.resend_turns[hasher.finish() as usize % self.resend_turns.len()].lock().await;
-        match self.full_queue(exchange, bounded, false).await {
-            Some(error) => Outcome::Faulted(error),
-            None => self.diagnose(self.send_once(message.clone(), isolate).await, exchange, key).await,
-        }
-    }
-
-    /// Names the full queue behind a nack, and notices when a known exchange or binding has been deleted.
-    async fn diagnose(&self, outcome: Outcome, exchange: &ExchangeName, key: &str) -> Outcome {
+    /// Names the full queues behind a nack, and notices when a known exchange or binding has been deleted.
+    pub(super) async fn diagnose(&self, outcome: Outcome, exchange: &ExchangeName, message: &Outgoing) -> Outcome {
         match outcome {
-            Outcome::Faulted(error) => {
-                let bounded = self.bounded_queues(exchange, key, None);
-                return Outcome::Faulted(self.full_queue(exchange, bounded, true).await.unwrap_or(error));
-            }
+            Outcome::Full { error, .. } => return self.explain_nack(exchange, message, error).boxed().await,
             Outcome::Refused(Error { code: Code::Unroutable, .. }) => {
-                for binding in self.known().routes(exchange, key, None) {
+                for binding in self.known().routes(exchange, &message.routing_key, None) {
                     self.declarer.note_deleted(Declaration::Binding(binding).subject());
                     self.suspect(&Destination::Exchange(exchange.clone()));
                 }
@@ -186,25 +172,5 @@ impl Broker {
             _ => {}
         }
         outcome
-    }
-
-    fn bounded_queues(&self, exchange: &ExchangeName, key: &str, headers: Option<&Headers>) -> Vec<Arc<Queue>> {
-        let known = self.known();
-        let queues = known.routes(exchange, key, headers).filter_map(|binding| known.queues().get(&binding.queue));
-        queues.filter(|queue| queue.max_length.is_some() && queue.can_refuse_publishes()).cloned().collect()
-    }
-
-    async fn full_queue(&self, exchange: &ExchangeName, queues: Vec<Arc<Queue>>, after_nack: bool) -> Option<Error> {
-        for queue in queues {
-            let Ok(depth) = self.manager.depth(&queue.name).await else { continue };
-            let mut refusing = self.refusing.lock();
-            if is_full(&queue, depth.ready, refusing.remove(&queue.name) || after_nack) {
-                refusing.insert(queue.name.clone());
-                return Some(
-                    Code::BrokerRefused.with(format!("{}, which is bound to {exchange}, is full", queue.name)),
-                );
-            }
-        }
-        None
     }
 }

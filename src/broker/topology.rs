@@ -151,13 +151,13 @@ pub fn queue_declaration(queue: &Queue) -> Declaration<'static> {
     Declaration::Queue(queue.name.clone(), arguments)
 }
 
-/// `consign.due`, its dead-letter queue, and the wait queues that end in it.
+/// `consign.due`, its dead-letter queue, the wait queues that end in it, and `consign.held`.
 pub fn waiting_declarations() -> Vec<Declaration<'static>> {
     let wait = |level| {
         let arguments = expiring_arguments(QueueType::Quorum, Some(&QueueName::due()), Some(waits::length(level)));
         Declaration::Queue(QueueName::wait(level), arguments)
     };
-    let plain = [QueueName::due()].into_iter().chain(QueueName::due().dead_letters());
+    let plain = [QueueName::due(), QueueName::held()].into_iter().chain(QueueName::due().dead_letters());
     plain.map(|name| plain_declaration(name, QueueType::Quorum)).chain((0..waits::LEVELS).map(wait)).collect()
 }
 

@@ -18,16 +18,22 @@ use crate::{
     error::{Code, Error, Result},
     forward::{self, OnFailure},
     journal::{Journal, State},
-    message::{MessageId, later},
+    message::{ExchangeName, MessageId, later},
 };
 
 const CONCURRENT_BINDS: usize = 8;
+/// Longer than the wait of a message that could not be checked.
+const REPORT_UNCHECKED_FOR: Duration = Duration::from_secs(30);
+const UNCHECKED: &str = "delayed messages wait for another gateway, because this one's broker user may not look for their \
+                         cancellations; give it the write permission on consign\\..*";
 
 pub struct Cancellations {
     broker: Arc<Broker>,
     margin: Duration,
-    /// Set while the broker forbids probes: until when that is taken for granted.
-    forbidden_until: tokio::sync::Mutex<Option<Instant>>,
+    /// Set while the broker forbids probes: until when that is taken for granted, and what stands in for their answers.
+    forbidden: tokio::sync::Mutex<Option<(Instant, Result<bool>)>>,
+    /// When a message last had to wait because of that.
+    unchecked_at: Mutex<Option<Instant>>,
     /// Set while nothing can be sent to the broker: since when.
     offline_since: Mutex<Option<Timestamp>>,
 }
@@ -35,7 +41,7 @@ pub struct Cancellations {
 impl Cancellations {
     pub fn new(broker: Arc<Broker>, settings: Publish) -> Self {
         let (margin, offline_since) = (settings.cancel_margin, Mutex::new(Some(Timestamp::now())));
-        Self { broker, margin, forbidden_until: Default::default(), offline_since }
+        Self { broker, margin, forbidden: Default::default(), unchecked_at: Mutex::default(), offline_since }
     }
 
     /// Whether a cancellation that the broker has now is in time for a message that is due then.
@@ -74,23 +80,45 @@ impl Cancellations {
         if self.is_in_time(due) { Ok(until) } else { Err(may_be_cancelled("it became due meanwhile")) }
     }
 
-    /// A gateway whose user may not probe cannot cancel either. It goes by the broker's refusal for half of the margin,
-    /// which no cancellation can be too late for.
+    /// It fails with `forbidden` if the message may be cancelled, and the gateway's user may not probe. The broker's
+    /// refusal stands for half of the margin, which no cancellation can be too late for.
     pub(super) async fn has(&self, id: MessageId) -> Result<bool> {
         let began = Instant::now();
-        let turn = Some(self.forbidden_until.lock().await).filter(|until| until.is_some());
-        if turn.as_ref().is_some_and(|until| **until > Some(Instant::now())) {
-            return Ok(false);
+        let turn = Some(self.forbidden.lock().await).filter(|forbidden| forbidden.is_some());
+        if let Some((until, answer)) = turn.as_ref().and_then(|turn| turn.as_ref())
+            && *until > Instant::now()
+        {
+            return answer.clone();
         }
-        let answer = self.broker.is_cancelled(id).await;
+        let mut answer = self.broker.is_cancelled(id).await;
         let is_forbidden = matches!(answer, Err(Error { code: Code::Forbidden, .. }));
-        let until = is_forbidden.then(|| began + self.margin / 2);
+        if is_forbidden {
+            answer = self.has_without_probe().await;
+        }
+        let forbidden = is_forbidden.then(|| (began + self.margin / 2, answer.clone()));
         match turn {
-            Some(mut turn) => *turn = until,
-            None if is_forbidden => *self.forbidden_until.lock().await = until,
+            Some(mut turn) => *turn = forbidden,
+            None if is_forbidden => *self.forbidden.lock().await = forbidden,
             None => {}
         }
-        if is_forbidden { Ok(false) } else { answer }
+        answer
+    }
+
+    /// Only a gateway that may probe declares the exchange. While that does not exist, nothing is cancelled.
+    async fn has_without_probe(&self) -> Result<bool> {
+        match self.broker.manager().find_exchange(&ExchangeName::cancellations()).await {
+            Err(Error { code: Code::ExchangeNotFound, .. }) => Ok(false),
+            Ok(()) | Err(Error { code: Code::Forbidden, .. }) => {
+                *self.unchecked_at.lock() = Some(Instant::now());
+                Err(Code::Forbidden.with(UNCHECKED))
+            }
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Set while messages wait because this gateway cannot check them.
+    pub fn problem(&self) -> Option<String> {
+        self.unchecked_at.lock().filter(|at| at.elapsed() < REPORT_UNCHECKED_FOR).map(|_| UNCHECKED.into())
     }
 
     /// Watches the link, and restores this journal's cancellations if the broker loses them. It never returns.

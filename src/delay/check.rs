@@ -7,10 +7,11 @@ use futures_util::{FutureExt, future::BoxFuture};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::Cancellations;
+use super::{Cancellations, held::MAX_PAUSE};
 use crate::{
     broker::{Broker, Delivery, LeaseCopy, Note, Outgoing},
     config::Config,
+    error::{Code, Error},
     message::{MessageId, later, until},
 };
 
@@ -40,6 +41,8 @@ pub enum Checked {
     Drop,
     /// This takes its place in a wait queue.
     Wait(Box<Outgoing>),
+    /// It may be cancelled, and this gateway is not allowed to find out. It waits this long for a gateway that is.
+    Unknown(Duration),
     /// The broker did not answer, so it is checked again.
     Failed,
 }
@@ -86,7 +89,7 @@ impl Checker {
         Self { broker, cancellations, ask_holder, holder_timeout, forget_after }
     }
 
-    /// `None` if it needs no check: only a message that has had no attempt yet can be cancelled.
+    /// `None` if it needs no check.
     pub fn check(&self, delivery: &Delivery) -> Option<BoxFuture<'static, Checked>> {
         let checker = self.clone();
         if let Some((note, id, due)) = delivery.note() {
@@ -95,16 +98,25 @@ impl Checker {
         if let Some(copy) = delivery.lease_copy() {
             return Some(checker.check_lease(copy, delivery.as_due()?.outgoing).boxed());
         }
-        let id = delivery.id()?.parse().ok().filter(|_| delivery.failed_attempts() == 0)?;
+        let id = delivery.cancellable_id()?;
+        let due = delivery.due_at().unwrap_or_default();
         let check = async move {
             let holds_until = checker.cancellations.probe_holds_until(Timestamp::now());
             match checker.cancellations.has(id).await {
                 Ok(true) => Checked::Drop,
                 Ok(false) => Checked::Deliver(holds_until),
+                Err(Error { code: Code::Forbidden, .. }) => Checked::Unknown(checker.unchecked_round(due)),
                 Err(_) => Checked::Failed,
             }
         };
         Some(check.boxed())
+    }
+
+    /// An unchecked message must come by many times before its cancellation is forgotten. The length is random, so that
+    /// gateways which take turns do not always get the same messages.
+    fn unchecked_round(&self, due: Timestamp) -> Duration {
+        let distance = Timestamp::now().duration_until(due).unsigned_abs();
+        distance.min(MAX_PAUSE).min(self.forget_after / 16).mul_f64(rand::random_range(0.25..1.0))
     }
 
     async fn check_lease(self, copy: LeaseCopy, message: Outgoing) -> Checked {
@@ -125,6 +137,10 @@ impl Checker {
         match note {
             Note::Probe => Checked::Drop,
             _ if due > now => wait(note, due),
+            // The message may have passed this gateway unchecked.
+            Note::Passed(until) | Note::Forget(until) if self.cancellations.problem().is_some() => {
+                wait(Note::Passed(until), later(now, MAX_PAUSE))
+            }
             Note::Passed(until) => wait(Note::Forget(until), later(now, self.forget_after)),
             Note::Forget(until) => match self.broker.remove_cancellation(id, until).await {
                 Ok(()) => Checked::Drop,

@@ -1,13 +1,13 @@
-//! Due messages that cannot be forwarded yet. It reads no clock.
+//! Messages that cannot be forwarded yet. It reads no clock.
 //!
-//! They stay unacked in `consign.due`, and only their delivery tags are kept here. That costs the broker no writes, as
-//! another round through the wait queues would. To *release* one is to requeue it, so that it is delivered again.
+//! They stay unacked, and only their delivery tags are kept here. That costs the broker no writes, as another round
+//! through the wait queues would. To *release* one is to requeue it, so that it is delivered again.
 //!
 //! For a full queue, one message is released after a pause. While no refusal follows, each step releases twice as many.
 //! This goes by refusals and not by confirms, because another gateway may receive what this one releases.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, HashMap},
+    collections::{BTreeMap, HashMap},
     mem,
     time::Duration,
 };
@@ -27,9 +27,6 @@ pub struct Held {
     full: HashMap<Destination, FullQueue>,
     /// When each message must be released at the latest, and the full queue that it is held for, if any.
     deadlines: BTreeMap<(Instant, Tag), Option<Destination>>,
-    oversized: BTreeMap<Tag, Instant>,
-    /// The sizes of the bodies that the broker has refused.
-    refused_sizes: BTreeSet<usize>,
 }
 
 struct FullQueue {
@@ -74,29 +71,8 @@ impl Held {
         self.deadlines.insert((deadline, tag), Some(destination.clone()));
     }
 
-    /// `body_bytes` is `None` if it is the headers that are too large.
-    pub fn hold_oversized(&mut self, tag: Tag, body_bytes: Option<usize>, deadline: Instant) {
-        self.oversized.insert(tag, deadline);
-        self.refused_sizes.extend(body_bytes);
+    pub fn hold_until(&mut self, tag: Tag, deadline: Instant) {
         self.deadlines.insert((deadline, tag), None);
-    }
-
-    pub fn oversized(&self) -> usize {
-        self.oversized.len()
-    }
-
-    pub fn smallest_oversized(&self) -> Option<usize> {
-        self.refused_sizes.first().copied()
-    }
-
-    pub fn is_oversized(&self, body_bytes: usize) -> bool {
-        self.smallest_oversized().is_some_and(|refused| body_bytes >= refused)
-    }
-
-    pub fn release_oversized(&mut self) -> Vec<Tag> {
-        self.refused_sizes.clear();
-        self.deadlines.retain(|_, full_queue| full_queue.is_some());
-        mem::take(&mut self.oversized).into_keys().collect()
     }
 
     /// Those whose deadline or whose turn has come.
@@ -104,12 +80,10 @@ impl Held {
         let mut tags = Vec::new();
         while let Some(entry) = self.deadlines.first_entry().filter(|entry| entry.key().0 <= now) {
             let ((_, tag), destination) = entry.remove_entry();
-            let queue = destination.and_then(|destination| self.full.get_mut(&destination));
-            queue.map_or(&mut self.oversized, |queue| &mut queue.tags).remove(&tag);
+            if let Some(queue) = destination.and_then(|destination| self.full.get_mut(&destination)) {
+                queue.tags.remove(&tag);
+            }
             tags.push(tag);
-        }
-        if self.oversized.is_empty() {
-            self.refused_sizes.clear();
         }
         self.full.retain(|_, queue| queue.release_at > now || !queue.tags.is_empty());
         for queue in self.full.values_mut().filter(|queue| queue.release_at <= now) {
@@ -125,6 +99,8 @@ impl Held {
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeSet;
+
     use proptest::prelude::*;
 
     use super::*;

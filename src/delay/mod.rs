@@ -2,20 +2,18 @@
 //!
 //! Every wait queue dead-letters into `consign.due`. The task here consumes that and forwards each message, to another
 //! wait or to its destination. Waits that ended in their destinations would all stall behind one that is full.
+//!
+//! A quorum queue keeps on disk everything that came after its oldest message. So nothing stays in `consign.due`. A
+//! message whose destination is full moves to `consign.held`, which is consumed in the same way, and is renewed there.
 
 mod cancellations;
 mod check;
 mod held;
+mod oversized;
 mod route;
 mod window;
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicUsize, Ordering},
-    },
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
 use futures_util::{
     FutureExt, StreamExt,
@@ -32,6 +30,7 @@ use tokio_util::sync::CancellationToken;
 pub use self::{
     cancellations::{Cancellations, may_be_cancelled},
     check::{AskHolder, Checker, LeaseState, next_round},
+    oversized::Oversized,
 };
 use self::{
     check::Checked,
@@ -44,7 +43,7 @@ use crate::{
     config::Publish,
     error::{Code, Result},
     forward::{Forwarder, OnFailure},
-    message::{Destination, until},
+    message::{Destination, QueueName, until},
     telemetry::spawn_vital,
     tracking::{Completion, Progress, Tracker},
 };
@@ -53,20 +52,11 @@ const TRY_EVERY: Duration = Duration::from_millis(250);
 const PAUSE_AFTER_ERROR: Duration = Duration::from_secs(5);
 const TICK: Duration = Duration::from_millis(50);
 const SHUTDOWN_COPY_TIMEOUT: Duration = Duration::from_secs(2);
-
-/// How many due messages this gateway cannot forward, because they are larger than the broker now accepts.
-#[derive(Clone, Default)]
-pub struct Oversized(Arc<AtomicUsize>);
-
-impl Oversized {
-    pub fn count(&self) -> usize {
-        self.0.load(Ordering::Relaxed)
-    }
-}
+/// After this long a held message is replaced by a copy, so that the broker can free what came after it.
+const LONGEST_HOLD: Duration = Duration::from_secs(300);
 
 /// Forwards what one channel delivers.
 struct Mover {
-    broker: Arc<Broker>,
     tracker: Tracker,
     router: Router,
     checker: Checker,
@@ -77,8 +67,11 @@ struct Mover {
     window: Window,
     forwarder: Forwarder<(Delivery, Target)>,
     held: Held,
-    /// At most one: whether the broker accepts the smallest oversized message again.
-    size_probe: FuturesUnordered<BoxFuture<'static, bool>>,
+    /// Whether the channel is on `consign.held`.
+    is_holder: bool,
+    oversized: Oversized,
+    /// The oversized messages on their way to the journal, each with whether that has taken it.
+    keeping: FuturesUnordered<BoxFuture<'static, (Delivery, bool)>>,
 }
 
 /// Moves due messages until `draining`. The task ends when those that it was forwarding are settled.
@@ -90,17 +83,20 @@ pub fn spawn(
     oversized: Oversized,
     draining: CancellationToken,
 ) -> JoinHandle<()> {
-    spawn_vital(async move {
-        while let Some(opened) = draining.run_until_cancelled(broker.due_channel()).await {
-            let moved =
-                async { Mover::new(opened?, &broker, &tracker, &checker, settings).run(&oversized, &draining).await };
-            let Err(error) = moved.await else { continue };
+    let move_from = async move |queue: QueueName| {
+        while let Some(opened) = draining.run_until_cancelled(broker.due_channel(&queue)).await {
+            let mover =
+                opened.map(|channel| Mover::new(channel, &queue, &broker, &tracker, &checker, settings, &oversized));
+            let Err(error) = async { mover?.run(&draining).await }.await else { continue };
             let is_passing = matches!(error.code, Code::BrokerUnavailable | Code::QueueNotFound);
             if !is_passing {
                 tracing::error!(broker = &**broker.name(), %error, "waiting messages cannot be moved");
             }
             draining.run_until_cancelled(sleep(if is_passing { TRY_EVERY } else { PAUSE_AFTER_ERROR })).await;
         }
+    };
+    spawn_vital(async move {
+        tokio::join!(move_from(QueueName::due()), move_from(QueueName::held()));
     })
 }
 
@@ -115,13 +111,14 @@ fn death_of(delivery: &Delivery) -> Option<Completion> {
 impl Mover {
     fn new(
         channel: ConsumerChannel,
+        queue: &QueueName,
         broker: &Arc<Broker>,
         tracker: &Tracker,
         checker: &Checker,
         settings: Publish,
+        oversized: &Oversized,
     ) -> Self {
         Self {
-            broker: broker.clone(),
             tracker: tracker.clone(),
             router: Router::new(broker.clone(), settings),
             checker: checker.clone(),
@@ -132,12 +129,14 @@ impl Mover {
             window: Window::new(Instant::now()),
             forwarder: Forwarder::new(broker.clone(), OnFailure::Report),
             held: Held::default(),
-            size_probe: FuturesUnordered::new(),
+            is_holder: *queue == QueueName::held(),
+            oversized: oversized.clone(),
+            keeping: FuturesUnordered::new(),
         }
     }
 
     /// Returns when the gateway drains, the queue is deleted, or the channel's connection is retired.
-    async fn run(mut self, oversized: &Oversized, draining: &CancellationToken) -> Result<()> {
+    async fn run(mut self, draining: &CancellationToken) -> Result<()> {
         let mut ticks = interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         while !self.channel.is_retired() {
@@ -149,11 +148,8 @@ impl Mover {
                 },
                 Some(checked) = self.checks.next() => self.follow_checks(checked).await?,
                 outcomes = self.forwarder.next() => self.conclude(outcomes).await?,
-                Some(true) = self.size_probe.next() => self.channel.requeue(&self.held.release_oversized()).await?,
-                _ = ticks.tick() => {
-                    self.release_held().await?;
-                    oversized.0.store(self.held.oversized(), Ordering::Relaxed);
-                }
+                Some((delivery, is_kept)) = self.keeping.next() => self.conclude_oversized(&delivery, is_kept).await?,
+                _ = ticks.tick() => self.channel.requeue(&self.held.release(Instant::now())).await?,
                 () = draining.cancelled() => break,
             }
         }
@@ -194,7 +190,10 @@ impl Mover {
     }
 
     fn begin(&mut self, pause: Duration, delivery: Delivery) {
-        let Some(check) = self.checker.check(&delivery) else { return self.route(pause, delivery, Timestamp::now()) };
+        // A held message was checked when it was due, and cannot be cancelled after that.
+        let needs_check = !self.is_holder || delivery.lease_copy().is_some();
+        let check = if needs_check { self.checker.check(&delivery) } else { None };
+        let Some(check) = check else { return self.route(pause, delivery, Timestamp::now()) };
         let checked = async move {
             if !pause.is_zero() {
                 sleep(pause).await;
@@ -213,6 +212,10 @@ impl Mover {
                 Checked::Wait(copy) => {
                     self.forward(Duration::ZERO, delivery, Hop { target: Target::Wait, copy: *copy })
                 }
+                Checked::Unknown(pause) => {
+                    let hop = route::wait(&delivery, pause);
+                    self.forward(Duration::ZERO, delivery, hop);
+                }
                 Checked::Failed => self.begin(TRY_EVERY, delivery),
                 Checked::Drop => {
                     self.window.remove(delivery.weight());
@@ -227,7 +230,6 @@ impl Mover {
     fn route(&mut self, pause: Duration, delivery: Delivery, now: Timestamp) {
         let hop = self.router.first_hop(&delivery, now);
         match &hop.target {
-            _ if self.held.is_oversized(delivery.body().len()) => self.hold_oversized(&delivery, true),
             // One that was held before is what tests whether the queue has room.
             Target::Destination(queue) if self.held.is_full(queue) && !delivery.is_redelivered() => {
                 self.hold_for_room(delivery, &queue.clone());
@@ -247,7 +249,7 @@ impl Mover {
                 Next::Ack => {
                     match target {
                         Target::Destination(destination) => self.held.accepted(&destination),
-                        Target::Wait => {}
+                        Target::Wait | Target::Held { .. } => {}
                         Target::Expired => completions.extend(death_of(&delivery)),
                         Target::Undeliverable { reason } => {
                             tracing::warn!(reason, "a waiting message became a dead letter of consign.due");
@@ -258,66 +260,66 @@ impl Mover {
                     moved.push(delivery.tag());
                 }
                 Next::Forward(hop) => self.forward(Duration::ZERO, delivery, *hop),
+                Next::TryAgain(hop) => self.forward(TRY_EVERY, delivery, *hop),
                 Next::StartOver => self.begin(TRY_EVERY, delivery),
+                Next::Full(_) if !self.is_holder => self.copy_to_held(delivery),
                 Next::Full(destination) => {
                     self.held.refused(&destination, Instant::now());
                     self.hold_for_room(delivery, &destination);
                 }
-                Next::TooLarge { is_body } => self.hold_oversized(&delivery, is_body),
+                Next::TooLarge => {
+                    let keeping = self.oversized.keep(&delivery);
+                    self.keeping.push(async move { (delivery, keeping.await) }.boxed());
+                }
             }
         }
         drop(self.tracker.report(completions));
         self.channel.ack(&moved).await
     }
 
-    /// A held message ends in a requeue, which a policy's delivery limit may count. So one that has been counted already
-    /// goes through a wait first, which makes a new copy of it.
+    fn copy_to_held(&mut self, delivery: Delivery) {
+        let hop = route::hold(&delivery, Vec::new(), self.is_holder && !self.held.has_room());
+        self.forward(Duration::ZERO, delivery, hop);
+    }
+
+    /// A hold ends in a requeue, which a policy's delivery limit may count. So one that has been requeued already is
+    /// replaced by a copy.
     fn hold_for_room(&mut self, delivery: Delivery, destination: &Destination) {
-        let now = Timestamp::now();
-        if delivery.was_requeued_and_counted() || !self.held.has_room() {
-            let pause = if self.held.has_room() { TRY_EVERY } else { held::MAX_PAUSE };
-            let hop = route::wait(&delivery, pause);
-            return self.forward(Duration::ZERO, delivery, hop);
+        if delivery.is_redelivered() || !self.held.has_room() {
+            return self.copy_to_held(delivery);
         }
+        let now = Timestamp::now();
         let expires_at = delivery.as_due().and_then(|waited| waited.expires_at).filter(|expiry| *expiry > now);
         let longest = expires_at.map_or(Duration::MAX, |expiry| until(expiry, now)).min(self.longest_hold());
         self.held.hold_for_room(destination, delivery.tag(), Instant::now() + longest);
         self.window.remove_held(delivery.weight());
     }
 
-    fn hold_oversized(&mut self, delivery: &Delivery, is_body: bool) {
-        let body_bytes = is_body.then_some(delivery.body().len());
-        self.held.hold_oversized(delivery.tag(), body_bytes, Instant::now() + self.longest_hold());
+    async fn conclude_oversized(&mut self, delivery: &Delivery, is_kept: bool) -> Result<()> {
+        if is_kept {
+            self.window.remove(delivery.weight());
+            return self.channel.ack(&[delivery.tag()]).await;
+        }
+        tracing::warn!(id = delivery.id(), "a due message is too large for the broker, and the journal cannot take it");
+        self.held.hold_until(delivery.tag(), Instant::now() + self.longest_hold());
         self.window.remove_held(delivery.weight());
+        Ok(())
     }
 
     /// Well within the broker's consumer timeout, which would close the channel.
     fn longest_hold(&self) -> Duration {
-        self.channel.traits().consumer_timeout / 2
-    }
-
-    async fn release_held(&mut self) -> Result<()> {
-        if self.size_probe.is_empty()
-            && let Some(bytes) = self.held.smallest_oversized()
-        {
-            let broker = self.broker.clone();
-            let probe = async move {
-                sleep(held::MAX_PAUSE).await;
-                broker.accepts_size(bytes).await
-            };
-            self.size_probe.push(probe.boxed());
-        }
-        self.channel.requeue(&self.held.release(Instant::now())).await
+        LONGEST_HOLD.min(self.channel.traits().consumer_timeout / 2)
     }
 
     /// What is not forwarded in time goes back to the queue with the channel.
     async fn close(mut self) -> Result<()> {
         self.cancel_consumer().await?;
         let forwarding = async {
-            while !self.forwarder.is_empty() || !self.checks.is_empty() {
+            while !self.forwarder.is_empty() || !self.checks.is_empty() || !self.keeping.is_empty() {
                 tokio::select! {
                     Some(checked) = self.checks.next() => self.follow_checks(checked).await?,
                     outcomes = self.forwarder.next() => self.conclude(outcomes).await?,
+                    Some((delivery, is_kept)) = self.keeping.next() => self.conclude_oversized(&delivery, is_kept).await?,
                 }
             }
             Result::<()>::Ok(())

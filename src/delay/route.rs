@@ -1,4 +1,4 @@
-//! Where a message from `consign.due` goes next.
+//! Where a message from `consign.due` or `consign.held` goes next.
 
 use std::{sync::Arc, time::Duration};
 
@@ -21,6 +21,13 @@ pub struct Hop {
 pub enum Target {
     Destination(Destination),
     Wait,
+    /// It is to wait for room. A message that is owed to some `queues` of its exchange becomes one message for each, and
+    /// this copy is for the last of them.
+    Held {
+        queues: Vec<QueueName>,
+        /// `consign.held` has not taken it, so it goes through a wait queue.
+        in_wait: bool,
+    },
     /// The dead-letter queue of its destination.
     Expired,
     /// The dead-letter queue of `consign.due`.
@@ -33,14 +40,14 @@ pub enum Target {
 pub enum Next {
     Ack,
     Forward(Box<Hop>),
+    /// The same after a pause.
+    TryAgain(Box<Hop>),
     /// Not even a wait queue has taken it. It starts again after a pause.
     StartOver,
-    /// Its destination queue is full.
+    /// Its destination is full.
     Full(Destination),
-    /// The broker takes no copy of it, because of its body or else its headers.
-    TooLarge {
-        is_body: bool,
-    },
+    /// The broker takes no copy of it, because of its body or its headers.
+    TooLarge,
 }
 
 pub struct Router {
@@ -83,18 +90,28 @@ impl Router {
 
     pub fn after(&self, delivery: &Delivery, target: &Target, outcome: Outcome, now: Timestamp) -> Next {
         let hop = match (target, outcome) {
-            (_, Outcome::Confirmed) => return Next::Ack,
-            (_, Outcome::Refused(Error { code: Code::TooLarge, detail, .. })) => {
-                return Next::TooLarge { is_body: detail.starts_with("body") };
+            (Target::Held { queues, .. }, Outcome::Confirmed) if queues.len() > 1 => {
+                hold(delivery, queues[..queues.len() - 1].into(), false)
             }
+            (_, Outcome::Confirmed) => return Next::Ack,
+            (_, Outcome::Refused(Error { code: Code::TooLarge, .. })) => return Next::TooLarge,
             (Target::Wait, _) => return Next::StartOver,
-            (Target::Destination(queue), Outcome::Refused(Error { code: Code::BrokerRefused, .. })) => {
-                return Next::Full(queue.clone());
+            // Starting over would give the other queues of its exchange a duplicate.
+            (Target::Held { queues, in_wait }, _) => {
+                return Next::TryAgain(hold(delivery, queues.clone(), !in_wait).into());
+            }
+            (Target::Destination(_), Outcome::Full { owed: Some(queues), .. }) if !queues.is_empty() => {
+                hold(delivery, queues, false)
+            }
+            (Target::Destination(destination), outcome)
+                if outcome.is_queue_full() || matches!(outcome, Outcome::Full { .. }) =>
+            {
+                return Next::Full(destination.clone());
             }
             (Target::Destination(_), Outcome::Refused(error)) => {
                 undeliverable(delivery, Cause::Undeliverable, &error.to_string(), now)
             }
-            (Target::Destination(_), Outcome::Faulted(error)) => self.after_nack(delivery, &error, now),
+            (Target::Destination(_), Outcome::Faulted(error)) => self.after_fault(delivery, &error, now),
             (Target::Expired, Outcome::Refused(_)) => undeliverable(delivery, Cause::Expired, "", now),
             (Target::Undeliverable { .. }, Outcome::Refused(_)) => wait(delivery, MAX_PAUSE),
             // The link is down or the queue is stuck. The longer the message is overdue, the longer its pause.
@@ -106,8 +123,8 @@ impl Router {
         Next::Forward(Box::new(hop))
     }
 
-    /// The exchange's other queues can get a repeat from every try, so the tries are counted.
-    fn after_nack(&self, delivery: &Delivery, error: &Error, now: Timestamp) -> Hop {
+    /// The message has broken its connection. Every try can give its queues a repeat, so the tries are counted.
+    fn after_fault(&self, delivery: &Delivery, error: &Error, now: Timestamp) -> Hop {
         match delivery.as_due().map(|waited| (waited.nacks.saturating_add(1), waited.outgoing)) {
             Some((nacks, outgoing)) if nacks < self.settings.max_attempts => {
                 let pause = self.settings.backoff.after(nacks).max(Duration::from_millis(1));
@@ -120,16 +137,31 @@ impl Router {
 
 /// Another wait, of at most `time` unless that is below the shortest.
 pub fn wait(delivery: &Delivery, time: Duration) -> Hop {
+    Hop { target: Target::Wait, copy: unchanged_copy(delivery).waiting(time) }
+}
+
+/// See [`Target::Held`].
+pub fn hold(delivery: &Delivery, queues: Vec<QueueName>, in_wait: bool) -> Hop {
+    let copy = match (delivery.as_due(), queues.last()) {
+        (Some(due), Some(queue)) => due.outgoing.only_for(queue),
+        (Some(DueMessage { outgoing, destination: Destination::Exchange(_), nacks: 0, .. }), None) => {
+            outgoing.with_nacks(1)
+        }
+        _ => unchanged_copy(delivery),
+    };
+    Hop { target: Target::Held { queues, in_wait }, copy: if in_wait { copy.waiting(MAX_PAUSE) } else { copy.held() } }
+}
+
+fn unchanged_copy(delivery: &Delivery) -> Outgoing {
     let copy = match delivery.as_due() {
         Some(DueMessage { outgoing, nacks: 0, .. }) => outgoing,
         Some(DueMessage { outgoing, nacks, .. }) => outgoing.with_nacks(nacks),
         None => delivery.copy(&QueueName::due()),
     };
-    let copy = match delivery.lease_copy() {
+    match delivery.lease_copy() {
         Some(mark) => copy.for_lease(&mark, Duration::ZERO),
         None => copy,
-    };
-    Hop { target: Target::Wait, copy: copy.waiting(time) }
+    }
 }
 
 fn undeliverable(delivery: &Delivery, cause: Cause, reason: &str, now: Timestamp) -> Hop {

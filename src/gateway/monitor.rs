@@ -7,6 +7,7 @@ use std::{
 };
 
 use bytesize::ByteSize;
+use futures_util::FutureExt;
 use jiff::Timestamp;
 use tokio::time::sleep;
 
@@ -61,6 +62,7 @@ impl Monitor {
             incidents_seen: HashMap::new(),
         };
         for backend in gateway.backends.values() {
+            keep_oversized(backend);
             spawn_mover(gateway, backend, config);
             backend.tasks.lock().push(spawn_vital(DepthPoller::new(gateway, backend, config).run()));
         }
@@ -181,16 +183,18 @@ impl Monitor {
                     }
                 }
             }
-            let Findings { conflicts, drift, policies } = backend.broker.findings();
+            let Findings { conflicts, drift, policies, full, oversized } = backend.broker.findings();
             let CatalogFindings { unreadable, failure, conflicts: in_catalog } = backend.catalog.findings();
-            let oversized = Some(backend.oversized.count()).filter(|count| *count > 0).map(|count| {
-                format!("{count} due messages are larger than the broker now accepts, and stay in consign.due until its max_message_size is raised")
+            let oversized = Some(oversized).filter(|count| *count > 0).map(|count| {
+                format!("{count} due messages are larger than the broker now accepts, and stay in the journal until its max_message_size is raised")
             });
             for (alert, problems) in [
                 ("topology-conflict", conflicts.into_iter().chain(in_catalog.into_values()).collect()),
                 ("catalog-problem", failure.into_iter().chain(unreadable).collect()),
                 ("topology-drift", drift),
                 ("harmful-policy", policies),
+                ("queue-full", full),
+                ("cancellations-unchecked", Vec::from_iter(backend.cancellations.problem())),
                 ("oversized-messages", Vec::from_iter(oversized)),
             ] {
                 firing.extend(summary(&problems).map(|condition| ((alert, subject.clone()), condition)));
@@ -230,6 +234,15 @@ impl Monitor {
             }
         }
     }
+}
+
+fn keep_oversized(backend: &Arc<Backend>) {
+    let keeper = backend.clone();
+    backend.oversized.keep_with(Box::new(move |message| {
+        let outcomes =
+            keeper.outbox.submit(vec![(message, None)], Tenant::WHOLE, false).outcomes(Instant::now().into());
+        outcomes.map(|outcomes| outcomes.iter().all(|outcome| outcome.accepted.is_some())).boxed()
+    }));
 }
 
 /// `None` if there are no problems.

@@ -32,6 +32,16 @@ pub struct Content {
     /// Empty on disk when the body is in chunks.
     #[prost(bytes = "bytes", tag = "7")]
     pub body: Bytes,
+    /// The one part that changes.
+    #[prost(message, optional, tag = "8")]
+    owed: Option<QueueNames>,
+}
+
+#[derive(Clone, PartialEq, prost::Message, Serialize, Deserialize)]
+#[serde(transparent)]
+struct QueueNames {
+    #[prost(string, repeated, tag = "1")]
+    names: Vec<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -52,6 +62,7 @@ struct ContentFields {
     headers: BTreeMap<String, HeaderValue>,
     #[serde_as(as = "Base64")]
     body: Bytes,
+    owed: Option<QueueNames>,
 }
 
 serde_with::serde_conv!(
@@ -73,7 +84,18 @@ impl Content {
             priority: properties.priority.map(u32::from),
             headers: proto::fields(&properties.headers),
             body: message.body.clone(),
+            owed: None,
         }
+    }
+
+    /// See [`Message::owed`].
+    pub fn owed(&self) -> io::Result<Option<Vec<QueueName>>> {
+        let parse = |owed: &QueueNames| owed.names.iter().map(|name| QueueName::new(name).map_err(damaged)).collect();
+        self.owed.as_ref().map(parse).transpose()
+    }
+
+    pub fn set_owed(&mut self, queues: Option<&[QueueName]>) {
+        self.owed = queues.map(|queues| QueueNames { names: queues.iter().map(|it| String::from(&**it)).collect() });
     }
 
     pub fn into_message(self, metadata: &Metadata) -> io::Result<Message> {
@@ -83,6 +105,7 @@ impl Content {
             Ok((QueueName::new(&queue.name).map_err(damaged)?, tracking(queue.track_ms, queue.max_resends)))
         };
         Ok(Message {
+            owed: self.owed()?,
             owner: metadata.owner.as_str().into(),
             destination: metadata.destination()?,
             routing_key: ShortText::new(&metadata.routing_key).map_err(damaged)?,

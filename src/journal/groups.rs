@@ -1,13 +1,14 @@
 //! The order of the grouped messages that the broker does not have yet. It is rebuilt at start.
 //!
 //! Of the messages of one group and destination, only the first may be sent. Two in flight at once could not keep their
-//! order, because the broker can refuse the first and take the second.
+//! order, because the broker can refuse the first and take the second. One that only some queues of its exchange have
+//! refused goes on among the [`OwedMessages`].
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
-use super::{Metadata, State, Status, keys};
+use super::{Metadata, State, Status, keys, owed::OwedMessages};
 use crate::message::{
-    MessageId,
+    MessageId, QueueName,
     group::{self, Bucket},
 };
 
@@ -15,7 +16,8 @@ use crate::message::{
 pub struct Groups {
     /// No group is empty.
     unsent: BTreeMap<keys::Digest, VecDeque<MessageId>>,
-    /// How many groups each bucket has.
+    pub owed: OwedMessages,
+    /// How many groups each bucket has in `unsent` and in `owed`.
     buckets: BTreeMap<Bucket, usize>,
     /// The parked messages, each with its group and its broker.
     parked: BTreeMap<MessageId, (keys::Digest, String)>,
@@ -25,8 +27,12 @@ pub struct Groups {
 
 /// Identifies a group together with its destination.
 fn digest(Metadata { broker, queue, exchange, group, .. }: &Metadata) -> keys::Digest {
-    let [queue, exchange, group] = [queue, exchange, group].map(|text| text.as_deref().unwrap_or_default().as_bytes());
-    keys::hash(&[broker.as_bytes(), queue, exchange, group])
+    let [queue, exchange, group] = [queue, exchange, group].map(|text| text.as_deref().unwrap_or_default());
+    digest_of(broker, queue, exchange, group)
+}
+
+pub(super) fn digest_of(broker: &str, queue: &str, exchange: &str, group: &str) -> keys::Digest {
+    keys::hash(&[broker, queue, exchange, group].map(str::as_bytes))
 }
 
 impl Status {
@@ -43,7 +49,10 @@ impl Groups {
         let [old, new] = [old, new].map(|status| status.filter(|status| status.holds_up_its_group()));
         match (old, new) {
             (None, Some(new)) => self.add(new),
-            (Some(old), None) => self.remove(old),
+            (Some(old), None) => {
+                self.remove(old);
+                self.owe(old, &[]);
+            }
             _ => {}
         }
         old.map(|old| self.parked.remove(&old.id));
@@ -52,12 +61,32 @@ impl Groups {
         }
     }
 
+    /// Call it when a message is owed to only these queues of its exchange.
+    pub fn owe(&mut self, status: &Status, queues: &[QueueName]) {
+        if !status.holds_up_its_group() || (queues.is_empty() && self.owed.is_empty()) {
+            return;
+        }
+        let key = digest(&status.metadata);
+        let was_owing = self.owed.has_group(&key);
+        let advance = self.owed.set(key, status.id, queues);
+        if was_owing != self.owed.has_group(&key) {
+            self.count_group(&status.metadata, !was_owing);
+        }
+        if !queues.is_empty() {
+            self.remove(status);
+        }
+        self.unblocked.extend(advance.firsts);
+        if advance.has_emptied_a_line {
+            self.unblocked.extend(self.unsent.get(&key).and_then(VecDeque::front));
+        }
+    }
+
     fn add(&mut self, Status { id, metadata, .. }: &Status) {
         let ids = self.unsent.entry(digest(metadata)).or_default();
-        if ids.is_empty() {
-            *self.buckets.entry(group::bucket(metadata.group.as_deref().unwrap_or_default())).or_default() += 1;
-        }
         ids.insert(ids.partition_point(|earlier| earlier < id), *id);
+        if ids.len() == 1 {
+            self.count_group(metadata, true);
+        }
     }
 
     fn remove(&mut self, Status { id, metadata, .. }: &Status) {
@@ -68,11 +97,16 @@ impl Groups {
         self.unblocked.extend(ids.front().filter(|_| index == 0));
         if ids.is_empty() {
             self.unsent.remove(&key);
-            let bucket = group::bucket(metadata.group.as_deref().unwrap_or_default());
-            match self.buckets.get_mut(&bucket) {
-                Some(count @ 2..) => *count -= 1,
-                _ => _ = self.buckets.remove(&bucket),
-            }
+            self.count_group(metadata, false);
+        }
+    }
+
+    fn count_group(&mut self, metadata: &Metadata, is_new: bool) {
+        let bucket = group::bucket(metadata.group.as_deref().unwrap_or_default());
+        match self.buckets.entry(bucket).or_default() {
+            count if is_new => *count += 1,
+            count @ 2.. => *count -= 1,
+            _ => _ = self.buckets.remove(&bucket),
         }
     }
 
@@ -83,8 +117,12 @@ impl Groups {
 
     /// Whether an earlier message of its group has to be sent first.
     pub fn blocks(&self, status: &Status) -> bool {
-        let first = || self.unsent.get(&digest(&status.metadata)).and_then(VecDeque::front);
-        status.holds_up_its_group() && first().is_some_and(|first| *first != status.id)
+        if !status.holds_up_its_group() {
+            return false;
+        }
+        let key = digest(&status.metadata);
+        let is_first_unsent = self.unsent.get(&key).and_then(VecDeque::front) == Some(&status.id);
+        !is_first_unsent && self.owed.followers(&key, status.id).is_none()
     }
 
     pub fn buckets(&self) -> BTreeSet<Bucket> {
@@ -95,8 +133,9 @@ impl Groups {
     pub fn behind_parked(&self) -> BTreeMap<String, usize> {
         let mut counts = BTreeMap::<String, usize>::new();
         for (id, (digest, broker)) in &self.parked {
-            if let Some(ids) = self.unsent.get(digest).filter(|ids| ids.len() > 1 && ids[0] == *id) {
-                *counts.entry(broker.clone()).or_default() += ids.len() - 1;
+            let unsent = self.unsent.get(digest).filter(|ids| ids[0] == *id).map(|ids| ids.len() - 1);
+            if let Some(followers @ 1..) = unsent.or_else(|| self.owed.followers(digest, *id)) {
+                *counts.entry(broker.clone()).or_default() += followers;
             }
         }
         counts

@@ -6,11 +6,11 @@
 //! | pending | scheduled | the broker's confirm, before its due time |
 //! | scheduled | confirmed | its due time |
 //! | scheduled | cancelled | a cancellation that the broker has |
-//! | pending | parked | the last failed attempt |
+//! | pending | parked | the last failed attempt; a full queue fails none |
 //! | confirmed, with a retained copy | overdue, or pending again | its tracking deadline |
 //! | parked, overdue | pending | a retry |
 //! | pending, parked, overdue | cancelled, expired | a cancel; the end of its `ttl` |
-//! | any | consumed, dead | a consumer's ack or dead letter, which may come before the confirm |
+//! | any | consumed, dead | a consumer's ack or dead letter, which may come before the confirm; a message to an exchange still waits for that |
 //! | dead | confirmed, with no retained copy | a redrive |
 //!
 //! A message that needs nothing more from the gateway is *finished*. Its content is deleted at once, its idempotency
@@ -41,6 +41,14 @@ pub enum Change {
     Failed {
         error: String,
         retry_at: Option<Time>,
+    },
+    /// It has to wait for room, which never parks it.
+    Waits {
+        error: String,
+        retry_at: Time,
+        was_sent: bool,
+        /// The queues of its exchange that may lack it, if that has changed. It is empty if they cannot be named.
+        owed: Option<Vec<QueueName>>,
     },
     /// The publish is refused with this error, and the message is deleted.
     Refused(Error),
@@ -99,6 +107,13 @@ impl Status {
                 (progress.last_error, progress.failed_at) = (Some(error.clone()), Some(now));
                 progress.next_attempt_at = *retry_at;
                 progress.state = if retry_at.is_some() { Pending } else { Parked };
+            }
+            Change::Waits { error, retry_at, was_sent, .. } if state == Pending => {
+                let progress = &mut next.progress;
+                progress.attempts = progress.attempts.saturating_add((*was_sent).into());
+                progress.last_error = Some(error.clone());
+                progress.failed_at = Some(now);
+                progress.next_attempt_at = Some(*retry_at);
             }
             Change::Expired if waiting => next.finish(Expired, lifetimes, now),
             Change::Cancelled if waiting => next.finish(Cancelled, lifetimes, now),
@@ -188,6 +203,11 @@ impl Status {
 
     fn enter_destination(&mut self, lifetimes: Lifetimes, now: Time) {
         let Some(within) = self.metadata.track_ms else { return self.finish(State::Confirmed, lifetimes, now) };
+        let queues = &self.metadata.tracked_queues;
+        if !queues.is_empty() && self.metadata.awaited_queues().next().is_none() {
+            let outcome = if queues.iter().any(|queue| queue.dead) { State::Dead } else { State::Consumed };
+            return self.finish(outcome, lifetimes, now);
+        }
         self.decide(State::Confirmed);
         self.progress.overdue_at = Some(now.plus(Duration::from_millis(within)));
     }
@@ -208,6 +228,12 @@ impl Status {
             metadata.follow_awaited_queues();
             let shorter_by = Duration::from_millis(before.saturating_sub(metadata.track_ms.unwrap_or(0)));
             self.progress.overdue_at = allowed.map(|at| at.get().checked_sub(shorter_by).map_or(at, Time::from));
+            return;
+        }
+        // A queue of its exchange that is not tracked may have refused it.
+        let is_unsent =
+            matches!(self.progress.state, State::Pending | State::Parked) && self.progress.confirmed_at.is_none();
+        if is_unsent && !metadata.tracked_queues.is_empty() {
             return;
         }
         let is_dead = match metadata.tracked_queues.as_slice() {

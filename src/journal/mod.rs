@@ -27,6 +27,7 @@ mod keys;
 mod lease;
 mod lifecycle;
 mod outcome;
+mod owed;
 mod packs;
 mod record;
 mod scheduled;
@@ -62,12 +63,13 @@ pub use status::{Metadata, Progress, State, Status, Time, TrackedQueue};
 pub use totals::Totals;
 
 use self::{
-    database::Database, folder::Folder, lifecycle::Lifetimes, store::Store, watchdog::Heartbeat, writer::Writer,
+    database::Database, folder::Folder, lifecycle::Lifetimes, owed::OwedMessages, store::Store, watchdog::Heartbeat,
+    writer::Writer,
 };
 use crate::{
     config::Config,
     error::{Error, Result},
-    message::{Destination, Message, MessageId, group::Bucket},
+    message::{Destination, Message, MessageId, QueueName, group::Bucket},
     quota::Tenant,
 };
 
@@ -79,6 +81,7 @@ type Listener = Box<dyn Fn(Notice) + Send>;
 pub struct Journal {
     commands: mpsc::Sender<Command>,
     origins: Arc<[MessageId]>,
+    owed: OwedMessages,
     stalled: tokio::sync::watch::Receiver<bool>,
 }
 
@@ -136,7 +139,8 @@ pub struct MessageSummary {
 pub enum Notice {
     /// It is scheduled or rescheduled for a retry.
     Due(MessageSummary),
-    /// No earlier message of its group is left to send. Until then, scans and loads leave it out.
+    /// No earlier message of its group is left to send, to one of its queues at least. Until then, scans and loads leave
+    /// it out.
     Unblocked(MessageSummary),
 }
 
@@ -282,8 +286,9 @@ impl Journal {
         let (totals, (commands, inbox)) = (store.totals().clone(), mpsc::channel());
         let (dir, max_size) = (config.journal.dir.clone(), config.journal.max_size.as_u64());
         let stalled = store.disk.heartbeat.stalled();
+        let owed = store.groups.owed.clone();
         thread::spawn(Writer::new(store, config.into()), dir, max_size, inbox)?;
-        Ok((Self { commands, origins: totals.origins().into(), stalled }, totals))
+        Ok((Self { commands, origins: totals.origins().into(), owed, stalled }, totals))
     }
 
     /// True while the journal's thread has made no progress for a sixth of `journal.stall_after`.
@@ -294,6 +299,16 @@ impl Journal {
     /// The ids under which consumers report tracked messages to this journal. New messages carry the first.
     pub fn origins(&self) -> &[MessageId] {
         &self.origins
+    }
+
+    /// The queues of a message's exchange that still lack an earlier message of its group.
+    pub fn queues_behind(&self, broker: &str, id: MessageId, message: &Message) -> Vec<QueueName> {
+        match (&message.destination, &message.properties.group) {
+            (Destination::Exchange(exchange), Some(group)) if !self.owed.is_empty() => {
+                self.owed.behind(&groups::digest_of(broker, "", exchange, group), id)
+            }
+            _ => Vec::new(),
+        }
     }
 
     pub fn append(&self, append: Append, done: impl FnOnce(Vec<Result<Entry>>) + Send + 'static) {

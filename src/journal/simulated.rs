@@ -62,8 +62,12 @@ impl Disk for Memory {
 impl Simulated {
     pub fn open(disk: Memory, config: &Config) -> Self {
         let (store, (commands, inbox)) = (Store::open(disk, |_| Ok(())).unwrap(), mpsc::channel());
-        let journal =
-            Journal { commands, origins: store.totals().origins().into(), stalled: Heartbeat::default().stalled() };
+        let journal = Journal {
+            commands,
+            origins: store.totals().origins().into(),
+            owed: store.groups.owed.clone(),
+            stalled: Heartbeat::default().stalled(),
+        };
         Self { journal, writer: Writer::new(store, config.into()), inbox }
     }
 

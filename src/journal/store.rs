@@ -17,7 +17,9 @@ use super::{
     status::{Status, Time},
     totals::Totals,
 };
-use crate::message::MessageId;
+use crate::message::{MessageId, QueueName};
+
+const CONTENTS_BETWEEN_READS: usize = 256;
 
 /// Takes an entry's key and value.
 type Visit<'a> = &'a mut dyn FnMut(&[u8], &[u8]) -> io::Result<()>;
@@ -59,6 +61,10 @@ pub fn read_content(disk: &mut impl Source, status: &Status, whole: bool) -> io:
     Ok(content)
 }
 
+fn may_be_owed(status: &Status) -> bool {
+    status.metadata.exchange.is_some() && status.is_held() && status.tree() != Tree::Untried
+}
+
 pub fn timer_keys(status: &Status) -> [Option<Vec<u8>>; 2] {
     [("", status.timer()), (&status.metadata.broker, status.deadline())]
         .map(|(lane, at)| at.map(|at| timer_key(lane, at, status.id)))
@@ -87,13 +93,24 @@ impl<D: Disk> Store<D> {
             return Err(damaged(format!("it has {} idempotency keys, and should have {}", index.len(), totals.keys())));
         }
         let (mut groups, mut scheduled) = (Groups::default(), ScheduledCounts::default());
+        let mut maybe_owed = Vec::new();
         for tree in [Tree::Untried, Tree::Retrying, Tree::Parked].into_iter().filter(|_| totals.unsent_in_groups > 0) {
-            each(tree, last, &mut |key, value| decode_status(key, value).map(|it| groups.update(None, Some(&it))))?;
+            each(tree, last, &mut |key, value| {
+                let status = decode_status(key, value)?;
+                groups.update(None, Some(&status));
+                maybe_owed.extend((status.holds_up_its_group() && may_be_owed(&status)).then_some(status.id));
+                Ok(())
+            })?;
         }
         each(Tree::Counts, last, &mut |key, value| scheduled.load(key, value))?;
         let last_id = MessageId::from_bytes(&totals.last_id).unwrap_or(MessageId::MIN);
         let mut store =
             Self { disk, totals, last_id, index, groups, scheduled, next_timer: Some(Time::default()), dirty: false };
+        for ids in maybe_owed.chunks(CONTENTS_BETWEEN_READS) {
+            ids.iter().try_for_each(|id| store.load_owed(*id))?;
+            between_reads(&mut store.disk)?;
+        }
+        store.groups.unblocked.clear();
         if store.totals.origins.is_empty() {
             store.add_origin(MessageId::new(Timestamp::now()));
             store.flush()?;
@@ -168,6 +185,28 @@ impl<D: Disk> Store<D> {
             }
         }
         new.map_or(Ok(()), |new| self.write_record(new.clone(), content))
+    }
+
+    /// Records which queues of its exchange may lack a message that has been tried.
+    pub fn set_owed(&mut self, status: &Status, queues: Option<&[QueueName]>) -> io::Result<()> {
+        if !may_be_owed(status) {
+            return Ok(());
+        }
+        let mut content = read_content(&mut self.disk, status, false)?;
+        if content.owed()?.as_deref() == queues {
+            return Ok(());
+        }
+        content.set_owed(queues);
+        self.dirty = true;
+        self.groups.owe(status, queues.unwrap_or_default());
+        self.disk.insert(Tree::Contents, &status.id.to_bytes(), &encode(&content))
+    }
+
+    fn load_owed(&mut self, id: MessageId) -> io::Result<()> {
+        let Some(status) = self.status(id)? else { return Ok(()) };
+        let owed = read_content(&mut self.disk, &status, false)?.owed()?;
+        self.groups.owe(&status, &owed.unwrap_or_default());
+        Ok(())
     }
 
     fn write_record(&mut self, status: Status, mut content: Option<Content>) -> io::Result<()> {

@@ -86,6 +86,7 @@ impl Draft {
             tracking: None,
             tracked_queues: Vec::new(),
             is_retained_copy: false,
+            owed: None,
             body,
         })
     }

@@ -53,6 +53,9 @@ pub struct Message {
     /// It has been confirmed before, so it goes only to its `tracked_queues`, if it has any.
     #[serde(skip)]
     pub is_retained_copy: bool,
+    /// Set once its exchange has nacked it: the queues that may lack it. It is empty if they cannot be named.
+    #[serde(skip)]
+    pub owed: Option<Vec<QueueName>>,
     pub body: Bytes,
 }
 
@@ -116,6 +119,7 @@ pub mod tests {
             tracking: None,
             tracked_queues: Vec::new(),
             is_retained_copy: false,
+            owed: None,
             ttl: None,
             deliver_at: None,
             accepted_at: Timestamp::from_millisecond(1_700_000_000_123).unwrap(),

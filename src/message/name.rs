@@ -92,6 +92,11 @@ impl QueueName {
         Self(ShortText(DUE.into()))
     }
 
+    /// Has the due messages whose destinations are full.
+    pub fn held() -> Self {
+        Self(ShortText(format!("{RESERVED_PREFIX}held").into()))
+    }
+
     pub fn wait(level: u32) -> Self {
         Self(ShortText(format!("{RESERVED_PREFIX}wait.{level}").into()))
     }

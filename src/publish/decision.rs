@@ -1,6 +1,6 @@
 //! Decides what happens to a message after each outcome of a send.
 
-use crate::{broker::Outcome, error::Error};
+use crate::{broker::Outcome, error::Error, message::QueueName};
 
 #[derive(Debug, PartialEq)]
 pub enum Decision {
@@ -9,6 +9,16 @@ pub enum Decision {
     Refuse(Error),
     /// Count a failed attempt: retry after a backoff, or park.
     Fail(Error),
+    /// Its queue is full. Refuse it if `may_refuse` and its caller is still waiting; otherwise retry without limit.
+    QueueFull {
+        error: Error,
+        may_refuse: bool,
+    },
+    /// Retry without limit. `owed` is as in [`Outcome::Full`].
+    Wait {
+        error: Error,
+        owed: Option<Vec<QueueName>>,
+    },
     /// Send it again when the link is up. This does not count as an attempt.
     Resend {
         isolate: bool,
@@ -18,9 +28,13 @@ pub enum Decision {
 /// Sets `maybe_delivered` once a send may have reached a queue. Such a message is never refused, because a refusal
 /// promises that it was not delivered.
 pub fn decide(outcome: Outcome, maybe_delivered: &mut bool) -> Decision {
-    *maybe_delivered |= matches!(outcome, Outcome::Faulted(_) | Outcome::Unknown { .. });
+    *maybe_delivered |=
+        matches!(outcome, Outcome::Faulted(_) | Outcome::Full { owed: Some(_), .. } | Outcome::Unknown { .. });
+    let is_queue_full = outcome.is_queue_full();
     match outcome {
         Outcome::Confirmed => Decision::Confirm,
+        Outcome::Refused(error) if is_queue_full => Decision::QueueFull { error, may_refuse: !*maybe_delivered },
+        Outcome::Full { error, owed } => Decision::Wait { error, owed },
         Outcome::Refused(error) if !*maybe_delivered => Decision::Refuse(error),
         Outcome::Refused(error) | Outcome::Faulted(error) => Decision::Fail(error),
         Outcome::Unknown { suspect } => Decision::Resend { isolate: suspect },
@@ -40,7 +54,7 @@ mod tests {
         #[test]
         fn a_message_is_refused_exactly_when_no_send_can_have_reached_a_queue(
             recovered in any::<bool>(),
-            history in prop::collection::vec(0..5usize, 0..5),
+            history in prop::collection::vec(0..7usize, 0..5),
         ) {
             let error = || Error::invalid("no");
             // Each outcome, and whether a queue may hold the message after it.
@@ -48,6 +62,8 @@ mod tests {
                 (Outcome::NotSent, false),
                 (Outcome::Refused(error()), false),
                 (Outcome::Faulted(error()), true),
+                (Outcome::Full { error: error(), owed: None }, false),
+                (Outcome::Full { error: error(), owed: Some(Vec::new()) }, true),
                 (Outcome::Unknown { suspect: true }, true),
                 (Outcome::Unknown { suspect: false }, true),
             ];

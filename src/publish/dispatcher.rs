@@ -3,7 +3,7 @@
 //! A message whose caller is waiting is sent from memory at once. Any other belongs to the [`Backlog`]. The journal
 //! holds back a message that has a group until the one before it is finished.
 
-use std::{collections::BTreeSet, mem, ops::ControlFlow, sync::Arc};
+use std::{collections::BTreeSet, mem, ops::ControlFlow, sync::Arc, time::Duration};
 
 use bytesize::MIB;
 use foldhash::HashMap;
@@ -23,7 +23,7 @@ use crate::{
     journal::{
         Change, FoundMessage, Journal, JournalOutcome, MessageSummary, Notice, OutcomeSlot, Page, State, Status,
     },
-    message::{Message, MessageId, Properties, later},
+    message::{Message, MessageId, Properties, QueueName, later, until},
     quota::Permit,
 };
 
@@ -33,12 +33,13 @@ const BUDGET: MemoryUse = MemoryUse { messages: 8192, bytes: 32 * MIB as usize }
 /// Makes one send, which ends in an [`Event::Sent`].
 pub type Sender = Box<dyn Fn(MessageId, &Message, Attempt) + Send>;
 
-#[derive(Default)]
 pub struct Attempt {
     /// Send it on a channel of its own, because it may be what closed a shared one.
     pub isolate: bool,
     /// The broker has refused or nacked an earlier send.
     pub has_failed: bool,
+    /// The queues of its exchange that still lack an earlier message of its group.
+    pub behind: Vec<QueueName>,
 }
 
 pub enum Event {
@@ -56,6 +57,8 @@ struct Held {
     message: Arc<Message>,
     /// The failures that count towards parking, or `None` if this is not a retry.
     failures: Option<u32>,
+    /// The sends that have had an outcome.
+    attempts: u32,
     maybe_delivered: bool,
     /// `None` when the backlog accounts for its memory instead.
     caller: Option<(OutcomeSlot, Permit)>,
@@ -74,6 +77,8 @@ pub struct Dispatcher {
     offline: BTreeSet<MessageId>,
     /// Messages whose callers wait while an earlier one of their group is unsent. The rest of `held` is in flight.
     blocked: BTreeSet<MessageId>,
+    /// Retries that need not wait for their time, because their turn in their group has come.
+    woken: BTreeSet<MessageId>,
     last_review: Timestamp,
     draining: bool,
     drained: Vec<oneshot::Sender<()>>,
@@ -93,6 +98,11 @@ fn summary(id: MessageId, message: &Message, due: Option<Timestamp>) -> MessageS
     MessageSummary { id, destination: message.destination.clone(), weight: message.weight(), due }
 }
 
+/// A number from 0 to 1 that differs between messages and attempts.
+fn spread(id: MessageId, attempts: u32) -> f64 {
+    f64::from(crc32fast::hash(&[&id.to_bytes()[..], &attempts.to_be_bytes()].concat())) / f64::from(u32::MAX)
+}
+
 impl Dispatcher {
     pub fn new(outbox: &Outbox, sender: Sender, settings: config::Publish, recovered: bool) -> Self {
         Self {
@@ -106,6 +116,7 @@ impl Dispatcher {
             held: HashMap::default(),
             offline: BTreeSet::new(),
             blocked: BTreeSet::new(),
+            woken: BTreeSet::new(),
             last_review: Timestamp::MIN,
             draining: false,
             drained: Vec::new(),
@@ -128,8 +139,10 @@ impl Dispatcher {
                 self.accept(id, message, permit, slot)
             }
             Event::Journalled { id, message, permit, slot: Some(slot), .. } => {
-                self.held
-                    .insert(id, Held { message, failures: None, maybe_delivered: false, caller: Some((slot, permit)) });
+                self.held.insert(
+                    id,
+                    Held { message, failures: None, attempts: 0, maybe_delivered: false, caller: Some((slot, permit)) },
+                );
                 self.blocked.insert(id);
             }
             Event::Journalled { .. } => {}
@@ -189,9 +202,9 @@ impl Dispatcher {
             }
         }
         let caller = slot.map(|slot| (slot, permit));
-        self.held.insert(id, Held { message, failures: None, maybe_delivered: false, caller });
+        self.held.insert(id, Held { message, failures: None, attempts: 0, maybe_delivered: false, caller });
         if self.link_is_up {
-            (self.sender)(id, &self.held[&id].message, Attempt::default());
+            self.send(id, false);
         } else {
             self.offline.insert(id);
         }
@@ -204,6 +217,9 @@ impl Dispatcher {
                 return self.resend(id, false, now);
             }
             self.release(id);
+        }
+        if summary.due.is_some() || self.held.contains_key(&id) {
+            self.woken.insert(id);
         }
         if !self.held.contains_key(&id) {
             self.backlog.unblock(summary, now);
@@ -228,11 +244,17 @@ impl Dispatcher {
         self.end(id, Change::Refused(error));
     }
 
+    fn send(&self, id: MessageId, isolate: bool) {
+        let Held { message, failures, .. } = &self.held[&id];
+        let behind = self.journal.queues_behind(&self.broker, id, message);
+        (self.sender)(id, message, Attempt { isolate, has_failed: failures.is_some(), behind });
+    }
+
     /// Sends a message that has had to wait, unless its `ttl` ran out meanwhile.
     fn send_late(&mut self, id: MessageId, isolate: bool, now: Timestamp) {
         let held = &self.held[&id];
         if held.message.expires_at().is_none_or(|expiry| expiry > now) {
-            return (self.sender)(id, &held.message, Attempt { isolate, has_failed: held.failures.is_some() });
+            return self.send(id, isolate);
         }
         let refused = !held.maybe_delivered && held.slot().is_some_and(OutcomeSlot::begin_refusal);
         let error = Code::MessageExpired.with("the message's ttl ran out before the broker could take it");
@@ -241,6 +263,10 @@ impl Dispatcher {
 
     fn handle_outcome(&mut self, id: MessageId, outcome: Outcome, now: Timestamp) {
         let Some(held) = self.held.get_mut(&id) else { return };
+        // A queue that is deleted takes with it what it was owed.
+        let is_owed = held.message.owed.as_ref().is_some_and(|queues| !queues.is_empty());
+        let is_gone = is_owed && matches!(outcome, Outcome::Refused(Error { code: Code::QueueNotFound, .. }));
+        let outcome = if is_gone { Outcome::Confirmed } else { outcome };
         match decision::decide(outcome, &mut held.maybe_delivered) {
             Decision::Confirm => {
                 crate::crash::point("confirmed");
@@ -251,7 +277,13 @@ impl Dispatcher {
                 }
                 self.end(id, Change::Confirmed);
             }
-            Decision::Refuse(error) if held.slot().is_some_and(OutcomeSlot::begin_refusal) => self.refuse(id, error),
+            Decision::Refuse(error) | Decision::QueueFull { error, may_refuse: true }
+                if held.slot().is_some_and(OutcomeSlot::begin_refusal) =>
+            {
+                self.refuse(id, error)
+            }
+            Decision::QueueFull { error, .. } => self.wait_for_room(id, &error, true, None, now),
+            Decision::Wait { error, owed } => self.wait_for_room(id, &error, owed.is_some(), owed, now),
             Decision::Refuse(error) | Decision::Fail(error) => self.fail(id, &error, now),
             Decision::Resend { isolate } => self.resend(id, isolate, now),
         }
@@ -263,6 +295,27 @@ impl Dispatcher {
             (failures < self.settings.max_attempts).then(|| later(now, self.settings.backoff.after(failures)));
         tracing::debug!(%id, failures, %error, "a send failed");
         self.end(id, Change::Failed { error: error.to_string(), retry_at: retry_at.map(Into::into) });
+    }
+
+    fn wait_for_room(
+        &mut self,
+        id: MessageId,
+        error: &Error,
+        was_sent: bool,
+        owed: Option<Vec<QueueName>>,
+        now: Timestamp,
+    ) {
+        let Held { message, attempts, .. } = &self.held[&id];
+        let backoff = self.settings.backoff;
+        let pause = match was_sent {
+            _ if self.woken.contains(&id) => Duration::ZERO,
+            true => backoff.after(attempts.saturating_add(1)),
+            // Counting these would pass the long backoff of a group's first message on to each that follows.
+            false => until(now, message.accepted_at).clamp(backoff.initial, backoff.max),
+        };
+        // Retries that came all at once would fill a short queue, and then leave it empty for the whole pause.
+        let retry_at = later(now, pause.mul_f64(0.5 + spread(id, *attempts) / 2.0)).into();
+        self.end(id, Change::Waits { error: error.to_string(), retry_at, was_sent, owed });
     }
 
     fn resend(&mut self, id: MessageId, isolate: bool, now: Timestamp) {
@@ -301,6 +354,7 @@ impl Dispatcher {
     fn release(&mut self, id: MessageId) -> Option<Held> {
         self.backlog.release(id);
         self.blocked.remove(&id);
+        self.woken.remove(&id);
         self.held.remove(&id)
     }
 
@@ -315,9 +369,11 @@ impl Dispatcher {
     fn replay(&mut self, messages: Vec<(MessageId, Option<FoundMessage>)>, now: Timestamp) {
         self.backlog.loaded();
         for (id, found) in messages {
+            let is_woken = self.woken.remove(&id);
             // The message may have been confirmed or have failed since the scan, or been cancelled since the load.
             let ready = |FoundMessage { status, .. }: &FoundMessage| {
-                status.state() == State::Pending && status.progress.next_attempt_at.is_none_or(|due| due.get() <= now)
+                let is_due = is_woken || status.progress.next_attempt_at.is_none_or(|due| due.get() <= now);
+                status.state() == State::Pending && is_due
             };
             // If it is not due because the clock has gone back, reschedule it: nothing else would.
             if let Some(FoundMessage { status, .. }) = found.as_ref().filter(|found| !ready(found))
@@ -328,8 +384,16 @@ impl Dispatcher {
             match found.filter(|found| !self.draining && self.backlog.has_claimed(id) && ready(found)) {
                 Some(FoundMessage { status: Status { progress, .. }, message: Some(message) }) => {
                     let failures = progress.next_attempt_at.map(|_| progress.failures);
-                    self.held
-                        .insert(id, Held { message: message.into(), failures, maybe_delivered: true, caller: None });
+                    self.held.insert(
+                        id,
+                        Held {
+                            message: message.into(),
+                            failures,
+                            attempts: progress.attempts,
+                            maybe_delivered: true,
+                            caller: None,
+                        },
+                    );
                     self.send_late(id, false, now);
                 }
                 _ => self.backlog.release(id),

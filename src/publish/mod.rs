@@ -56,9 +56,10 @@ impl Outbox {
         let (outbox, inbox) = Self::new(broker.name().clone(), journal, admission);
         let (publisher, events, origin) = (broker.clone(), outbox.events.clone(), outbox.journal.origins()[0]);
         let confirms = METRICS.confirms(broker.name());
-        let sender: Sender = Box::new(move |id, message, Attempt { isolate, has_failed }| {
+        let sender: Sender = Box::new(move |id, message, Attempt { isolate, has_failed, behind }| {
             let (events, confirms, began) = (events.clone(), confirms.clone(), Instant::now());
-            publisher.send(Outgoing::new(id, message, origin).resent(has_failed), isolate, move |outcome| {
+            let outgoing = Outgoing::new(id, message, origin).after_waiting(has_failed).behind(behind);
+            publisher.send(outgoing, isolate, move |outcome| {
                 if outcome == Outcome::Confirmed {
                     confirms.observe(began.elapsed().as_secs_f64());
                 }

@@ -62,6 +62,8 @@ enum Reply {
     Return,
     /// One queue of several takes it.
     PartialNack,
+    QueueFull,
+    BrokenConnection,
     Silence {
         delivered: bool,
     },
@@ -126,6 +128,8 @@ impl World {
     fn new() -> Self {
         let mut config = Config::default();
         config.publish.max_attempts = 2;
+        // Only a full queue leads to a second pause.
+        config.publish.backoff.max = config.publish.backoff.initial;
         let mut world = Self {
             process: Process::start(Memory::default(), &config),
             config,
@@ -228,7 +232,9 @@ impl World {
         let (outcome, delivered) = match reply {
             Reply::Confirm => (Outcome::Confirmed, true),
             Reply::Return => (Outcome::Refused(Code::Unroutable.with("no")), false),
-            Reply::PartialNack => (Outcome::Faulted(Error::invalid("no")), true),
+            Reply::PartialNack => (Outcome::Full { error: Error::invalid("no"), owed: Some(Vec::new()) }, true),
+            Reply::QueueFull => (Outcome::Refused(Code::BrokerRefused.with("no")), false),
+            Reply::BrokenConnection => (Outcome::Faulted(Error::invalid("no")), true),
             Reply::Silence { delivered } => (Outcome::Unknown { suspect: false }, delivered),
         };
         self.sent.push(id);
@@ -310,6 +316,8 @@ fn any_step() -> impl Strategy<Value = Decision> {
         Return,
         Return,
         PartialNack,
+        QueueFull,
+        BrokenConnection,
         Silence { delivered: true },
         Silence { delivered: false },
     ];

@@ -97,7 +97,7 @@ async fn the_documented_permissions_are_enough_and_check_names_each_that_is_lack
 
     let names = r"^(consign\..*|orders(\.dlq)?)$";
     grant(names, r"^(amq\.default|orders)$", names).await;
-    assert!(setup.run(&["check"]).await.ok().contains("24 queues and exchanges are missing"));
+    assert!(setup.run(&["check"]).await.ok().contains("25 queues and exchanges are missing"));
     let gateway = setup.start().await;
     gateway.post("/v1/exchanges/orders/messages?routing_key=routed&delay=300ms", &[], "x").await.expect(201);
     gateway.settle("orders", "reject", &[gateway.pull_one("orders", "5m").await]).await.expect(200);

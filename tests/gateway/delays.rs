@@ -1,7 +1,8 @@
 //! Delays and backoff wait in the broker. How late they are is a matter for the benchmark.
 
+use std::collections::HashSet;
+
 use jiff::{SignedDuration, Timestamp};
-use lapin::types::AMQPValue;
 
 use crate::support::*;
 
@@ -84,10 +85,7 @@ async fn a_full_or_deleted_destination_holds_up_no_other_and_loses_nothing() {
     amqp.declare("deleted", "quorum", &[]).await;
     assert_eq!(gateway.on("consign.due", "dead/redrive", json!({"all": true})).await.expect(200)["count"], 300);
     amqp.counts("deleted", 300).await;
-    assert_eq!(
-        amqp.take("full", 301).await.iter().map(gateway_id).collect::<std::collections::HashSet<_>>().len(),
-        301
-    );
+    assert_eq!(amqp.take("full", 301).await.iter().map(gateway_id).collect::<HashSet<_>>().len(), 301);
 }
 
 #[tokio::test]
@@ -108,7 +106,7 @@ async fn waiting_messages_survive_the_death_of_gateway_and_broker() {
 
     node.restart();
     let (_gateway, amqp) = (gateway.setup.start().await, Amqp::to(&node.url()).await);
-    let mut missing: std::collections::HashSet<String> = (0..250).map(|n| n.to_string()).collect();
+    let mut missing: HashSet<String> = (0..250).map(|n| n.to_string()).collect();
     amqp.take_until("q", |delivery| missing.remove(&body(delivery)) && missing.is_empty()).await;
     assert_eq!(gateway_id(&amqp.take("consign.wait.13", 1).await[0]), offline);
 }
@@ -122,47 +120,6 @@ async fn wait_queues_that_were_deleted_come_back() {
         eventually("waits can end", async || gateway.get("/v1/queues/consign.due").await.status == 200).await;
         gateway.settle("q", "nack", &[gateway.pull_one("q", "5m").await]).await.expect(200);
         amqp.counts("q", 1).await;
-    }
-}
-
-#[tokio::test]
-async fn an_exchange_that_keeps_nacking_gets_a_limited_number_of_tries() {
-    let settings = "publish = { max_attempts = 3, backoff.initial = '1ms' }";
-    let (gateway, amqp) = isolated(&format!("{settings}\n{}", routed("q"))).await;
-    let refusing =
-        [("x-max-length", AMQPValue::LongInt(0)), ("x-overflow", AMQPValue::LongString("reject-publish".into()))];
-    amqp.declare("unknown", "classic", &refusing).await;
-    amqp.bind("q", "unknown", "routed").await;
-    gateway.post("/v1/exchanges/q/messages?routing_key=routed&delay=2s", &[], "x").await.expect(201);
-    eventually("it is a dead letter", async || gateway.depths("consign.due").await[2] == 1).await;
-    assert_eq!(amqp.count("q").await, 3);
-}
-
-#[tokio::test]
-async fn an_exchange_gets_a_message_again_only_when_its_full_queue_has_room() {
-    for (kind, delay) in [("classic", ""), ("quorum", ""), ("classic", "&delay=2s")] {
-        let full = format!(
-            "[[queues]]\nname = 'full'\ntype = '{kind}'\nmax_length = 1\n\
-             [[bindings]]\nexchange = 'q'\nqueue = 'full'\nrouting_key = 'routed'"
-        );
-        let settings = "publish = { max_attempts = 4, backoff.initial = '1ms' }";
-        let (gateway, amqp) = isolated(&format!("{settings}\n{}{full}", routed("q"))).await;
-        eventually("it is full", async || gateway.post("/v1/queues/full/messages", &[], "x").await.status == 503).await;
-        let id = gateway.publish_async(&format!("/v1/exchanges/q/messages?routing_key=routed{delay}"), "y").await;
-        let cause = if delay.is_empty() {
-            gateway.becomes(&id, "parked").await.to_string()
-        } else {
-            gateway.logged("became a dead letter").await
-        };
-        assert!(cause.contains(r#"queue \"full\", which is bound"#), "{cause}");
-        assert_eq!(amqp.count("q").await, 1);
-
-        gateway.post("/v1/queues/full/purge", &[], "").await.expect(200);
-        match delay {
-            "" => gateway.post(&format!("/v1/messages/{id}/retry"), &[], "").await.expect(200),
-            _ => gateway.on("consign.due", "dead/redrive", json!({"all": true})).await.expect(200),
-        };
-        assert_eq!(gateway.pull_one("full", "5m").await["id"], id);
     }
 }
 
@@ -189,6 +146,15 @@ async fn a_message_waits_without_its_priority_and_arrives_with_it() {
     assert!(!arrived.headers().as_ref().unwrap().contains_key("consign-priority"));
 }
 
+/// Ready and unacked.
+async fn messages_in(node: &Node, queue: &str) -> usize {
+    let script = format!(
+        r#"{{ok, Q}} = rabbit_amqqueue:lookup(rabbit_misc:r(<<"/">>, queue, <<"{queue}">>)),
+        {{ok, {{_, Count}}, _}} = ra:local_query(amqqueue:get_pid(Q), fun rabbit_fifo:query_messages_total/1), Count."#
+    );
+    node.ctl(&["eval", &script]).await.trim().parse().unwrap()
+}
+
 /// Sends a delayed message to the queue `fine`, and waits for it.
 async fn pass_a_delayed_message(gateway: &Gateway, delay: &str) {
     gateway.post(&format!("/v1/queues/fine/messages?delay={delay}"), &[], "small").await.expect(201);
@@ -213,6 +179,10 @@ async fn messages_for_a_full_queue_are_not_published_again_and_again() {
     pass_a_delayed_message(&gateway, "4s").await;
     let again = published().await - once_due;
     assert!(again < 500, "the broker received {again} more publishes");
+
+    // One message there would make the broker keep all that pass through it later.
+    assert_eq!(messages_in(&node, "consign.due").await, 0);
+    assert!(gateway.alert("queue-full").await.contains(r#"queue "full""#));
 }
 
 #[tokio::test]
@@ -224,19 +194,52 @@ async fn due_messages_above_a_lowered_size_limit_hold_up_no_other_and_move_when_
         );
         node.ctl(&["eval", &script]).await
     };
-    let mut gateway = Setup::on(&node.url()).toml("[[queues]]\nname = 'q'\n[[queues]]\nname = 'fine'").start().await;
+    let setup = Setup::on(&node.url()).toml("[[queues]]\nname = 'q'\n[[queues]]\nname = 'fine'");
+    let mut gateway = setup.set("publish", "{ max_attempts = 2, backoff.max = '2s' }").start().await;
     let messages = vec![json!({"queue": "q", "body": "x".repeat(8000), "delay": "17s"}); 300];
-    gateway.json("/v1/publish", json!({"messages": messages})).await.expect(201);
+    let answer = gateway.json("/v1/publish", json!({"messages": messages})).await.expect(201);
+    let ids: HashSet<String> = answer["results"].as_array().unwrap().iter().map(|it| text(&it["id"]).into()).collect();
     gateway.stop().await;
     limit(5000).await;
 
-    let gateway = gateway.setup.start().await;
+    let mut gateway = gateway.setup.start().await;
     gateway.logged("oversized-messages").await;
     eventually("all are held", async || gateway.get("/v1/status").await.json.to_string().contains("300 due messages"))
         .await;
     pass_a_delayed_message(&gateway, "1s").await;
     assert!(!gateway.log().contains("dead letter"));
+    eventually("consign.due is empty", async || messages_in(&node, "consign.due").await == 0).await;
 
+    gateway.stop().await;
+    let gateway = gateway.setup.start().await;
+    assert!(gateway.listed("state=parked").await.is_empty());
     limit(50_000).await;
     gateway.reaches("q", [300, 0, 0]).await;
+    let arrived = Amqp::to(&node.url()).await.take("q", 300).await;
+    assert!(arrived.iter().all(|delivery| delivery.data == [b'x'; 8000]));
+    assert_eq!(arrived.iter().map(gateway_id).collect::<HashSet<_>>(), ids);
+}
+
+#[tokio::test]
+async fn a_message_that_is_cancelled_while_it_is_too_large_for_the_broker_is_dropped() {
+    let node = Node::start("");
+    let setup = Setup::on(&node.url()).toml("[[queues]]\nname = 'q'").set("publish.backoff.max", "1s");
+    let mut gateway = setup.start().await;
+    let id = gateway.post("/v1/queues/q/messages?delay=1h", &[], "x".repeat(8000)).await.expect(201)["id"].take();
+    gateway.stop().await;
+    // Its first wait ends early.
+    let amqp = Amqp::to(&node.url()).await;
+    let waiting = amqp.take("consign.wait.13", 1).await.remove(0);
+    amqp.publish("consign.due", &waiting.data, waiting.properties.clone()).await;
+    let script = "application:set_env(rabbit, max_message_size, 5000), persistent_term:put(max_message_size, 5000).";
+    node.ctl(&["eval", script]).await;
+
+    let gateway = setup.start().await;
+    gateway.alert("oversized-messages").await;
+    assert_eq!(gateway.listed("state=pending").await.len(), 1);
+    gateway.send("DELETE", &format!("/v1/messages/{}", text(&id)), json!({})).await.expect(200);
+    eventually("the journal has dropped it", async || gateway.listed("state=pending").await.is_empty()).await;
+    // What waits there now is the empty note that removes the cancellation.
+    assert_eq!(amqp.take_all("consign.wait.13").await.iter().map(body).collect::<Vec<_>>(), [""]);
+    assert_eq!(amqp.count("q").await, 0);
 }

@@ -1,5 +1,7 @@
 //! Each message gets its own outcome, and arrives as it was sent.
 
+mod full_queues;
+
 use std::collections::HashSet;
 
 use base64::{Engine, prelude::BASE64_STANDARD};

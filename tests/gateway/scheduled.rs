@@ -150,16 +150,45 @@ async fn while_the_broker_is_away_only_a_message_that_cannot_have_reached_it_is_
     assert!(is_bound(&amqp, &unconfirmed).await);
 }
 
-#[tokio::test]
-async fn a_broker_user_that_may_not_cancel_is_told_so_and_still_gets_its_delayed_messages() {
-    let (url, user) = (Node::shared().vhost().await, unique("user"));
+/// The same vhost, as a user that may not write to `consign.cancelled`.
+async fn restricted(url: &str) -> String {
+    let user = unique("user");
     let script = format!(
         r#"rabbit_auth_backend_internal:add_user(<<"{user}">>, <<"pw">>, <<"test">>),
            rabbit_auth_backend_internal:set_permissions(<<"{user}">>, <<"{}">>, <<".*">>, <<"^amq">>, <<".*">>, <<"test">>)."#,
-        vhost_of(&url)
+        vhost_of(url)
     );
     Node::shared().ctl(&["eval", &script]).await;
-    let gateway = Setup::on(&url.replace("guest:guest", &format!("{user}:pw"))).toml(QUEUE).start().await;
+    url.replace("guest:guest", &format!("{user}:pw"))
+}
+
+#[tokio::test]
+async fn a_gateway_that_may_not_look_for_cancellations_leaves_delayed_messages_to_one_that_may() {
+    let url = Node::shared().vhost().await;
+    let restricted = Setup::on(&restricted(&url).await).toml(QUEUE);
+    let mut permitted = Setup::on(&url).toml(QUEUE).set("publish.cancel_margin", "200ms").start().await;
+    let withdrawn = schedule(&permitted, "delay=5s", "withdrawn").await;
+    cancel(&permitted, &withdrawn).await.expect(200);
+    schedule(&permitted, "delay=6s", "kept").await;
+    permitted.stop().await;
+
+    let gateway = restricted.start().await;
+    // Retries cannot be cancelled, so they go on. This one is due after both.
+    gateway.publish("q", "retried").await;
+    let receipt = gateway.pull_one("q", "1m").await["receipt"].take();
+    gateway.on("q", "nack", json!({"receipts": [receipt], "delay": "7s"})).await.expect(200);
+    assert_eq!(gateway.pull_one("q", "5m").await["body"], "retried");
+    assert!(gateway.alert("cancellations-unchecked").await.contains("write permission"));
+
+    let _permitted = permitted.setup.start().await;
+    assert_eq!(gateway.pull_one("q", "5m").await["body"], "kept");
+    schedule(&gateway, "delay=3s", "last").await;
+    assert_eq!(gateway.pull_one("q", "5m").await["body"], "last");
+}
+
+#[tokio::test]
+async fn a_broker_user_that_may_not_cancel_is_told_so_and_still_gets_its_delayed_messages() {
+    let gateway = Setup::on(&restricted(&Node::shared().vhost().await).await).toml(QUEUE).start().await;
     cancel(&gateway, &schedule(&gateway, "delay=1h", "x").await).await.problem(403, "forbidden", "write permission");
     for _ in 0..10 {
         schedule(&gateway, "delay=700ms", "x").await;

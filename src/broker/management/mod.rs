@@ -51,6 +51,14 @@ struct ListedBinding {
     arguments: Map<String, Value>,
 }
 
+/// What the broker has of an exchange.
+pub struct Routing {
+    pub kind: String,
+    pub bindings: Vec<Binding>,
+    /// False if it has further bindings, such as one to another exchange.
+    pub is_whole: bool,
+}
+
 impl ListedQueue {
     pub fn arguments(&self) -> Headers {
         headers_from_json(self.arguments.clone()).unwrap_or_default()
@@ -110,6 +118,18 @@ impl ManagementApi {
             .get(&["exchanges", self.vhost(), name], "?disable_stats=true")
             .await
             .map(ListedExchange::into_exchange)
+    }
+
+    pub(super) async fn routing(&self, name: &ExchangeName) -> Result<Routing, String> {
+        let path = ["exchanges", self.vhost(), name, "bindings", "source"];
+        let (exchange, mut listed): (ListedExchange, Vec<ListedBinding>) =
+            tokio::try_join!(self.client.get(&path[..3], "?disable_stats=true"), self.client.get(&path, ""))?;
+        if exchange.kind != "headers" {
+            listed.iter_mut().for_each(|binding| binding.arguments.clear());
+        }
+        let count = listed.len();
+        let bindings: Vec<Binding> = listed.into_iter().filter_map(ListedBinding::into_binding).collect();
+        Ok(Routing { kind: exchange.kind, is_whole: bindings.len() == count, bindings })
     }
 
     /// The bindings of one queue, or of all.

@@ -66,10 +66,6 @@ pub struct Matcher<'a>(Vec<(&'a Policy, Option<Regex>)>);
 impl EffectivePolicy {
     pub const QUERY: &str = "?disable_stats=true&columns=name,policy,operator_policy,effective_policy_definition";
 
-    pub fn setting(&self, key: &str) -> Option<&Value> {
-        self.effective_policy_definition.as_ref()?.get(key)
-    }
-
     fn chosen(&self, kind: PolicyKind) -> Option<&str> {
         match kind {
             PolicyKind::User => self.policy.as_deref(),

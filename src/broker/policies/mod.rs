@@ -7,7 +7,7 @@ mod rules;
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
-use serde_json::Value;
+use serde_json::{Map, Value};
 use tokio::time::sleep;
 
 use self::{
@@ -33,6 +33,27 @@ pub struct PolicyCheck {
 #[derive(serde::Deserialize)]
 struct LimitsEntry {
     value: Limits,
+}
+
+/// A queue's arguments and its policy.
+#[derive(serde::Deserialize)]
+pub struct QueueSettings {
+    #[serde(rename = "type")]
+    pub kind: String,
+    arguments: Map<String, Value>,
+    effective_policy_definition: Option<Value>,
+    /// The policies that may apply, if the broker does not give the effective one.
+    #[serde(skip)]
+    candidates: Vec<BTreeMap<String, Value>>,
+}
+
+impl QueueSettings {
+    /// What its arguments and its policy give, or may give, for the policy key `key`.
+    pub fn values(&self, key: &str) -> impl Iterator<Item = &Value> {
+        let effective = self.effective_policy_definition.as_ref().and_then(|definition| definition.get(key));
+        let possible = self.candidates.iter().filter_map(move |definition| definition.get(key));
+        self.arguments.get(&format!("x-{key}")).into_iter().chain(effective).chain(possible)
+    }
 }
 
 impl PolicyCheck {
@@ -87,17 +108,32 @@ impl PolicyCheck {
     /// True only if the broker says now that no policy gives the quorum queue `name` a delivery limit. A new policy
     /// takes a moment to reach its queues, so neither the effective policy nor any that may apply can have one.
     pub async fn rules_out_delivery_limit(&self, name: &QueueName) -> bool {
-        let vhost = self.api.vhost();
-        let is_limit = |value: Option<&Value>| value.is_some_and(rules::is_delivery_limit);
-        for (_, path) in KINDS {
-            let Ok(policies) = self.api.client.get::<Vec<Policy>>(&[path, vhost], "").await else { return false };
-            let candidates = Matcher::new(&policies).candidates(name, QueueType::Quorum);
-            if candidates.iter().any(|policy| is_limit(policy.definition.get("delivery-limit"))) {
-                return false;
-            }
+        let Ok(settings) = self.queue_settings(name).await else { return false };
+        let Ok(candidates) = self.candidates(name, QueueType::Quorum).await else { return false };
+        let possible = candidates.iter().filter_map(|definition| definition.get("delivery-limit"));
+        !settings.values("delivery-limit").chain(possible).any(rules::is_delivery_limit)
+    }
+
+    /// As they are now. The broker's statistics would be seconds old.
+    pub async fn queue_settings(&self, name: &QueueName) -> Result<QueueSettings, String> {
+        let query = "?disable_stats=true&columns=type,arguments,effective_policy_definition";
+        let mut settings: QueueSettings = self.api.client.get(&["queues", self.api.vhost(), name], query).await?;
+        if settings.effective_policy_definition.is_none() {
+            let kind = QueueType::parse(&settings.kind).unwrap_or_default();
+            settings.candidates = self.candidates(name, kind).await?;
         }
-        let effective = self.api.client.get::<EffectivePolicy>(&["queues", vhost, name], EffectivePolicy::QUERY).await;
-        effective.is_ok_and(|effective| !is_limit(effective.setting("delivery-limit")))
+        Ok(settings)
+    }
+
+    /// The definitions of the policies and operator policies that may apply to a queue.
+    async fn candidates(&self, name: &QueueName, kind: QueueType) -> Result<Vec<BTreeMap<String, Value>>, String> {
+        let mut definitions = Vec::new();
+        for (_, path) in KINDS {
+            let policies: Vec<Policy> = self.api.client.get(&[path, self.api.vhost()], "").await?;
+            let candidates = Matcher::new(&policies).candidates(name, kind);
+            definitions.extend(candidates.iter().map(|policy| policy.definition.clone()));
+        }
+        Ok(definitions)
     }
 
     /// While the API cannot be reached, the last findings stand.

@@ -55,8 +55,9 @@ enum Role {
 
 pub fn subjects(queues: &[Arc<Queue>]) -> Vec<Subject> {
     let own = |name, role| Subject { name, kind: QueueType::Quorum, role, is_declared: true };
-    let stores =
-        [QueueName::due(), QueueName::tracking(MessageId::MIN)].into_iter().chain(QueueName::due().dead_letters());
+    let stores = [QueueName::due(), QueueName::held(), QueueName::tracking(MessageId::MIN)]
+        .into_iter()
+        .chain(QueueName::due().dead_letters());
     let mut subjects: Vec<_> = stores.map(|name| own(name, Role::Store)).collect();
     subjects.extend((0..waits::LEVELS).map(|level| own(QueueName::wait(level), Role::Wait)));
     for queue in queues {

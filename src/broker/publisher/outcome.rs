@@ -7,7 +7,7 @@ use crate::{
         unquotable::Quoting,
     },
     error::{Code, Error},
-    message::{Destination, ShortText},
+    message::{Destination, QueueName, ShortText},
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -15,8 +15,14 @@ pub enum Outcome {
     Confirmed,
     /// This send reached no queue.
     Refused(Error),
-    /// It failed, but some queues may hold the message: an exchange nacked it, or it broke its connection.
+    /// It broke its connection, and some queues may hold the message.
     Faulted(Error),
+    /// The message has to wait for room, in a queue of its exchange. Other queues may hold it.
+    Full {
+        error: Error,
+        /// The queues that may still lack it. It is empty if they cannot be named, and `None` if nothing was sent.
+        owed: Option<Vec<QueueName>>,
+    },
     /// It was sent and no answer came. A suspect may have closed its channel, and should be sent again isolated.
     Unknown {
         suspect: bool,
@@ -40,10 +46,15 @@ pub enum Suspicion {
 }
 
 impl Outcome {
+    /// Whether a send to a queue was refused for want of room.
+    pub fn is_queue_full(&self) -> bool {
+        matches!(self, Self::Refused(Error { code: Code::BrokerRefused, .. }))
+    }
+
     pub fn into_result(self) -> Result<(), Error> {
         match self {
             Self::Confirmed => Ok(()),
-            Self::Refused(error) | Self::Faulted(error) => Err(error),
+            Self::Refused(error) | Self::Faulted(error) | Self::Full { error, .. } => Err(error),
             Self::Unknown { .. } | Self::NotSent => {
                 Err(Code::BrokerUnavailable.with("the broker did not confirm a publish"))
             }
@@ -78,10 +89,11 @@ pub fn classify(reply: Reply, route: &Route, was_only_send: bool) -> (Outcome, O
             Code::BrokerRefused,
             format!("{queue} refused the message, most likely because it is full; try again later"),
         ),
-        (Reply::Nacked, Destination::Exchange(exchange)) => Outcome::Faulted(
-            Code::BrokerRefused
+        (Reply::Nacked, Destination::Exchange(exchange)) => Outcome::Full {
+            error: Code::BrokerRefused
                 .with(format!("a queue bound to {exchange} refused the message, most likely because it is full")),
-        ),
+            owed: Some(Vec::new()),
+        },
     };
     (outcome, None)
 }

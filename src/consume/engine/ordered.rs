@@ -39,6 +39,9 @@ impl Engine {
     pub(super) fn receive_ordered(&mut self, id: ConsumerId, delivery: Delivery, now: Now) {
         let Some(standing) = self.channel.standing() else { return };
         standing.delivered(id, &delivery, now.instant);
+        if self.ack_if_early_copy(&delivery) {
+            return;
+        }
         let (policy, permit) = (&self.settings.policy, self.settings.budget.charge_window(delivery.weight()));
         let group = delivery.group(policy.group_header.as_deref());
         let expires_at = delivery.expires_at(policy.message_ttl).map(|at| now.instant + until(at, now.wall));

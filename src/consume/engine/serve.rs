@@ -60,7 +60,7 @@ impl Engine {
         let Some(source) = self.channel.source() else { return };
         if consumer.is_some_and(|id| !source.delivered(id, &delivery, now.instant)) {
             self.requeue_over_budget(&delivery);
-        } else if !self.reject_if_expired(&delivery) {
+        } else if !self.ack_if_early_copy(&delivery) && !self.reject_if_expired(&delivery) {
             self.buffer.push_back((now.instant, delivery.into()));
         }
     }

@@ -295,6 +295,14 @@ impl Engine {
         self.settling.to_send.push((Frame::Requeue, PendingSettlement::of(delivery)));
     }
 
+    pub(super) fn ack_if_early_copy(&mut self, delivery: &Delivery) -> bool {
+        let is_early = delivery.is_early_copy_in(&self.settings.queue);
+        if is_early {
+            self.settling.to_send.push((Frame::Ack, PendingSettlement::of(delivery)));
+        }
+        is_early
+    }
+
     /// A message that expired in a wait is sent on with no time left, for the queue's own dead-letter exchange to take.
     /// The broker still gives it to a consumer that is waiting. The dead letter of a persisted lease comes this way too.
     pub(super) fn reject_if_expired(&mut self, delivery: &Delivery) -> bool {

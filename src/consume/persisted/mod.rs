@@ -227,6 +227,7 @@ impl Persisted {
                 tracking: None,
                 tracked_queues: Vec::new(),
                 is_retained_copy: false,
+                owed: None,
                 body,
             };
             let ends = Instant::now() + until(ends_at, Timestamp::now());

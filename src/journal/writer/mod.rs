@@ -141,7 +141,7 @@ impl<D: Disk> Writer<D> {
             return Ok(Err(Code::MessageNotFound.with(format!("the journal has no message {id}"))));
         };
         let mut new = match old.after(change, self.limits.lifetimes, now) {
-            Ok(new) if new.as_ref() == Some(&old) => return Ok(Ok(old)),
+            Ok(new) if new.as_ref() == Some(&old) && !matches!(change, Change::Waits { .. }) => return Ok(Ok(old)),
             Ok(new) => new,
             Err(error) => return Ok(Err(error)),
         };
@@ -164,6 +164,11 @@ impl<D: Disk> Writer<D> {
             }
         }
         self.store.replace(&old, new.as_ref())?;
+        match (change, &new) {
+            (Change::Waits { owed: Some(owed), .. }, Some(new)) => self.store.set_owed(new, Some(owed))?,
+            (Change::Confirmed, Some(new)) if old.tree() != Tree::Untried => self.store.set_owed(new, None)?,
+            _ => {}
+        }
         if *change == Change::Confirmed {
             crash::point("removed");
         } else if old.holds_up_its_group() && !self.store.groups.unblocked.is_empty() {
@@ -172,8 +177,8 @@ impl<D: Disk> Writer<D> {
         }
         if let Some(new) = &new {
             // With no backoff, a failure can leave the due time as it was.
-            let rescheduled =
-                matches!(change, Change::Failed { .. }) || new.progress.next_attempt_at != old.progress.next_attempt_at;
+            let rescheduled = matches!(change, Change::Failed { .. } | Change::Waits { .. })
+                || new.progress.next_attempt_at != old.progress.next_attempt_at;
             if let Some(listener) = self.listeners.get(new.metadata.broker.as_str())
                 && rescheduled
                 && new.tree() == Tree::Retrying

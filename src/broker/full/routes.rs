@@ -1,0 +1,185 @@
+//! The queues that a message to an exchange reaches, and which of them can be behind a nack.
+//!
+//! A nack names no queue, and a count comes only after it. To leave out a queue that did refuse would lose the message
+//! there, so a queue is cleared only if it cannot have been full. A queue that is wrongly suspected gets a duplicate.
+
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
+
+use tokio::time::Instant;
+
+use crate::{
+    broker::{Broker, Depth, Outgoing, fields, policies::QueueSettings, routing},
+    config::{Binding, Queue, QueueType},
+    error::Code,
+    message::{ExchangeName, QueueName},
+};
+
+/// How many messages consumers are taken to be able to take between a nack and a count: two of the largest fetches.
+const DRAIN_MARGIN: usize = 2048;
+const TRUST_SETTINGS_FOR: Duration = Duration::from_secs(1);
+
+pub struct Routes {
+    pub queues: BTreeSet<QueueName>,
+    pub coverage: Coverage,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Coverage {
+    /// The management API shows that the message reaches no other queue.
+    Complete,
+    /// These are the bindings of the config file and the catalog. Other clients may have made more.
+    Known,
+    /// There are routes that the gateway cannot follow.
+    Partial,
+}
+
+/// When a queue refuses messages.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Limit {
+    Never,
+    /// A classic queue also refuses while its node is down, so it has this even with no length limit.
+    Length(QueueType, Option<usize>),
+    /// A count cannot tell.
+    Unknown,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Suspicion {
+    Cleared,
+    Possible,
+    Full,
+}
+
+impl Limit {
+    fn new(kind: QueueType, length: Option<usize>, limits_bytes: bool, expires: bool) -> Self {
+        // A count would keep a classic queue from expiring.
+        let cannot_count = expires && kind == QueueType::Classic;
+        match length {
+            _ if limits_bytes => Self::Unknown,
+            Some(_) if cannot_count => Self::Unknown,
+            None if cannot_count || kind == QueueType::Quorum => Self::Never,
+            _ => Self::Length(kind, length),
+        }
+    }
+
+    fn declared(queue: &Queue) -> Self {
+        let can_refuse = queue.can_refuse_publishes();
+        let length = queue.max_length.filter(|_| can_refuse).map(|length| length as usize);
+        let limits_bytes = can_refuse && queue.arguments.contains_key("x-max-length-bytes");
+        Self::new(queue.kind, length, limits_bytes, queue.expires())
+    }
+
+    fn listed(queue: &QueueSettings) -> Self {
+        let kind = match queue.kind.as_str() {
+            "stream" => return Self::Never,
+            "classic" => QueueType::Classic,
+            "quorum" => QueueType::Quorum,
+            _ => return Self::Unknown,
+        };
+        let can_refuse = queue.values("overflow").any(|overflow| overflow != "drop-head");
+        let lengths = queue.values("max-length").filter(|_| can_refuse);
+        let length = lengths.map(|length| length.as_u64().unwrap_or(0) as usize).min();
+        let limits_bytes = can_refuse && queue.values("max-length-bytes").next().is_some();
+        Self::new(kind, length, limits_bytes, queue.values("expires").next().is_some())
+    }
+}
+
+/// A quorum queue that has refused a message refuses more until it is down to four fifths of its limit.
+fn suspicion(kind: QueueType, limit: usize, depth: Depth) -> Suspicion {
+    // A pull from a classic queue leaves no consumer behind.
+    let margin = if depth.consumers > 0 || kind == QueueType::Classic { DRAIN_MARGIN } else { 0 };
+    if depth.ready >= limit || depth.ready > limit.saturating_mul(4) / 5 {
+        Suspicion::Full
+    } else if depth.ready + margin > limit / 2 {
+        Suspicion::Possible
+    } else {
+        Suspicion::Cleared
+    }
+}
+
+impl Broker {
+    /// The bindings are read after this call began, so they include all that were there when the message was accepted.
+    pub(super) async fn routes(&self, exchange: &ExchangeName, message: &Outgoing) -> Routes {
+        let ask = async { self.management()?.routing(exchange).await.ok().map(Arc::new) };
+        let listed = self.full.routings.get(exchange, Instant::now(), ask).await;
+        let known = self.known();
+        let key = &message.routing_key;
+        let is_known = |binding: &Binding| known.bindings_of(exchange).any(|other| other.same_as(binding));
+        let coverage = match &listed {
+            // JSON loses the types by which a headers exchange compares.
+            Some(listed) if listed.is_whole && ["direct", "topic", "fanout"].contains(&listed.kind.as_str()) => {
+                let routes = listed.bindings.iter().filter(|it| routing::matches(Some(&listed.kind), it, key, None));
+                let queues: BTreeSet<QueueName> = routes.map(|binding| binding.queue.clone()).collect();
+                // With none, an alternate exchange may take it.
+                let coverage = if queues.is_empty() { Coverage::Partial } else { Coverage::Complete };
+                return Routes { queues, coverage };
+            }
+            Some(listed) if !listed.is_whole || !listed.bindings.iter().all(is_known) => Coverage::Partial,
+            _ if known.can_route(exchange) => Coverage::Known,
+            _ => Coverage::Partial,
+        };
+        let headers = fields::headers(&message.headers);
+        let queues = known.routes(exchange, key, Some(&headers)).map(|binding| binding.queue.clone()).collect();
+        Routes { queues, coverage }
+    }
+
+    async fn limit(&self, queue: &QueueName) -> Limit {
+        let known = self.known();
+        let declared = known.queues().get(queue).filter(|it| it.declare).map(|it| Limit::declared(it));
+        let Some(policies) = &self.policy_check else { return declared.unwrap_or(Limit::Unknown) };
+        let now = Instant::now();
+        let ask = async { policies.queue_settings(queue).await.ok().as_ref().map(Limit::listed) };
+        let listed = self.full.limits.get(queue, now.checked_sub(TRUST_SETTINGS_FOR).unwrap_or(now), ask).await;
+        // While the API does not answer, any queue may have a limit from a policy.
+        listed.or(declared.filter(|limit| matches!(limit, Limit::Length(_, Some(_))))).unwrap_or(Limit::Unknown)
+    }
+
+    /// Whether `queue` has refused the message that its exchange has just nacked.
+    pub(super) async fn suspicion_of(&self, queue: &QueueName) -> Suspicion {
+        let (kind, limit) = match self.limit(queue).await {
+            Limit::Never => return Suspicion::Cleared,
+            Limit::Unknown => return Suspicion::Possible,
+            Limit::Length(kind, limit) => (kind, limit),
+        };
+        let found = match self.fresh_depth(queue).await {
+            Ok(depth) => limit.map_or(Suspicion::Cleared, |limit| suspicion(kind, limit, depth)),
+            Err(error) if error.code == Code::QueueNotFound => return Suspicion::Cleared,
+            Err(_) => Suspicion::Possible,
+        };
+        if found == Suspicion::Full {
+            self.full.seen_full.note(queue.clone());
+        }
+        if self.full.seen_full.has(queue) { Suspicion::Full } else { found }
+    }
+
+    /// The depth of `queue`, if it is at its limit. A quorum queue takes one message more.
+    pub(super) async fn depth_if_full(&self, queue: &QueueName) -> Option<Depth> {
+        let Limit::Length(kind, Some(limit)) = self.limit(queue).await else { return None };
+        let depth = self.fresh_depth(queue).await.ok()?;
+        (depth.ready >= limit.saturating_add(usize::from(kind == QueueType::Quorum))).then_some(depth)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn a_queue_that_was_full_is_not_cleared_by_what_its_consumers_took_since(
+            limit in prop_oneof![0..20usize, 0..100_000usize],
+            taken in 0..=DRAIN_MARGIN,
+            is_classic in any::<bool>(),
+        ) {
+            let kind = if is_classic { QueueType::Classic } else { QueueType::Quorum };
+            let least_when_refusing = if is_classic { limit } else { limit * 4 / 5 + 1 };
+            prop_assert_eq!(suspicion(kind, limit, Depth { ready: least_when_refusing, consumers: 0 }), Suspicion::Full);
+            let depth = Depth { ready: least_when_refusing.saturating_sub(taken), consumers: usize::from(!is_classic) };
+            prop_assert_ne!(suspicion(kind, limit, depth), Suspicion::Cleared);
+        }
+    }
+}
