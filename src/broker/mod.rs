@@ -13,6 +13,7 @@ mod error;
 mod expiry;
 mod failover;
 mod fields;
+mod full;
 mod known;
 mod link;
 mod lock;
@@ -21,11 +22,13 @@ mod manage;
 mod management;
 mod nodes;
 mod outgoing;
+mod oversized;
 mod permissions;
 mod ping;
 mod policies;
 mod pool;
 mod publisher;
+mod recent;
 mod renew;
 mod routing;
 mod selection;
@@ -37,11 +40,7 @@ mod transport;
 mod unquotable;
 mod waits;
 
-use std::{
-    collections::{BTreeSet, HashSet},
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use futures_util::FutureExt;
 use parking_lot::{Mutex, RwLock};
@@ -72,7 +71,9 @@ use self::{
     declarer::Declarer,
     expiry::ExpiryCheck,
     failover::Failover,
+    full::FullQueues,
     link::{Link, Prepare, Role},
+    oversized::OversizedMessages,
     ping::Pinger,
     policies::PolicyCheck,
     pool::ConsumerPool,
@@ -89,7 +90,9 @@ use crate::{
 
 /// After this long, a link comes up with the last known catalog.
 const WAIT_FOR_CATALOG: Duration = Duration::from_secs(5);
-const DROP_RETIRED_EVERY: Duration = Duration::from_millis(500);
+/// A waiting message is tried at least once in this time and the longest backoff.
+const RETRY_MARGIN: Duration = Duration::from_secs(20);
+const TIDY_EVERY: Duration = Duration::from_millis(500);
 
 /// One cluster or vhost. Publishing, consuming and managing have a link each, because an alarm stops every write on a
 /// connection that publishes, acks included.
@@ -110,10 +113,8 @@ pub struct Broker {
     publisher: Publisher,
     pinger: Arc<Pinger>,
     failover: Failover,
-    /// Resends to one exchange take turns on one of these.
-    resend_turns: [tokio::sync::Mutex<()>; 16],
-    /// The queues that were found full after a nack, and have not had room since.
-    refusing: Mutex<HashSet<QueueName>>,
+    full: FullQueues,
+    oversized: OversizedMessages,
     pool: ConsumerPool,
     streams: StreamCheck,
     expiries: ExpiryCheck,
@@ -134,6 +135,10 @@ pub struct Findings {
     pub policies: Vec<String>,
     /// A node that confirms nothing, or was left for that recently.
     pub nodes: Vec<String>,
+    /// The full queues that messages are waiting for.
+    pub full: Vec<String>,
+    /// How many messages the journal keeps because they have become too large for the broker.
+    pub oversized: usize,
 }
 
 impl Broker {
@@ -161,22 +166,24 @@ impl Broker {
             link(role, Some(declare))
         });
         let pinger = Arc::new(Pinger::new(publishing.clone()));
+        let longest_gap = config.publish.backoff.max + RETRY_MARGIN;
+        let management = ManagementApi::new(settings, &nodes);
         let broker = Arc::new(Self {
             name: name.into(),
             sources: Mutex::new((Topology::clone(&topology), Cataloged::default())),
             known: RwLock::new(KnownTopology::new(&topology, &topology, &Cataloged::default()).into()),
             is_catalog_read,
             suspects: watch::Sender::default(),
-            management: ManagementApi::new(settings, &nodes),
+            management: management.clone(),
             publisher: Publisher::spawn(publishing.clone(), &config.publish),
             failover: Failover::new(selection, pinger.clone(), manager.clone()),
             pinger,
-            resend_turns: Default::default(),
-            refusing: Mutex::default(),
+            expiries: ExpiryCheck::default(),
+            full: FullQueues::new(config.publish.backoff, longest_gap),
+            oversized: OversizedMessages::new(longest_gap),
             pool: ConsumerPool::new(consuming.clone()),
             streams: StreamCheck::default(),
-            expiries: ExpiryCheck::default(),
-            policy_check: PolicyCheck::new(settings, &nodes, &topology),
+            policy_check: management.map(|api| PolicyCheck::new(api, &topology)),
             consumer_timeout: settings.consumer_timeout,
             closed: CancellationToken::new(),
             nodes,
@@ -198,16 +205,17 @@ impl Broker {
                 check.check_repeatedly(interval, || self.known().queues().values().cloned().collect()).await;
             }
         };
-        let drop_retired_channels = async {
+        let tidy = async {
             loop {
-                sleep(DROP_RETIRED_EVERY).await;
+                sleep(TIDY_EVERY).await;
                 self.manager.drop_retired_channels();
+                self.full.prune();
                 self.pinger.drop_retired_channel();
             }
         };
         let declare = self.declarer.declare_repeatedly(interval);
         let renew = renew::renew_repeatedly(&self, interval);
-        let all = async { tokio::join!(declare, renew, self.failover.run(), check_policies, drop_retired_channels) };
+        let all = async { tokio::join!(declare, renew, self.failover.run(), check_policies, tidy) };
         self.closed.run_until_cancelled(all).await;
     }
 
@@ -321,6 +329,8 @@ impl Broker {
             drift: self.declarer.drift(),
             policies,
             nodes: self.failover.findings(),
+            full: self.full.problems(),
+            oversized: self.oversized.count(),
         }
     }
 

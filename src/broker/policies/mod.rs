@@ -1,19 +1,27 @@
 //! Finds the broker's policies and limits that weaken the gateway's promises. AMQP cannot see them, so this needs
 //! `brokers.NAME.management_url`.
 
+mod matching;
 mod rules;
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
+use serde_json::{Map, Value};
 use tokio::time::sleep;
 
-use self::rules::{Limits, LimitsOwner, Policy, PolicyKind};
-use super::{ManagementApi, Nodes};
+use self::{
+    matching::{EffectivePolicy, Matcher, Policy, PolicyKind},
+    rules::{Limits, LimitsOwner},
+};
+use super::ManagementApi;
 use crate::{
-    config::{self, Queue, Topology},
+    config::{Queue, QueueType, Topology},
     message::QueueName,
 };
+
+/// Each kind of policy, and its path in the API.
+const KINDS: [(PolicyKind, &str); 2] = [(PolicyKind::User, "policies"), (PolicyKind::Operator, "operator-policies")];
 
 pub struct PolicyCheck {
     api: ManagementApi,
@@ -27,11 +35,30 @@ struct LimitsEntry {
     value: Limits,
 }
 
+/// A queue's arguments and its policy.
+#[derive(serde::Deserialize)]
+pub struct QueueSettings {
+    #[serde(rename = "type")]
+    pub kind: String,
+    arguments: Map<String, Value>,
+    effective_policy_definition: Option<Value>,
+    /// The policies that may apply, if the broker does not give the effective one.
+    #[serde(skip)]
+    candidates: Vec<BTreeMap<String, Value>>,
+}
+
+impl QueueSettings {
+    /// What its arguments and its policy give, or may give, for the policy key `key`.
+    pub fn values(&self, key: &str) -> impl Iterator<Item = &Value> {
+        let effective = self.effective_policy_definition.as_ref().and_then(|definition| definition.get(key));
+        let possible = self.candidates.iter().filter_map(move |definition| definition.get(key));
+        self.arguments.get(&format!("x-{key}")).into_iter().chain(effective).chain(possible)
+    }
+}
+
 impl PolicyCheck {
-    /// `None` without a `management_url`.
-    pub fn new(settings: &config::Broker, nodes: &Nodes, topology: &Topology) -> Option<Self> {
-        let api = ManagementApi::new(settings, nodes)?;
-        Some(Self { api, exchanges: topology.exchanges.len(), problems: Mutex::default() })
+    pub fn new(api: ManagementApi, topology: &Topology) -> Self {
+        Self { api, exchanges: topology.exchanges.len(), problems: Mutex::default() }
     }
 
     pub fn problems(&self) -> Vec<String> {
@@ -42,8 +69,13 @@ impl PolicyCheck {
     pub async fn check(&self, queues: &[Arc<Queue>]) -> Result<Vec<String>, String> {
         let (vhost, subjects) = (self.api.vhost(), rules::subjects(queues));
         let mut problems = Vec::new();
-        for (kind, policies) in self.policies().await? {
-            problems.extend(rules::review_policies(kind, &policies, &subjects, vhost));
+        let mut existing = BTreeMap::new();
+        for (kind, path) in KINDS {
+            let policies: Vec<Policy> = self.api.client.get_patiently(&[path, vhost], "").await?;
+            if !policies.is_empty() && existing.is_empty() {
+                existing = self.effective_policies().await;
+            }
+            problems.extend(rules::review_policies(kind, &policies, &existing, &subjects, vhost));
         }
         let needs = rules::Needs {
             queues: subjects.iter().filter(|subject| subject.is_declared).count(),
@@ -55,26 +87,53 @@ impl PolicyCheck {
         Ok(problems)
     }
 
-    async fn policies(&self) -> Result<[(PolicyKind, Vec<Policy>); 2], String> {
-        Ok([
-            (PolicyKind::User, self.api.get(&["policies", self.api.vhost()], "").await?),
-            (PolicyKind::Operator, self.api.get(&["operator-policies", self.api.vhost()], "").await?),
-        ])
+    /// By queue. It is empty if the list is too long or too slow to get, and every policy that may apply then counts.
+    async fn effective_policies(&self) -> BTreeMap<String, EffectivePolicy> {
+        let path = ["queues", self.api.vhost()];
+        let queues: Vec<EffectivePolicy> =
+            self.api.client.get_patiently(&path, EffectivePolicy::QUERY).await.unwrap_or_default();
+        queues.into_iter().map(|queue| (queue.name.clone(), queue)).collect()
     }
 
     async fn limits(&self) -> Result<Vec<(LimitsOwner, Limits)>, String> {
         let (vhost, user) = (self.api.vhost(), self.api.broker_user());
-        let of_vhost: Vec<LimitsEntry> = self.api.get(&["vhost-limits", vhost], "").await?;
+        let of_vhost: Vec<LimitsEntry> = self.api.client.get_patiently(&["vhost-limits", vhost], "").await?;
         // A login that is not the gateway's own may lack the right to ask, or the user may come from LDAP.
-        let of_user: Vec<LimitsEntry> = self.api.get(&["user-limits", &user], "").await.unwrap_or_default();
+        let of_user: Vec<LimitsEntry> =
+            self.api.client.get_patiently(&["user-limits", &user], "").await.unwrap_or_default();
         let of_vhost = of_vhost.into_iter().map(|entry| (LimitsOwner::Vhost(vhost.into()), entry.value));
         Ok(of_vhost.chain(of_user.into_iter().map(|entry| (LimitsOwner::User(user.clone()), entry.value))).collect())
     }
 
-    /// True only if the broker says now that no policy gives the quorum queue `name` a delivery limit.
+    /// True only if the broker says now that no policy gives the quorum queue `name` a delivery limit. A new policy
+    /// takes a moment to reach its queues, so neither the effective policy nor any that may apply can have one.
     pub async fn rules_out_delivery_limit(&self, name: &QueueName) -> bool {
-        let Ok(all) = self.policies().await else { return false };
-        all.iter().all(|(_, policies)| !rules::sets_delivery_limit(policies, name))
+        let Ok(settings) = self.queue_settings(name).await else { return false };
+        let Ok(candidates) = self.candidates(name, QueueType::Quorum).await else { return false };
+        let possible = candidates.iter().filter_map(|definition| definition.get("delivery-limit"));
+        !settings.values("delivery-limit").chain(possible).any(rules::is_delivery_limit)
+    }
+
+    /// As they are now. The broker's statistics would be seconds old.
+    pub async fn queue_settings(&self, name: &QueueName) -> Result<QueueSettings, String> {
+        let query = "?disable_stats=true&columns=type,arguments,effective_policy_definition";
+        let mut settings: QueueSettings = self.api.client.get(&["queues", self.api.vhost(), name], query).await?;
+        if settings.effective_policy_definition.is_none() {
+            let kind = QueueType::parse(&settings.kind).unwrap_or_default();
+            settings.candidates = self.candidates(name, kind).await?;
+        }
+        Ok(settings)
+    }
+
+    /// The definitions of the policies and operator policies that may apply to a queue.
+    async fn candidates(&self, name: &QueueName, kind: QueueType) -> Result<Vec<BTreeMap<String, Value>>, String> {
+        let mut definitions = Vec::new();
+        for (_, path) in KINDS {
+            let policies: Vec<Policy> = self.api.client.get(&[path, self.api.vhost()], "").await?;
+            let candidates = Matcher::new(&policies).candidates(name, kind);
+            definitions.extend(candidates.iter().map(|policy| policy.definition.clone()));
+        }
+        Ok(definitions)
     }
 
     /// While the API cannot be reached, the last findings stand.
