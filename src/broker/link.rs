@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use tokio::{
     sync::{Notify, watch},
     task::JoinHandle,
-    time::{sleep, timeout},
+    time::{Instant, sleep, timeout},
 };
 use tracing::Instrument;
 
@@ -64,6 +64,8 @@ struct Shared {
     latest: watch::Sender<Option<Arc<Connection>>>,
     /// Tells the supervisor that the current connection has been retired or lost.
     unusable: Notify,
+    /// When it last came up after having been down.
+    recovered_at: Mutex<Option<Instant>>,
     budget: Arc<ConnectionBudget>,
     supervisor: Mutex<Option<JoinHandle<()>>>,
 }
@@ -112,6 +114,7 @@ impl Link {
             current: watch::Sender::new(None),
             latest: watch::Sender::new(None),
             unusable: Notify::new(),
+            recovered_at: Mutex::default(),
             budget,
             supervisor: Mutex::default(),
         });
@@ -152,6 +155,10 @@ impl Link {
             };
             timeout(CALL_TIMEOUT, changed).await.map_err(|_| AmqpError::new("still connecting"))?;
         }
+    }
+
+    pub fn has_recovered_within(&self, time: Duration) -> bool {
+        self.0.recovered_at.lock().is_some_and(|at| at.elapsed() < time)
     }
 
     pub fn latest_connection(&self) -> Option<Arc<Connection>> {
@@ -326,6 +333,9 @@ impl Supervisor {
             }
             (LinkState::Blocked, _) => tracing::info!("the broker's alarm has cleared"),
             _ => {}
+        }
+        if matches!(before, LinkState::Down(_)) {
+            *self.shared.recovered_at.lock() = Some(Instant::now());
         }
         self.shared.state.send_replace(state);
     }

@@ -14,7 +14,7 @@ use tokio::time::Instant;
 
 use super::routes::{Coverage, Routes, Suspicion};
 use crate::{
-    broker::{Broker, Outcome, Outgoing},
+    broker::{Broker, Outcome, Outgoing, if_present},
     error::{Code, Error},
     message::{Destination, ExchangeName, QueueName},
 };
@@ -89,7 +89,13 @@ impl Broker {
         for (queue, outcome) in open.into_iter().zip(outcomes) {
             match outcome {
                 Outcome::Confirmed => has_arrived = true,
-                Outcome::Refused(Error { code: Code::QueueNotFound, .. }) => missing = Some(outcome),
+                // A classic queue whose node is down is left out of routing too.
+                Outcome::Refused(Error { code: Code::QueueNotFound, .. }) => {
+                    match if_present(self.fresh_depth(&queue).await) {
+                        Ok(None) => missing = Some(outcome),
+                        _ => owed.push(queue),
+                    }
+                }
                 _ => {
                     owed.push(queue);
                     // A refusal would say that no queue has it.
@@ -180,11 +186,14 @@ impl Broker {
         message: &Outgoing,
         error: Error,
     ) -> Outcome {
+        let nacked_at = Instant::now();
         let Routes { queues, coverage } = self.routes(exchange, message).await;
-        let judge = |queue: QueueName| async move { (self.suspicion_of(&queue).await, queue) };
+        let judge = |queue: QueueName| async move { (self.suspicion_of(&queue, nacked_at).await, queue) };
         let mut suspects: Vec<(Suspicion, QueueName)> =
             stream::iter(queues).map(judge).buffered(CONCURRENT_LOOKUPS).collect().await;
-        suspects.retain(|(suspicion, _)| *suspicion != Suspicion::Cleared);
+        if self.is_settled().await {
+            suspects.retain(|(suspicion, _)| *suspicion != Suspicion::Cleared);
+        }
 
         let is_any_full = suspects.iter().any(|(suspicion, _)| *suspicion == Suspicion::Full);
         let is_resend = message.owed.is_some();

@@ -37,6 +37,8 @@ pub struct FullQueues {
     depths: Answers<QueueName, Result<Depth>>,
     limits: Answers<QueueName, Option<Limit>>,
     routings: Answers<ExchangeName, Option<Arc<Routing>>>,
+    /// Whether a ping was confirmed.
+    pings: Answers<(), bool>,
 }
 
 impl FullQueues {
@@ -51,6 +53,7 @@ impl FullQueues {
             depths: Answers::default(),
             limits: Answers::default(),
             routings: Answers::default(),
+            pings: Answers::default(),
         }
     }
 

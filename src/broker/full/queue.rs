@@ -21,7 +21,7 @@ use crate::{
 };
 
 /// A limit that was inferred from a refusal may have been raised since, and only another try shows that.
-const TRUST_LIMIT_FOR: Duration = Duration::from_secs(300);
+const TRUST_LIMIT_FOR: Duration = Duration::from_secs(60);
 /// Other publishers use up the room too.
 const TRUST_COUNT_FOR: Duration = Duration::from_millis(100);
 
@@ -81,11 +81,13 @@ impl Broker {
             return;
         }
         let Ok(depth) = self.fresh_depth(queue).await else { return };
-        // An empty queue always gets a try.
-        let limit = depth.ready.max(1);
+        // It has been emptied since, or refused for another cause.
+        let limit @ 1.. = depth.ready else { return };
         let room = self.full.rooms.lock().entry(queue.clone()).or_insert_with(|| Room::new(limit)).clone();
-        room.limit.store(limit, Ordering::Relaxed);
-        *room.learnt_at.lock() = Instant::now();
+        // Consumers may have taken some since the refusal.
+        if room.limit.fetch_max(limit, Ordering::Relaxed) <= limit {
+            *room.learnt_at.lock() = Instant::now();
+        }
     }
 
     fn room(&self, queue: &QueueName) -> Option<Arc<Room>> {

@@ -5,17 +5,28 @@
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 
 use crate::{
-    broker::{Broker, Depth, Outgoing, fields, policies::QueueSettings, routing},
+    broker::{Broker, Depth, Outgoing, fields, ping::Pinged, policies::QueueSettings, routing},
     config::{Binding, Queue, QueueType},
     error::Code,
     message::{ExchangeName, QueueName},
 };
 
-/// How many messages consumers are taken to be able to take between a nack and a count: two of the largest fetches.
+/// How many messages consumers are taken to be able to take between a nack and a count: two of the largest fetches, or
+/// this many for each millisecond if that is more.
 const DRAIN_MARGIN: usize = 2048;
+const DRAINED_PER_MILLISECOND: usize = 40;
+/// No consumer of a quorum queue can come, be served, ack and leave in less.
+const PROMPT_COUNT: Duration = Duration::from_millis(25);
+/// Without the management API, a queue with no known limit may be full by a policy from this length on.
+const SHORTEST_POLICY_LIMIT: usize = 800;
+/// A queue that took the message may need this long to show it.
+const RECOUNTS: usize = 10;
+const RECOUNT_PAUSE: Duration = Duration::from_millis(25);
+/// For this long after the link was down, queues may be electing leaders.
+const ELECTION_TIME: Duration = Duration::from_secs(30);
 const TRUST_SETTINGS_FOR: Duration = Duration::from_secs(1);
 
 pub struct Routes {
@@ -37,7 +48,7 @@ pub enum Coverage {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Limit {
     Never,
-    /// A classic queue also refuses while its node is down, so it has this even with no length limit.
+    /// With no length limit, a queue still refuses while its node is down, or while it has no leader.
     Length(QueueType, Option<usize>),
     /// A count cannot tell.
     Unknown,
@@ -57,7 +68,7 @@ impl Limit {
         match length {
             _ if limits_bytes => Self::Unknown,
             Some(_) if cannot_count => Self::Unknown,
-            None if cannot_count || kind == QueueType::Quorum => Self::Never,
+            None if cannot_count => Self::Never,
             _ => Self::Length(kind, length),
         }
     }
@@ -85,9 +96,12 @@ impl Limit {
 }
 
 /// A quorum queue that has refused a message refuses more until it is down to four fifths of its limit.
-fn suspicion(kind: QueueType, limit: usize, depth: Depth) -> Suspicion {
+/// `delay` is the time from the nack to the count.
+fn suspicion(kind: QueueType, limit: usize, depth: Depth, delay: Duration) -> Suspicion {
     // A pull from a classic queue leaves no consumer behind.
-    let margin = if depth.consumers > 0 || kind == QueueType::Classic { DRAIN_MARGIN } else { 0 };
+    let may_have_drained = depth.consumers > 0 || kind == QueueType::Classic || delay > PROMPT_COUNT;
+    let drained = DRAIN_MARGIN.max(DRAINED_PER_MILLISECOND.saturating_mul(delay.as_millis() as usize));
+    let margin = if may_have_drained { drained } else { 0 };
     if depth.ready >= limit || depth.ready > limit.saturating_mul(4) / 5 {
         Suspicion::Full
     } else if depth.ready + margin > limit / 2 {
@@ -114,6 +128,8 @@ impl Broker {
                 let coverage = if queues.is_empty() { Coverage::Partial } else { Coverage::Complete };
                 return Routes { queues, coverage };
             }
+            // The API is there to rule out unknown queues, so its silence must not do that.
+            None if self.management().is_some() => Coverage::Partial,
             Some(listed) if !listed.is_whole || !listed.bindings.iter().all(is_known) => Coverage::Partial,
             _ if known.can_route(exchange) => Coverage::Known,
             _ => Coverage::Partial,
@@ -134,22 +150,51 @@ impl Broker {
         listed.or(declared.filter(|limit| matches!(limit, Limit::Length(_, Some(_))))).unwrap_or(Limit::Unknown)
     }
 
-    /// Whether `queue` has refused the message that its exchange has just nacked.
-    pub(super) async fn suspicion_of(&self, queue: &QueueName) -> Suspicion {
+    /// Whether the queues that took a nacked message can be relied on to keep it. The nack does not wait for their
+    /// confirms, and a new channel is also nacked by a quorum queue that has no leader.
+    pub(super) async fn is_settled(&self) -> bool {
+        let ping = async { self.pinger.ping(&QueueName::ping(), "").await.is_ok_and(|it| it != Pinged::Blocked) };
+        !self.publishing.has_recovered_within(ELECTION_TIME) && self.full.pings.get(&(), Instant::now(), ping).await
+    }
+
+    /// Whether `queue` has refused the message that its exchange nacked at `nacked_at`.
+    pub(super) async fn suspicion_of(&self, queue: &QueueName, nacked_at: Instant) -> Suspicion {
         let (kind, limit) = match self.limit(queue).await {
             Limit::Never => return Suspicion::Cleared,
             Limit::Unknown => return Suspicion::Possible,
             Limit::Length(kind, limit) => (kind, limit),
         };
-        let found = match self.fresh_depth(queue).await {
-            Ok(depth) => limit.map_or(Suspicion::Cleared, |limit| suspicion(kind, limit, depth)),
-            Err(error) if error.code == Code::QueueNotFound => return Suspicion::Cleared,
-            Err(_) => Suspicion::Possible,
+        let found = match (self.fresh_depth(queue).await, limit) {
+            (Ok(depth), Some(limit)) => suspicion(kind, limit, depth, nacked_at.elapsed()),
+            (Ok(depth), None) if self.policy_check.is_none() && depth.ready >= SHORTEST_POLICY_LIMIT => {
+                Suspicion::Possible
+            }
+            (Ok(_), None) => Suspicion::Cleared,
+            (Err(error), _) if error.code == Code::QueueNotFound => return Suspicion::Cleared,
+            // Another connection's exclusive queue, or one that the gateway's user may not look at.
+            (Err(error), None) if error.code == Code::Forbidden => return Suspicion::Cleared,
+            (Err(_), _) => Suspicion::Possible,
         };
+        if found == Suspicion::Cleared && kind == QueueType::Quorum && !self.shows_life(queue, nacked_at).await {
+            return Suspicion::Possible;
+        }
         if found == Suspicion::Full {
             self.full.seen_full.note(queue.clone());
         }
         if self.full.seen_full.has(queue) { Suspicion::Full } else { found }
+    }
+
+    /// A quorum queue with no leader is counted as empty and unused. One that took the message is neither.
+    async fn shows_life(&self, queue: &QueueName, mut since: Instant) -> bool {
+        for _ in 0..RECOUNTS {
+            let depth = self.full.depths.get(queue, since, self.manager.depth(queue)).await;
+            if depth.is_ok_and(|depth| depth != Depth::default()) {
+                return true;
+            }
+            since = Instant::now();
+            sleep(RECOUNT_PAUSE).await;
+        }
+        false
     }
 
     /// The depth of `queue`, if it is at its limit. A quorum queue takes one message more.
@@ -174,12 +219,14 @@ mod tests {
             limit in prop_oneof![0..20usize, 0..100_000usize],
             taken in 0..=DRAIN_MARGIN,
             is_classic in any::<bool>(),
+            is_late in any::<bool>(),
         ) {
             let kind = if is_classic { QueueType::Classic } else { QueueType::Quorum };
             let least_when_refusing = if is_classic { limit } else { limit * 4 / 5 + 1 };
-            prop_assert_eq!(suspicion(kind, limit, Depth { ready: least_when_refusing, consumers: 0 }), Suspicion::Full);
-            let depth = Depth { ready: least_when_refusing.saturating_sub(taken), consumers: usize::from(!is_classic) };
-            prop_assert_ne!(suspicion(kind, limit, depth), Suspicion::Cleared);
+            prop_assert_eq!(suspicion(kind, limit, Depth { ready: least_when_refusing, consumers: 0 }, Duration::ZERO), Suspicion::Full);
+            let depth = Depth { ready: least_when_refusing.saturating_sub(taken), consumers: usize::from(!is_classic && !is_late) };
+            let delay = if is_late { 2 * PROMPT_COUNT } else { Duration::ZERO };
+            prop_assert_ne!(suspicion(kind, limit, depth, delay), Suspicion::Cleared);
         }
     }
 }

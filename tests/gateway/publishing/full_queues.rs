@@ -75,7 +75,7 @@ async fn declare_bounded(amqp: &Amqp, queue: &str, length: i32, overflow: &str) 
 #[tokio::test]
 async fn a_group_passes_a_full_queue_and_reaches_every_queue_once_and_in_order_across_a_restart() {
     for settings in ["max_length = 3", "max_length = 3\ntype = 'classic'", "max_length = 3\nordered = true"] {
-        let roomy = bound("roomy", "max_length = 100");
+        let roomy = bound("roomy", "max_length = 1000000");
         let (mut gateway, amqp) = isolated(&format!("{QUICK}{}{roomy}", two_queues(settings))).await;
         amqp.declare("unknown", "quorum", &[]).await;
         amqp.bind("billing", "unknown", "routed").await;
@@ -252,4 +252,44 @@ async fn waiting_for_a_full_queue_makes_no_dead_letters_and_evicts_nothing() {
         assert_eq!(Vec::from_iter(arrived), expected);
     }
     has_sent_all(&gateway).await;
+}
+
+#[tokio::test]
+async fn a_backlog_that_a_policy_has_made_full_is_not_hidden_by_a_known_full_queue() {
+    let setup = Setup::isolated().await.toml(QUICK).toml(&two_queues("max_length = 1\ntype = 'classic'"));
+    let url = setup.url();
+    Node::shared().ctl(&["set_policy", "-p", vhost_of(&url), "cap", "^billing$", r#"{"max-length": 999}"#]).await;
+    let (gateway, amqp) = (setup.start().await, Amqp::to(&setup.url()).await);
+    gateway.fill("billing", 1000).await;
+    eventually("it is full", async || gateway.post("/v1/queues/billing/messages", &[], "").await.status != 201).await;
+    gateway.publish("small", "in the way").await;
+
+    let id = publish_events(&gateway, 1, "").await.remove(0);
+    has_tried(&gateway, &id, 1).await;
+    for queue in ["billing", "small"] {
+        gateway.post(&format!("/v1/queues/{queue}/purge"), &[], "").await.expect(200);
+    }
+    has_sent_all(&gateway).await;
+    assert_eq!([contents(&amqp, "billing").await, contents(&amqp, "small").await], [["0"], ["0"]]);
+}
+
+#[tokio::test]
+async fn a_management_api_that_is_down_rules_out_no_unknown_queue() {
+    let dead_url = Proxy::dead_url().await.replace("amqp://guest:guest@", "http://").replace("/%2f", "");
+    let setup = Setup::isolated().await.toml(QUICK).toml(&two_queues("max_length = 1\ntype = 'classic'"));
+    let gateway = setup.set("brokers.default.management_url", &dead_url).start().await;
+    let amqp = Amqp::to(&gateway.setup.url()).await;
+    declare_bounded(&amqp, "theirs", 1, "reject-publish").await;
+    amqp.bind("billing", "theirs", "routed").await;
+    for queue in ["small", "theirs"] {
+        gateway.publish(queue, "in the way").await;
+    }
+
+    let id = publish_events(&gateway, 1, "").await.remove(0);
+    has_tried(&gateway, &id, 1).await;
+    for queue in ["theirs", "small"] {
+        gateway.post(&format!("/v1/queues/{queue}/purge"), &[], "").await.expect(200);
+    }
+    has_sent_all(&gateway).await;
+    assert_eq!(contents(&amqp, "theirs").await, ["0"]);
 }
