@@ -77,9 +77,11 @@ impl PolicyCheck {
             }
             problems.extend(rules::review_policies(kind, &policies, &existing, &subjects, vhost));
         }
+        // The lock of an ordered queue takes a queue and a channel.
+        let ordered = queues.iter().filter(|queue| queue.ordered).count();
         let needs = rules::Needs {
-            queues: subjects.iter().filter(|subject| subject.is_declared).count(),
-            channels: queues.len() + self.exchanges + rules::BASE_CHANNELS,
+            queues: subjects.iter().filter(|subject| subject.is_declared).count() + ordered + rules::BASE_QUEUES,
+            channels: queues.len() + ordered + self.exchanges + rules::BASE_CHANNELS,
         };
         for (owner, limits) in self.limits().await? {
             problems.extend(rules::review_limits(&owner, &limits, &needs));

@@ -16,6 +16,8 @@ use crate::{
 
 /// The channels that a gateway uses besides one for each queue and exchange.
 pub const BASE_CHANNELS: usize = 16;
+/// The queue for pings, and the locks for the catalog, for renewing and for one scan.
+pub const BASE_QUEUES: usize = 4;
 /// The delivery limit of managed queues, and the length limit by which an operator policy exempts a queue.
 const UNLIMITED: i64 = i32::MAX as i64;
 const EXEMPTION: &str = "consign-exempt";
