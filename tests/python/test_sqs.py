@@ -390,6 +390,18 @@ def test_attributes_are_typed_headers_over_http_and_amqp(gateway, create, channe
     assert [properties.headers[name] for name in attributes] == ["Åsa", -7, 1.5, b"\0\xff"]
 
 
+def test_a_receive_picks_among_many_headers_by_many_names_and_a_refused_one_takes_nothing(create, channel):
+    queue = create()
+    headers = {f"{kind}.{n}": "v" for kind in ("a", "b") for n in range(500)}
+    channel.basic_publish("", queue.name, b"x", pika.BasicProperties(headers=headers), mandatory=True)
+    names = [f"c.{n}.*" for n in range(997)] + ["a.7", "b.49.*", "b.499.*"]
+    with refused(INVALID, "1001"):
+        queue.poll(MessageAttributeNames=[*names, "a.8"], WaitTimeSeconds=20)
+    [message] = queue.take(MessageAttributeNames=names)
+    assert set(message["MessageAttributes"]) == {"a.7", "b.49", *(f"b.49{n}" for n in range(10))}
+    assert receive_count(message) == 1
+
+
 @pytest.mark.parametrize("protocol", ["http", "amqp"])
 def test_a_binary_message_from_another_protocol(gateway, create, channel, protocol):
     queue, body, headers = create(), b"\0\xff\xfe", {"to": "Åsa", "n": 7, "urgent": True}
@@ -611,6 +623,7 @@ def test_the_api_can_be_turned_off(broker_url, tmp_path):
 
 X, HANDLE = {"MessageBody": "x"}, {"ReceiptHandle": "junk"}
 NOWHERE = "arn:aws:sqs:eu-north-1:000000000000:sqs-missing"
+LISTS_OF_NAMES = ("AttributeNames", "MessageSystemAttributeNames", "MessageAttributeNames")
 BAD_SENDS = [
     ("standard", {}, "MissingParameter", "MessageBody"),
     ("standard", {"MessageBody": "\x01"}, "InvalidMessageContents", "body"),
@@ -636,6 +649,7 @@ BAD_ON_A_QUEUE = [
     ("receive_message", {"MaxNumberOfMessages": 11}, INVALID, "MaxNumberOfMessages"),
     ("receive_message", {"WaitTimeSeconds": 21}, INVALID, "WaitTimeSeconds"),
     ("receive_message", {"VisibilityTimeout": -1}, INVALID, "VisibilityTimeout"),
+    *(("receive_message", {field: ["n"] * 1001}, INVALID, f"{field} has at most 1000") for field in LISTS_OF_NAMES),
     ("delete_message", HANDLE, "ReceiptHandleIsInvalid", "receipt handle", 404),
     ("change_message_visibility", HANDLE | {"VisibilityTimeout": 43201}, INVALID, "VisibilityTimeout"),
     ("get_queue_attributes", {"AttributeNames": ["Colour"]}, "InvalidAttributeName", "Colour"),

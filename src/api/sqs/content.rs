@@ -3,7 +3,11 @@
 //! An attribute is a header of the nearest type. What that cannot say, such as a label in its data type, goes into one
 //! more header, [`EXTRAS`], so that an SQS consumer gets back exactly what was sent.
 
-use std::{borrow::Cow, collections::BTreeMap};
+use std::{
+    borrow::Cow,
+    collections::{BTreeMap, BTreeSet},
+    ops::Bound,
+};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use bytes::Bytes;
@@ -35,6 +39,44 @@ pub struct Attribute {
     pub string_value: Option<String>,
     #[serde_as(as = "Option<Base64>")]
     binary_value: Option<Bytes>,
+}
+
+/// The attributes that a receive asks for. The caller chooses how many there are, and how many headers a message has. So a
+/// header is looked up, and not compared with each.
+#[derive(Default)]
+pub struct Wanted {
+    names: BTreeSet<String>,
+    /// None of them starts with another.
+    prefixes: BTreeSet<String>,
+}
+
+impl Wanted {
+    /// Each pattern is a name, `PREFIX.*`, `All` or `*`.
+    pub fn new(patterns: Vec<String>) -> Self {
+        let prefixes: BTreeSet<&str> = patterns
+            .iter()
+            .filter_map(
+                |pattern| if pattern == "All" || pattern == "*" { Some("") } else { pattern.strip_suffix(".*") },
+            )
+            .collect();
+        let mut wanted = Self::default();
+        for prefix in prefixes {
+            if !wanted.has_prefix_of(prefix) {
+                wanted.prefixes.insert(prefix.into());
+            }
+        }
+        Self { names: patterns.into_iter().collect(), ..wanted }
+    }
+
+    fn contains(&self, name: &str) -> bool {
+        self.names.contains(name) || self.has_prefix_of(name)
+    }
+
+    /// Whatever sorts between a prefix of `name` and `name` starts with that prefix. So only the nearest can match.
+    fn has_prefix_of(&self, name: &str) -> bool {
+        let nearest = self.prefixes.range::<str, _>((Bound::Unbounded, Bound::Included(name))).next_back();
+        nearest.is_some_and(|prefix| name.starts_with(prefix))
+    }
 }
 
 pub fn md5(bytes: &[u8]) -> String {
@@ -143,12 +185,20 @@ impl Attribute {
     }
 }
 
+fn is_body_encoding(name: &str, attribute: &Attribute) -> bool {
+    name == BODY_ENCODING && attribute.value() == b"base64"
+}
+
 /// `system` are the system attributes that have no other place.
 pub fn to_message(body: String, attributes: &Attributes, mut system: Headers) -> Result<(Bytes, Headers)> {
+    let count = attributes.iter().filter(|(name, attribute)| !is_body_encoding(name, attribute)).count();
+    if count > MAX_ATTRIBUTES {
+        return Err(invalid(format!("A message has at most {MAX_ATTRIBUTES} attributes, and this has {count}.")));
+    }
     check_xml_text("The message body", &body)?;
     let (mut body, mut headers, mut types) = (Bytes::from(body), Headers::new(), Headers::new());
     for (name, attribute) in attributes {
-        if name == BODY_ENCODING && attribute.value() == b"base64" {
+        if is_body_encoding(name, attribute) {
             let decoded = BASE64_STANDARD.decode(&body);
             body = decoded.map_err(|_| invalid(format!("The body is not base64, as {BODY_ENCODING} says.")))?.into();
             continue;
@@ -158,12 +208,6 @@ pub fn to_message(body: String, attributes: &Attributes, mut system: Headers) ->
             types.insert(name.clone(), Value::Text(attribute.data_type.clone()));
         }
         headers.insert(name.clone(), value);
-    }
-    if headers.len() > MAX_ATTRIBUTES {
-        return Err(invalid(format!(
-            "A message has at most {MAX_ATTRIBUTES} attributes, and this has {}.",
-            headers.len()
-        )));
     }
     system.extend((!types.is_empty()).then(|| (TYPES.into(), Value::Table(types))));
     headers.extend((!system.is_empty()).then(|| (EXTRAS.into(), Value::Table(system))));
@@ -180,11 +224,8 @@ pub fn system_attribute<'a>(headers: &'a Headers, name: &str) -> Option<&'a str>
 }
 
 /// The body as text, and the attributes that `wanted` names. One that says how the body is encoded is always among them.
-pub fn from_message<'a>(body: &'a [u8], headers: &Headers, wanted: &[String]) -> (Cow<'a, str>, Attributes) {
-    let is_wanted = |name: &str| {
-        let starts = |pattern: &str| pattern.strip_suffix(".*").is_some_and(|prefix| name.starts_with(prefix));
-        name != EXTRAS && wanted.iter().any(|it| it == name || it == "All" || it == "*" || starts(it))
-    };
+pub fn from_message<'a>(body: &'a [u8], headers: &Headers, wanted: &Wanted) -> (Cow<'a, str>, Attributes) {
+    let is_wanted = |name: &str| name != EXTRAS && wanted.contains(name);
     let types = extras(headers).and_then(|extras| extras.get(TYPES));
     let attribute = |(name, value): (&String, &Value)| {
         let mut attribute = Attribute::of(value)?;
@@ -245,12 +286,24 @@ mod tests {
         #[test]
         fn attributes_come_back_exactly(attributes in prop::collection::btree_map("[a-w._-]{1,6}", any_attribute(), 0..10)) {
             let (body, headers) = to_message("x".into(), &attributes, Headers::new()).unwrap();
-            prop_assert_eq!(from_message(&body, &headers, &["All".into()]), ("x".into(), attributes));
+            prop_assert_eq!(from_message(&body, &headers, &Wanted::new(vec!["All".into()])), ("x".into(), attributes));
+        }
+
+        #[test]
+        fn a_name_is_wanted_if_any_pattern_matches_it(
+            patterns in prop::collection::vec(prop_oneof![30 => "[ab.]{1,3}(\\.\\*)?", 1 => "All|\\*|\\.\\*"], 0..8),
+            name in "[ab.]{1,4}",
+        ) {
+            let matches = |pattern: &String| {
+                [&name, "All", "*"].contains(&pattern.as_str())
+                    || pattern.strip_suffix(".*").is_some_and(|prefix| name.starts_with(prefix))
+            };
+            prop_assert_eq!(Wanted::new(patterns.clone()).contains(&name), patterns.iter().any(matches));
         }
 
         #[test]
         fn any_body_comes_as_text_that_can_be_sent_again(body in any::<Vec<u8>>()) {
-            let (text, attributes) = from_message(&body, &Headers::new(), &[]);
+            let (text, attributes) = from_message(&body, &Headers::new(), &Wanted::default());
             prop_assert_eq!(to_message(text.into(), &attributes, Headers::new()).unwrap(), (body.clone().into(), Headers::new()));
         }
     }

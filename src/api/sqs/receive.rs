@@ -12,12 +12,13 @@ use super::{
     Call, Fault, Kind, Result,
     attributes::{self, MAX_VISIBILITY, MAX_WAIT},
     batch::{Answer, Batch, Entry, MAX_ENTRIES},
-    content::{self, Attributes, md5, md5_of_attributes, system_attribute},
+    content::{self, Attributes, Wanted, md5, md5_of_attributes, system_attribute},
     done, reply, required,
     send::{GROUP, TRACE, sequence_number},
     within,
 };
 use crate::{
+    api::http::Capped,
     broker::Received,
     consume::{Leased, Settlement},
     error::{Code, Error, quoted},
@@ -25,13 +26,16 @@ use crate::{
     message::MessageId,
 };
 
+/// In each list of attributes that a receive asks for.
+const MAX_NAMES: usize = 1000;
+
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
 pub struct ReceiveRequest {
     queue_url: Option<String>,
-    attribute_names: Option<Vec<String>>,
-    message_system_attribute_names: Option<Vec<String>>,
-    message_attribute_names: Option<Vec<String>>,
+    attribute_names: Option<Capped<String>>,
+    message_system_attribute_names: Option<Capped<String>>,
+    message_attribute_names: Option<Capped<String>>,
     max_number_of_messages: Option<i64>,
     visibility_timeout: Option<i64>,
     wait_time_seconds: Option<i64>,
@@ -95,6 +99,15 @@ fn seconds(seconds: u32) -> Duration {
     Duration::from_secs(seconds.into())
 }
 
+fn names(field: &str, list: Option<Capped<String>>) -> Result<Vec<String>> {
+    let Capped { items, count } = list.unwrap_or_else(Capped::empty);
+    if count > MAX_NAMES {
+        let cause = format!("{field} has at most {MAX_NAMES} names, and this has {count}. Ask for All instead.");
+        return Err(Kind::InvalidParameterValue.with(cause));
+    }
+    Ok(items)
+}
+
 /// Workers use it to tell the entries of a batch apart, so an AMQP publisher's message that has no UUID gets a new one.
 fn message_id(message: &Received) -> MessageId {
     let ids = message.id.as_deref().into_iter().chain(message.properties.message_id.as_deref());
@@ -109,6 +122,9 @@ impl Call<'_> {
         let wait = within("WaitTimeSeconds", request.wait_time_seconds, 0, MAX_WAIT)?;
         let wait = wait.or_else(|| queue.sqs.number("ReceiveMessageWaitTimeSeconds")).map(seconds);
         let visibility = within("VisibilityTimeout", request.visibility_timeout, 0, MAX_VISIBILITY)?;
+        let mut system = names("AttributeNames", request.attribute_names)?;
+        system.extend(names("MessageSystemAttributeNames", request.message_system_attribute_names)?);
+        let wanted = Wanted::new(names("MessageAttributeNames", request.message_attribute_names)?);
         let is_a_look = visibility.unwrap_or_else(|| attributes::visibility(&settings)) == 0;
         let pull = PullRequest {
             max,
@@ -126,9 +142,6 @@ impl Call<'_> {
             // One that fails ends with its lease.
             self.context.settle(self.broker(), &queue.name, &receipts, visible_again()).await?;
         }
-        let system: Vec<String> =
-            [request.attribute_names, request.message_system_attribute_names].into_iter().flatten().flatten().collect();
-        let wanted = request.message_attribute_names.unwrap_or_default();
         reply(&Messages {
             messages: leases.iter().map(|lease| self.view(lease, &settings, &system, &wanted)).collect(),
         })
@@ -139,7 +152,7 @@ impl Call<'_> {
         lease: &'a Leased,
         queue: &QueueSettings,
         system: &[String],
-        wanted: &[String],
+        wanted: &Wanted,
     ) -> MessageView<'a> {
         let (message, message_id) = (&lease.message, message_id(&lease.message));
         let (body, message_attributes) = content::from_message(&message.body, &message.properties.headers, wanted);
