@@ -466,6 +466,63 @@ def test_deduplication_by_content(create):
     assert keys == [sha256(b"a").hexdigest(), sha256(b"b").hexdigest(), "explicit"]
 
 
+def ids_of(message):
+    return {name: message["Attributes"][name] for name in ("MessageGroupId", "MessageDeduplicationId")}
+
+
+def send_back(message, source, destination):
+    """As a script that recovers dead letters does it. Returns the new message's id."""
+    sent = destination.send(message["Body"], **ids_of(message))
+    # The script may be run again after a failure.
+    assert destination.send(message["Body"], **ids_of(message))["MessageId"] == sent["MessageId"]
+    source.delete(message)
+    assert sent["MessageId"] != message["MessageId"]
+    return sent["MessageId"]
+
+
+@pytest.mark.parametrize("by_content", [False, True])
+def test_a_dead_letter_that_is_sent_back_with_its_own_ids_arrives_each_time_that_it_dies(create, by_content):
+    dead = create(fifo=True)
+    queue = create(fifo=True, RedrivePolicy=dead.as_target(1), ContentBasedDeduplication=by_content)
+    ids = {"MessageGroupId": "g"} if by_content else in_group("g")
+    first = latest = queue.send("job", **ids)["MessageId"]
+    for _ in range(2):
+        queue.release(*queue.take())
+        [letter] = dead.take()
+        assert ids_of(letter) == in_group("g", latest)
+        latest = send_back(letter, dead, queue)
+    [message] = queue.take()
+    assert (message["MessageId"], ids_of(message)) == (latest, in_group("g", letter["MessageId"]))
+    assert queue.send("job", **ids)["MessageId"] == first
+
+
+@pytest.mark.parametrize("route", ["to another queue", "back, to die again"])
+def test_a_dead_letter_can_be_sent_back_with_its_own_ids_after_a_move_task(sqs, create, route):
+    dead, other = create(fifo=True), create(fifo=True)
+    queue = create(fifo=True, RedrivePolicy=dead.as_target(1))
+    queue.send("job", **in_group("g"))
+    queue.release(*queue.take())
+    wait_for("the dead letter", lambda: dead.counts()[0] == 1, 20)
+    place = other if route == "to another queue" else queue
+    sqs.start_message_move_task(SourceArn=dead.arn, DestinationArn=place.arn)
+    wait_for("the move", lambda: sqs.list_message_move_tasks(SourceArn=dead.arn)["Results"][0]["Status"] == "COMPLETED")
+    if route == "back, to die again":
+        queue.release(*queue.take())
+        place = dead
+    sent = send_back(*place.take(), place, queue)
+    assert [message["MessageId"] for message in queue.take()] == [sent]
+
+
+def test_a_rejected_message_can_be_sent_back_from_the_queues_own_dead_letters(sqs, gateway, create):
+    queue = create(fifo=True, ContentBasedDeduplication="true")
+    dead = Queue(sqs, f"{queue.name}.dlq")
+    queue.send("job", MessageGroupId="g")
+    [message] = queue.take()
+    gateway.native("POST", f"/v1/queues/{queue.name}/reject", json.dumps({"receipts": [message["ReceiptHandle"]]}))
+    sent = send_back(*dead.take(), dead, queue)
+    assert [message["MessageId"] for message in queue.take()] == [sent]
+
+
 def test_deduplication_holds_across_callers_replicas_and_a_restart(broker_url, tmp_path):
     port, secret = three_free_ports(), token_hex(32)
     peers = json.dumps([f"127.0.0.1:{port + n}" for n in (0, 1)])

@@ -114,6 +114,25 @@ fn message_id(message: &Received) -> MessageId {
     ids.filter_map(|id| id.parse().ok()).next().unwrap_or_else(|| MessageId::new(Timestamp::now()))
 }
 
+/// Whether it is a dead letter, or was moved here as one.
+fn has_moved(message: &Received, queue: &QueueSettings) -> bool {
+    let was_sent_elsewhere = message.exchange.is_empty() && message.routing_key != *queue.queue.name;
+    was_sent_elsewhere || message.properties.headers.contains_key("x-death")
+}
+
+/// As in SQS, a message that has moved has its own id for one. Its first queue remembers the id that it was sent with, and
+/// would take it for a repeat if it were sent back with that.
+fn deduplication_id(message: &Received, id: MessageId, queue: &QueueSettings) -> Option<String> {
+    let properties = &message.properties;
+    let is_fifo = attributes::is_fifo(queue);
+    if has_moved(message, queue) {
+        // The dead letters of a FIFO queue can be in `<queue>.dlq`, which is not one.
+        let was_deduplicated = properties.group.is_some() && properties.idempotency_key.is_some();
+        return (is_fifo || was_deduplicated).then(|| id.to_string());
+    }
+    properties.idempotency_key.clone().filter(|_| is_fifo)
+}
+
 impl Call<'_> {
     pub(super) async fn receive_message(&self, request: ReceiveRequest) -> Result<Response> {
         let settings = self.queue_at(request.queue_url.as_deref())?;
@@ -158,7 +177,7 @@ impl Call<'_> {
         let (body, message_attributes) = content::from_message(&message.body, &message.properties.headers, wanted);
         let mut attributes = BTreeMap::new();
         if !system.is_empty() {
-            let all = self.system_attributes(message, message_id, attributes::is_fifo(queue));
+            let all = self.system_attributes(message, message_id, queue);
             let is_wanted = |name: &str| system.iter().any(|it| it == name || it == "All" || it == ".*");
             attributes
                 .extend(all.into_iter().filter_map(|(name, value)| Some((name, value.filter(|_| is_wanted(name))?))));
@@ -178,7 +197,7 @@ impl Call<'_> {
         &self,
         message: &Received,
         id: MessageId,
-        is_fifo: bool,
+        queue: &QueueSettings,
     ) -> [(&'static str, Option<String>); 8] {
         let (properties, now) = (&message.properties, Timestamp::now());
         // AMQP's timestamp has whole seconds. The gateway's id has the milliseconds.
@@ -192,8 +211,8 @@ impl Call<'_> {
             ("SenderId", Some(self.settings.config.account_id.clone())),
             (TRACE, sent_with(TRACE).map(String::from)),
             (GROUP, properties.group.as_deref().or_else(|| sent_with(GROUP)).map(String::from)),
-            ("MessageDeduplicationId", properties.idempotency_key.clone().filter(|_| is_fifo)),
-            ("SequenceNumber", is_fifo.then(|| sequence_number(id))),
+            ("MessageDeduplicationId", deduplication_id(message, id, queue)),
+            ("SequenceNumber", attributes::is_fifo(queue).then(|| sequence_number(id))),
         ]
     }
 
