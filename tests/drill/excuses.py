@@ -98,8 +98,7 @@ class Excuses:
             return any(cancel.outcome == "unknown" for cancel in story.cancels)
         acks = [lease for lease in leases if lease.verb == "ack" and lease.result != "gone"]
         hidden = [lease for lease in acks if self._may_be_unreported(lease) and self._ack_interrupted(lease)]
-        # An SQS delete succeeds even if it came too late.
-        return bool(hidden) and all(lease in hidden or lease.result == "unproven" for lease in acks)
+        return bool(hidden) and all(lease in hidden or self._may_have_missed(lease) for lease in acks)
 
     def unannounced(self, earlier: Story, later: Story) -> bool:
         """Whether the earlier message was answered as pending while the replicas could not tell each other of it."""
@@ -116,6 +115,17 @@ class Excuses:
         assert lease.settling
         is_old = self._persists and lease.settling.at - lease.delivery.at > PERSIST_AFTER
         return lease.result == "unknown" or is_old
+
+    def _may_have_missed(self, lease: Lease) -> bool:
+        """Whether it is an SQS delete whose lease may have ended first. Such a delete succeeds, and acks nothing."""
+        if lease.result != "unproven":
+            return False
+        assert lease.settled
+        holder = lease.delivery.gateway
+        start, end = lease.delivery.at, lease.settled.at
+        was_disturbed = any(holder in fault.disturbed for fault in self.during(start, end))
+        was_stopped = any(fault.kind == ROLLING_RESTART for fault in self._absent(holder, start, end))
+        return end > lease.until or was_disturbed or was_stopped
 
     def _ack_interrupted(self, lease: Lease) -> bool:
         assert lease.settling

@@ -326,6 +326,23 @@ def test_an_sqs_delete_may_or_may_not_be_an_ack() -> None:
     assert findings(*answered_in_a_fault).violations == {STUCK: 1}
 
 
+@pytest.mark.parametrize(
+    ("last_delete", "excused"),
+    [
+        (settle(2, result="unproven", at=21), False),
+        ([*settle(2, result="unproven", at=21), fault(20.2, 20.5, disturbed="a")], False),
+        ([*settle(2, result="unproven", at=21), fault(20.2, 20.5, disturbed="b")], True),
+        (settle(2, result="unproven", at=26), True),
+    ],
+)
+def test_an_sqs_delete_that_was_in_time_and_undisturbed_must_be_reported(
+    last_delete: list[Event], excused: bool
+) -> None:
+    hidden = [publish(), delivery(), *settle(result="unproven", at=17), fault(16.5, 18, disturbed="b"), OVERDUE]
+    assert findings(*hidden).violations == {}
+    assert findings(*hidden, delivery(2, at=20), *last_delete).violations == ({} if excused else {STUCK: 1})
+
+
 def test_sqs_must_succeed_unless_a_previous_release_runs() -> None:
     assert report.never_succeeded(Ledger([]), ()) == list(report.OVER_SQS)
     assert not report.never_succeeded(Ledger([MixedReleases()]), ())
