@@ -8,6 +8,7 @@ from itertools import combinations, pairwise
 from .catalog_checker import wrong_entries
 from .excuses import ROLLING_RESTART, Excuses
 from .ledger import Lease, Ledger, Story
+from .messages import VISIBILITY
 from .order_checker import by_group, out_of_order
 
 LOST = "lost"
@@ -19,8 +20,19 @@ STUCK = "stuck"
 WRONG_CATALOG = "wrong catalog entries"
 OUT_OF_ORDER = "out of order"
 CANCELLED_DELIVERED = "cancelled and delivered"
-COUNTS = (LOST, GHOSTS, CORRUPT, OVERLAPS, NEW_IDS, STUCK, WRONG_CATALOG, OUT_OF_ORDER, CANCELLED_DELIVERED)
-UNEXPLAINED_REPEATS = "repeats under the same id with no fault"
+UNEXPLAINED_REPEATS = "unexplained duplicates"
+COUNTS = (
+    LOST,
+    GHOSTS,
+    CORRUPT,
+    OVERLAPS,
+    UNEXPLAINED_REPEATS,
+    NEW_IDS,
+    STUCK,
+    WRONG_CATALOG,
+    OUT_OF_ORDER,
+    CANCELLED_DELIVERED,
+)
 SLOW_RETURN = 45
 SLOW_RETURNS = f"redeliveries after over {SLOW_RETURN} s"
 
@@ -40,7 +52,6 @@ class Findings:
     excused: Counter[str] = field(default_factory=Counter)
     examples: list[Example] = field(default_factory=list)
     accepted: int = 0
-    repeats: int = 0
     # From the end of a lease with no ack to the next one. A later fault can free a stranded message and so hide it.
     slowest_return: float = 0
     repeats_by_kind: Counter[str] = field(default_factory=Counter)
@@ -169,12 +180,22 @@ def _check_leases(findings: Findings, excuses: Excuses, name: str, story: Story,
             findings.slowest_return = max(findings.slowest_return, wait)
             if wait > SLOW_RETURN:
                 findings.add(SLOW_RETURNS, f"{name} came again {wait:.0f} s after lease {first.seen.lease}", story)
-    for repeat in [lease for lease in leases if lease.acked][1:]:
-        findings.repeats += 1
+    for repeat in _repeats(leases):
         if fault := excuses.second_copy(story, repeat.delivery.at):
             findings.repeats_by_kind[fault.kind] += 1
         else:
-            findings.add(UNEXPLAINED_REPEATS, f"{name} was acked twice", story)
+            findings.add(UNEXPLAINED_REPEATS, f"{name} was acked, and also came as lease {repeat.seen.lease}", story)
+
+
+def _repeats(leases: list[Lease]) -> list[Lease]:
+    """Those that were acked besides the first, or were asked for after that ack."""
+    first = next((lease for lease in leases if lease.acked), None)
+    if first is None:
+        return []
+    assert first.settled
+    acked_at = first.settled.at
+    # A paused consumer records a delivery late, so the time of the delivery would prove nothing.
+    return [it for it in leases if it is not first and (it.acked or it.delivery.until - VISIBILITY > acked_at)]
 
 
 def _check_leftovers(findings: Findings, excuses: Excuses, ledger: Ledger, owners: dict[str, int]) -> None:

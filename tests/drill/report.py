@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from statistics import median
 
 from .catalog import ACTIONS
-from .checker import COUNTS, SLOW_RETURNS, UNEXPLAINED_REPEATS, Findings
+from .checker import COUNTS, SLOW_RETURNS, Findings
 from .excuses import ROLLING_RESTART, Excuses
 from .history import Fault
 from .ledger import CANCELLED, LISTED_OFTEN, Ledger, Story
@@ -55,7 +55,7 @@ def lines(ledger: Ledger, findings: Findings) -> Iterator[str]:
         excused = f"  ({findings.excused[count]:,} more excused by a fault)" if findings.excused[count] else ""
         yield f"  {count:<24}{findings.counts[count]:>8,}{excused}"
     yield ""
-    yield f"Repeats under the same id: {findings.repeats:,}, {findings.counts[UNEXPLAINED_REPEATS]:,} with no fault"
+    yield f"Duplicates under the same id that a fault explains: {findings.repeats_by_kind.total():,}"
     yield f"Slowest redelivery: {findings.slowest_return:.1f} s; {findings.counts[SLOW_RETURNS]:,} {SLOW_RETURNS}"
     yield f"Messages for which no overlap would have been excused: {findings.undisturbed:,}"
     yield f"Persisted leases that met a fault at their holder, with no excuse: {findings.persisted_in_faults:,}"

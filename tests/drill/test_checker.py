@@ -224,11 +224,29 @@ def test_a_spare_may_be_overdue_after_a_cancel_that_got_no_answer() -> None:
     assert findings(publish(), Cancel(10.5, "a", 0, "done"), OVERDUE).violations == {STUCK: 1}
 
 
-def test_a_repeat_under_the_same_id_is_reported_and_is_no_violation() -> None:
-    events = [*SOUND, delivery(2, at=20), *settle(2, at=21)]
-    calm, faulty = findings(*events), findings(*events, fault(12, 14, disturbed="b"))
-    assert (calm.repeats, calm.counts[UNEXPLAINED_REPEATS], calm.violations) == (1, 1, {})
-    assert (faulty.repeats_by_kind, faulty.counts[UNEXPLAINED_REPEATS]) == ({"gateway-kill": 1}, 0)
+@pytest.mark.parametrize("ending", [settle(2, at=21), settle(2, result="unproven", at=21), []])
+@pytest.mark.parametrize(
+    ("cause", "explained"),
+    [
+        (fault(12, 14, disturbed="b"), True),
+        (fault(12, 14, disturbed="c"), False),
+        (fault(12, 14, kind="memory-alarm"), False),
+        (fault(12, 14, kind=ROLLING_RESTART, absent="b"), False),
+        (fault(5, 14, disturbed="abc", harm_ends=9), False),
+        (fault(22, 24, disturbed="abc"), False),
+    ],
+)
+def test_a_duplicate_fails_the_run_unless_a_fault_explains_it(
+    ending: list[Event], cause: Fault, explained: bool
+) -> None:
+    events = [*SOUND, delivery(2, at=20), *ending, cause]
+    assert failures(*events) == ([] if explained else [f"{UNEXPLAINED_REPEATS}: 1"])
+    assert findings(*events).repeats_by_kind == ({cause.kind: 1} if explained else {})
+
+
+def test_an_expired_lease_that_a_paused_consumer_records_late_is_no_duplicate() -> None:
+    recorded_late = delivery(at=11)._replace(at=19)
+    assert failures(publish(), delivery(2, at=17), *settle(2, at=17.5), recorded_late) == []
 
 
 def test_a_slow_redelivery_is_reported() -> None:
