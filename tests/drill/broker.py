@@ -83,11 +83,12 @@ class Broker:
     def signal(self, number: Signals) -> None:
         os.kill(self._pid, number)
 
-    async def stop(self, number: Signals) -> None:
+    async def stopped(self) -> None:
+        """Waits for the end of a node that was sent a signal."""
+
         async def gone() -> bool:
             return not Path(f"/proc/{self._pid}").exists()
 
-        self.signal(number)
         await until(f"broker node {self.name} has stopped", gone)
         assert self._runner.stdin
         self._runner.stdin.close()

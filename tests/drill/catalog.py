@@ -2,6 +2,7 @@
 
 import asyncio
 from itertools import count
+from math import inf
 from random import Random
 from time import monotonic
 from typing import Any
@@ -11,6 +12,7 @@ import aiohttp
 from .catalog_checker import CATALOGED, EXISTS
 from .gateway import Gateway
 from .history import CatalogView, Change, ChangeOutcome, Fields, Problem, Recorder
+from .recovery import CHANGES, Successes
 from .settings import CHANGED_PREFIX, MAX_DELIVERIES, url
 from .system import within
 
@@ -22,10 +24,19 @@ UPDATERS = 2
 TAGS = 45
 TEMPORARY_AT_ONCE = 3
 AGREEMENT_SECONDS = 90
+PROBE_EVERY = 0.2
 
 
 class CatalogLoad:
-    def __init__(self, gateways: list[Gateway], operator: aiohttp.ClientSession, recorder: Recorder, seed: int) -> None:
+    def __init__(
+        self,
+        gateways: list[Gateway],
+        operator: aiohttp.ClientSession,
+        recorder: Recorder,
+        successes: Successes,
+        seed: int,
+    ) -> None:
+        self._successes = successes
         self._gateways, self._operator, self._recorder = gateways, operator, recorder
         self._random = Random(f"{seed} catalog")
         self._values = count(MAX_DELIVERIES + 1)
@@ -36,12 +47,14 @@ class CatalogLoad:
     async def prepare(self) -> None:
         """Leaves out the gateways whose release has no catalog, and makes the lasting queues before any fault."""
         self._gateways = [it for it in self._gateways if await it.ask("GET", "/v1/catalog") is not None]
+        self._successes.expect(CHANGES, [gateway.name for gateway in self._gateways])
         for queue in LASTING:
             await self._create(queue)
 
     async def run(self) -> None:
         """Makes changes until `stop`, and then waits for the requests in progress."""
-        await asyncio.gather(self._create_and_delete(), *(self._update() for _ in range(UPDATERS)))
+        probes = (self._probe(gateway.name) for gateway in self._gateways)
+        await asyncio.gather(self._create_and_delete(), *(self._update() for _ in range(UPDATERS)), *probes)
 
     def stop(self) -> None:
         self._stopping = True
@@ -83,6 +96,17 @@ class CatalogLoad:
                 await self._send("update", queue, "PATCH", "", {"tags": {tag: text}}, {tag: text})
             await asyncio.sleep(random.uniform(0.2, 1))
 
+    async def _probe(self, gateway: str) -> None:
+        """Times the gateway's recovery. All changes take turns, so it makes one only while a success is wanted."""
+        while not self._stopping:
+            if self._successes.seconds(CHANGES, gateway, self._successes.wanted_since) == inf:
+                start = monotonic()
+                tags = {f"probe-{gateway}": str(next(self._values))}
+                outcome, _ = await self._send("update", LASTING[0], "PATCH", "", {"tags": tags}, tags, gateway)
+                if outcome == "done":
+                    self._successes.add(CHANGES, gateway, start, monotonic())
+            await asyncio.sleep(PROBE_EVERY)
+
     async def _create_and_delete(self) -> None:
         alive: list[str] = []
         while not self._stopping:
@@ -105,9 +129,10 @@ class CatalogLoad:
         await self._send("create", queue, "PUT", "", body, {CATALOGED: True, EXISTS: True, **body})
 
     async def _send(
-        self, action: str, queue: str, method: str, suffix: str, body: object, fields: Fields
+        self, action: str, queue: str, method: str, suffix: str, body: object, fields: Fields, gateway: str = ""
     ) -> tuple[ChangeOutcome, str]:
-        gateway, start = self._random.choice(self._gateways).name, monotonic()
+        gateway = gateway or self._random.choice(self._gateways).name
+        start = monotonic()
         outcome: ChangeOutcome = "unknown"
         try:
             async with self._operator.request(method, f"{url(gateway)}/v1/queues/{queue}{suffix}", json=body) as answer:

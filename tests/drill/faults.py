@@ -6,11 +6,13 @@ from contextlib import AsyncExitStack
 from signal import SIGCONT, SIGKILL, SIGSTOP, SIGTERM
 from typing import NamedTuple
 
+from .broker import Broker
 from .excuses import PEER_PARTITION, ROLLING_RESTART
 from .gateway import CLOCK_LAG, STEPPABLE
-from .injection import Injection
+from .injection import LASTING_HOLD, SHORT_HOLD, Injection
 from .messages import VISIBILITY
 from .network import BLACK_HOLE, BROKERS, CUT, GATEWAYS, SLOW, broker_in_use, impaired
+from .recovery import PUBLISHES
 from .rig import CONSUMERS
 from .settings import BOUND_KEY, EXCHANGE, MIN_FREE, ROUTED
 from .system import DrillError, until, within
@@ -36,7 +38,7 @@ async def gateway_kill(fault: Injection) -> None:
         await gateway.stop(SIGKILL)
         fault.harm_is_done()
         await fault.hold(0.2, 2)
-        fault.healing(gateway.name)
+        fault.healing()
         await gateway.start()
 
 
@@ -47,7 +49,7 @@ async def gateway_pause(fault: Injection) -> None:
         gateway.signal(SIGSTOP)
         # The long pause outlasts the patience of the broker and of the peers.
         await (fault.hold(16, 17) if fault.random.random() < 0.25 else fault.hold(1, 4))
-        fault.healing(gateway.name)
+        fault.healing()
         gateway.signal(SIGCONT)
 
 
@@ -62,7 +64,7 @@ async def power_cut(fault: Injection) -> None:
             await gateway.stop(SIGKILL)
             fault.harm_is_done()
             await gateway.volume.cut_power()
-        fault.healing(gateway.name)
+        fault.healing()
         await gateway.start()
 
 
@@ -78,7 +80,7 @@ async def full_disk(fault: Injection) -> None:
     gateway.volume.fill(leave=0 if to_the_last_byte else MIN_FREE // 2)
     await until("the gateway notices its full disk", noticed)
     await fault.hold(1, 2)
-    fault.healing(gateway.name)
+    fault.healing()
     await gateway.volume.free()
     if to_the_last_byte and await gateway.ends_within(1) == JOURNAL_FAILED:
         fault.target, fault.disturbed = f"{fault.target}, which ended it", [gateway.name]
@@ -97,6 +99,7 @@ async def rolling_restart(fault: Injection) -> None:
         async with fault.absence(gateway.name):
             if status := await gateway.stop(SIGTERM):
                 raise DrillError(f"gateway {gateway.name} exited with {status} after SIGTERM")
+            fault.healing()
             await gateway.start()
 
 
@@ -105,32 +108,54 @@ async def peer_partition(fault: Injection) -> None:
     fault.begin(gateway.name)
     async with fault.absence(gateway.name), impaired(gateway.name, GATEWAYS, BLACK_HOLE):
         await (fault.hold(12, 14) if fault.random.random() < 0.3 else fault.hold(1, 3))
+        fault.healing()
+
+
+async def hold_without_node(fault: Injection, longest: float) -> None:
+    """Once all gateways publish without a node that has stopped, it cannot repeat a new message."""
+    await fault.hold_until_resumed(longest, [PUBLISHES])
+    fault.harm_is_done()
+    await fault.hold_until_resumed(longest)
+
+
+async def kill_node(fault: Injection, broker: Broker, longest: float) -> None:
+    fault.begin(broker.name, GATEWAYS)
+    broker.signal(SIGKILL)
+    fault.took_hold()
+    await asyncio.gather(broker.stopped(), hold_without_node(fault, longest))
 
 
 async def broker_kill(fault: Injection) -> None:
     broker = await fault.busy_broker()
-    fault.begin(broker.name, GATEWAYS)
-    await asyncio.gather(broker.stop(SIGKILL), fault.hold_until_resumed(*GATEWAYS))
-    fault.harm_is_done()
+    await kill_node(fault, broker, SHORT_HOLD)
+    await broker.start()
+
+
+async def broker_loss(fault: Injection) -> None:
+    broker = await fault.connected_broker()
+    await kill_node(fault, broker, LASTING_HOLD)
+    await fault.hold_while_served()
     await broker.start()
 
 
 async def broker_restart(fault: Injection) -> None:
     broker = await fault.busy_broker()
     fault.begin(broker.name, GATEWAYS)
-    await broker.stop(SIGTERM)
-    await fault.hold_until_resumed(*GATEWAYS)
-    fault.harm_is_done()
+    broker.signal(SIGTERM)
+    await broker.stopped()
+    fault.took_hold()
+    await hold_without_node(fault, SHORT_HOLD)
     await broker.start()
 
 
 async def hold_silence(fault: Injection) -> None:
     """Either until the gateways get round a silent node, or for too short a time for that."""
     if fault.random.random() < 0.4:
-        await fault.hold_until_resumed(*GATEWAYS)
+        fault.took_hold()
+        await fault.hold_until_resumed(SHORT_HOLD)
     else:
         await fault.hold(1, 4)
-        fault.healing(*GATEWAYS)
+        fault.healing()
 
 
 async def broker_pause(fault: Injection) -> None:
@@ -148,6 +173,16 @@ async def partition(fault: Injection) -> None:
         await hold_silence(fault)
 
 
+async def lasting_partition(fault: Injection) -> None:
+    """The gateways can still reach the node that is cut off, and it answers their heartbeats."""
+    broker = await fault.connected_broker()
+    fault.begin(broker.name, GATEWAYS)
+    async with impaired(broker.name, BROKERS, BLACK_HOLE):
+        fault.took_hold()
+        await fault.hold_until_resumed(LASTING_HOLD)
+        await fault.hold_while_served()
+
+
 async def hold_alarm(fault: Injection, target: str, switch: Callable[[bool], Awaitable[None]]) -> None:
     async def blocked() -> bool:
         return any([(await gateway.status())["brokers"][0]["alarm"] for gateway in fault.rig.gateways.values()])
@@ -156,7 +191,7 @@ async def hold_alarm(fault: Injection, target: str, switch: Callable[[bool], Awa
     await switch(True)
     await until("a gateway reports the alarm", blocked)
     await fault.hold(1, 4)
-    fault.healing(*GATEWAYS)
+    fault.healing()
     await switch(False)
 
 
@@ -177,7 +212,8 @@ async def break_link(fault: Injection, action: str) -> None:
         raise DrillError(f"gateway {gateway} sends nothing to the broker")
     fault.begin(f"{gateway} to {broker}", (gateway,))
     async with impaired(gateway, [broker], action):
-        await fault.hold_until_resumed(gateway)
+        fault.took_hold()
+        await fault.hold_until_resumed(SHORT_HOLD)
 
 
 async def cut_link(fault: Injection) -> None:
@@ -193,7 +229,7 @@ async def slow_link(fault: Injection) -> None:
     fault.begin(gateway, (gateway,))
     async with impaired(gateway, BROKERS, SLOW):
         await fault.hold(2, 4)
-        fault.healing(gateway)
+        fault.healing()
 
 
 async def delete_binding(fault: Injection) -> None:
@@ -201,7 +237,7 @@ async def delete_binding(fault: Injection) -> None:
     fault.begin(f"through {gateway.name}")
     await gateway.demand("DELETE", "/v1/bindings", BINDING)
     await fault.hold(0.5, 2)
-    fault.healing(*GATEWAYS)
+    fault.healing()
     await gateway.demand("PUT", "/v1/bindings", BINDING)
 
 
@@ -210,7 +246,7 @@ async def delete_exchange(fault: Injection) -> None:
     fault.begin(f"through {broker.name}", GATEWAYS)
     await broker.delete_exchange(EXCHANGE)
     await fault.hold(0.5, 2)
-    fault.healing(*GATEWAYS)
+    fault.healing()
     await gateway.demand("PUT", f"/v1/exchanges/{EXCHANGE}", {"type": "direct"})
     await gateway.demand("PUT", "/v1/bindings", BINDING)
 
@@ -256,9 +292,11 @@ KINDS = {
     ROLLING_RESTART: Kind(rolling_restart),
     PEER_PARTITION: Kind(peer_partition),
     "broker-kill": Kind(broker_kill),
+    "broker-loss": Kind(broker_loss),
     "broker-pause": Kind(broker_pause),
     "broker-restart": Kind(broker_restart),
     "partition": Kind(partition),
+    "lasting-partition": Kind(lasting_partition),
     "memory-alarm": Kind(memory_alarm),
     "disk-alarm": Kind(disk_alarm),
     "cut-link": Kind(cut_link),

@@ -122,7 +122,7 @@ class Absence(NamedTuple):
 
 
 class Fault(NamedTuple):
-    """It lasts from just before the injection until everything is seen to work again."""
+    """It lasts from just before the injection until all nodes are back, and every gateway confirms publishes."""
 
     kind: str
     target: str
@@ -131,7 +131,7 @@ class Fault(NamedTuple):
     disturbed: list[str]  # Gateways that may have lost a channel or a confirm.
     harm_ends: float  # It cannot repeat a message that is first published after this.
     basis: Literal["start", "healing", ""]  # What `resumed` counts from.
-    resumed: dict[str, float]  # Seconds until each gateway confirmed a publish.
+    resumed: dict[str, dict[str, float]]  # For each service, the seconds until each gateway gave it again.
     absences: list[Absence]
 
 

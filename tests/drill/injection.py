@@ -1,7 +1,7 @@
 """One fault in progress: what it may use, and what it says of itself."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from random import Random
@@ -14,12 +14,18 @@ from .gateway import Gateway
 from .history import Absence, Fault
 from .load import Load
 from .network import BROKERS, GATEWAYS
+from .recovery import PUBLISHES, SERVICES, Successes
 from .rig import Rig
 from .settings import WORK
-from .system import until, within
+from .system import DrillError, within
 
-# A fault that leaves a way to publish is held until all gateways have found it, but no longer than this.
-LONGEST_HOLD = 20
+# A fault that the gateways can work around is held until they have, but no longer than one of these.
+SHORT_HOLD = 20
+LASTING_HOLD = 90
+# A gateway may go on for a moment before a lasting fault reaches it. So it is timed again after this long.
+RECHECK_AFTER = 10
+# After the healing, the drill gives up on a service that takes this long.
+LONGEST_WAIT = 90
 
 
 @dataclass
@@ -27,15 +33,16 @@ class Injection:
     kind: str
     rig: Rig
     load: Load
+    successes: Successes
     random: Random
     target: str = ""
     start: float = 0
     disturbed: list[str] = field(default_factory=list)
     absences: list[Absence] = field(default_factory=list)
     _harm_ends: float | None = None
-    _timed: tuple[str, ...] = ()
+    _end: float | None = None
     _basis: Literal["start", "healing", ""] = ""
-    _since: float = 0
+    _timed_from: list[float] = field(default_factory=list)
 
     def any_gateway(self) -> Gateway:
         return self.rig.gateways[self.random.choice(GATEWAYS)]
@@ -49,6 +56,12 @@ class Injection:
                     return broker
         elif dice < 0.9:
             name = await network.broker_in_use(gateway) or name
+        return self.rig.brokers[name]
+
+    async def connected_broker(self) -> Broker:
+        """The node to which the gateways have the most connections."""
+        if (name := await network.broker_with_most_connections()) is None:
+            raise DrillError("no gateway is connected to the broker")
         return self.rig.brokers[name]
 
     def begin(self, target: str, disturbed: tuple[str, ...] = ()) -> None:
@@ -71,32 +84,58 @@ class Injection:
     async def hold(self, shortest: float, longest: float) -> None:
         await asyncio.sleep(self.random.uniform(shortest, longest))
 
-    async def hold_until_resumed(self, *gateways: str) -> None:
-        """Times these gateways from now, when the fault has just taken hold."""
-        self._timed, self._basis, self._since = gateways, "start", monotonic()
-        await within(LONGEST_HOLD, self._all_resumed)
+    def took_hold(self) -> None:
+        """Times the gateways from now, when a fault that they can work around has just begun."""
+        self._start_timing("start")
 
-    def healing(self, *gateways: str) -> None:
-        """Times these gateways from now, when the cause is about to go."""
-        self._timed, self._basis, self._since = gateways, "healing", monotonic()
+    def healing(self) -> None:
+        """Times the gateways from now, when the cause is about to go."""
+        self._start_timing("healing")
+
+    async def hold_until_resumed(self, longest: float, services: Sequence[str] = SERVICES) -> None:
+        """Until every gateway gives these services, or the fault has lasted for `longest`."""
+        await self._wait_for(services, self._timed_from[-1], self._timed_from[0] + longest - monotonic())
+
+    async def hold_while_served(self) -> None:
+        """Goes on with a lasting fault that the gateways have worked around, to see that they stay in service."""
+        if not self.successes.missing(self._timed_from[-1]):
+            await asyncio.sleep(RECHECK_AFTER)
+            self._timed_from.append(self._want_probes())
+            await self._wait_for(SERVICES, self._timed_from[-1], LASTING_HOLD)
 
     async def recovered(self) -> None:
         await self.rig.wait_until_whole()
-        since = monotonic()
-
-        async def confirming() -> bool:
-            return all(self.load.resumed(gateway, since) is not None for gateway in GATEWAYS)
-
-        await until("every gateway confirms publishes", confirming)
+        since = self._want_probes()
+        await self._demand([PUBLISHES], since)
+        # The time that the other services take must not widen what the fault excuses.
+        self._end = monotonic()
+        await self._demand(SERVICES, since)
 
     def record(self) -> Fault:
-        times = {gateway: self.load.resumed(gateway, self._since) for gateway in self._timed}
-        resumed = {gateway: seconds for gateway, seconds in times.items() if seconds is not None}
-        end = monotonic()
+        end = self._end or monotonic()
         harm_ends = self._harm_ends or end
+        resumed = self.successes.longest(self._timed_from)
         return Fault(
             self.kind, self.target, self.start, end, self.disturbed, harm_ends, self._basis, resumed, self.absences
         )
 
-    async def _all_resumed(self) -> bool:
-        return all(self.load.resumed(gateway, self._since) is not None for gateway in self._timed)
+    def _start_timing(self, basis: Literal["start", "healing"]) -> None:
+        self.successes.clear()
+        self._basis = basis
+        self._timed_from = [self._want_probes()]
+
+    def _want_probes(self) -> float:
+        self.successes.wanted_since = monotonic()
+        return self.successes.wanted_since
+
+    async def _wait_for(self, services: Sequence[str], since: float, seconds: float) -> bool:
+        async def resumed() -> bool:
+            return not self.successes.missing(since, services)
+
+        return await within(seconds, resumed)
+
+    async def _demand(self, services: Sequence[str], since: float) -> None:
+        if not await self._wait_for(services, since, LONGEST_WAIT):
+            raise DrillError(
+                f"waited {LONGEST_WAIT} s in vain for {', '.join(self.successes.missing(since, services))}"
+            )

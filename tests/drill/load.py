@@ -1,4 +1,4 @@
-"""The publishers: a steady mix of requests, and probes that time each gateway's recovery."""
+"""The publishers: a steady mix of requests, and probes that time the recovery of publishing."""
 
 import asyncio
 from collections import Counter
@@ -14,6 +14,7 @@ from .history import ACCEPTED, Cancel, GaveUp, Problem, Publish, Recorder, Sent,
 from .http_client import HttpClient
 from .messages import Message, Request, key_of
 from .network import GATEWAYS
+from .recovery import PUBLISHES, Successes
 from .settings import BOUND_KEY, ORDERED, QUEUES, ROUTED, TRACKED, UNBOUND_KEY, WORK
 from .sqs_client import MAX_ENTRIES, UNAVAILABLE, SqsClient
 
@@ -56,12 +57,13 @@ def _for_sqs(request: Request) -> Request:
 
 
 class Load:
-    def __init__(self, recorder: Recorder, seed: int, rate: float, has_one_release: bool) -> None:
+    def __init__(self, recorder: Recorder, successes: Successes, seed: int, rate: float, has_one_release: bool) -> None:
         self.accepted = 0
         self.last_due = 0.0  # Of the messages that it may have cancelled.
         self._cancels = has_one_release
         self.answers: Counter[tuple[str, str]] = Counter()  # To messages with no key, by gateway and outcome or code.
-        self.probes: dict[str, list[tuple[float, float]]] = {name: [] for name in GATEWAYS}  # The confirmed ones.
+        self._successes = successes
+        successes.expect(PUBLISHES, GATEWAYS)
         self._recorder, self._rate = recorder, rate
         self._random, self._choices = Random(f"{seed} load"), Random(f"{seed} retries")
         self._groups = range(min(int(rate / RATE_FOR_A_GROUP) + 1, MAX_GROUPS) if has_one_release else 0)
@@ -96,10 +98,6 @@ class Load:
 
     def stop(self) -> None:
         self._stopping = True
-
-    def resumed(self, gateway: str, since: float) -> float | None:
-        """The seconds from then to the first confirm of a probe that was sent after it."""
-        return min((end - since for start, end in self.probes[gateway] if start >= since), default=None)
 
     async def _publish(self) -> None:
         room, due, random = asyncio.Semaphore(MAX_REQUESTS), monotonic(), self._random
@@ -206,7 +204,7 @@ class Load:
             start = monotonic()
             verdicts = await self._send("http batch", gateway, Request(batch, 1, False))
             if all(verdict.outcome == "confirmed" for verdict in verdicts):
-                self.probes[gateway].append((start, monotonic()))
+                self._successes.add(PUBLISHES, gateway, start, monotonic())
 
         while not self._stopping:
             for gateway in GATEWAYS:

@@ -76,6 +76,11 @@ async def broker_in_use(gateway: str) -> str | None:
     return None
 
 
+async def broker_with_most_connections() -> str | None:
+    addresses = Counter([address for gateway in GATEWAYS for _, address in await _bytes_sent(gateway)])
+    return max(BROKERS, key=lambda host: addresses[ADDRESSES[host]]) if addresses else None
+
+
 async def _bytes_sent(gateway: str) -> Counter[tuple[str, str]]:
     sockets = await run(*inside(gateway), "ss", "-HOtni", "state", "established", f"dport = :{AMQP_PORT}")
     found = re.findall(rf":(\d+) +([\d.]+):{AMQP_PORT}\b.* bytes_sent:(\d+)", sockets)

@@ -17,6 +17,7 @@ class Options:
     duration: float
     messages: int
     faults: int
+    rounds: int
     limit: float
     rate: int
     only: list[str]
@@ -70,7 +71,8 @@ def parse() -> Options:
     add("--duration", type=duration, default=0, help="start faults for this long (90s, if no other goal is given)")
     add("--messages", type=positive, default=0, help="go on until this many messages are accepted")
     add("--faults", type=positive, default=0, help="go on until this many faults are healed")
-    add("--limit", type=duration, default=2700, help="fail if those two are not reached by then (45m)")
+    add("--rounds", type=positive, default=0, help="go on until each kind of fault is healed this many times")
+    add("--limit", type=duration, default=2700, help="fail if those three are not reached by then (45m)")
     add("--rate", type=positive, default=200, help="messages a second (200)")
     add("--only", type=kinds, default=list(KINDS), metavar="KIND,...", help=", ".join(KINDS))
     add("--policy", type=policy, metavar="JSON", help="the definition of a broker policy that matches every name")
@@ -81,6 +83,6 @@ def parse() -> Options:
     add("--out", type=Path, default=ROOT / "target/drill", help="where each run gets a folder (target/drill)")
     add("--check", type=Path, metavar="FOLDER", help="only report again on a history that was kept")
     options = Options(**vars(parser.parse_args()))
-    if not (options.duration or options.messages or options.faults):
+    if not (options.duration or options.messages or options.faults or options.rounds):
         options.duration = 90
     return options

@@ -9,6 +9,7 @@ from .checker import COUNTS, SLOW_RETURNS, Findings
 from .excuses import ROLLING_RESTART, Excuses
 from .history import Fault
 from .ledger import CANCELLED, LISTED_OFTEN, Ledger, Story
+from .recovery import PUBLISHES, SERVICES, described, late_recoveries
 
 # Seconds from the fault's start until every gateway confirms a publish.
 TARGETS = {"broker-kill": 5, "black-hole": 15}
@@ -32,6 +33,7 @@ def never_succeeded(ledger: Ledger, names: tuple[str, ...]) -> list[str]:
 
 def failures(ledger: Ledger, findings: Findings, enforce_targets: bool) -> list[str]:
     reasons = [f"{count}: {number:,}" for count, number in findings.violations.items()] + ledger.problems
+    reasons += late_recoveries(ledger.faults)
     if findings.failed_in_rolling_restarts:
         reasons.append("a rolling restart failed clients that retried with a key")
     if missing := never_succeeded(ledger, MUST_EXERCISE):
@@ -84,25 +86,31 @@ def _listed(numbers: Counter[str]) -> str:
     return ", ".join(f"{name} {number:,}" for name, number in sorted(numbers.items()))
 
 
-def _times(faults: list[Fault], kind: str) -> list[float]:
-    return [seconds for fault in faults if fault.kind == kind for seconds in fault.resumed.values()]
+def _times(faults: list[Fault], kind: str, service: str = PUBLISHES) -> list[float]:
+    """For each such fault, the time of the slowest gateway."""
+    return [max(fault.resumed[service].values()) for fault in faults if fault.kind == kind and service in fault.resumed]
+
+
+def _median_and_worst(times: list[float]) -> str:
+    return f"{described(median(times))}, {described(max(times))}" if times else ""
 
 
 def _recovery(faults: list[Fault], repeats: Counter[str]) -> Iterator[str]:
-    yield f"  {'Fault':<17}{'Times':>5}{'Repeats':>9}  {'Resumed, from':<14}{'Median':>8}{'Worst':>9}"
+    yield "The median and the worst time until every gateway had resumed:"
+    yield f"  {'Fault':<18}{'Times':>5}{'Repeats':>9}  {'From':<8}" + "".join(f"{it:>18}" for it in SERVICES)
     for kind, number in sorted(Counter(fault.kind for fault in faults).items()):
         figures = [
-            f"  {basis:<14}{median(times):>6.1f} s{max(times):>7.1f} s"
+            f"  {basis:<8}" + "".join(f"{_median_and_worst(_times(timed, kind, it)):>18}" for it in SERVICES)
             for basis in ("start", "healing")
-            if (times := _times([fault for fault in faults if fault.basis == basis], kind))
+            if (timed := [fault for fault in faults if fault.kind == kind and fault.basis == basis])
         ]
-        head = f"  {kind:<17}{number:>5}{repeats[kind]:>9,}"
+        head = f"  {kind:<18}{number:>5}{repeats[kind]:>9,}"
         yield head + f"\n{'':<{len(head)}}".join(figures)
     yield ""
     for kind, target in TARGETS.items():
         times = _times(faults, kind)
         late = sum(seconds > target for seconds in times)
-        outcome = "not tried" if not times else f"MISSED in {late} of {len(times)} measurements" if late else "held"
+        outcome = "not tried" if not times else f"MISSED in {late} of {len(times)} faults" if late else "held"
         yield f"Target of {target} s after {kind}: {outcome}"
 
 

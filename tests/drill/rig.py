@@ -12,7 +12,7 @@ import aiohttp
 from . import network, stubs
 from .broker import Broker
 from .gateway import BINARY, CONFIG_FILE, PREVIOUS_BINARY, Gateway
-from .settings import CONFIG, ORDERED, SQS_CONFIG, TRACK, TRACKED, TRACKED_CONFIG
+from .settings import CONFIG, ORDERED, ORDERED_PROBE_QUEUES, SQS_CONFIG, TRACK, TRACKED, TRACKED_CONFIG
 from .system import DrillError, until
 
 CONSUMERS = 3
@@ -61,6 +61,10 @@ class Rig:
         if not previous_release:
             await self.gateways[UPGRADED].demand("PUT", f"/v1/queues/{TRACKED}", {"track": TRACK})
             await self.gateways[UPGRADED].demand("PUT", f"/v1/queues/{ORDERED}", {"ordered": True})
+            # A backoff after an expired lease would count as time without service.
+            settings = {"ordered": True, "backoff": {"initial": "100ms", "max": "100ms"}}
+            for queue in ORDERED_PROBE_QUEUES.values():
+                await self.gateways[UPGRADED].demand("PUT", f"/v1/queues/{queue}", settings)
 
     def on_previous_release(self) -> list[str]:
         return [name for name, gateway in self.gateways.items() if gateway.runs_previous_release()]

@@ -15,11 +15,13 @@ from .ledger import Ledger
 from .load import Load
 from .network import ADDRESSES
 from .options import Options
+from .pull_probes import PullProbes
+from .recovery import Successes, described
 from .report import DURING_LOAD, never_succeeded
 from .rig import Rig
 from .schedule import Schedule
 from .settings import OPERATOR_SECRET
-from .system import make_private, within
+from .system import make_private, until, within
 
 # After the last fault of a short run, the load goes on for up to this long, until each kind of request has succeeded.
 EXERCISE_SECONDS = 60
@@ -44,33 +46,48 @@ async def conduct(options: Options, folder: Path) -> None:
         if options.previous_release:
             recorder.record(MixedReleases())
             say(folder, f"on the previous release: {', '.join(rig.on_previous_release())}")
-        catalog = CatalogLoad(list(rig.gateways.values()), operator, recorder, options.seed)
+        successes = Successes()
+        catalog = CatalogLoad(list(rig.gateways.values()), operator, recorder, successes, options.seed)
         await catalog.prepare()
-        await _load_and_faults(options, folder, rig, catalog, recorder)
-        if options.previous_release:
-            say(folder, f"still on the previous release: {', '.join(rig.on_previous_release())}")
-        await rig.check_restrictions()
-        say(folder, "draining")
-        let_consumers_pull()
-        for leftover in await drain(rig):
-            recorder.record(leftover)
+        probes = PullProbes(list(rig.gateways.values()), successes, not options.previous_release)
+        async with asyncio.TaskGroup() as tasks:
+            # The probes' queues must be drained too.
+            pulling = tasks.create_task(probes.pull())
+            sending = tasks.create_task(probes.send())
+            await _load_and_faults(options, folder, rig, catalog, recorder, successes)
+            sending.cancel()
+            if options.previous_release:
+                say(folder, f"still on the previous release: {', '.join(rig.on_previous_release())}")
+            await rig.check_restrictions()
+            say(folder, "draining")
+            let_consumers_pull()
+            for leftover in await drain(rig):
+                recorder.record(leftover)
+            pulling.cancel()
         await catalog.record_views()
         for slot in rig.consumers:
             await rig.stop_consumer(slot)
         say(folder, "checking")
 
 
-async def _load_and_faults(options: Options, folder: Path, rig: Rig, catalog: CatalogLoad, recorder: Recorder) -> None:
+async def _load_and_faults(
+    options: Options, folder: Path, rig: Rig, catalog: CatalogLoad, recorder: Recorder, successes: Successes
+) -> None:
     def announce(fault: Fault) -> None:
-        resumed = f", resumed {max(fault.resumed.values()):.1f} s from {fault.basis}" if fault.resumed else ""
+        times = ", ".join(f"{service} {described(max(it.values()))}" for service, it in fault.resumed.items())
+        resumed = f"; resumed from {fault.basis}: {times}" if times else ""
         text = f"{fault.kind} {fault.target}: {fault.end - fault.start:.1f} s{resumed}; {load.accepted:,} accepted"
         say(folder, text, ago=fault.end - fault.start)
 
     def reached() -> bool:
-        return load.accepted >= options.messages and schedule.faults >= options.faults
+        has_rounds = all(schedule.healed[kind] >= options.rounds for kind in options.only)
+        return load.accepted >= options.messages and schedule.healed.total() >= options.faults and has_rounds
 
     def finished() -> bool:
         return monotonic() - start >= (options.duration if reached() else options.limit)
+
+    async def is_in_service() -> bool:
+        return not successes.missing(start)
 
     async def has_tried_everything() -> bool:
         # A long run has no need of this, and its history takes long to read.
@@ -79,12 +96,14 @@ async def _load_and_faults(options: Options, folder: Path, rig: Rig, catalog: Ca
         await asyncio.sleep(1)
         return not never_succeeded(await asyncio.to_thread(Ledger, history.read(folder)), DURING_LOAD)
 
-    load, start = Load(recorder, options.seed, options.rate, not options.previous_release), monotonic()
-    schedule = Schedule(rig, load, recorder, options.seed, announce)
+    load = Load(recorder, successes, options.seed, options.rate, not options.previous_release)
+    start = successes.wanted_since = monotonic()
+    schedule = Schedule(rig, load, successes, recorder, options.seed, announce)
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(load.run())
         tasks.create_task(catalog.run())
         listing = tasks.create_task(keep_listing(list(rig.gateways.values()), recorder))
+        await until("every gateway gives every service", is_in_service)
         await schedule.run(options.only, finished)
         await within(EXERCISE_SECONDS, has_tried_everything)
         listing.cancel()
@@ -93,4 +112,4 @@ async def _load_and_faults(options: Options, folder: Path, rig: Rig, catalog: Ca
     # A cancelled message that is delivered all the same must have the time to arrive.
     await asyncio.sleep(load.last_due - monotonic())
     if not reached():
-        recorder.record(Problem("--messages and --faults were not reached within --limit"))
+        recorder.record(Problem("--messages, --faults or --rounds was not reached within --limit"))

@@ -1,6 +1,7 @@
 """Which fault comes when. The seed fixes their order, targets and lengths, but not the timing of the system."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Callable, Iterator
 from itertools import count
 from random import Random
@@ -10,6 +11,7 @@ from .faults import KINDS
 from .history import Fault, Recorder
 from .injection import Injection
 from .load import Load
+from .recovery import Successes
 from .rig import Rig
 from .system import DrillError, within
 
@@ -27,8 +29,17 @@ def rounds(kinds: list[str], random: Random) -> Iterator[str]:
 
 
 class Schedule:
-    def __init__(self, rig: Rig, load: Load, recorder: Recorder, seed: int, announce: Callable[[Fault], None]) -> None:
-        self.faults = 0
+    def __init__(
+        self,
+        rig: Rig,
+        load: Load,
+        successes: Successes,
+        recorder: Recorder,
+        seed: int,
+        announce: Callable[[Fault], None],
+    ) -> None:
+        self.healed: Counter[str] = Counter()
+        self._successes = successes
         self._rig, self._load, self._recorder, self._seed, self._announce = rig, load, recorder, seed, announce
 
     async def run(self, kinds: list[str], finished: Callable[[], bool]) -> None:
@@ -52,7 +63,7 @@ class Schedule:
             await self._inject(kind, number)
 
     async def _inject(self, kind: str, number: int) -> None:
-        injection = Injection(kind, self._rig, self._load, Random(f"{self._seed} {number} {kind}"))
+        injection = Injection(kind, self._rig, self._load, self._successes, Random(f"{self._seed} {number} {kind}"))
         try:
             await KINDS[kind].inject(injection)
             if not KINDS[kind].beside:
@@ -63,4 +74,4 @@ class Schedule:
             if injection.start:
                 self._recorder.record(fault := injection.record())
                 self._announce(fault)
-        self.faults += 1
+        self.healed[kind] += 1

@@ -6,6 +6,9 @@ from .network import ADDRESSES, AMQP_PORT, API_PORT, BROKERS, GATEWAYS
 WORK, ROUTED, TRACKED = QUEUES = ("work", "routed", "tracked")
 # It is made through the API, and not at all if a previous release runs.
 ORDERED = "ordered"
+# The queues of each gateway's pull probes. The ordered ones are made like `ORDERED`.
+PROBE_QUEUES = {gateway: f"probe-{gateway}" for gateway in GATEWAYS}
+ORDERED_PROBE_QUEUES = {gateway: f"probe-ordered-{gateway}" for gateway in GATEWAYS}
 EXCHANGE = "events"
 BOUND_KEY = "bound"
 # It has no binding until the load has ended.
@@ -74,7 +77,7 @@ type = "direct"
 exchange = "{EXCHANGE}"
 queue = "{ROUTED}"
 routing_key = "{BOUND_KEY}"
-"""
+""" + "".join(f'\n[[queues]]\nname = "{queue}"\n' for queue in PROBE_QUEUES.values())
 
 # This queue is made through the API, unless a previous release runs, which may have no catalog.
 TRACKED_CONFIG = f"""

@@ -260,13 +260,6 @@ def test_a_client_that_gives_up_during_a_rolling_restart_fails_the_run() -> None
     assert "rolling restart" in reason
 
 
-@pytest.mark.parametrize(("kind", "target"), [("broker-kill", 5), ("black-hole", 15)])
-def test_a_late_recovery_fails_the_run_when_targets_are_enforced(kind: str, target: int) -> None:
-    timely, late = (fault(2, 30, kind=kind)._replace(resumed={"a": 1, "b": target + by}) for by in (0, 0.1))
-    assert failures(timely, enforce_targets=True) == failures(late) == []
-    assert failures(late, enforce_targets=True) == [f"publishing took over {target} s to resume after {kind}"]
-
-
 def test_a_run_that_did_too_little_or_had_a_problem_fails() -> None:
     ledger = Ledger([*SOUND, Problem("it crashed")])
     problem, idle, _, calm = report.failures(ledger, check(ledger), False)
