@@ -12,6 +12,7 @@ import aiohttp
 from .catalog_checker import CATALOGED, EXISTS
 from .gateway import Gateway
 from .history import CatalogView, Change, ChangeOutcome, Fields, Problem, Recorder
+from .messages import PATIENCE
 from .recovery import CHANGES, Successes
 from .settings import CHANGED_PREFIX, MAX_DELIVERIES, url
 from .system import within
@@ -25,6 +26,8 @@ TAGS = 45
 TEMPORARY_AT_ONCE = 3
 AGREEMENT_SECONDS = 90
 PROBE_EVERY = 0.2
+# On a busy machine, a probe that gave up as soon as the other clients might never have its turn.
+PROBE_PATIENCE = 15
 
 
 class CatalogLoad:
@@ -102,7 +105,7 @@ class CatalogLoad:
             if self._successes.seconds(CHANGES, gateway, self._successes.wanted_since) == inf:
                 start = monotonic()
                 tags = {f"probe-{gateway}": str(next(self._values))}
-                outcome, _ = await self._send("update", LASTING[0], "PATCH", "", {"tags": tags}, tags, gateway)
+                outcome, _ = await self._send("update", LASTING[0], "PATCH", "", {"tags": tags}, tags, probed=gateway)
                 if outcome == "done":
                     self._successes.add(CHANGES, gateway, start, monotonic())
             await asyncio.sleep(PROBE_EVERY)
@@ -129,13 +132,15 @@ class CatalogLoad:
         await self._send("create", queue, "PUT", "", body, {CATALOGED: True, EXISTS: True, **body})
 
     async def _send(
-        self, action: str, queue: str, method: str, suffix: str, body: object, fields: Fields, gateway: str = ""
+        self, action: str, queue: str, method: str, suffix: str, body: object, fields: Fields, probed: str = ""
     ) -> tuple[ChangeOutcome, str]:
-        gateway = gateway or self._random.choice(self._gateways).name
+        gateway = probed or self._random.choice(self._gateways).name
+        address = f"{url(gateway)}/v1/queues/{queue}{suffix}"
+        timeout = aiohttp.ClientTimeout(total=PROBE_PATIENCE if probed else PATIENCE)
         start = monotonic()
         outcome: ChangeOutcome = "unknown"
         try:
-            async with self._operator.request(method, f"{url(gateway)}/v1/queues/{queue}{suffix}", json=body) as answer:
+            async with self._operator.request(method, address, json=body, timeout=timeout) as answer:
                 code = (problem := await answer.json()).get("code", "")
                 if code != "outcome-unknown":
                     outcome = "done" if answer.ok else "refused"

@@ -17,15 +17,13 @@ from .network import BROKERS, GATEWAYS
 from .recovery import PUBLISHES, SERVICES, Successes
 from .rig import Rig
 from .settings import WORK
-from .system import DrillError, within
+from .system import DrillError
 
 # A fault that the gateways can work around is held until they have, but no longer than one of these.
 SHORT_HOLD = 20
 LASTING_HOLD = 90
 # A gateway may go on for a moment before a lasting fault reaches it. So it is timed again after this long.
 RECHECK_AFTER = 10
-# After the healing, the drill gives up on a service that takes this long.
-LONGEST_WAIT = 90
 
 
 @dataclass
@@ -94,22 +92,22 @@ class Injection:
 
     async def hold_until_resumed(self, longest: float, services: Sequence[str] = SERVICES) -> None:
         """Until every gateway gives these services, or the fault has lasted for `longest`."""
-        await self._wait_for(services, self._timed_from[-1], self._timed_from[0] + longest - monotonic())
+        await self.successes.wait_for(services, self._timed_from[0] + longest - monotonic())
 
     async def hold_while_served(self) -> None:
         """Goes on with a lasting fault that the gateways have worked around, to see that they stay in service."""
         if not self.successes.missing(self._timed_from[-1]):
             await asyncio.sleep(RECHECK_AFTER)
-            self._timed_from.append(self._want_probes())
-            await self._wait_for(SERVICES, self._timed_from[-1], LASTING_HOLD)
+            self._timed_from.append(self.successes.want_from_now())
+            await self.successes.wait_for(SERVICES, LASTING_HOLD)
 
     async def recovered(self) -> None:
         await self.rig.wait_until_whole()
-        since = self._want_probes()
-        await self._demand([PUBLISHES], since)
+        self.successes.want_from_now()
+        await self.successes.demand([PUBLISHES])
         # The time that the other services take must not widen what the fault excuses.
         self._end = monotonic()
-        await self._demand(SERVICES, since)
+        await self.successes.demand(SERVICES)
 
     def record(self) -> Fault:
         end = self._end or monotonic()
@@ -122,20 +120,4 @@ class Injection:
     def _start_timing(self, basis: Literal["start", "healing"]) -> None:
         self.successes.clear()
         self._basis = basis
-        self._timed_from = [self._want_probes()]
-
-    def _want_probes(self) -> float:
-        self.successes.wanted_since = monotonic()
-        return self.successes.wanted_since
-
-    async def _wait_for(self, services: Sequence[str], since: float, seconds: float) -> bool:
-        async def resumed() -> bool:
-            return not self.successes.missing(since, services)
-
-        return await within(seconds, resumed)
-
-    async def _demand(self, services: Sequence[str], since: float) -> None:
-        if not await self._wait_for(services, since, LONGEST_WAIT):
-            raise DrillError(
-                f"waited {LONGEST_WAIT} s in vain for {', '.join(self.successes.missing(since, services))}"
-            )
+        self._timed_from = [self.successes.want_from_now()]

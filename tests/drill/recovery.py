@@ -1,12 +1,16 @@
 """How long each gateway takes to give each service again after a fault."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from math import inf
+from time import monotonic
 
 from .history import Fault
+from .system import DrillError, within
 
 PUBLISHES, PULLS, ORDERED_PULLS, CHANGES = SERVICES = ("publishes", "pulls", "ordered pulls", "catalog changes")
 LONGEST_RECOVERY = 30
+# With no fault in place, the drill gives up on a service that takes this long.
+LONGEST_WAIT = 90
 
 
 class Successes:
@@ -31,7 +35,7 @@ class Successes:
         """From then to the first success of a probe that began after it. Infinite if there is none yet."""
         return min((end - since for start, end in self._spans[service][gateway] if start >= since), default=inf)
 
-    def missing(self, since: float, services: Iterable[str] = SERVICES) -> list[str]:
+    def missing(self, since: float, services: Sequence[str] = SERVICES) -> list[str]:
         """What has not succeeded since then."""
         return [
             f"{service} at {gateway}"
@@ -39,6 +43,23 @@ class Successes:
             for gateway in self._spans.get(service, ())
             if self.seconds(service, gateway, since) == inf
         ]
+
+    def want_from_now(self) -> float:
+        self.wanted_since = monotonic()
+        return self.wanted_since
+
+    async def wait_for(self, services: Sequence[str], seconds: float) -> bool:
+        """Whether every gateway gives them within that time, to probes that began when they were wanted or later."""
+
+        async def resumed() -> bool:
+            return not self.missing(self.wanted_since, services)
+
+        return await within(seconds, resumed)
+
+    async def demand(self, services: Sequence[str]) -> None:
+        if not await self.wait_for(services, LONGEST_WAIT):
+            missing = self.missing(self.wanted_since, services)
+            raise DrillError(f"waited {LONGEST_WAIT} s in vain for {', '.join(missing)}")
 
     def longest(self, moments: list[float]) -> dict[str, dict[str, float]]:
         """For each service and gateway, the longest wait that began at one of these moments."""

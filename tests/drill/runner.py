@@ -16,12 +16,12 @@ from .load import Load
 from .network import ADDRESSES
 from .options import Options
 from .pull_probes import PullProbes
-from .recovery import Successes, described
+from .recovery import SERVICES, Successes, described
 from .report import DURING_LOAD, never_succeeded
 from .rig import Rig
 from .schedule import Schedule
 from .settings import OPERATOR_SECRET
-from .system import make_private, until, within
+from .system import make_private, within
 
 # After the last fault of a short run, the load goes on for up to this long, until each kind of request has succeeded.
 EXERCISE_SECONDS = 60
@@ -86,9 +86,6 @@ async def _load_and_faults(
     def finished() -> bool:
         return monotonic() - start >= (options.duration if reached() else options.limit)
 
-    async def is_in_service() -> bool:
-        return not successes.missing(start)
-
     async def has_tried_everything() -> bool:
         # A long run has no need of this, and its history takes long to read.
         if load.accepted > SHORT_RUN_MESSAGES:
@@ -97,13 +94,13 @@ async def _load_and_faults(
         return not never_succeeded(await asyncio.to_thread(Ledger, history.read(folder)), DURING_LOAD)
 
     load = Load(recorder, successes, options.seed, options.rate, not options.previous_release)
-    start = successes.wanted_since = monotonic()
+    start = monotonic()
     schedule = Schedule(rig, load, successes, recorder, options.seed, announce)
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(load.run())
         tasks.create_task(catalog.run())
         listing = tasks.create_task(keep_listing(list(rig.gateways.values()), recorder))
-        await until("every gateway gives every service", is_in_service)
+        await successes.demand(SERVICES)
         await schedule.run(options.only, finished)
         await within(EXERCISE_SECONDS, has_tried_everything)
         listing.cancel()
