@@ -46,7 +46,7 @@ impl AmqpError {
             Some(NOT_FOUND) => {
                 missing(Code::QueueNotFound, "queue").or_else(|| missing(Code::ExchangeNotFound, "exchange"))
             }
-            // Another gateway has one of the locks. If lapin then fails the connection, every request on it gets this.
+            // Two gateways met at a lock during an alarm. If lapin then fails the connection, every request on it gets this.
             Some(RESOURCE_LOCKED) if self.text.contains("locked queue 'consign.") => None,
             Some(ACCESS_REFUSED | RESOURCE_LOCKED) => {
                 Some(Code::Forbidden.with(format!("the broker refused the gateway: {self}")))
@@ -74,6 +74,12 @@ impl AmqpError {
     /// Whether the request failed for want of a connection, and so says nothing about what was asked.
     pub fn is_connection_lost(&self) -> bool {
         matches!(self.code, None | Some(CONNECTION_FORCED)) && !self.text.starts_with(NO_ANSWER)
+    }
+
+    /// The setting in which a refused declaration differs from what exists.
+    pub fn inequivalent_setting(&self) -> Option<&str> {
+        let (setting, _) = self.text.split_once("inequivalent arg '")?.1.split_once('\'')?;
+        Some(setting)
     }
 
     /// Whether the broker closed only the channel, over something that was sent on it.
@@ -122,6 +128,9 @@ mod tests {
                 format!("RESOURCE_LOCKED - cannot obtain exclusive access to locked queue '{queue}' in vhost '/'");
             AmqpError { code: Some(RESOURCE_LOCKED), text }.explain("default").code
         };
-        assert_eq!([code_for("consign.scan.1e13"), code_for("theirs")], [Code::BrokerUnavailable, Code::Forbidden]);
+        assert_eq!(
+            [code_for("consign.lock.catalog.alarm"), code_for("theirs")],
+            [Code::BrokerUnavailable, Code::Forbidden]
+        );
     }
 }

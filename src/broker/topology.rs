@@ -21,11 +21,11 @@ use crate::{
     message::{Headers, QueueName, Value},
 };
 
-/// How long a declared queue lets a delivery stay unacked: the longest default lease, with a margin.
-const CONSUMER_TIMEOUT: Duration = Duration::from_secs(13 * 3600);
-
-/// The tracking queue of a journal that is never opened again, and the renewal lock, go after this long.
+/// The tracking queue of a journal that is never opened again goes after this long.
 const UNUSED_EXPIRY: Duration = Duration::from_secs(30 * 24 * 3600);
+
+/// A lock's queue goes after this long with no holder.
+const LOCK_EXPIRY: Duration = Duration::from_secs(100);
 
 pub enum Declaration<'a> {
     Exchange(&'a Exchange),
@@ -88,13 +88,6 @@ pub fn undeclared(topology: &Topology) -> Vec<External> {
     used.filter(|it| !declared.contains(&it.declaration().subject())).collect()
 }
 
-pub fn consumer_timeout(arguments: &Headers) -> Duration {
-    match arguments.get("x-consumer-timeout") {
-        Some(Value::Int(millis)) => Duration::from_millis(millis.unsigned_abs()),
-        _ => CONSUMER_TIMEOUT,
-    }
-}
-
 fn text(text: &str) -> Value {
     Value::Text(text.into())
 }
@@ -104,7 +97,7 @@ fn base_arguments(kind: QueueType) -> Headers {
     let mut arguments = Headers::from([
         // The default, drop-head, would discard confirmed messages from a full queue.
         ("x-overflow".into(), text("reject-publish")),
-        ("x-consumer-timeout".into(), Value::Int(CONSUMER_TIMEOUT.as_millis() as i64)),
+        ("x-consumer-timeout".into(), Value::Int(Queue::CONSUMER_TIMEOUT.as_millis() as i64)),
     ]);
     match kind {
         QueueType::Classic => arguments.extend([("x-queue-type".into(), text("classic"))]),
@@ -131,6 +124,27 @@ pub fn expiring_declaration(name: QueueName) -> Declaration<'static> {
     let mut arguments = base_arguments(QueueType::Quorum);
     arguments.insert("x-expires".into(), Value::Int(UNUSED_EXPIRY.as_millis() as i64));
     Declaration::Queue(name, arguments)
+}
+
+pub fn lock_declaration(name: QueueName) -> Declaration<'static> {
+    let mut arguments = discarding_arguments();
+    arguments.insert(Queue::SINGLE_CONSUMER.into(), Value::Bool(true));
+    arguments.insert("x-expires".into(), Value::Int(LOCK_EXPIRY.as_millis() as i64));
+    Declaration::Queue(name, arguments)
+}
+
+pub fn ping_declaration() -> Declaration<'static> {
+    let mut arguments = discarding_arguments();
+    arguments.insert("x-message-ttl".into(), Value::Int(1));
+    Declaration::Queue(QueueName::ping(), arguments)
+}
+
+/// For a quorum queue whose messages mean nothing to others. They are dead-lettered to a queue that does not exist, so
+/// that no policy sends them to somebody's dead-letter exchange.
+fn discarding_arguments() -> Headers {
+    let mut arguments = expiring_arguments(QueueType::Quorum, Some(&QueueName::probe()), None);
+    arguments.insert("x-dead-letter-strategy".into(), text("at-most-once"));
+    arguments
 }
 
 /// The queue that takes what expires in `queue`, unless that has a dead-letter exchange of its own.
@@ -230,7 +244,7 @@ impl Declaration<'_> {
         if error.text == UNNAMED_CONFLICT {
             return Some(format!("{} most likely exists with other settings ({error})", self.subject()));
         }
-        let (argument, _) = error.text.split_once("inequivalent arg '")?.1.split_once('\'')?;
+        let argument = error.inequivalent_setting()?;
         if matches!(self, Self::Queue(_, arguments) if arguments.contains_key(Queue::SINGLE_CONSUMER))
             && argument.starts_with("x-")
             && !Queue::SETTINGS.iter().any(|(name, _)| *name == argument)

@@ -96,7 +96,7 @@ impl Transaction<'_> {
     }
 
     /// Stages `queue` with `change`. Returns the queue as it will be in force.
-    fn stage_queue(&mut self, queue: Queue, change: &QueueChange, author: &Author) -> Result<Queue> {
+    async fn stage_queue(&mut self, queue: Queue, change: &QueueChange, author: &Author<'_>) -> Result<Queue> {
         let known = self.broker().known();
         let configured = known.configured(&queue.name);
         let conflict = configured.and_then(|configured| change.conflict_with(configured, &queue));
@@ -110,6 +110,15 @@ impl Transaction<'_> {
         if change.pause.is_none() {
             merged.check_policy(known.defaults(), self.catalog.limits.lease).map_err(invalid)?;
         }
+        if change.set.visibility.is_some() || change.replaces_policy || !change.reset.is_empty() {
+            let visibility = merged.policy(known.defaults()).visibility;
+            let timeout = self.broker().consumer_timeout(&merged);
+            merged.check_visibility(self.catalog.lease_rules, visibility, timeout).map_err(invalid)?;
+        }
+        if change.set.track.is_some() && merged.policy(known.defaults()).tracking().is_some() {
+            let mut bindings = known.bindings().filter(|binding| binding.queue == queue.name);
+            bindings.try_for_each(|binding| known.check_trackable(binding))?;
+        }
         let has_nothing = queue.overrides == PolicyOverrides::default()
             && queue.tags == Tags::new()
             && queue.pause.is_none()
@@ -119,7 +128,7 @@ impl Transaction<'_> {
                 self.check_writable()?;
             }
         } else {
-            self.put(&Item::Queue(queue.into()), author)?;
+            self.put(&Item::Queue(queue.into()), author).await?;
         }
         Ok(merged)
     }
@@ -131,7 +140,7 @@ impl Transaction<'_> {
         if let Some(key) = configured.and_then(|configured| configured.declaration_difference(declared)) {
             return Err(set_by_config(name, key));
         }
-        let queue = self.stage_queue(self.queue(name).declared_as(declared), change, author)?;
+        let queue = self.stage_queue(self.queue(name).declared_as(declared), change, author).await?;
         let is_new = if_present(self.broker().manager().find_queue(name).await)?.is_none();
         // If that one is missing, nothing may be left behind.
         if queue.has_external_dead_letter_queue(known.defaults()) {
@@ -153,7 +162,7 @@ impl Transaction<'_> {
             Some(false) => return Err(Code::TopologyConflict.with(format!("{name} is `ordered` until it is deleted"))),
             None => {}
         }
-        let queue = self.stage_queue(self.queue(name), change, author)?;
+        let queue = self.stage_queue(self.queue(name), change, author).await?;
         declare_dead_letter_queue(self.broker(), &queue).await
     }
 
@@ -179,7 +188,7 @@ impl Transaction<'_> {
         if let Some(key) = configured.and_then(|configured| configured.difference(exchange)) {
             return Err(set_by_config(&exchange.name, key));
         }
-        self.put(&Item::Exchange(exchange.clone().into()), author)?;
+        self.put(&Item::Exchange(exchange.clone().into()), author).await?;
         let is_new = if_present(self.broker().manager().find_exchange(&exchange.name).await)?.is_none();
         self.broker().manager().declare_exchange(exchange).await.map(|()| is_new)
     }
@@ -191,7 +200,15 @@ impl Transaction<'_> {
     }
 
     pub async fn bind(&mut self, binding: &Binding, author: &Author<'_>) -> Result<()> {
-        self.put(&Item::Binding(binding.clone().into()), author)?;
+        let known = self.broker().known();
+        if known.policy(&binding.queue).tracking().is_some()
+            && let Err(untrackable) = known.check_trackable(binding)
+        {
+            // A misspelt name is the likelier cause.
+            self.broker().manager().find_exchange(&binding.exchange).await?;
+            return Err(untrackable);
+        }
+        self.put(&Item::Binding(binding.clone().into()), author).await?;
         self.broker().manager().bind(binding).await
     }
 

@@ -11,7 +11,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use crate::{
     broker::{Broker, Consumer, ConsumerChannel, ConsumerId, Delivery, LinkState, Lock, Outcome, Outgoing, if_present},
-    error::{Code, Result},
+    error::{Code, Error, Result},
     message::QueueName,
 };
 
@@ -27,6 +27,10 @@ pub struct Store {
     /// It stays open between uses, because acks that are sent just before a close can be lost.
     channel: Option<ConsumerChannel>,
     last_consumer: ConsumerId,
+    /// The consumers that hold nothing and do not leave. The broker goes on counting those of a node that has died.
+    stale_consumers: usize,
+    /// The largest message that the broker is known to take.
+    accepted_bytes: usize,
 }
 
 /// The queue's messages. Dropping this closes their channel, which puts them back.
@@ -37,9 +41,14 @@ pub struct Taken {
     pub messages: Vec<Delivery>,
 }
 
+fn too_large() -> Error {
+    Code::TooLarge
+        .with("the catalog must fit in the broker's max_message_size; delete what is not needed, or raise that")
+}
+
 impl Store {
     pub fn new(broker: Arc<Broker>) -> Self {
-        Self { broker, channel: None, last_consumer: 0 }
+        Self { broker, channel: None, last_consumer: 0, stale_consumers: 0, accepted_bytes: 0 }
     }
 
     /// `None` if the broker is at its limit of queues, because the lock is a queue too. Deleting one must still work.
@@ -49,8 +58,6 @@ impl Store {
         while Instant::now() < give_up_at {
             match self.broker.try_lock_catalog().await {
                 Ok(None) => sleep(Duration::from_millis(rand::random_range(5..50))).await,
-                // A lock that this gateway had just dropped has been deleted under the new one.
-                Err(error) if error.code == Code::QueueNotFound => {}
                 Err(error) if error.code == Code::BrokerRefused => return Ok(None),
                 taken => return taken,
             }
@@ -63,8 +70,12 @@ impl Store {
         let give_up_at = Instant::now() + HANDOVER_WAIT;
         let ready = loop {
             match if_present(self.broker.manager().depth(&QueueName::catalog()).await)? {
+                Some(depth) if depth.consumers > self.stale_consumers && Instant::now() < give_up_at => {}
+                Some(depth) if depth.ready > 0 => {
+                    self.stale_consumers = depth.consumers;
+                    break depth.ready.min(MAX_MESSAGES);
+                }
                 Some(depth) if depth.consumers > 0 && Instant::now() < give_up_at => {}
-                Some(depth) if depth.ready > 0 => break depth.ready.min(MAX_MESSAGES),
                 // It is not lost, and this gateway's copy may be too old to stand in for it.
                 Some(depth) if depth.consumers > 0 => {
                     return Err(Code::Overloaded.with("another consumer holds consign.catalog; try again shortly"));
@@ -95,8 +106,24 @@ impl Store {
         Ok(())
     }
 
+    /// Fails unless the broker takes a message of `bytes`. It first tries twice that, so that few changes need to ask.
+    pub async fn check_size(&mut self, bytes: usize) -> Result<()> {
+        if bytes <= self.accepted_bytes {
+            return Ok(());
+        }
+        for probed in [2 * bytes, bytes] {
+            let accepts = async { Ok(self.broker.accepts_size(probed).await) };
+            if self.broker.while_publishing(accepts).await? {
+                self.accepted_bytes = probed;
+                return Ok(());
+            }
+        }
+        self.broker.check_publishing().await?;
+        Err(too_large())
+    }
+
     /// Publishes one message, and declares the queue if it is missing. After `outcome-unknown` it may yet arrive.
-    pub async fn publish(&self, body: Bytes) -> Result<()> {
+    pub async fn publish(&mut self, body: Bytes) -> Result<()> {
         let (message, mut link) = (Outgoing::catalog(body), self.broker.publishing());
         let send = async {
             match self.broker.send_copy(&message, false).await {
@@ -111,6 +138,10 @@ impl Store {
         };
         match outcome {
             Some(Outcome::Confirmed) => Ok(()),
+            Some(Outcome::Refused(error)) if error.code == Code::TooLarge => {
+                self.accepted_bytes = 0;
+                Err(too_large())
+            }
             Some(Outcome::Refused(error)) => {
                 Err(Code::BrokerRefused.with(format!("the broker refuses to store the catalog: {}", error.detail)))
             }

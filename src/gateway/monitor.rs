@@ -181,7 +181,7 @@ impl Monitor {
                     }
                 }
             }
-            let Findings { conflicts, drift, policies } = backend.broker.findings();
+            let Findings { conflicts, drift, policies, nodes } = backend.broker.findings();
             let CatalogFindings { unreadable, failure, conflicts: in_catalog } = backend.catalog.findings();
             let oversized = Some(backend.oversized.count()).filter(|count| *count > 0).map(|count| {
                 format!("{count} due messages are larger than the broker now accepts, and stay in consign.due until its max_message_size is raised")
@@ -191,6 +191,8 @@ impl Monitor {
                 ("catalog-problem", failure.into_iter().chain(unreadable).collect()),
                 ("topology-drift", drift),
                 ("harmful-policy", policies),
+                ("node-cut-off", nodes),
+                ("untracked-binding", backend.broker.known().untrackable_bindings()),
                 ("oversized-messages", Vec::from_iter(oversized)),
             ] {
                 firing.extend(summary(&problems).map(|condition| ((alert, subject.clone()), condition)));
@@ -200,6 +202,14 @@ impl Monitor {
     }
 
     fn queues(&self, backend: &Backend, broker: &str, firing: &mut Firing) {
+        for queue in backend.unserved.for_over(self.link_after) {
+            let detail = format!(
+                "for over {}, pulls have been refused: its lock is held by a gateway that is not a replica that answers, or \
+                 through a broker node that is lost",
+                show(self.link_after)
+            );
+            firing.insert(("owner-unavailable", format!("{queue} of {broker}")), Condition { detail, events: 0 });
+        }
         let (known, now) = (backend.broker.known(), Timestamp::now());
         for (queue, depths) in backend.depths.lock().iter() {
             let mut fire =

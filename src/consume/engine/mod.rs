@@ -64,6 +64,7 @@ use crate::{
     config::QueuePolicy,
     error::{Code, Error, Result},
     message::{QueueName, later},
+    quota::Tenant,
     tracking::Completion,
 };
 
@@ -106,6 +107,8 @@ pub enum Event {
     Draining(bool),
     /// Whether leases may be persisted.
     MayPersist(bool),
+    /// Whether that is expected to fail for now, as during an alarm or with a full journal.
+    PersistingHindered(bool),
     /// The gateway is about to stop. [`Engine::has_persisted_all`] says when this is done.
     PersistAll,
     /// The receipts of an [`Action::Persist`] whose leases the journal and the broker have taken.
@@ -226,6 +229,8 @@ pub struct Engine {
     /// Fetched and not yet leased, with when each arrived.
     buffer: VecDeque<(Instant, Arc<Delivery>)>,
     window: Window,
+    /// Whose share the window's new messages count towards: that of the last pull for which it fetched.
+    window_tenant: Tenant,
     leases: Leases<Held>,
     settling: Settling,
     persisting: Persisting,
@@ -281,6 +286,7 @@ impl Engine {
             prefetch: PrefetchEstimator::new(now.instant),
             buffer: VecDeque::new(),
             window: Window::default(),
+            window_tenant: Tenant::WHOLE,
             leases: Leases::new(random),
             settling: Settling::default(),
             persisting: Persisting::default(),
@@ -313,6 +319,7 @@ impl Engine {
             }
             Event::Draining(is_draining) => self.is_draining = is_draining,
             Event::MayPersist(is_allowed) => self.persisting.is_allowed = is_allowed,
+            Event::PersistingHindered(is_hindered) => self.persisting.is_hindered = is_hindered,
             Event::PersistAll => self.persist_all(now),
             Event::Persisted(receipts) => self.persisted(&receipts, now),
             Event::Shutdown => self.shut_down(now),

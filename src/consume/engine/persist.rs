@@ -14,6 +14,7 @@ use jiff::Timestamp;
 use super::{Action, ChannelState, Engine, Now, settle::Held};
 use crate::{
     broker::Delivery,
+    config::LeaseRules,
     consume::{Receipt, persisted::Claim},
 };
 
@@ -43,6 +44,7 @@ impl OpenLease {
 #[derive(Default)]
 pub struct Persisting {
     pub is_allowed: bool,
+    pub is_hindered: bool,
     /// The batch that is in progress.
     batch: Option<Vec<Receipt>>,
     /// When to try again at each lease that could not be persisted.
@@ -59,6 +61,17 @@ impl Persisting {
 }
 
 impl Engine {
+    pub(super) fn may_persist(&self) -> bool {
+        let rules = LeaseRules { longest: self.settings.longest_lease, persists: self.persisting.is_allowed };
+        rules.allows_persisting(self.channel.is_ordered(), self.channel.traits().and_then(|traits| traits.expiry))
+    }
+
+    /// How long a lease has left at most, if persisting it has failed so far.
+    pub(super) fn time_left_unpersisted(&self, receipt: Receipt, now: Instant) -> Option<Duration> {
+        let held = self.leases.get(receipt, now).filter(|_| self.persisting.retries.contains_key(&receipt))?;
+        Some((held.leased_at + self.longest_hold()).saturating_duration_since(now))
+    }
+
     fn persist_after(&self) -> Duration {
         if self.persisting.wants_all {
             Duration::ZERO
@@ -80,9 +93,9 @@ impl Engine {
 
     /// Whether no more leases will be persisted soon.
     pub fn has_persisted_all(&self) -> bool {
-        let Persisting { is_allowed, batch, retries, .. } = &self.persisting;
+        let Persisting { batch, retries, .. } = &self.persisting;
         let has_tried_all = || self.leases.iter().all(|(receipt, _)| retries.contains_key(&receipt));
-        batch.is_none() && (!is_allowed || self.channel.is_ordered() || has_tried_all())
+        batch.is_none() && (!self.may_persist() || has_tried_all())
     }
 
     pub(super) fn persist_old_leases(&mut self, now: Now) {
@@ -107,7 +120,7 @@ impl Engine {
         if old.is_empty() {
             return;
         }
-        if !self.persisting.is_allowed {
+        if !self.may_persist() {
             self.persisting.next_sweep = Some(now.instant + SHORTEST_PAUSE);
             return;
         }

@@ -12,6 +12,7 @@ use std::{
 use super::{Action, ChannelState, Engine, Now, RequestId, demand::WaitingPull, settle::Held, source::Fetched};
 use crate::{
     broker::{ConsumerId, Delivery},
+    config,
     consume::{Leased, Pull, subscription::Slots},
     error::{Code, Error, Result},
     message::{ShortText, duration::show},
@@ -184,7 +185,9 @@ impl Engine {
     }
 
     fn lease_to(&mut self, WaitingPull { pull, mut slots, .. }: WaitingPull, now: Now) -> Result<Vec<Leased>> {
-        let (ends, ceiling) = (now.instant + pull.visibility, now.instant + self.longest_lease());
+        // A passing hindrance shortens leases and refuses no pull, because pulls are what ends an alarm.
+        let longest = if self.persisting.is_hindered { self.longest_hold() } else { self.longest_lease() };
+        let (ends, ceiling) = (now.instant + pull.visibility.min(longest), now.instant + longest);
         let (expires_at, extendable_until) = (now.wall_time(ends), now.wall_time(ceiling));
         let in_window =
             self.window.leasable(pull.max_per_group).map(|entry| (entry.arrived_at, entry.delivery.clone()));
@@ -230,35 +233,27 @@ impl Engine {
     }
 
     fn longest_lease(&self) -> Duration {
-        if self.persisting.is_allowed && !self.channel.is_ordered() {
-            self.settings.longest_lease
-        } else {
-            self.longest_hold()
-        }
+        if self.may_persist() { self.settings.longest_lease } else { self.longest_hold() }
     }
 
-    /// A lease that is not persisted ends early enough for its copy to be confirmed before the broker's own timeout closes
-    /// the channel.
+    /// How long a lease may last that is not persisted.
     pub(super) fn longest_hold(&self) -> Duration {
         let timeout = self.channel.traits().map_or(Duration::MAX, |traits| traits.consumer_timeout);
-        // A message may have spent half of that timeout in the window before it is leased.
-        let usable = if self.channel.is_ordered() {
-            timeout / 5 * 2
-        } else {
-            timeout - (timeout / 10).min(Duration::from_secs(60))
-        };
-        self.settings.longest_lease.min(usable)
+        self.settings.longest_lease.min(config::longest_hold(timeout, self.channel.is_ordered()))
     }
 
     fn check_visibility(&self, visibility: Duration) -> Result<()> {
         let is_too_long = self.channel.traits().is_some() && visibility > self.longest_lease();
-        if is_too_long { Err(self.too_long(visibility, self.longest_lease())) } else { Ok(()) }
+        if is_too_long { Err(self.too_long(visibility, self.longest_lease(), !self.may_persist())) } else { Ok(()) }
     }
 
-    pub(super) fn too_long(&self, asked: Duration, possible: Duration) -> Error {
+    pub(super) fn too_long(&self, asked: Duration, possible: Duration, is_unpersisted: bool) -> Error {
         let limit = match self.channel.traits() {
-            Some(traits) if self.longest_lease() < self.settings.longest_lease => {
-                format!("the broker's consumer_timeout takes a message back after {}", show(traits.consumer_timeout))
+            Some(traits) if is_unpersisted && self.longest_hold() < self.settings.longest_lease => {
+                format!(
+                    "the lease cannot be persisted, and the broker's consumer_timeout takes a message back after {}",
+                    show(traits.consumer_timeout)
+                )
             }
             _ => format!("a lease lasts at most {} in all (limits.lease)", show(self.settings.longest_lease)),
         };
