@@ -12,7 +12,6 @@ from .settings import CHANGED_PREFIX
 from .system import ROOT, SCRATCH, DrillError, run, until
 
 SCRIPT = ROOT / "scripts/rabbitmq"
-CATALOG = "consign.catalog"
 MEMORY_WATERMARK = 0.6
 DISK_FREE_LIMIT = 50_000_000
 
@@ -38,12 +37,15 @@ WHOLE = f"""
     length(rabbit_nodes:list_running()) =:= {len(BROKERS)} andalso Queues -- Voting =:= []
 """
 
+# These queues of the gateways hold none of the load's messages, and need not be empty. A lock can expire at any time.
+BOOKKEEPING = "^consign[.](catalog$|ping$|lock[.])"
+
 DEPTHS = f"""
     [begin
         {{ok, {{_, Overview}}, _}} = ra:leader_query(amqqueue:get_pid(Q), fun rabbit_fifo:overview/1),
         #{{num_messages := All, num_ready_messages := Ready}} = Overview,
         {{binary_to_atom(element(4, amqqueue:get_name(Q))), Ready, All - Ready}}
-    end || Q <- {QUORUM_QUEUES}]
+    end || Q <- {QUORUM_QUEUES}, re:run(element(4, amqqueue:get_name(Q)), "{BOOKKEEPING}") =:= nomatch]
 """
 
 RESTRICTIONS = """
@@ -115,7 +117,7 @@ class Broker:
         found = re.findall(r"\{'?([^',{]+)'?, *(\d+), *(\d+)\}", await self.evaluate(DEPTHS))
         if not found:
             raise DrillError(f"broker node {self.name} lists no queues")
-        return [(queue, int(ready), int(unacked)) for queue, ready, unacked in found if queue != CATALOG]
+        return [(queue, int(ready), int(unacked)) for queue, ready, unacked in found]
 
     async def set_policy(self, definition: str) -> None:
         arguments = f'<<"/">>, <<"drill">>, <<".*">>, {_binary(definition)}, <<"0">>, <<"all">>, <<"drill">>'
