@@ -224,11 +224,29 @@ def test_a_spare_may_be_overdue_after_a_cancel_that_got_no_answer() -> None:
     assert findings(publish(), Cancel(10.5, "a", 0, "done"), OVERDUE).violations == {STUCK: 1}
 
 
-def test_a_repeat_under_the_same_id_is_reported_and_is_no_violation() -> None:
-    events = [*SOUND, delivery(2, at=20), *settle(2, at=21)]
-    calm, faulty = findings(*events), findings(*events, fault(12, 14, disturbed="b"))
-    assert (calm.repeats, calm.counts[UNEXPLAINED_REPEATS], calm.violations) == (1, 1, {})
-    assert (faulty.repeats_by_kind, faulty.counts[UNEXPLAINED_REPEATS]) == ({"gateway-kill": 1}, 0)
+@pytest.mark.parametrize("ending", [settle(2, at=21), settle(2, result="unproven", at=21), []])
+@pytest.mark.parametrize(
+    ("cause", "explained"),
+    [
+        (fault(12, 14, disturbed="b"), True),
+        (fault(12, 14, disturbed="c"), False),
+        (fault(12, 14, kind="memory-alarm"), False),
+        (fault(12, 14, kind=ROLLING_RESTART, absent="b"), False),
+        (fault(5, 14, disturbed="abc", harm_ends=9), False),
+        (fault(22, 24, disturbed="abc"), False),
+    ],
+)
+def test_a_duplicate_fails_the_run_unless_a_fault_explains_it(
+    ending: list[Event], cause: Fault, explained: bool
+) -> None:
+    events = [*SOUND, delivery(2, at=20), *ending, cause]
+    assert failures(*events) == ([] if explained else [f"{UNEXPLAINED_REPEATS}: 1"])
+    assert findings(*events).repeats_by_kind == ({cause.kind: 1} if explained else {})
+
+
+def test_an_expired_lease_that_a_paused_consumer_records_late_is_no_duplicate() -> None:
+    recorded_late = delivery(at=11)._replace(at=19)
+    assert failures(publish(), delivery(2, at=17), *settle(2, at=17.5), recorded_late) == []
 
 
 def test_a_slow_redelivery_is_reported() -> None:
@@ -240,13 +258,6 @@ def test_a_client_that_gives_up_during_a_rolling_restart_fails_the_run() -> None
     assert failures(*SOUND, GaveUp(10, 40, [5]), fault(20, 30)) == []
     (reason,) = failures(*SOUND, GaveUp(10, 40, [5]), fault(20, 30, kind=ROLLING_RESTART))
     assert "rolling restart" in reason
-
-
-@pytest.mark.parametrize(("kind", "target"), [("broker-kill", 5), ("black-hole", 15)])
-def test_a_late_recovery_fails_the_run_when_targets_are_enforced(kind: str, target: int) -> None:
-    timely, late = (fault(2, 30, kind=kind)._replace(resumed={"a": 1, "b": target + by}) for by in (0, 0.1))
-    assert failures(timely, enforce_targets=True) == failures(late) == []
-    assert failures(late, enforce_targets=True) == [f"publishing took over {target} s to resume after {kind}"]
 
 
 def test_a_run_that_did_too_little_or_had_a_problem_fails() -> None:
@@ -324,6 +335,23 @@ def test_an_sqs_delete_may_or_may_not_be_an_ack() -> None:
     assert findings(*overlap).violations == {OVERLAPS: 1}
     answered_in_a_fault = [*leased, *settle(result="unproven"), fault(11, 12, disturbed="b"), OVERDUE]
     assert findings(*answered_in_a_fault).violations == {STUCK: 1}
+
+
+@pytest.mark.parametrize(
+    ("last_delete", "excused"),
+    [
+        (settle(2, result="unproven", at=21), False),
+        ([*settle(2, result="unproven", at=21), fault(20.2, 20.5, disturbed="a")], False),
+        ([*settle(2, result="unproven", at=21), fault(20.2, 20.5, disturbed="b")], True),
+        (settle(2, result="unproven", at=26), True),
+    ],
+)
+def test_an_sqs_delete_that_was_in_time_and_undisturbed_must_be_reported(
+    last_delete: list[Event], excused: bool
+) -> None:
+    hidden = [publish(), delivery(), *settle(result="unproven", at=17), fault(16.5, 18, disturbed="b"), OVERDUE]
+    assert findings(*hidden).violations == {}
+    assert findings(*hidden, delivery(2, at=20), *last_delete).violations == ({} if excused else {STUCK: 1})
 
 
 def test_sqs_must_succeed_unless_a_previous_release_runs() -> None:

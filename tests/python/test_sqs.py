@@ -390,6 +390,18 @@ def test_attributes_are_typed_headers_over_http_and_amqp(gateway, create, channe
     assert [properties.headers[name] for name in attributes] == ["Åsa", -7, 1.5, b"\0\xff"]
 
 
+def test_a_receive_picks_among_many_headers_by_many_names_and_a_refused_one_takes_nothing(create, channel):
+    queue = create()
+    headers = {f"{kind}.{n}": "v" for kind in ("a", "b") for n in range(500)}
+    channel.basic_publish("", queue.name, b"x", pika.BasicProperties(headers=headers), mandatory=True)
+    names = [f"c.{n}.*" for n in range(997)] + ["a.7", "b.49.*", "b.499.*"]
+    with refused(INVALID, "1001"):
+        queue.poll(MessageAttributeNames=[*names, "a.8"], WaitTimeSeconds=20)
+    [message] = queue.take(MessageAttributeNames=names)
+    assert set(message["MessageAttributes"]) == {"a.7", "b.49", *(f"b.49{n}" for n in range(10))}
+    assert receive_count(message) == 1
+
+
 @pytest.mark.parametrize("protocol", ["http", "amqp"])
 def test_a_binary_message_from_another_protocol(gateway, create, channel, protocol):
     queue, body, headers = create(), b"\0\xff\xfe", {"to": "Åsa", "n": 7, "urgent": True}
@@ -452,6 +464,63 @@ def test_deduplication_by_content(create):
         keys.append(message["Attributes"]["MessageDeduplicationId"])
         queue.delete(message)
     assert keys == [sha256(b"a").hexdigest(), sha256(b"b").hexdigest(), "explicit"]
+
+
+def ids_of(message):
+    return {name: message["Attributes"][name] for name in ("MessageGroupId", "MessageDeduplicationId")}
+
+
+def send_back(message, source, destination):
+    """As a script that recovers dead letters does it. Returns the new message's id."""
+    sent = destination.send(message["Body"], **ids_of(message))
+    # The script may be run again after a failure.
+    assert destination.send(message["Body"], **ids_of(message))["MessageId"] == sent["MessageId"]
+    source.delete(message)
+    assert sent["MessageId"] != message["MessageId"]
+    return sent["MessageId"]
+
+
+@pytest.mark.parametrize("by_content", [False, True])
+def test_a_dead_letter_that_is_sent_back_with_its_own_ids_arrives_each_time_that_it_dies(create, by_content):
+    dead = create(fifo=True)
+    queue = create(fifo=True, RedrivePolicy=dead.as_target(1), ContentBasedDeduplication=by_content)
+    ids = {"MessageGroupId": "g"} if by_content else in_group("g")
+    first = latest = queue.send("job", **ids)["MessageId"]
+    for _ in range(2):
+        queue.release(*queue.take())
+        [letter] = dead.take()
+        assert ids_of(letter) == in_group("g", latest)
+        latest = send_back(letter, dead, queue)
+    [message] = queue.take()
+    assert (message["MessageId"], ids_of(message)) == (latest, in_group("g", letter["MessageId"]))
+    assert queue.send("job", **ids)["MessageId"] == first
+
+
+@pytest.mark.parametrize("route", ["to another queue", "back, to die again"])
+def test_a_dead_letter_can_be_sent_back_with_its_own_ids_after_a_move_task(sqs, create, route):
+    dead, other = create(fifo=True), create(fifo=True)
+    queue = create(fifo=True, RedrivePolicy=dead.as_target(1))
+    queue.send("job", **in_group("g"))
+    queue.release(*queue.take())
+    wait_for("the dead letter", lambda: dead.counts()[0] == 1, 20)
+    place = other if route == "to another queue" else queue
+    sqs.start_message_move_task(SourceArn=dead.arn, DestinationArn=place.arn)
+    wait_for("the move", lambda: sqs.list_message_move_tasks(SourceArn=dead.arn)["Results"][0]["Status"] == "COMPLETED")
+    if route == "back, to die again":
+        queue.release(*queue.take())
+        place = dead
+    sent = send_back(*place.take(), place, queue)
+    assert [message["MessageId"] for message in queue.take()] == [sent]
+
+
+def test_a_rejected_message_can_be_sent_back_from_the_queues_own_dead_letters(sqs, gateway, create):
+    queue = create(fifo=True, ContentBasedDeduplication="true")
+    dead = Queue(sqs, f"{queue.name}.dlq")
+    queue.send("job", MessageGroupId="g")
+    [message] = queue.take()
+    gateway.native("POST", f"/v1/queues/{queue.name}/reject", json.dumps({"receipts": [message["ReceiptHandle"]]}))
+    sent = send_back(*dead.take(), dead, queue)
+    assert [message["MessageId"] for message in queue.take()] == [sent]
 
 
 def test_deduplication_holds_across_callers_replicas_and_a_restart(broker_url, tmp_path):
@@ -611,6 +680,7 @@ def test_the_api_can_be_turned_off(broker_url, tmp_path):
 
 X, HANDLE = {"MessageBody": "x"}, {"ReceiptHandle": "junk"}
 NOWHERE = "arn:aws:sqs:eu-north-1:000000000000:sqs-missing"
+LISTS_OF_NAMES = ("AttributeNames", "MessageSystemAttributeNames", "MessageAttributeNames")
 BAD_SENDS = [
     ("standard", {}, "MissingParameter", "MessageBody"),
     ("standard", {"MessageBody": "\x01"}, "InvalidMessageContents", "body"),
@@ -636,6 +706,7 @@ BAD_ON_A_QUEUE = [
     ("receive_message", {"MaxNumberOfMessages": 11}, INVALID, "MaxNumberOfMessages"),
     ("receive_message", {"WaitTimeSeconds": 21}, INVALID, "WaitTimeSeconds"),
     ("receive_message", {"VisibilityTimeout": -1}, INVALID, "VisibilityTimeout"),
+    *(("receive_message", {field: ["n"] * 1001}, INVALID, f"{field} has at most 1000") for field in LISTS_OF_NAMES),
     ("delete_message", HANDLE, "ReceiptHandleIsInvalid", "receipt handle", 404),
     ("change_message_visibility", HANDLE | {"VisibilityTimeout": 43201}, INVALID, "VisibilityTimeout"),
     ("get_queue_attributes", {"AttributeNames": ["Colour"]}, "InvalidAttributeName", "Colour"),

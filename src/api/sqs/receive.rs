@@ -12,12 +12,13 @@ use super::{
     Call, Fault, Kind, Result,
     attributes::{self, MAX_VISIBILITY, MAX_WAIT},
     batch::{Answer, Batch, Entry, MAX_ENTRIES},
-    content::{self, Attributes, md5, md5_of_attributes, system_attribute},
+    content::{self, Attributes, Wanted, md5, md5_of_attributes, system_attribute},
     done, reply, required,
     send::{GROUP, TRACE, sequence_number},
     within,
 };
 use crate::{
+    api::http::Capped,
     broker::Received,
     consume::{Leased, Settlement},
     error::{Code, Error, quoted},
@@ -25,13 +26,16 @@ use crate::{
     message::MessageId,
 };
 
+/// In each list of attributes that a receive asks for.
+const MAX_NAMES: usize = 1000;
+
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
 pub struct ReceiveRequest {
     queue_url: Option<String>,
-    attribute_names: Option<Vec<String>>,
-    message_system_attribute_names: Option<Vec<String>>,
-    message_attribute_names: Option<Vec<String>>,
+    attribute_names: Option<Capped<String>>,
+    message_system_attribute_names: Option<Capped<String>>,
+    message_attribute_names: Option<Capped<String>>,
     max_number_of_messages: Option<i64>,
     visibility_timeout: Option<i64>,
     wait_time_seconds: Option<i64>,
@@ -95,10 +99,38 @@ fn seconds(seconds: u32) -> Duration {
     Duration::from_secs(seconds.into())
 }
 
+fn names(field: &str, list: Option<Capped<String>>) -> Result<Vec<String>> {
+    let Capped { items, count } = list.unwrap_or_else(Capped::empty);
+    if count > MAX_NAMES {
+        let cause = format!("{field} has at most {MAX_NAMES} names, and this has {count}. Ask for All instead.");
+        return Err(Kind::InvalidParameterValue.with(cause));
+    }
+    Ok(items)
+}
+
 /// Workers use it to tell the entries of a batch apart, so an AMQP publisher's message that has no UUID gets a new one.
 fn message_id(message: &Received) -> MessageId {
     let ids = message.id.as_deref().into_iter().chain(message.properties.message_id.as_deref());
     ids.filter_map(|id| id.parse().ok()).next().unwrap_or_else(|| MessageId::new(Timestamp::now()))
+}
+
+/// Whether it is a dead letter, or was moved here as one.
+fn has_moved(message: &Received, queue: &QueueSettings) -> bool {
+    let was_sent_elsewhere = message.exchange.is_empty() && message.routing_key != *queue.queue.name;
+    was_sent_elsewhere || message.properties.headers.contains_key("x-death")
+}
+
+/// As in SQS, a message that has moved has its own id for one. Its first queue remembers the id that it was sent with, and
+/// would take it for a repeat if it were sent back with that.
+fn deduplication_id(message: &Received, id: MessageId, queue: &QueueSettings) -> Option<String> {
+    let properties = &message.properties;
+    let is_fifo = attributes::is_fifo(queue);
+    if has_moved(message, queue) {
+        // The dead letters of a FIFO queue can be in `<queue>.dlq`, which is not one.
+        let was_deduplicated = properties.group.is_some() && properties.idempotency_key.is_some();
+        return (is_fifo || was_deduplicated).then(|| id.to_string());
+    }
+    properties.idempotency_key.clone().filter(|_| is_fifo)
 }
 
 impl Call<'_> {
@@ -109,6 +141,9 @@ impl Call<'_> {
         let wait = within("WaitTimeSeconds", request.wait_time_seconds, 0, MAX_WAIT)?;
         let wait = wait.or_else(|| queue.sqs.number("ReceiveMessageWaitTimeSeconds")).map(seconds);
         let visibility = within("VisibilityTimeout", request.visibility_timeout, 0, MAX_VISIBILITY)?;
+        let mut system = names("AttributeNames", request.attribute_names)?;
+        system.extend(names("MessageSystemAttributeNames", request.message_system_attribute_names)?);
+        let wanted = Wanted::new(names("MessageAttributeNames", request.message_attribute_names)?);
         let is_a_look = visibility.unwrap_or_else(|| attributes::visibility(&settings)) == 0;
         let pull = PullRequest {
             max,
@@ -126,9 +161,6 @@ impl Call<'_> {
             // One that fails ends with its lease.
             self.context.settle(self.broker(), &queue.name, &receipts, visible_again()).await?;
         }
-        let system: Vec<String> =
-            [request.attribute_names, request.message_system_attribute_names].into_iter().flatten().flatten().collect();
-        let wanted = request.message_attribute_names.unwrap_or_default();
         reply(&Messages {
             messages: leases.iter().map(|lease| self.view(lease, &settings, &system, &wanted)).collect(),
         })
@@ -139,13 +171,13 @@ impl Call<'_> {
         lease: &'a Leased,
         queue: &QueueSettings,
         system: &[String],
-        wanted: &[String],
+        wanted: &Wanted,
     ) -> MessageView<'a> {
         let (message, message_id) = (&lease.message, message_id(&lease.message));
         let (body, message_attributes) = content::from_message(&message.body, &message.properties.headers, wanted);
         let mut attributes = BTreeMap::new();
         if !system.is_empty() {
-            let all = self.system_attributes(message, message_id, attributes::is_fifo(queue));
+            let all = self.system_attributes(message, message_id, queue);
             let is_wanted = |name: &str| system.iter().any(|it| it == name || it == "All" || it == ".*");
             attributes
                 .extend(all.into_iter().filter_map(|(name, value)| Some((name, value.filter(|_| is_wanted(name))?))));
@@ -165,7 +197,7 @@ impl Call<'_> {
         &self,
         message: &Received,
         id: MessageId,
-        is_fifo: bool,
+        queue: &QueueSettings,
     ) -> [(&'static str, Option<String>); 8] {
         let (properties, now) = (&message.properties, Timestamp::now());
         // AMQP's timestamp has whole seconds. The gateway's id has the milliseconds.
@@ -179,8 +211,8 @@ impl Call<'_> {
             ("SenderId", Some(self.settings.config.account_id.clone())),
             (TRACE, sent_with(TRACE).map(String::from)),
             (GROUP, properties.group.as_deref().or_else(|| sent_with(GROUP)).map(String::from)),
-            ("MessageDeduplicationId", properties.idempotency_key.clone().filter(|_| is_fifo)),
-            ("SequenceNumber", is_fifo.then(|| sequence_number(id))),
+            ("MessageDeduplicationId", deduplication_id(message, id, queue)),
+            ("SequenceNumber", attributes::is_fifo(queue).then(|| sequence_number(id))),
         ]
     }
 
