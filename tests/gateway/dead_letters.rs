@@ -16,15 +16,15 @@ async fn bury(gateway: &Gateway, queue: &str, count: usize) {
 }
 
 #[tokio::test]
-async fn more_peeks_than_the_brokers_default_delivery_limit_change_nothing() {
-    for (kind, rounds) in [("quorum", 6), ("classic", 2)] {
+async fn a_hundred_peeks_change_nothing() {
+    for (kind, rounds) in [("quorum", 25), ("classic", 2)] {
         let (gateway, queue) = with_queue(&format!("type = '{kind}'")).await;
-        bury(&gateway, &queue, 20).await;
+        bury(&gateway, &queue, 100).await;
         let first = gateway.dead(&queue, "").await;
-        assert!(bodies(&first).into_iter().eq((0..20).map(|n| n.to_string())));
+        assert!(bodies(&first).into_iter().eq((0..100).map(|n| n.to_string())));
         for _ in 0..rounds {
-            for page in join_all(["", "max=3", "", "max=10"].map(|query| gateway.dead(&queue, query))).await {
-                assert!([3, 10, 20].contains(&page.len()) && first.starts_with(&page));
+            for page in join_all(["", "max=3", "", "max=40"].map(|query| gateway.dead(&queue, query))).await {
+                assert!([3, 40, 100].contains(&page.len()) && first.starts_with(&page));
             }
         }
         let left = Amqp::shared().await.take_all(&format!("{queue}.dlq")).await;
@@ -136,22 +136,25 @@ async fn a_message_that_expires_in_its_queue_is_a_dead_letter_with_its_route() {
 }
 
 #[tokio::test]
-async fn one_dead_letter_is_found_among_many_chunks() {
+async fn one_dead_letter_is_found_among_forty_thousand() {
     let (gateway, queue) = with_queue("").await;
-    fill_dead(&gateway, &queue, 5).await;
-    let found = gateway.get(&format!("/v1/find?q=%234876%23&queue={queue}&timeout=5m")).await.expect(200);
-    assert_eq!((bodies(found["dead_letters"].as_array().unwrap()), &found["complete"]), (vec!["#4876#"], &json!(true)));
-    gateway.reaches(&queue, [0, 0, 5000]).await;
+    fill_dead(&gateway, &queue, 40).await;
+    let found = gateway.get(&format!("/v1/find?q=%2339876%23&queue={queue}&timeout=5m")).await.expect(200);
+    assert_eq!(
+        (bodies(found["dead_letters"].as_array().unwrap()), &found["complete"]),
+        (vec!["#39876#"], &json!(true))
+    );
+    gateway.reaches(&queue, [0, 0, 40_000]).await;
     let positions = [&found["dead_letters"][0]["position"]];
     assert_eq!(gateway.on(&queue, "dead/redrive", json!({"positions": positions})).await.expect(200)["count"], 1);
-    assert_eq!(gateway.pull_one(&queue, "5m").await["message_id"], "4876");
+    assert_eq!(gateway.pull_one(&queue, "5m").await["message_id"], "39876");
 
     // The letter whose id it is comes before the many that only contain it.
     let found = gateway.get(&format!("/v1/find?q=7&queue={queue}&max=1&timeout=5m")).await.expect(200);
     assert_eq!(json!([found["dead_letters"][0]["body"], found["truncated"]]), json!(["#7#", true]));
     let hurried = gateway.get(&format!("/v1/find?q=none&queue={queue}&timeout=1ms")).await.expect(200);
     assert_eq!(hurried["complete"], false);
-    gateway.reaches(&queue, [0, 1, 4999]).await;
+    gateway.reaches(&queue, [0, 1, 39_999]).await;
 }
 
 #[tokio::test]

@@ -362,14 +362,16 @@ async fn dead_letter_scans_from_several_replicas_each_see_everything() {
     let all = replicas(with(&queue, "")).await;
     all[0].fill(&format!("{queue}.dlq"), 600).await;
     let looks = all.iter().map(async |replica| {
-        // On a busy machine a request can wait longer for its turn than the gateway lets it.
-        eventually("it has had its turn", async || {
-            let answer = replica.get(&format!("/v1/queues/{queue}/dead?max=1000")).await;
-            let has_looked = answer.json["code"] != "overloaded";
-            assert!(!has_looked || answer.expect(200)["messages"].as_array().unwrap().len() == 600);
-            has_looked
-        })
-        .await;
+        for _ in 0..3 {
+            // On a busy machine a request can wait longer for its turn than the gateway lets it.
+            eventually("it has had its turn", async || {
+                let answer = replica.get(&format!("/v1/queues/{queue}/dead?max=1000")).await;
+                let has_looked = answer.json["code"] != "overloaded";
+                assert!(!has_looked || answer.expect(200)["messages"].as_array().unwrap().len() == 600);
+                has_looked
+            })
+            .await;
+        }
     });
     join_all(looks).await;
     let redrives = all.iter().map(|replica| replica.on(&queue, "dead/redrive", json!({"all": true, "max": 200})));
