@@ -26,6 +26,7 @@ pub const CREATED: &str = QueueChange::SQS_CREATED;
 pub const MODIFIED: &str = QueueChange::SQS_MODIFIED;
 pub const VISIBILITY: &str = "VisibilityTimeout";
 pub const REDRIVE: &str = "RedrivePolicy";
+const MAX_STORED_JSON: usize = 1024;
 /// Without a `RedrivePolicy`, a message comes again until it is deleted.
 const UNLIMITED: u32 = u32::MAX;
 
@@ -154,6 +155,10 @@ pub fn to_change(values: &Values, is_fifo: bool, is_sqs_queue: bool) -> Result<Q
                     "Only allowAll is possible. Naming a dead-letter queue takes the grant to manage it.",
                 ));
             }
+            // JSON can be padded, and every gateway keeps the text.
+            if value.len() >= MAX_STORED_JSON {
+                return Err(invalid(name, format_args!("It must be shorter than {MAX_STORED_JSON} bytes.")));
+            }
         } else if name == REDRIVE {
             let redrive = parse_redrive(value)?;
             change.reset = vec!["dead_letter_queue".into(), "max_deliveries".into()];
@@ -163,7 +168,7 @@ pub fn to_change(values: &Values, is_fifo: bool, is_sqs_queue: bool) -> Result<Q
             let has_number =
                 serde_json::from_str::<serde_json::Value>(value).is_ok_and(|it| it["maxReceiveCount"].is_number());
             (change.set.dead_letter_queue, stored) =
-                (redrive.map(|(target, _)| target), stored.filter(|it| has_number && it.len() < 1024));
+                (redrive.map(|(target, _)| target), stored.filter(|it| has_number && it.len() < MAX_STORED_JSON));
         } else if name == "FifoQueue" {
             if value.trim().eq_ignore_ascii_case("true") != is_fifo {
                 return Err(invalid(name, "A queue's type cannot be changed."));

@@ -33,6 +33,8 @@ use crate::{
 pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-amzn-requestid");
 const TARGET: &str = "x-amz-target";
 const JSON: &str = "application/x-amz-json-1.0";
+/// The longest DNS name, and a port.
+const MAX_HOST: usize = 253 + ":65535".len();
 
 type Result<T, E = Fault> = std::result::Result<T, E>;
 
@@ -132,6 +134,10 @@ impl Call<'_> {
     }
 
     async fn manage(&self, action: &str) -> Result<Response> {
+        // A list of queues repeats it in each URL.
+        if self.host.len() > MAX_HOST {
+            return Err(Kind::InvalidParameterValue.with(format!("The Host header has at most {MAX_HOST} bytes.")));
+        }
         match action {
             "CreateQueue" => self.create_queue(self.input()?).await,
             "GetQueueUrl" => self.get_queue_url(self.input()?).await,
