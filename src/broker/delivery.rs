@@ -44,6 +44,8 @@ pub struct Received {
     pub id: Option<String>,
     pub attempt: u32,
     pub redelivered: bool,
+    /// A gateway has sent it on since its first publish, as a retry, a dead letter or a redrive, or after a wait.
+    pub is_copy: bool,
     pub exchange: String,
     pub routing_key: String,
     pub published_at: Option<Timestamp>,
@@ -305,6 +307,7 @@ impl Delivery {
             id: self.id(),
             attempt: self.attempt(),
             redelivered: self.redelivered || self.failed_attempts() > 0,
+            is_copy: self.header(header::EXCHANGE).is_some(),
             exchange,
             routing_key,
             published_at: own.timestamp().and_then(fields::time),

@@ -496,7 +496,7 @@ def test_a_dead_letter_that_is_sent_back_with_its_own_ids_arrives_each_time_that
     assert queue.send("job", **ids)["MessageId"] == first
 
 
-@pytest.mark.parametrize("route", ["to another queue", "back, to die again"])
+@pytest.mark.parametrize("route", ["to another queue", "back", "back, to die again"])
 def test_a_dead_letter_can_be_sent_back_with_its_own_ids_after_a_move_task(sqs, create, route):
     dead, other = create(fifo=True), create(fifo=True)
     queue = create(fifo=True, RedrivePolicy=dead.as_target(1))
@@ -681,6 +681,7 @@ def test_the_api_can_be_turned_off(broker_url, tmp_path):
 X, HANDLE = {"MessageBody": "x"}, {"ReceiptHandle": "junk"}
 NOWHERE = "arn:aws:sqs:eu-north-1:000000000000:sqs-missing"
 LISTS_OF_NAMES = ("AttributeNames", "MessageSystemAttributeNames", "MessageAttributeNames")
+PADDED_POLICY = '{"redrivePermission":' + " " * 1024 + '"allowAll"}'
 BAD_SENDS = [
     ("standard", {}, "MissingParameter", "MessageBody"),
     ("standard", {"MessageBody": "\x01"}, "InvalidMessageContents", "body"),
@@ -714,6 +715,7 @@ BAD_ON_A_QUEUE = [
     ("set_queue_attributes", {"Attributes": {"DelaySeconds": "soon"}}, "InvalidAttributeValue", "DelaySeconds"),
     ("set_queue_attributes", {"Attributes": {"FifoQueue": "true"}}, "InvalidAttributeValue", "FifoQueue"),
     ("set_queue_attributes", {"Attributes": {"RedrivePolicy": "{"}}, INVALID, "RedrivePolicy"),
+    ("set_queue_attributes", {"Attributes": {"RedriveAllowPolicy": PADDED_POLICY}}, "InvalidAttributeValue", "1024"),
     ("add_permission", {"Label": "a"}, "UnsupportedOperation", "grants"),
     ("remove_permission", {"Label": "a"}, "UnsupportedOperation", "grants"),
 ]
@@ -782,3 +784,13 @@ def test_what_no_sdk_would_send(gateway, action, body, code, naming):
     status, header, answer = gateway.raw(gateway.signed(action, body), body)
     assert (status, header) == (400, f"{code};Sender")
     assert naming in json.loads(answer)["message"]
+
+
+def test_a_long_host_is_not_repeated_for_each_queue(gateway):
+    def set_host(request, **_):
+        request.headers["Host"] = "h" * 260
+
+    client = gateway.client()
+    client.meta.events.register("before-sign.sqs", set_host)
+    with refused(INVALID, "Host"):
+        client.list_queues()

@@ -114,10 +114,9 @@ fn message_id(message: &Received) -> MessageId {
     ids.filter_map(|id| id.parse().ok()).next().unwrap_or_else(|| MessageId::new(Timestamp::now()))
 }
 
-/// Whether it is a dead letter, or was moved here as one.
-fn has_moved(message: &Received, queue: &QueueSettings) -> bool {
-    let was_sent_elsewhere = message.exchange.is_empty() && message.routing_key != *queue.queue.name;
-    was_sent_elsewhere || message.properties.headers.contains_key("x-death")
+/// Whether it is a dead letter, or was one. An ordered queue's messages are copied for no other reason.
+fn has_moved(message: &Received) -> bool {
+    message.is_copy || message.properties.headers.contains_key("x-death")
 }
 
 /// As in SQS, a message that has moved has its own id for one. Its first queue remembers the id that it was sent with, and
@@ -125,10 +124,10 @@ fn has_moved(message: &Received, queue: &QueueSettings) -> bool {
 fn deduplication_id(message: &Received, id: MessageId, queue: &QueueSettings) -> Option<String> {
     let properties = &message.properties;
     let is_fifo = attributes::is_fifo(queue);
-    if has_moved(message, queue) {
+    if has_moved(message) {
         // The dead letters of a FIFO queue can be in `<queue>.dlq`, which is not one.
-        let was_deduplicated = properties.group.is_some() && properties.idempotency_key.is_some();
-        return (is_fifo || was_deduplicated).then(|| id.to_string());
+        let is_from_fifo = message.routing_key.ends_with(attributes::FIFO_SUFFIX);
+        return (is_fifo || is_from_fifo).then(|| id.to_string());
     }
     properties.idempotency_key.clone().filter(|_| is_fifo)
 }
