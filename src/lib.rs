@@ -3,6 +3,9 @@
 //! The product is the `consign` binary and its HTTP and gRPC interfaces; [`run`] is all that this library exports.
 //! A module uses only the groups above its own.
 
+// Proving a request's future `Send` walks from the API down into lapin's types.
+#![recursion_limit = "256"]
+
 mod config;
 mod error;
 mod message;
