@@ -181,6 +181,7 @@ async def lasting_partition(fault: Injection) -> None:
         fault.took_hold()
         await fault.hold_until_resumed(LASTING_HOLD)
         await fault.hold_while_served()
+    fault.harm_is_done()
 
 
 async def hold_alarm(fault: Injection, target: str, switch: Callable[[bool], Awaitable[None]]) -> None:

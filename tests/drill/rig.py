@@ -16,6 +16,8 @@ from .settings import CONFIG, ORDERED, ORDERED_PROBE_QUEUES, SQS_CONFIG, TRACK, 
 from .system import DrillError, until
 
 CONSUMERS = 3
+# After a long partition, RabbitMQ can take over two minutes to bring one member of a queue up to date.
+REJOIN_SECONDS = 300
 # With a previous release, these gateways start on it. The first is upgraded when a fault restarts it.
 UPGRADED, NEVER_UPGRADED = "a", "b"
 
@@ -90,7 +92,7 @@ class Rig:
         await self.consumers[slot].wait()
 
     async def wait_until_whole(self) -> None:
-        await until("every broker node has rejoined its queues", self._brokers_are_whole)
+        await until("every broker node has rejoined its queues", self._brokers_are_whole, REJOIN_SECONDS)
         await self.wait_for_gateways()
 
     async def check_restrictions(self) -> None:
