@@ -12,7 +12,7 @@ from .gateway import CLOCK_LAG, STEPPABLE
 from .injection import LASTING_HOLD, SHORT_HOLD, Injection
 from .messages import VISIBILITY
 from .network import BLACK_HOLE, BROKERS, CUT, GATEWAYS, SLOW, broker_in_use, impaired
-from .recovery import PUBLISHES
+from .recovery import PUBLISHES, SILENT_PARTITION
 from .rig import CONSUMERS
 from .settings import BOUND_KEY, EXCHANGE, MIN_FREE, ROUTED
 from .system import DrillError, until, within
@@ -173,15 +173,23 @@ async def partition(fault: Injection) -> None:
         await hold_silence(fault)
 
 
-async def lasting_partition(fault: Injection) -> None:
+async def cut_off_node(fault: Injection, action: str) -> None:
     """The gateways can still reach the node that is cut off, and it answers their heartbeats."""
     broker = await fault.connected_broker()
     fault.begin(broker.name, GATEWAYS)
-    async with impaired(broker.name, BROKERS, BLACK_HOLE):
+    async with impaired(broker.name, BROKERS, action):
         fault.took_hold()
         await fault.hold_until_resumed(LASTING_HOLD)
         await fault.hold_while_served()
     fault.harm_is_done()
+
+
+async def lasting_partition(fault: Injection) -> None:
+    await cut_off_node(fault, CUT)
+
+
+async def silent_partition(fault: Injection) -> None:
+    await cut_off_node(fault, BLACK_HOLE)
 
 
 async def hold_alarm(fault: Injection, target: str, switch: Callable[[bool], Awaitable[None]]) -> None:
@@ -298,6 +306,7 @@ KINDS = {
     "broker-restart": Kind(broker_restart),
     "partition": Kind(partition),
     "lasting-partition": Kind(lasting_partition),
+    SILENT_PARTITION: Kind(silent_partition),
     "memory-alarm": Kind(memory_alarm),
     "disk-alarm": Kind(disk_alarm),
     "cut-link": Kind(cut_link),

@@ -9,6 +9,10 @@ from .system import DrillError, within
 
 PUBLISHES, PULLS, ORDERED_PULLS, CHANGES = SERVICES = ("publishes", "pulls", "ordered pulls", "catalog changes")
 LONGEST_RECOVERY = 30
+SILENT_PARTITION = "silent-partition"
+# When packets are dropped, RabbitMQ keeps a lost node's consumers, and so its locks and windows, for up to 1.25 times its
+# default `net_ticktime`. No client can take them sooner, so the services that need a lock get this much more.
+NOTICING_SILENCE = 75
 # With no fault in place, the drill gives up on a service that takes this long.
 LONGEST_WAIT = 90
 
@@ -77,6 +81,8 @@ def described(seconds: float) -> str:
 def late_recoveries(faults: list[Fault]) -> Iterator[str]:
     for fault in faults:
         for service, times in fault.resumed.items():
-            if late := [f"{name} ({described(it)})" for name, it in times.items() if it > LONGEST_RECOVERY]:
+            waits_for_broker = fault.kind == SILENT_PARTITION and service in (ORDERED_PULLS, CHANGES)
+            limit = LONGEST_RECOVERY + (NOTICING_SILENCE if waits_for_broker else 0)
+            if late := [f"{name} ({described(it)})" for name, it in times.items() if it > limit]:
                 cause = f"{fault.kind} {fault.target}".strip()
-                yield f"{service} took over {LONGEST_RECOVERY} s to resume after {cause}, at {', '.join(late)}"
+                yield f"{service} took over {limit} s to resume after {cause}, at {', '.join(late)}"
