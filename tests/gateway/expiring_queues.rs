@@ -11,7 +11,8 @@ async fn a_queue_does_not_expire_under_a_lease_and_does_afterwards() {
     let (gateway, amqp) = (setup.start().await, Amqp::to(&setup.url()).await);
     let expires = ("x-expires", AMQPValue::LongInt(6000));
     let text = |text: &str| AMQPValue::LongString(text.into());
-    let dead_lettering = [("x-dead-letter-exchange", text("")), ("x-dead-letter-routing-key", text("it's dead"))];
+    let their_arguments =
+        [expires.clone(), ("x-dead-letter-exchange", text("")), ("x-dead-letter-routing-key", text("it's dead"))];
     let lease_one = async |queue: &str| {
         gateway.fill(queue, 3).await;
         (queue.to_owned(), gateway.pull_one(queue, "1m").await)
@@ -24,7 +25,7 @@ async fn a_queue_does_not_expire_under_a_lease_and_does_afterwards() {
             .expect(201);
         leases.push(lease_one(kind).await);
         let theirs = format!("their-{kind}");
-        amqp.declare(&theirs, kind, &[&[expires.clone()], &dead_lettering[..]].concat()).await;
+        amqp.declare(&theirs, kind, &their_arguments).await;
         leases.push(lease_one(&theirs).await);
     }
     let transient = amqp.channel.queue_declare("transient".into(), QueueDeclareOptions::default(), table(&[expires]));
