@@ -10,8 +10,8 @@ from .system import DrillError, within
 PUBLISHES, PULLS, ORDERED_PULLS, CHANGES = SERVICES = ("publishes", "pulls", "ordered pulls", "catalog changes")
 LONGEST_RECOVERY = 30
 SILENT_PARTITION = "silent-partition"
-# When packets are dropped, RabbitMQ keeps a lost node's consumers, and so its locks and windows, for up to 1.25 times its
-# default `net_ticktime`. No client can take them sooner, so the services that need a lock get this much more.
+# When packets are dropped, RabbitMQ keeps a lost node's consumers, and so its locks and windows, for up to 1.25 times
+# its default `net_ticktime`. No client can take them sooner, so the services that need a lock get this much more.
 NOTICING_SILENCE = 75
 # With no fault in place, the drill gives up on a service that takes this long.
 LONGEST_WAIT = 90

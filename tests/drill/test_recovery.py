@@ -63,7 +63,7 @@ def test_over_30_seconds_at_one_gateway_fail_the_run(kind: str, service: str) ->
         assert failures(recovering(kind, service, seconds)) == [reason]
 
 
-@pytest.mark.parametrize(("service", "limit"), zip(SERVICES, [30, 30, 105, 105], strict=True))
+@pytest.mark.parametrize(("service", "limit"), list(zip(SERVICES, [30, 30, 105, 105], strict=True)))
 def test_only_what_needs_a_lock_may_wait_for_the_broker_to_notice_silence(service: str, limit: int) -> None:
     assert failures(recovering("silent-partition", service, limit)) == []
     assert len(failures(recovering("silent-partition", service, limit + 1))) == 1
