@@ -154,6 +154,8 @@ def test_attributes_read_back_as_set(create, idle, kind):
     }
     if kind == "fifo":
         values |= {
+            # The longest that its leases can last.
+            "VisibilityTimeout": ("18720", "0"),
             "ContentBasedDeduplication": ("true", "false"),
             "DeduplicationScope": ("messageGroup", "queue"),
             "FifoThroughputLimit": ("perMessageGroupId", "perQueue"),
