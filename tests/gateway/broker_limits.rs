@@ -68,12 +68,12 @@ async fn at_the_broker_s_limit_a_long_lease_does_not_keep_a_link_from_being_repl
     let gateway =
         Setup::on(&format!("{url}?channel_max=32")).without_persisted_leases().toml(&routed("q")).start().await;
     gateway.publish("q", "x").await;
-    gateway.pull_one("q", "1h").await;
+    gateway.pull_one("q", "10m").await;
     // Each look uses channel ids of the connection that has the lease.
     for _ in 0..20 {
         eventually("a look works", async || gateway.get("/v1/queues/q/dead").await.status == 200).await;
     }
-    assert_eq!(gateway.pull_one("q", "1h").await["attempt"], 1);
+    assert_eq!(gateway.pull_one("q", "10m").await["attempt"], 1);
 }
 
 #[tokio::test]

@@ -17,7 +17,7 @@ async fn owner_on_last(nodes: &[Node; 3]) -> Gateway {
     let messages: Vec<Value> =
         (0..20).map(|n| json!({"queue": "ordered", "group": "g", "body": n.to_string()})).collect();
     gateway.json("/v1/publish?timeout=60s", json!({"messages": messages})).await.expect(201);
-    assert_eq!(bodies(&gateway.pull("ordered", json!({"max": 20, "wait": "60s", "visibility": "1h"})).await), ["0"]);
+    assert_eq!(bodies(&gateway.pull("ordered", json!({"max": 20, "wait": "60s", "visibility": "10m"})).await), ["0"]);
     gateway
 }
 
@@ -123,7 +123,7 @@ async fn a_ping_that_no_node_confirms_ends_no_lease() {
     let urls = format!("{0},{0}", node.url());
     let gateway = Setup::on(&urls).without_persisted_leases().toml(QUEUES).start().await;
     gateway.publish("plain", "x").await;
-    let lease = gateway.pull_one("plain", "1h").await;
+    let lease = gateway.pull_one("plain", "10m").await;
     eventually("the gateway has pinged", async || node.ctl(&["list_queues", "name"]).await.contains("consign.ping"))
         .await;
 

@@ -22,7 +22,7 @@ async fn send_two(gateway: &Gateway, queue: &str) {
 async fn owner() -> (Gateway, Value, String) {
     let gateway = Setup::isolated().await.toml(ORDERED).start().await;
     send_two(&gateway, "q").await;
-    let lease = gateway.pull_one("q", "1h").await;
+    let lease = gateway.pull_one("q", "10m").await;
     let lock = locks(Node::shared(), &gateway.setup.url()).await.remove(0);
     (gateway, lease, lock)
 }
@@ -59,14 +59,14 @@ async fn an_owner_whose_lock_has_gone_to_another_gives_up_its_window() {
 async fn an_owner_notices_that_its_lock_was_away_even_if_it_came_back() {
     let (gateway, lease, lock) = owner().await;
     interrupt(&gateway.setup.url(), &lock, None).await;
-    assert_eq!(gateway.pull_one("q", "1h").await["id"], lease["id"]);
+    assert_eq!(gateway.pull_one("q", "10m").await["id"], lease["id"]);
 }
 
 #[tokio::test]
 async fn an_owner_whose_lock_is_deleted_takes_it_again() {
     let (gateway, lease, lock) = owner().await;
     Amqp::to(&gateway.setup.url()).await.delete(&lock).await;
-    assert_eq!(gateway.pull_one("q", "1h").await["id"], lease["id"]);
+    assert_eq!(gateway.pull_one("q", "10m").await["id"], lease["id"]);
 }
 
 #[tokio::test]
