@@ -14,13 +14,15 @@ use tokio::time::Instant;
 
 use super::routes::{Coverage, Routes, Suspicion};
 use crate::{
-    broker::{Broker, Outcome, Outgoing, if_present},
+    broker::{Broker, Outcome, Outgoing},
     error::{Code, Error},
     message::{Destination, ExchangeName, QueueName},
 };
 
 const CONCURRENT_LOOKUPS: usize = 8;
 const NAMES_SHOWN: usize = 3;
+/// Counts that took this long may show a queue as healthy that had no leader at the nack.
+const SHORTEST_ELECTION: Duration = Duration::from_millis(250);
 /// For how long after its turn has come a pacing that nobody uses is kept.
 const KEEP_PACING: Duration = Duration::from_secs(300);
 
@@ -89,13 +91,7 @@ impl Broker {
         for (queue, outcome) in open.into_iter().zip(outcomes) {
             match outcome {
                 Outcome::Confirmed => has_arrived = true,
-                // A classic queue whose node is down is left out of routing too.
-                Outcome::Refused(Error { code: Code::QueueNotFound, .. }) => {
-                    match if_present(self.fresh_depth(&queue).await) {
-                        Ok(None) => missing = Some(outcome),
-                        _ => owed.push(queue),
-                    }
-                }
+                Outcome::Refused(Error { code: Code::QueueNotFound, .. }) => missing = Some(outcome),
                 _ => {
                     owed.push(queue);
                     // A refusal would say that no queue has it.
@@ -146,11 +142,16 @@ impl Broker {
 
     /// Sends a message again that a queue which cannot be named has refused.
     async fn resend_to_exchange(&self, exchange: &ExchangeName, message: &Outgoing, isolate: bool) -> Outcome {
+        let Routes { queues, coverage } = self.routes(exchange, message).await;
+        // The management API is back. This gives the queues with room one duplicate, and frees the group for them.
+        if coverage == Coverage::Complete {
+            return self.send_to_each(exchange, &Vec::from_iter(queues), message, isolate).await;
+        }
         if !message.behind.is_empty() {
             return not_sent_for(&message.behind, exchange);
         }
         self.full.awaited.note(Destination::Exchange(exchange.clone()));
-        for queue in self.routes(exchange, message).await.queues {
+        for queue in queues {
             if self.depth_if_full(&queue).await.is_some() {
                 return not_sent_for(&[queue], exchange);
             }
@@ -191,11 +192,12 @@ impl Broker {
         let judge = |queue: QueueName| async move { (self.suspicion_of(&queue, nacked_at).await, queue) };
         let mut suspects: Vec<(Suspicion, QueueName)> =
             stream::iter(queues).map(judge).buffered(CONCURRENT_LOOKUPS).collect().await;
-        if self.is_settled().await {
+        let is_any_full = suspects.iter().any(|(suspicion, _)| *suspicion == Suspicion::Full);
+        let may_have_elected = !is_any_full && nacked_at.elapsed() >= SHORTEST_ELECTION;
+        if !may_have_elected && self.is_settled().await {
             suspects.retain(|(suspicion, _)| *suspicion != Suspicion::Cleared);
         }
 
-        let is_any_full = suspects.iter().any(|(suspicion, _)| *suspicion == Suspicion::Full);
         let is_resend = message.owed.is_some();
         let mut paced = self.full.paced.lock();
         let is_explained = match coverage {

@@ -16,7 +16,7 @@ use tokio::time::Instant;
 use crate::{
     broker::{Broker, Outcome, Outgoing},
     config::{Queue, QueueType},
-    error::Code,
+    error::{Code, Error},
     message::{Destination, QueueName, Value},
 };
 
@@ -64,7 +64,13 @@ impl Broker {
                 if outcome.is_queue_full() {
                     self.learn_limit(queue).await;
                 }
-                outcome
+                match outcome {
+                    // A classic queue whose node is down is left out of routing too.
+                    Outcome::Refused(Error { code: Code::QueueNotFound, .. }) if self.may_exist(queue).await => {
+                        Outcome::Refused(Code::BrokerRefused.with(format!("{queue} is unavailable")))
+                    }
+                    outcome => outcome,
+                }
             }
             None => Outcome::Refused(Code::BrokerRefused.with(format!("{queue} is still full"))),
         };
@@ -72,6 +78,10 @@ impl Broker {
             self.full.awaited.note(Destination::Queue(queue.clone()));
         }
         outcome
+    }
+
+    async fn may_exist(&self, queue: &QueueName) -> bool {
+        self.fresh_depth(queue).await.err().is_none_or(|error| error.code == Code::BrokerUnavailable)
     }
 
     /// Call it when `queue` has refused a message. What it holds now is taken for its limit.

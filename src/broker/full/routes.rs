@@ -8,7 +8,7 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 use tokio::time::{Instant, sleep};
 
 use crate::{
-    broker::{Broker, Depth, Outgoing, fields, ping::Pinged, policies::QueueSettings, routing},
+    broker::{Broker, Depth, LinkState, Outgoing, fields, ping::Pinged, policies::QueueSettings, routing},
     config::{Binding, Queue, QueueType},
     error::Code,
     message::{ExchangeName, QueueName},
@@ -20,7 +20,7 @@ const DRAIN_MARGIN: usize = 2048;
 const DRAINED_PER_MILLISECOND: usize = 40;
 /// No consumer of a quorum queue can come, be served, ack and leave in less.
 const PROMPT_COUNT: Duration = Duration::from_millis(25);
-/// Without the management API, a queue with no known limit may be full by a policy from this length on.
+/// Without the management API, any queue may be full by a policy from this length on.
 const SHORTEST_POLICY_LIMIT: usize = 800;
 /// A queue that took the message may need this long to show it.
 const RECOUNTS: usize = 10;
@@ -153,8 +153,11 @@ impl Broker {
     /// Whether the queues that took a nacked message can be relied on to keep it. The nack does not wait for their
     /// confirms, and a new channel is also nacked by a quorum queue that has no leader.
     pub(super) async fn is_settled(&self) -> bool {
-        let ping = async { self.pinger.ping(&QueueName::ping(), "").await.is_ok_and(|it| it != Pinged::Blocked) };
-        !self.publishing.has_recovered_within(ELECTION_TIME) && self.full.pings.get(&(), Instant::now(), ping).await
+        let ping = async { self.pinger.ping(&QueueName::ping(), "").await.is_ok_and(|it| it == Pinged::Confirmed) };
+        // The ping may have gone through another node, so the link is looked at afterwards.
+        self.full.pings.get(&(), Instant::now(), ping).await
+            && self.publishing.state() == LinkState::Up
+            && !self.publishing.has_recovered_within(ELECTION_TIME)
     }
 
     /// Whether `queue` has refused the message that its exchange nacked at `nacked_at`.
@@ -165,11 +168,11 @@ impl Broker {
             Limit::Length(kind, limit) => (kind, limit),
         };
         let found = match (self.fresh_depth(queue).await, limit) {
-            (Ok(depth), Some(limit)) => suspicion(kind, limit, depth, nacked_at.elapsed()),
-            (Ok(depth), None) if self.policy_check.is_none() && depth.ready >= SHORTEST_POLICY_LIMIT => {
-                Suspicion::Possible
-            }
-            (Ok(_), None) => Suspicion::Cleared,
+            (Ok(depth), _) => match limit.map(|limit| suspicion(kind, limit, depth, nacked_at.elapsed())) {
+                Some(found @ (Suspicion::Possible | Suspicion::Full)) => found,
+                _ if self.policy_check.is_none() && depth.ready >= SHORTEST_POLICY_LIMIT => Suspicion::Possible,
+                _ => Suspicion::Cleared,
+            },
             (Err(error), _) if error.code == Code::QueueNotFound => return Suspicion::Cleared,
             // Another connection's exclusive queue, or one that the gateway's user may not look at.
             (Err(error), None) if error.code == Code::Forbidden => return Suspicion::Cleared,
