@@ -58,7 +58,14 @@ impl Pinger {
             let connection = self.link.early_connection().await?;
             let send = async {
                 match self.channel_on(&connection).await? {
-                    Some(channel) => ping_on(&channel, queue, id).await.map(Some),
+                    Some(channel) => {
+                        let pinged = ping_on(&channel, queue, id).await;
+                        // The broker would nack again on this channel. It closes when the other pings on it have ended.
+                        if pinged.as_ref().is_err_and(|error| error.code == Some(NACKED)) {
+                            self.channel.lock().await.take_if(|kept| Arc::ptr_eq(kept, &channel));
+                        }
+                        pinged.map(Some)
+                    }
                     None => Ok(None),
                 }
             };
@@ -101,8 +108,7 @@ pub async fn ping_on(channel: &Channel, queue: &QueueName, id: &str) -> Result<P
     };
     let confirmation = call(send).await?.ok_or_else(|| AmqpError::new("the gateway is shutting down"))??;
     if confirmation.is_nack() {
-        // The broker says this when it reaches no member of the queue, and would say it again on this channel.
-        channel.abort();
+        // The broker says this when it reaches no member of the queue.
         return Err(AmqpError { code: Some(NACKED), text: format!("{queue} refused a ping") });
     }
     Ok(if confirmation.take_message().is_some() { Pinged::Returned } else { Pinged::Confirmed })
