@@ -84,6 +84,7 @@ impl Monitor {
             let (mut firing, now) = (Firing::new(), Instant::now());
             self.messages(&usage, &mut firing);
             self.capacity(&usage, &mut firing);
+            self.tell_of_full_journal(&usage);
             self.brokers(now, &mut firing);
             self.peers(now, &mut firing);
             self.alerts.update(&firing, now);
@@ -156,6 +157,12 @@ impl Monitor {
             );
             fire("journal-full", "journal.min_free", detail);
         }
+    }
+
+    /// It counts as full a little early, because it stops taking messages before its last byte.
+    fn tell_of_full_journal(&self, Usage { totals, limits, free, min_free, .. }: &Usage) {
+        let is_full = free < min_free || totals.bytes() >= limits.max_size.0 - limits.max_size.0 / 20;
+        self.gateway.backends.values().for_each(|backend| backend.consumers.persisted().set_journal_full(is_full));
     }
 
     fn peers(&mut self, now: Instant, firing: &mut Firing) {

@@ -247,5 +247,12 @@ async fn a_lease_is_not_extended_past_the_consumer_timeout_once_persisting_it_ha
     extend("1h").await.problem(400, "lease-too-long", "cannot be persisted");
     extend("10m").await.expect(200);
     let next = gateway.pull_one(&queue, "5m").await;
-    assert!(time(&next["lease_extendable_until"]).duration_since(jiff::Timestamp::now()).as_mins() < 30);
+    let minutes_left =
+        |lease: &Value| time(&lease["lease_extendable_until"]).duration_since(jiff::Timestamp::now()).as_mins();
+    assert!(minutes_left(&next) < 30);
+
+    // No other lease is open to show that persisting fails.
+    gateway.settle(&queue, "release", &[lease.clone(), next]).await.expect(200);
+    gateway.alert("journal-full").await;
+    assert!(minutes_left(&gateway.pull_one(&queue, "5m").await) < 30);
 }

@@ -71,9 +71,11 @@ impl Engine {
         self.persisting.is_hindered || self.persisting.retries.keys().any(|it| self.leases.get(*it, now).is_some())
     }
 
-    /// How long a lease has left at most, if persisting it has failed so far.
+    /// How long a lease has left at most, if persisting it has failed so far or is about to.
     pub(super) fn time_left_unpersisted(&self, receipt: Receipt, now: Instant) -> Option<Duration> {
-        let held = self.leases.get(receipt, now).filter(|_| self.persisting.retries.contains_key(&receipt))?;
+        let is_failing = self.persisting.is_hindered || self.persisting.retries.contains_key(&receipt);
+        let held =
+            self.leases.get(receipt, now).filter(|_| is_failing && self.longest_hold() < self.longest_lease())?;
         Some((held.leased_at + self.longest_hold()).saturating_duration_since(now))
     }
 

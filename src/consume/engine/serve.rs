@@ -233,7 +233,7 @@ impl Engine {
         Ok(leased)
     }
 
-    fn longest_lease(&self) -> Duration {
+    pub(super) fn longest_lease(&self) -> Duration {
         if self.may_persist() { self.settings.longest_lease } else { self.longest_hold() }
     }
 

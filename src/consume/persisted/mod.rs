@@ -13,7 +13,10 @@ mod ledger;
 mod settle;
 
 use std::{
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
     time::{Duration, Instant},
 };
 
@@ -65,6 +68,7 @@ pub struct Persisted {
     settings: Consume,
     max_entries: usize,
     ledger: Mutex<Ledger>,
+    is_journal_full: AtomicBool,
     /// Whether the ledger has the leases that the journal had at the start.
     is_loaded: watch::Sender<bool>,
     /// Told when a deadline may have moved forward, and when a send has ended.
@@ -120,6 +124,7 @@ impl Persisted {
             settings: config.consume,
             max_entries: config.limits.leases.saturating_mul(LEDGER_FACTOR),
             ledger: Mutex::default(),
+            is_journal_full: AtomicBool::new(false),
             is_loaded: watch::Sender::new(false),
             changed: Notify::new(),
             sending: Semaphore::new(settle::MAX_SENDING_BYTES),
@@ -190,7 +195,11 @@ impl Persisted {
 
     /// Whether something is known to keep leases from being persisted for now.
     pub fn is_hindered(&self) -> bool {
-        !self.can_publish() || !self.has_room()
+        !self.can_publish() || !self.has_room() || self.is_journal_full.load(Ordering::Relaxed)
+    }
+
+    pub fn set_journal_full(&self, is_full: bool) {
+        self.is_journal_full.store(is_full, Ordering::Relaxed);
     }
 
     /// The first two steps, for a batch. It returns the leases for which both succeeded, and runs to its end even if
