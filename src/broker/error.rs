@@ -48,7 +48,7 @@ impl AmqpError {
             Some(NOT_FOUND) => {
                 missing(Code::QueueNotFound, "queue").or_else(|| missing(Code::ExchangeNotFound, "exchange"))
             }
-            // Two gateways met at a lock during an alarm. If lapin then fails the connection, every request on it gets this.
+            // Two gateways met at a lock's claim. If lapin then fails the connection, every request on it gets this.
             Some(RESOURCE_LOCKED) if self.text.contains("locked queue 'consign.") => None,
             Some(ACCESS_REFUSED | RESOURCE_LOCKED) => {
                 Some(Code::Forbidden.with(format!("the broker refused the gateway: {self}")))
@@ -136,7 +136,7 @@ mod tests {
             AmqpError { code: Some(RESOURCE_LOCKED), text }.explain("default").code
         };
         assert_eq!(
-            [code_for("consign.lock.catalog.alarm"), code_for("theirs")],
+            [code_for("consign.lock.catalog.claim"), code_for("theirs")],
             [Code::BrokerUnavailable, Code::Forbidden]
         );
     }

@@ -10,8 +10,8 @@
 //! # During an alarm
 //!
 //! No token can be published, and yet pulls and deletions must work, because they are what ends an alarm. A contender
-//! then holds the lock if it has found no consumer before it began to consume. An exclusive queue makes those two steps
-//! one. It is held for no longer than that, because an exclusive queue outlives its node.
+//! then holds the lock if it has found no consumer before it began to consume. It makes those two steps one by a *claim*,
+//! which is an exclusive queue. A claim is held for no longer than that, because an exclusive queue outlives its node.
 
 use std::{sync::Arc, time::Duration};
 
@@ -22,14 +22,14 @@ use lapin::{
     options::{BasicAckOptions, QueueDeclareOptions, QueueDeleteOptions},
     types::FieldTable,
 };
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use super::{
     Broker, Manager,
     connection::Channel,
     error::{AmqpError, RESOURCE_LOCKED, call},
     fields,
-    lookup::{count_once, inspect},
+    lookup::{Depth, count_once, inspect},
     ping::{Pinged, Pinger},
     topology,
 };
@@ -47,7 +47,10 @@ const TOKENS: usize = 2;
 const CONTENDER_PATIENCE: Duration = Duration::from_millis(200);
 const HOLDER_PATIENCE: Duration = Duration::from_secs(2);
 const CHECK_EVERY: Duration = Duration::from_secs(5);
-const EXCLUSIVE_EXPIRY_MILLIS: i64 = 10_000;
+const CLAIM_EXPIRY_MILLIS: i64 = 10_000;
+/// A claim that lasts longer is taken to be on a node that has died.
+const CLAIM_WAIT: Duration = Duration::from_secs(3);
+const CLAIM_PAUSE: Duration = Duration::from_millis(100);
 
 /// Dropping it releases the lock.
 pub struct Lock {
@@ -78,9 +81,11 @@ impl Broker {
         name: QueueName,
         open: impl Future<Output = Result<Channel, AmqpError>>,
     ) -> Result<Option<Lock>> {
-        self.manager.declare_lock(&name).await?;
-        if !is_free(&self.manager, &name).await? {
-            return Ok(None);
+        match count(&self.manager, &name).await? {
+            Depth { consumers: 1.., .. } => return Ok(None),
+            // The last holder's token shows that the queue works.
+            Depth { ready: 1.., .. } => {}
+            _ => self.manager.declare_lock(&name).await?,
         }
         let contend = async {
             let channel = open.await?;
@@ -91,27 +96,20 @@ impl Broker {
             Ok((lock.send_tokens(CONTENDER_PATIENCE).await? == Verdict::Held).then_some(lock))
         };
         match contend.await {
-            // It has just expired, or another gateway has the exclusive queue.
+            // It has just expired, or another gateway has the claim.
             Err(error) if error.is_not_found() || error.code == Some(RESOURCE_LOCKED) => Ok(None),
             taken => taken.map_err(|error| error.explain(&self.name)),
         }
     }
 
     async fn take_without_token(&self, name: QueueName, channel: Channel) -> Result<Option<Lock>, AmqpError> {
-        let exclusive = name.lock_during_alarm();
-        let options = QueueDeclareOptions { exclusive: true, ..Default::default() };
-        let kind = ("x-queue-type".into(), Value::Text("classic".into()));
-        let arguments = fields::table(&[kind, ("x-expires".into(), Value::Int(EXCLUSIVE_EXPIRY_MILLIS))].into());
-        call(channel.queue_declare((*exclusive).into(), options, arguments)).await?;
-        let delete = async |channel: &Channel| {
-            call(channel.queue_delete((*exclusive).into(), QueueDeleteOptions::default())).await.map(drop)
-        };
+        claim(&channel, &name).await?;
         if inspect(&channel, &name).await?.consumers > 0 {
-            return delete(&channel).await.map(|()| None);
+            return delete(&channel, &name.claim()).await.map(|()| None);
         }
         // The channel deletes only after the queue has registered the consumer.
         let lock = self.consume_tokens(name, channel).await?;
-        delete(&lock.channel).await.map(|()| Some(lock))
+        delete(&lock.channel, &lock.name.claim()).await.map(|()| Some(lock))
     }
 
     async fn consume_tokens(&self, name: QueueName, channel: Channel) -> Result<Lock, AmqpError> {
@@ -122,10 +120,9 @@ impl Broker {
     /// Deletes the locks of a queue that is gone. They would expire, but count towards a limit of queues until then.
     pub async fn delete_locks(&self, queue: &QueueName) {
         for name in [queue.owner_lock(), queue.scan_lock()] {
-            let delete = |channel: Arc<Channel>| async move {
-                call(channel.queue_delete((*name).into(), QueueDeleteOptions::default())).await
-            };
-            if let Err(error) = self.manager.on_channel(false, delete).await {
+            if let Err(error) =
+                self.manager.on_channel(false, |channel| async move { delete(&channel, &name).await }).await
+            {
                 tracing::debug!(%error, "a lock could not be deleted");
             }
         }
@@ -133,20 +130,50 @@ impl Broker {
 }
 
 /// Saves a contender from waiting for a token. A queue with a single active consumer counts none on a node that is lost.
-async fn is_free(manager: &Manager, name: &QueueName) -> Result<bool> {
-    for _ in 0..COUNTS {
-        if super::if_present(manager.depth(name).await)?.is_some_and(|depth| depth.consumers == 0) {
-            return Ok(true);
+/// A lock that is missing counts as empty.
+async fn count(manager: &Manager, name: &QueueName) -> Result<Depth> {
+    let count = async || super::if_present(manager.depth(name).await).map(Option::unwrap_or_default);
+    for _ in 1..COUNTS {
+        match count().await? {
+            Depth { consumers: 1.., .. } => sleep(RECOUNT_PAUSE).await,
+            free => return Ok(free),
         }
-        sleep(RECOUNT_PAUSE).await;
     }
-    Ok(false)
+    count().await
+}
+
+/// It fails with `RESOURCE_LOCKED` while another connection has the claim.
+async fn claim(channel: &Channel, lock: &QueueName) -> Result<(), AmqpError> {
+    let options = QueueDeclareOptions { exclusive: true, ..Default::default() };
+    let kind = ("x-queue-type".into(), Value::Text("classic".into()));
+    let arguments = fields::table(&[kind, ("x-expires".into(), Value::Int(CLAIM_EXPIRY_MILLIS))].into());
+    call(channel.queue_declare((*lock.claim()).into(), options, arguments)).await.map(drop)
+}
+
+async fn delete(channel: &Channel, queue: &QueueName) -> Result<(), AmqpError> {
+    call(channel.queue_delete((**queue).into(), QueueDeleteOptions::default())).await.map(drop)
 }
 
 impl Manager {
+    /// Returns when the queue can be consumed. The broker answers a second declaration before the first has started the
+    /// queue, and a consume at that time closes its connection. So declarations take turns by the claim.
+    ///
     /// A refusal at the vhost's limit of queues has the code `broker-refused`.
     async fn declare_lock(&self, name: &QueueName) -> Result<()> {
-        self.run(&topology::lock_declaration(name.clone())).await.map_err(|error| self.explain(&error))
+        let give_up_at = Instant::now() + CLAIM_WAIT;
+        let is_claimed = loop {
+            match self.on_channel(false, |channel| async move { claim(&channel, name).await }).await {
+                Err(error) if error.code == Some(RESOURCE_LOCKED) && Instant::now() < give_up_at => {
+                    sleep(CLAIM_PAUSE).await
+                }
+                claimed => break claimed.is_ok(),
+            }
+        };
+        let declared = self.run(&topology::lock_declaration(name.clone())).await;
+        if is_claimed {
+            let _ = self.on_channel(false, |channel| async move { delete(&channel, &name.claim()).await }).await;
+        }
+        declared.map_err(|error| self.explain(&error))
     }
 }
 

@@ -136,9 +136,9 @@ impl QueueName {
         Self(ShortText(format!("{RESERVED_PREFIX}lock.catalog").into()))
     }
 
-    /// The exclusive queue that stands in for the tokens of the lock `self` during an alarm.
-    pub fn lock_during_alarm(&self) -> Self {
-        Self(ShortText(format!("{}.alarm", &**self).into()))
+    /// The exclusive queue by which gateways take turns to declare the lock `self`, or to take it during an alarm.
+    pub fn claim(&self) -> Self {
+        Self(ShortText(format!("{}.claim", &**self).into()))
     }
 
     /// Takes the pings by which gateways check their broker node, and drops them.
