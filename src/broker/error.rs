@@ -10,6 +10,7 @@ use crate::error::{Code, Error};
 /// How long the broker may take over any one request.
 pub const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 const NO_ANSWER: &str = "no answer";
+const UNDECODABLE: &str = "a frame could not be decoded";
 
 /// Not a code of AMQP: lapin could not encode the request.
 pub const UNSENDABLE: u16 = 0;
@@ -83,6 +84,10 @@ impl AmqpError {
         matches!(self.code, None | Some(CONNECTION_FORCED)) && !self.text.starts_with(NO_ANSWER)
     }
 
+    pub fn is_undecodable(&self) -> bool {
+        self.code.is_none() && self.text == UNDECODABLE
+    }
+
     /// The setting in which a refused declaration differs from what exists.
     pub fn inequivalent_setting(&self) -> Option<&str> {
         let (setting, _) = self.text.split_once("inequivalent arg '")?.1.split_once('\'')?;
@@ -102,7 +107,7 @@ impl From<lapin::Error> for AmqpError {
                 Self { code: Some(reply.get_id()), ..Self::new(reply.get_message().as_str()) }
             }
             // Its text would quote the frame, body and all.
-            ErrorKind::ParsingError(_) => Self::new("a frame could not be decoded"),
+            ErrorKind::ParsingError(_) => Self::new(UNDECODABLE),
             // Nothing was sent, and the same would happen again.
             ErrorKind::SerialisationError(_) => Self { code: Some(UNSENDABLE), ..Self::new(error.to_string()) },
             ErrorKind::InvalidChannelState(..) | ErrorKind::InvalidConnectionState(..) => {

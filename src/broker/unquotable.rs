@@ -39,8 +39,10 @@ impl Quoting<'_> {
     /// Replaces the internal error with the refusal that it most likely stands for. Nothing is assumed of a publish,
     /// because a wrong guess would refuse a message that a queue may have.
     pub fn recover(self, error: AmqpError) -> AmqpError {
+        // RabbitMQ 3.10 cuts the text to 255 bytes instead, which can leave half a character.
+        let is_garbled = error.code == Some(INTERNAL_ERROR) || error.is_undecodable();
         let (code, text) = match self {
-            _ if error.code != Some(INTERNAL_ERROR) || !self.is_unquotable() => return error,
+            _ if !is_garbled || !self.is_unquotable() => return error,
             Self::Queue(name) => (NOT_FOUND, format!("NOT_FOUND - no queue '{name}' in vhost")),
             Self::Exchange(name) => (NOT_FOUND, format!("NOT_FOUND - no exchange '{name}' in vhost")),
             Self::Declaration(_) => (PRECONDITION_FAILED, UNNAMED_CONFLICT.into()),
