@@ -137,7 +137,9 @@ async fn a_message_that_expires_in_its_queue_is_a_dead_letter_with_its_route() {
 
 #[tokio::test]
 async fn one_dead_letter_is_found_among_forty_thousand() {
-    let (gateway, queue) = with_queue("").await;
+    let (process, queue) = with_queue("").await;
+    // A scan may take five minutes.
+    let gateway = process.waiting(std::time::Duration::from_secs(330));
     fill_dead(&gateway, &queue, 40).await;
     let found = gateway.get(&format!("/v1/find?q=%2339876%23&queue={queue}&timeout=5m")).await.expect(200);
     assert_eq!(

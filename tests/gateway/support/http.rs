@@ -1,6 +1,9 @@
-use std::sync::{
-    Arc,
-    atomic::{AtomicBool, AtomicUsize, Ordering},
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicUsize, Ordering},
+    },
+    time::Duration,
 };
 
 use bytes::Bytes;
@@ -23,6 +26,7 @@ use super::{PATIENCE, Value, eventually, json, text};
 pub struct Http {
     pub address: String,
     secret: Option<String>,
+    patience: Duration,
     client: Client<HttpConnector, Full<Bytes>>,
 }
 
@@ -61,12 +65,22 @@ impl Http {
     pub fn new(address: &str) -> Self {
         let mut connector = HttpConnector::new();
         connector.set_nodelay(true);
-        Self { address: address.into(), secret: None, client: Client::builder(TokioExecutor::new()).build(connector) }
+        Self {
+            address: address.into(),
+            secret: None,
+            patience: PATIENCE,
+            client: Client::builder(TokioExecutor::new()).build(connector),
+        }
     }
 
     /// The same client, with a token.
     pub fn holding(&self, secret: &str) -> Self {
         Self { secret: Some(secret.into()), ..self.clone() }
+    }
+
+    /// The same client, for requests that the gateway itself lets take this long.
+    pub fn waiting(&self, patience: Duration) -> Self {
+        Self { patience, ..self.clone() }
     }
 
     fn request(&self, method: &str, path: &str, headers: &[(&str, &str)]) -> Builder {
@@ -108,7 +122,7 @@ impl Http {
     pub async fn attempt(&self, method: &str, path: &str, headers: &[(&str, &str)], body: Bytes) -> Option<Answer> {
         let response = self.client.request(self.request(method, path, headers).body(Full::new(body)).unwrap());
         let (parts, body) =
-            tokio::time::timeout(PATIENCE, response).await.expect("the gateway hangs").ok()?.into_parts();
+            tokio::time::timeout(self.patience, response).await.expect("the gateway hangs").ok()?.into_parts();
         let text = String::from_utf8(body.collect().await.ok()?.to_bytes().into()).unwrap();
         let is_json = parts.headers.get("content-type").is_some_and(|it| it.to_str().unwrap().contains("json"));
         let json = if is_json { serde_json::from_str(&text).unwrap() } else { text.into() };
