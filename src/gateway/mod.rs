@@ -87,6 +87,11 @@ const RELEASE_TIMEOUT: Duration = Duration::from_secs(5);
 const SETTLE_TIMEOUT: Duration = Duration::from_secs(1);
 const RESERVED_STREAMS: usize = 1024;
 
+tokio::task_local! {
+    /// Set for a request that [runs to its end](Gateway::run_to_end).
+    static CALLER_LEFT: CancellationToken;
+}
+
 /// The limits that all requests share.
 pub struct Quotas {
     pub connections: Quota,
@@ -296,9 +301,13 @@ impl Gateway {
     where
         F: Future<Output: Send> + Send + 'static,
     {
+        let caller_left = CancellationToken::new();
+        let request = CALLER_LEFT.scope(caller_left.clone(), request);
+        let caller = caller_left.drop_guard();
         // Requests that keep coming must not prolong a shutdown.
         let task = if self.stopping.is_cancelled() { tokio::spawn(request) } else { self.changes.spawn(request) };
-        async {
+        async move {
+            let _caller = caller;
             match task.await {
                 Ok(response) => response,
                 Err(error) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),

@@ -1,17 +1,20 @@
 //! Changing queues, exchanges and bindings, and listing the last two.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use bytes::Bytes;
+use futures_util::future::join;
 use jiff::Timestamp;
+use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
 
-use super::{Backend, QueueState, RequestContext, queue_name, relay::Call};
+use super::{Backend, CALLER_LEFT, QueueState, RequestContext, queue_name, relay::Call};
 use crate::{
     access::{Keys, Target},
     broker::{Cataloged, if_present},
     catalog::{Author, QueueChange, Transaction},
     config::{Binding, ConfigError, Exchange, Pause, Queue, Right},
-    error::{Error, Result},
+    error::{Code, Error, Result},
     message::{ExchangeName, QueueName, check_table, check_text},
     telemetry::metrics::METRICS,
 };
@@ -54,6 +57,22 @@ fn invalid(error: ConfigError) -> Error {
 
 pub fn exchange_name(name: &str) -> Result<ExchangeName> {
     ExchangeName::new(name).map_err(|error| error.at("exchange"))
+}
+
+/// After this long, a change that has not begun is dropped if its caller has gone.
+const KEEP_ABANDONED_FOR: Duration = Duration::from_secs(5);
+
+/// While the catalog is unavailable, callers time out and try again. Their earlier tries would pile up, hold back the
+/// recovery, and take effect long after anybody expects them to.
+async fn begin(backend: &Backend) -> Result<Transaction<'_>> {
+    let caller_left = CALLER_LEFT.try_with(CancellationToken::clone).unwrap_or_default();
+    tokio::select! {
+        transaction = backend.catalog.begin() => transaction,
+        _ = join(sleep(KEEP_ABANDONED_FOR), caller_left.cancelled()) => {
+            tracing::debug!("the caller left before the catalog was free");
+            Err(Code::Overloaded.with("the catalog was not free in time, so nothing was changed"))
+        }
+    }
 }
 
 impl RequestContext {
@@ -103,7 +122,7 @@ impl RequestContext {
         check_table(&queue.arguments).map_err(|error| error.at("arguments"))?;
         let audit = self.audit("declare", backend.broker.name(), change.describe(&queue.name));
         let declare = async {
-            let mut transaction = backend.catalog.begin().await?;
+            let mut transaction = begin(backend).await?;
             let is_new = transaction.declare_queue(queue, change, &self.author()).await?;
             self.commit(backend, transaction).await.map(|()| is_new)
         };
@@ -131,7 +150,7 @@ impl RequestContext {
         let backend = self.authorize_change(broker, name, change)?;
         let audit = self.audit(action, backend.broker.name(), change.describe(name));
         let update = async {
-            let mut transaction = backend.catalog.begin().await?;
+            let mut transaction = begin(backend).await?;
             transaction.change_queue(name, change, &self.author()).await?;
             self.commit(backend, transaction).await
         };
@@ -145,7 +164,7 @@ impl RequestContext {
         let backend = self.authorize(Right::Manage, broker, Target::Queue(&name))?;
         let audit = self.audit("delete", backend.broker.name(), &name);
         let delete = async {
-            let mut transaction = backend.catalog.begin().await?;
+            let mut transaction = begin(backend).await?;
             let (count, at) = (transaction.delete_queue(&name).await?, Timestamp::now());
             self.commit(backend, transaction).await.map(|()| (count, at))
         };
@@ -176,7 +195,7 @@ impl RequestContext {
         }
         // A replica of the first release has no catalog, and reports a deletion only in this way.
         if deleted && self.is_forwarded() && backend.catalog.queue_changed_at(&name).is_some() {
-            let mut transaction = backend.catalog.begin().await?;
+            let mut transaction = begin(backend).await?;
             // The times are from two clocks, so they cannot prove that the queue has not been declared again since.
             let is_gone = if_present(backend.broker.manager().find_queue(&name).await)?.is_none();
             if is_gone && backend.catalog.queue_changed_at(&name).is_some_and(|changed| changed < at) {
@@ -217,7 +236,7 @@ impl RequestContext {
         check_table(&exchange.arguments).map_err(|error| error.at("arguments"))?;
         let audit = self.audit("declare", backend.broker.name(), &exchange.name);
         let declare = async {
-            let mut transaction = backend.catalog.begin().await?;
+            let mut transaction = begin(backend).await?;
             let is_new = transaction.declare_exchange(exchange, &self.author()).await?;
             self.commit(backend, transaction).await.map(|()| is_new)
         };
@@ -229,7 +248,7 @@ impl RequestContext {
         let backend = self.authorize(Right::Manage, broker, Target::WholeExchange(&name))?;
         let audit = self.audit("delete", backend.broker.name(), &name);
         let delete = async {
-            let mut transaction = backend.catalog.begin().await?;
+            let mut transaction = begin(backend).await?;
             transaction.delete_exchange(&name).await?;
             self.commit(backend, transaction).await
         };
@@ -267,7 +286,7 @@ impl RequestContext {
             false => self.audit("unbind", backend.broker.name(), format_args!("{queue} from {exchange}")),
         };
         let change = async {
-            let mut transaction = backend.catalog.begin().await?;
+            let mut transaction = begin(backend).await?;
             // A full queue makes the broker nack every publish that the exchange routes to it.
             let can_block =
                 backend.broker.known().queues().get(&binding.queue).is_some_and(|it| it.can_refuse_publishes());

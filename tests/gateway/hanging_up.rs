@@ -71,3 +71,22 @@ async fn a_cancel_is_recorded_although_the_replica_that_forwarded_it_has_died() 
     proxy.open();
     b.becomes(id, "cancelled").await;
 }
+
+#[tokio::test]
+async fn a_change_that_has_long_waited_for_the_catalog_is_dropped_with_its_caller() {
+    let setup = Setup::isolated().await.without_repairs();
+    let (gateway, rival) = (setup.start().await, Amqp::to(&setup.url()).await);
+    gateway.put("/v1/queues/q", json!({})).await.expect(201);
+    let lock = "consign.lock.catalog";
+    let _holding = rival.channel.basic_consume(lock.into(), "".into(), Default::default(), table(&[])).await.unwrap();
+    rival.watched(lock).await;
+
+    let caller = Http::new(&gateway.address);
+    tokio::select! {
+        _ = caller.send("DELETE", "/v1/queues/q", json!({})) => panic!("it did not wait for the lock"),
+        () = eventually("it is in progress", async || status(&gateway, "streams").await == 2) => {}
+    }
+    gateway.logged("the caller left before the catalog was free").await;
+    rival.channel.close(200, "".into()).await.unwrap();
+    assert_eq!(gateway.queue_names("").await, ["q"]);
+}
