@@ -65,12 +65,7 @@ impl Limit {
     fn new(kind: QueueType, length: Option<usize>, limits_bytes: bool, expires: bool) -> Self {
         // A count would keep a classic queue from expiring.
         let cannot_count = expires && kind == QueueType::Classic;
-        match length {
-            _ if limits_bytes => Self::Unknown,
-            Some(_) if cannot_count => Self::Unknown,
-            None if cannot_count => Self::Never,
-            _ => Self::Length(kind, length),
-        }
+        if limits_bytes || cannot_count { Self::Unknown } else { Self::Length(kind, length) }
     }
 
     fn declared(queue: &Queue) -> Self {
