@@ -318,7 +318,12 @@ impl Shared {
     ) -> Result<T> {
         // A lock is a queue, which a look at any made-up name must not leave behind.
         if !self.exists(holder).await? {
-            return scan.await;
+            let found = scan.await?;
+            // Otherwise it may have run beside another scan.
+            return match self.exists(holder).await? {
+                false => Ok(found),
+                true => Err(Code::Overloaded.with("the dead-letter queue has just been made; try again shortly")),
+            };
         }
         let name = holder.dead_letter_source().unwrap_or_else(|| holder.clone());
         let turn = scanner.stop.run_until_cancelled(timeout(LOCK_WAIT, self.turn(&name, scanner))).await;
