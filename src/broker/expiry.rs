@@ -55,7 +55,7 @@ async fn ask(manager: &Manager, queue: &QueueName) -> Result<Option<Duration>, A
     let mut arguments = Headers::from([("x-max-length".into(), Value::Int(-1))]);
     loop {
         let table = fields::table(&arguments);
-        let declared = manager.on_channel(manager.link().budget().is_ample(), |channel| async move {
+        let declared = manager.on_channel(false, |channel| async move {
             call(channel.queue_declare((**queue).into(), options, table)).await
         });
         let refusal = match declared.await {
