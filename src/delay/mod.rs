@@ -52,6 +52,8 @@ const TRY_EVERY: Duration = Duration::from_millis(250);
 const PAUSE_AFTER_ERROR: Duration = Duration::from_secs(5);
 const TICK: Duration = Duration::from_millis(50);
 const SHUTDOWN_COPY_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long a released message is given to come back before its consumer is cancelled.
+const RELEASE_PAUSE: Duration = Duration::from_millis(100);
 /// After this long a held message is replaced by a copy, so that the broker can free what came after it.
 const LONGEST_HOLD: Duration = Duration::from_secs(300);
 
@@ -313,6 +315,10 @@ impl Mover {
 
     /// What is not forwarded in time goes back to the queue with the channel.
     async fn close(mut self) -> Result<()> {
+        // A message that was just released has been requeued once. One that raced with the cancel would be again.
+        if self.is_holder {
+            sleep(RELEASE_PAUSE).await;
+        }
         self.cancel_consumer().await?;
         let forwarding = async {
             while !self.forwarder.is_empty() || !self.checks.is_empty() || !self.keeping.is_empty() {
@@ -325,7 +331,12 @@ impl Mover {
             Result::<()>::Ok(())
         };
         timeout(SHUTDOWN_COPY_TIMEOUT, forwarding).await.unwrap_or(Ok(()))?;
-        self.channel.close().await;
+        if self.is_holder {
+            // The usual close takes a ready message and requeues it, which a delivery limit counts.
+            self.channel.close_in_order(false).await;
+        } else {
+            self.channel.close().await;
+        }
         Ok(())
     }
 }
