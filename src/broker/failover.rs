@@ -15,7 +15,7 @@ use super::{
     connection::Connection,
     error::AmqpError,
     nodes::Node,
-    ping::{Pinged, Pinger, confirming, ping_on},
+    ping::{Pinged, Pinger, confirming, ping_on, until_blocked},
     selection::NodeSelection,
     topology,
 };
@@ -30,10 +30,10 @@ const PAUSE_AFTER_REFUSAL: Duration = Duration::from_secs(60);
 const REPORT_MOVE_FOR: Duration = Duration::from_secs(60);
 
 #[derive(PartialEq)]
-enum Trial {
+pub enum Trial {
     Confirmed,
     Silent,
-    /// As at the broker's limit of connections. That says nothing about the node's place in its cluster.
+    /// As at the broker's limit of connections, or during an alarm. That says nothing about the node's place in its cluster.
     Refused,
 }
 
@@ -44,11 +44,19 @@ pub struct Failover {
     /// The selected node, while nothing is confirmed through it.
     silent: Mutex<Option<Node>>,
     last_move: Mutex<Option<(Instant, String)>>,
+    /// When the latest ping was sent that the broker has confirmed.
+    last_confirmed: Mutex<Option<Instant>>,
 }
 
 impl Failover {
     pub fn new(selection: Arc<NodeSelection>, pinger: Arc<Pinger>, manager: Arc<Manager>) -> Self {
-        Self { selection, pinger, manager, silent: Mutex::default(), last_move: Mutex::default() }
+        let (silent, last_move, last_confirmed) = Default::default();
+        Self { selection, pinger, manager, silent, last_move, last_confirmed }
+    }
+
+    /// Whether a ping that was sent after `time` has been confirmed.
+    pub fn has_confirmed_since(&self, time: Instant) -> bool {
+        *self.last_confirmed.lock() >= Some(time)
     }
 
     /// What is wrong with the selected node.
@@ -83,8 +91,13 @@ impl Failover {
     /// Returns the pause before the next ping. It also returns when there is no connection, which the links report.
     async fn ping_until_answered(&self) -> Duration {
         loop {
+            let sent_at = Instant::now();
             let failure = match self.pinger.ping(&QueueName::ping(), "").await {
-                Ok(Pinged::Confirmed | Pinged::Blocked) => return PING_EVERY,
+                Ok(Pinged::Blocked) => return PING_EVERY,
+                Ok(Pinged::Confirmed) => {
+                    *self.last_confirmed.lock() = Some(sent_at);
+                    return PING_EVERY;
+                }
                 Ok(Pinged::Returned) => match self.manager.run(&topology::ping_declaration()).await {
                     Ok(()) => return PING_EVERY,
                     Err(error) => error,
@@ -126,18 +139,24 @@ impl Failover {
 
 /// Sends a ping on a new connection to `node`. That connection is outside the budget, which requests that
 /// hang on a silent node may have used up.
-async fn try_node(node: &Node) -> Trial {
+pub async fn try_node(node: &Node) -> Trial {
     let node = node.anew();
     let trial = async {
         let connection = Connection::connect(&node, "node check").await?;
         let channel = confirming(connection.first_channel().await?).await?;
-        if ping_on(&channel, &QueueName::ping(), "").await? == Pinged::Returned {
+        let queue = QueueName::ping();
+        let pinged = tokio::select! {
+            pinged = ping_on(&channel, &queue, "") => pinged?,
+            () = until_blocked(&connection) => return Ok(None),
+        };
+        if pinged == Pinged::Returned {
             topology::ping_declaration().run(&channel).await?;
         }
-        Ok::<_, AmqpError>(connection)
+        Ok::<_, AmqpError>(Some(connection))
     };
     let outcome = match timeout(PING_TIMEOUT, trial).await {
-        Ok(Ok(connection)) => {
+        Ok(Ok(None)) => Trial::Refused,
+        Ok(Ok(Some(connection))) => {
             connection.close().await;
             Trial::Confirmed
         }

@@ -20,6 +20,7 @@ mod lock;
 mod lookup;
 mod manage;
 mod management;
+mod node_loss;
 mod nodes;
 mod outgoing;
 mod oversized;
@@ -52,7 +53,7 @@ use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
 pub use check::check_broker;
-pub use consumer::{Consumer, ConsumerChannel, ConsumerId, QueueTraits};
+pub use consumer::{Consumer, ConsumerChannel, ConsumerId, QueueTraits, Unsettled};
 pub use delivery::{Delivery, DueMessage, Received, Tag, Tracked};
 pub use due::{LeaseCopy, Note};
 pub use known::{Cataloged, KnownTopology};
@@ -73,6 +74,7 @@ use self::{
     failover::Failover,
     full::FullQueues,
     link::{Link, Prepare, Role},
+    node_loss::LastTrial,
     oversized::OversizedMessages,
     ping::Pinger,
     policies::PolicyCheck,
@@ -113,6 +115,7 @@ pub struct Broker {
     publisher: Publisher,
     pinger: Arc<Pinger>,
     failover: Failover,
+    last_trial: LastTrial,
     full: FullQueues,
     oversized: OversizedMessages,
     pool: ConsumerPool,
@@ -177,6 +180,7 @@ impl Broker {
             management: management.clone(),
             publisher: Publisher::spawn(publishing.clone(), &config.publish),
             failover: Failover::new(selection, pinger.clone(), manager.clone()),
+            last_trial: LastTrial::default(),
             pinger,
             expiries: ExpiryCheck::default(),
             full: FullQueues::new(config.publish.backoff, longest_gap),

@@ -6,7 +6,7 @@ use std::{
         Arc,
         atomic::{AtomicBool, Ordering},
     },
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use lapin::{
@@ -18,7 +18,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::{
     error::{AmqpError, within},
-    transport::{self, ClientTls, Version},
+    transport::{self, ClientTls, ForcedCloseAt, Version},
 };
 use crate::{
     config::{self, BrokerTls, ConfigError, Url},
@@ -48,6 +48,7 @@ pub(super) struct Node {
 struct Stay {
     is_left: AtomicBool,
     severed: CancellationToken,
+    forced_close_at: ForcedCloseAt,
 }
 
 /// What a reload may replace.
@@ -142,6 +143,11 @@ impl Node {
         self.stay.is_left.load(Ordering::Relaxed)
     }
 
+    /// When it last closed a connection with `CONNECTION_FORCED`, as it does at a clean stop.
+    pub fn forced_close_at(&self) -> Option<Instant> {
+        *self.stay.forced_close_at.lock()
+    }
+
     /// Fails every connection to it at once. A clean close would wait for a node that may not be reading.
     pub fn sever(&self) {
         self.stay.severed.cancel();
@@ -172,6 +178,11 @@ impl Node {
         let properties = ConnectionProperties::default().with_connection_name(format!("consign {purpose}").into());
         let mut uri = self.uri.clone();
         (uri.authority.userinfo.username, uri.authority.userinfo.password) = self.login();
-        within(CONNECT_TIMEOUT, transport::connect(uri, properties, self.tls(), self.stay.severed.clone())).await
+        let Stay { severed, forced_close_at, .. } = &*self.stay;
+        within(
+            CONNECT_TIMEOUT,
+            transport::connect(uri, properties, self.tls(), severed.clone(), forced_close_at.clone()),
+        )
+        .await
     }
 }

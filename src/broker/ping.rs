@@ -114,7 +114,7 @@ pub async fn ping_on(channel: &Channel, queue: &QueueName, id: &str) -> Result<P
     Ok(if confirmation.take_message().is_some() { Pinged::Returned } else { Pinged::Confirmed })
 }
 
-async fn until_blocked(connection: &Connection) {
+pub async fn until_blocked(connection: &Connection) {
     while !connection.is_blocked() {
         sleep(CHECK_FOR_ALARM_EVERY).await;
     }

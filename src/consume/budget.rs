@@ -16,6 +16,7 @@ pub struct Budget {
     bytes: Quota,
     window_limit: (usize, usize),
     windows: Quota,
+    stranded: Quota,
 }
 
 /// One lease's part of the budget.
@@ -28,11 +29,17 @@ impl Budget {
             bytes: Quota::bytes(limits.leased_size, Code::TooManyLeases, "of leased messages (limits.leased_size)"),
             window_limit: (limits.window, limits.window_size.as_u64() as usize),
             windows: Quota::bytes(limits.window_size * FULL_WINDOWS, Code::Overloaded, "of windows"),
+            stranded: Quota::bytes(limits.leased_size, Code::Overloaded, "of messages that may be stranded"),
         }
     }
 
     pub fn leases(&self) -> u64 {
         self.leases.used()
+    }
+
+    /// Whether there is no lease, and no message that may need a copy because it is [stranded](super::stranded).
+    pub fn is_unused(&self) -> bool {
+        self.leases() == 0 && self.stranded.used() == 0
     }
 
     /// How many more leases, and bytes, there may be; at least 1 of each.
@@ -54,6 +61,11 @@ impl Budget {
 
     pub(super) fn charge_window(&self, tenant: Tenant, bytes: usize) -> Permit {
         self.windows.force_take(tenant, bytes as u64)
+    }
+
+    /// For a message that is kept in case it is [stranded](super::stranded). The one that passes the limit still is.
+    pub(super) fn charge_stranded(&self, bytes: usize) -> Option<Permit> {
+        self.stranded.room(Tenant::WHOLE).ok().map(|_| self.stranded.force_take(Tenant::WHOLE, bytes as u64))
     }
 
     /// For a persisted lease that a start has found, which counts even past the limit.

@@ -21,6 +21,7 @@ use super::{
     Holding, Leased, Receipt, SettleResult, Shared, WindowStatus,
     engine::{Action, ChannelRequest, Engine, Event, Now, OpenLease, RequestId, Settings, Stats},
     persisted::Prepared,
+    stranded::Stranded,
 };
 use crate::{
     broker::{Consumer, ConsumerChannel, ConsumerId, Outcome, Tag},
@@ -71,6 +72,7 @@ pub struct Driver {
     /// Unlike the requests, these outlive the channel.
     reports: FuturesUnordered<BoxFuture<'static, Vec<Receipt>>>,
     preparing: FuturesUnordered<oneshot::Receiver<Vec<Prepared>>>,
+    stranded: Stranded,
     /// Those of the last batch, until the engine has said which it hands over.
     prepared: HashMap<Receipt, Prepared>,
     persisting_all: Option<oneshot::Sender<()>>,
@@ -98,6 +100,7 @@ impl Driver {
         Self {
             engine: Engine::new(settings, StdRng::from_rng(&mut rand::rng()), now),
             forwarder: Forwarder::new(shared.broker.clone(), OnFailure::RetryOrWait),
+            stranded: Stranded::new(shared.broker.clone(), queue.clone(), shared.budget.clone()),
             shared,
             queue,
             now,
@@ -135,7 +138,7 @@ impl Driver {
             self.check_channel();
             let waiting = (0..inbox.len()).map_while(|_| inbox.try_recv().ok());
             first.into_iter().chain(waiting).for_each(|command| self.obey(command));
-            if self.engine.is_idle(self.now) && self.leave_registry(&inbox) {
+            if self.engine.is_idle(self.now) && self.stranded.is_empty() && self.leave_registry(&inbox) {
                 self.handle(Event::Shutdown);
             }
             self.handle(Event::Tick);
@@ -166,6 +169,7 @@ impl Driver {
             Command::Leases(reply) => _ = reply.send(self.engine.open_leases(self.now)),
             Command::Window(reply) => _ = reply.send(self.engine.window_status(self.now)),
             Command::Emptied(event, reply) => {
+                self.stranded.clear();
                 let before = self.engine.buffered();
                 self.handle(event);
                 let _ = reply.send(before - self.engine.buffered());
@@ -232,6 +236,7 @@ impl Driver {
             self.prepared.clear();
             handled += 1;
         }
+        self.stranded.poll(context);
         if handled > 0 { Poll::Ready(()) } else { Poll::Pending }
     }
 
@@ -287,6 +292,11 @@ impl Driver {
                 self.closing_consumers.clear();
                 self.forwarder.clear();
                 self.channel = None;
+            }
+            Action::MayBeStranded(deliveries) => {
+                if let Some(channel) = &self.channel {
+                    self.stranded.keep(deliveries, channel);
+                }
             }
             Action::Cancel(id) => self.consumers.iter_mut().filter(|it| it.0 == id).for_each(|it| it.1.cancel()),
             Action::Copy(tag, copy) => self.forwarder.start(tag, *copy),

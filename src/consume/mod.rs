@@ -7,6 +7,7 @@ mod driver;
 mod engine;
 mod persisted;
 mod receipt;
+mod stranded;
 mod subscription;
 mod window_status;
 

@@ -9,6 +9,7 @@
 mod cancellations;
 mod check;
 mod held;
+mod keepalive;
 mod oversized;
 mod route;
 mod window;
@@ -35,11 +36,12 @@ pub use self::{
 use self::{
     check::Checked,
     held::Held,
+    keepalive::Keepalives,
     route::{Hop, Next, Router, Target},
     window::Window,
 };
 use crate::{
-    broker::{Broker, Consumer, ConsumerChannel, ConsumerId, Delivery, Outcome},
+    broker::{Broker, Consumer, ConsumerChannel, ConsumerId, Delivery, Outcome, Tag},
     config::Publish,
     error::{Code, Result},
     forward::{Forwarder, OnFailure},
@@ -69,6 +71,7 @@ struct Mover {
     window: Window,
     forwarder: Forwarder<(Delivery, Target)>,
     held: Held,
+    keepalives: Keepalives,
     /// Whether the channel is on `consign.held`.
     is_holder: bool,
     oversized: Oversized,
@@ -131,6 +134,7 @@ impl Mover {
             window: Window::new(Instant::now()),
             forwarder: Forwarder::new(broker.clone(), OnFailure::Report),
             held: Held::default(),
+            keepalives: Keepalives::default(),
             is_holder: *queue == QueueName::held(),
             oversized: oversized.clone(),
             keeping: FuturesUnordered::new(),
@@ -145,17 +149,40 @@ impl Mover {
             self.adjust_consumer().await?;
             tokio::select! {
                 Some(delivery) = OptionFuture::from(self.consumer.as_mut().map(StreamExt::next)) => match delivery.transpose()? {
-                    Some(delivery) => self.receive(delivery),
+                    Some(delivery) => self.receive(self.last_consumer, delivery),
                     None => return Ok(()),
                 },
                 Some(checked) = self.checks.next() => self.follow_checks(checked).await?,
                 outcomes = self.forwarder.next() => self.conclude(outcomes).await?,
                 Some((delivery, is_kept)) = self.keeping.next() => self.conclude_oversized(&delivery, is_kept).await?,
-                _ = ticks.tick() => self.channel.requeue(&self.held.release(Instant::now())).await?,
+                _ = ticks.tick() => self.tick().await?,
                 () = draining.cancelled() => break,
             }
         }
         self.close().await
+    }
+
+    async fn tick(&mut self) -> Result<()> {
+        let released = self.held.release(Instant::now());
+        self.requeue(&released).await?;
+        self.keepalives.resume_one(&self.channel, self.consumer.as_ref().map(|_| self.last_consumer)).await
+    }
+
+    async fn ack(&mut self, tags: &[Tag]) -> Result<()> {
+        self.prepare_to_settle(tags).await?;
+        self.channel.ack(tags).await
+    }
+
+    async fn requeue(&mut self, tags: &[Tag]) -> Result<()> {
+        self.prepare_to_settle(tags).await?;
+        self.channel.requeue(tags).await
+    }
+
+    async fn prepare_to_settle(&mut self, tags: &[Tag]) -> Result<()> {
+        for (consumer, delivery) in self.keepalives.prepare_to_settle(tags).await? {
+            self.receive(consumer, delivery);
+        }
+        Ok(())
     }
 
     /// A consumer's prefetch is fixed, so a change takes a new consumer.
@@ -178,15 +205,19 @@ impl Mover {
         while let Some(delivery) = consumer.next().await.transpose()? {
             // A policy may have set a delivery limit, so no message is requeued twice.
             if self.window.has_room() || delivery.was_requeued_and_counted() {
-                self.receive(delivery);
+                self.receive(self.last_consumer, delivery);
             } else {
+                self.keepalives.delivered(delivery.tag(), self.last_consumer);
                 surplus.push(delivery.tag());
             }
         }
-        self.channel.requeue(&surplus).await
+        self.requeue(&surplus).await
     }
 
-    fn receive(&mut self, delivery: Delivery) {
+    fn receive(&mut self, consumer: ConsumerId, delivery: Delivery) {
+        if self.is_holder {
+            self.keepalives.delivered(delivery.tag(), consumer);
+        }
         self.window.add(delivery.weight());
         self.begin(Duration::ZERO, delivery);
     }
@@ -226,7 +257,7 @@ impl Mover {
             }
             next = self.checks.next().now_or_never().flatten();
         }
-        self.channel.ack(&dropped).await
+        self.ack(&dropped).await
     }
 
     fn route(&mut self, pause: Duration, delivery: Delivery, now: Timestamp) {
@@ -276,7 +307,7 @@ impl Mover {
             }
         }
         drop(self.tracker.report(completions));
-        self.channel.ack(&moved).await
+        self.ack(&moved).await
     }
 
     fn copy_to_held(&mut self, delivery: Delivery) {
@@ -300,7 +331,7 @@ impl Mover {
     async fn conclude_oversized(&mut self, delivery: &Delivery, is_kept: bool) -> Result<()> {
         if is_kept {
             self.window.remove(delivery.weight());
-            return self.channel.ack(&[delivery.tag()]).await;
+            return self.ack(&[delivery.tag()]).await;
         }
         tracing::warn!(id = delivery.id(), "a due message is too large for the broker, and the journal cannot take it");
         self.held.hold_until(delivery.tag(), Instant::now() + self.longest_hold());

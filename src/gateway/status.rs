@@ -102,7 +102,7 @@ impl RequestContext {
         let copies = || join_all(gateway.backends.values().map(|it| it.consumers.persisted().awaited_copies()));
         // This waits until the persisted leases have been read.
         copies().await;
-        let idle = gateway.quotas.in_flight.used() == 0 && gateway.budget.leases() == 0;
+        let idle = gateway.quotas.in_flight.used() == 0 && gateway.budget.is_unused();
         let lease_copies = copies().await.into_iter().sum::<usize>() as u64;
         let usage = gateway.journal.usage().await?;
         let mut names: Vec<&String> = gateway.backends.keys().chain(usage.totals.brokers.keys()).collect();

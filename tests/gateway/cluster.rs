@@ -5,7 +5,7 @@ use tokio::sync::Mutex;
 use crate::support::*;
 
 /// Three nodes are enough work for a small machine.
-static ONE_AT_A_TIME: Mutex<()> = Mutex::const_new(());
+pub static ONE_AT_A_TIME: Mutex<()> = Mutex::const_new(());
 
 const QUEUES: &str = "[[queues]]\nname = 'plain'\n[[queues]]\nname = 'ordered'\nordered = true";
 
@@ -21,10 +21,11 @@ async fn owner_on_last(nodes: &[Node; 3]) -> Gateway {
     gateway
 }
 
-async fn pull_when_served(gateway: &Gateway, queue: &str) -> Vec<Value> {
+pub async fn pull_when_served(gateway: &Gateway, queue: &str) -> Vec<Value> {
+    let options = json!({"max": 20, "max_per_group": 20, "wait": "1s", "visibility": "10m"});
     let mut leased = Vec::new();
     eventually(&format!("{queue} delivers"), async || {
-        let pulled = gateway.on(queue, "pull", json!({"max": 20, "max_per_group": 20, "wait": "1s"})).await;
+        let pulled = gateway.on(queue, "pull", options.clone()).await;
         leased = pulled.json["messages"].as_array().cloned().unwrap_or_default();
         !leased.is_empty()
     })

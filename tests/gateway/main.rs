@@ -50,6 +50,7 @@ mod settings;
 mod shared_queues;
 mod shutdown;
 mod startup;
+mod stranded;
 mod subscribing;
 mod support;
 mod tls;

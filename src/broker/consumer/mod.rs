@@ -5,6 +5,7 @@
 
 mod acks;
 mod stream;
+mod unsettled;
 
 use std::{mem, sync::Arc, time::Duration};
 
@@ -15,12 +16,13 @@ use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::task::AbortOnDropHandle;
 
 use self::acks::AckFrames;
-pub use self::stream::Consumer;
+pub use self::{stream::Consumer, unsettled::Unsettled};
 use super::{
     Delivery, Lock, Manager, Tag,
     connection::Channel,
     error::{AmqpError, CALL_TIMEOUT, INTERNAL_ERROR, call},
     lookup::inspect,
+    nodes::Node,
     streams,
 };
 use crate::{
@@ -51,6 +53,14 @@ pub struct QueueTraits {
     pub consumer_timeout: Duration,
     /// Its `x-expires`, if that is known.
     pub expiry: Option<Duration>,
+}
+
+impl QueueTraits {
+    /// Whether a lost node can strand the deliveries of cancelled consumers. A queue that is classic, or has a single
+    /// active consumer, takes them all back. Any queue that is not managed may be neither.
+    pub fn may_strand(self) -> bool {
+        self.needs_keepalive || !self.is_managed
+    }
 }
 
 /// Its clones are the same channel. Make one consume, cancel or count at a time, and one settle at a time.
@@ -99,6 +109,10 @@ impl ConsumerChannel {
 
     pub fn traits(&self) -> QueueTraits {
         self.0.traits
+    }
+
+    pub(super) fn node(&self) -> &Node {
+        &self.0.channel.connection.node
     }
 
     pub fn is_open(&self) -> bool {

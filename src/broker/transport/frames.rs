@@ -6,6 +6,7 @@
 use std::{
     collections::HashMap,
     sync::{Arc, LazyLock, OnceLock},
+    time::Instant,
 };
 
 use amq_protocol::{
@@ -14,7 +15,7 @@ use amq_protocol::{
 };
 use bytes::{Buf, BufMut, BytesMut};
 
-use super::{Version, lenient};
+use super::{ForcedCloseAt, Version, lenient};
 
 const METHOD: u8 = 1;
 const HEADER: u8 = 2;
@@ -32,6 +33,8 @@ const MAX_PAYLOAD_BYTES: usize = 128 << 20;
 const CONNECTION_START: [u8; 4] = [0, 10, 0, 10];
 const BASIC_DELIVER: [u8; 4] = [0, 60, 0, 60];
 const BASIC_GET_OK: [u8; 4] = [0, 60, 0, 71];
+/// The ids of `connection.close`, and the reply code 320.
+const FORCED_CLOSE: [u8; 6] = [0, 10, 0, 50, 1, 64];
 /// The class id and the unused weight that start a header frame. The size of the body follows them.
 const BASIC_HEADER: [u8; 4] = [0, 60, 0, 0];
 const ONLY_MESSAGE_ID: u16 = 1 << 7;
@@ -48,6 +51,7 @@ pub struct Rewriter {
     /// say which send it answers.
     deliveries: HashMap<u16, Route>,
     version: Arc<OnceLock<Version>>,
+    forced_close_at: ForcedCloseAt,
 }
 
 /// An exchange and a routing key, as two short strings.
@@ -58,8 +62,15 @@ struct Route {
 
 impl Rewriter {
     /// `version` is set when the broker's greeting passes.
-    pub fn new(version: Arc<OnceLock<Version>>) -> Self {
-        Self { input: BytesMut::new(), output: BytesMut::new(), passing: 0, deliveries: HashMap::new(), version }
+    pub fn new(version: Arc<OnceLock<Version>>, forced_close_at: ForcedCloseAt) -> Self {
+        Self {
+            input: BytesMut::new(),
+            output: BytesMut::new(),
+            passing: 0,
+            deliveries: HashMap::new(),
+            version,
+            forced_close_at,
+        }
     }
 
     pub fn has_output(&self) -> bool {
@@ -97,6 +108,9 @@ impl Rewriter {
             let payload = &frame[FRAME_START_BYTES..length - 1];
             if payload.starts_with(&CONNECTION_START) {
                 server_version(&frame).inspect(|version| _ = self.version.set(*version));
+            }
+            if payload.starts_with(&FORCED_CLOSE) {
+                *self.forced_close_at.lock() = Some(Instant::now());
             }
             let rewritten = if kind == METHOD { self.method(channel, payload) } else { self.header(channel, payload) };
             if rewritten.is_none() {
@@ -177,13 +191,13 @@ mod tests {
     use super::*;
 
     fn frame(kind: u8, payload: &[u8]) -> Vec<u8> {
-        let mut rewriter = Rewriter::new(Arc::default());
+        let mut rewriter = Rewriter::new(Arc::default(), Arc::default());
         rewriter.write(kind, 1, payload);
         rewriter.output.into()
     }
 
     fn rewrite(bytes: &[u8], step: usize) -> Vec<u8> {
-        let mut rewriter = Rewriter::new(Arc::default());
+        let mut rewriter = Rewriter::new(Arc::default(), Arc::default());
         bytes.chunks(step).for_each(|part| rewriter.feed(part));
         rewriter.output.into()
     }

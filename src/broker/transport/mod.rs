@@ -22,6 +22,7 @@ use amq_protocol::tcp::AsyncTcpStream;
 use async_rs::{Runtime, Tokio, traits::Reactor, util::RuntimeParts};
 use futures_util::{AsyncRead, AsyncWrite, Stream};
 use lapin::{Connection, ConnectionProperties, uri::AMQPUri};
+use parking_lot::Mutex;
 use tokio_util::{
     compat::{Compat, TokioAsyncReadCompatExt},
     sync::{CancellationToken, WaitForCancellationFutureOwned},
@@ -36,12 +37,16 @@ const READ_BYTES: usize = 64 << 10;
 /// RabbitMQ's major, minor and patch version.
 pub type Version = [u32; 3];
 
+/// When the broker last closed a connection with `CONNECTION_FORCED`. lapin loses that cause if the socket closes first.
+pub type ForcedCloseAt = Arc<Mutex<Option<Instant>>>;
+
 /// Also returns the broker's version, which lapin discards. `severed` fails the connection.
 pub async fn connect(
     uri: AMQPUri,
     properties: ConnectionProperties,
     tls: Arc<ClientTls>,
     severed: CancellationToken,
+    forced_close_at: ForcedCloseAt,
 ) -> lapin::Result<(Connection, Option<Version>)> {
     let (tokio, version) = (Tokio::current(), Arc::new(OnceLock::new()));
     let runtime = Runtime::new(RuntimeParts::new(tokio.clone(), SocketReactor(tokio)));
@@ -52,7 +57,7 @@ pub async fn connect(
             .await
             .map_err(io::Error::other)??
             .compat();
-        let (rewriter, buffer) = (Rewriter::new(seen.clone()), vec![0; READ_BYTES].into());
+        let (rewriter, buffer) = (Rewriter::new(seen.clone(), forced_close_at.clone()), vec![0; READ_BYTES].into());
         let severed = Box::pin(severed.clone().cancelled_owned());
         Ok(AsyncTcpStream::Plain(Socket { stream, rewriter, buffer, severed }))
     };

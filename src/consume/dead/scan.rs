@@ -40,9 +40,12 @@ pub struct Scan {
     scanned: ScannedCounts,
     broker: Arc<Broker>,
     channel: ConsumerChannel,
-    /// The first letter's consumer stays live, and that letter is settled last. If the broker node dies, a quorum queue
-    /// takes back a channel's deliveries only if the channel had a live consumer.
-    keepalive: Option<(Consumer, Tag)>,
+    /// By its first tag, each consumer that has used up its prefetch, and none of whose letters is settled yet. If the
+    /// broker node is lost, a quorum queue takes back only the deliveries of live consumers.
+    live: BTreeMap<Tag, Consumer>,
+    /// The first letter, whose consumer stays live to the end. Without one, the queue would not even take the others back
+    /// when the node returns.
+    keepalive: Option<Tag>,
     /// The first letter, once it is waiting for its ack.
     deferred_ack: Option<Tag>,
     /// The first tag of each consumer.
@@ -87,6 +90,7 @@ impl Scan {
             copies: Forwarder::new(broker.clone(), OnFailure::Retry),
             broker,
             channel,
+            live: BTreeMap::new(),
             keepalive: None,
             deferred_ack: None,
             first_tags: Vec::new(),
@@ -144,8 +148,11 @@ impl Scan {
                 }
             }
         }
-        match (&letters[..], &self.keepalive) {
-            ([first], None) if self.channel.traits().needs_keepalive => self.keepalive = Some((consumer, first.tag())),
+        match letters.first().map(Delivery::tag) {
+            Some(first) if letters.len() == count && self.channel.traits().needs_keepalive => {
+                self.live.insert(first, consumer);
+                self.keepalive = self.keepalive.or((count == 1).then_some(first));
+            }
             _ => letters.extend(cancel(consumer).await?),
         }
         self.first_tags.extend(letters.first().map(Delivery::tag));
@@ -153,8 +160,13 @@ impl Scan {
     }
 
     async fn ack(&mut self, mut tags: Vec<Tag>) -> Result<()> {
-        let first = self.keepalive.as_ref().map(|(_, tag)| *tag);
-        self.deferred_ack = tags.extract_if(.., |tag| Some(*tag) == first).next().or(self.deferred_ack);
+        self.deferred_ack = tags.extract_if(.., |tag| Some(*tag) == self.keepalive).next().or(self.deferred_ack);
+        // An ack would make the broker send a live consumer another letter.
+        for tag in &tags {
+            if let Some(consumer) = self.live.remove(&first_of(&self.first_tags, tag)) {
+                cancel(consumer).await?;
+            }
+        }
         self.channel.ack(&tags).await
     }
 
@@ -224,7 +236,8 @@ impl Scan {
 
     /// Requeues what stays, in order, and waits until the next scan would find it. Returns whether it was truncated.
     pub async fn finish(&mut self) -> Result<bool> {
-        if let Some((consumer, _)) = self.keepalive.take() {
+        self.keepalive = None;
+        while let Some((_, consumer)) = self.live.pop_last() {
             cancel(consumer).await?;
         }
         self.channel.ack(self.deferred_ack.as_slice()).await?;
@@ -238,8 +251,8 @@ impl Scan {
         self.to_requeue.sort_unstable();
         let (give_up, mut expected) = (Instant::now() + RETURN_WAIT, self.channel.count().await?);
         // A quorum queue keeps the order of requeues only among the deliveries of one consumer.
-        let consumer_of = |tag: &Tag| self.first_tags.partition_point(|first| first <= tag);
-        for tags in self.to_requeue.chunk_by(|one, next| consumer_of(one) == consumer_of(next)) {
+        let first_tags = &self.first_tags;
+        for tags in self.to_requeue.chunk_by(|one, next| first_of(first_tags, one) == first_of(first_tags, next)) {
             self.channel.requeue(tags).await?;
             expected += tags.len();
             while self.channel.count().await? < expected && Instant::now() < give_up {
@@ -249,6 +262,11 @@ impl Scan {
         self.channel.clone().close().await;
         Ok(self.truncated)
     }
+}
+
+/// The first tag of the consumer that took the letter `tag`.
+fn first_of(first_tags: &[Tag], tag: &Tag) -> Tag {
+    first_tags[first_tags.partition_point(|first| first <= tag) - 1]
 }
 
 /// Returns what the consumer had still been sent.

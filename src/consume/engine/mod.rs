@@ -29,7 +29,6 @@ mod serve;
 mod settle;
 mod source;
 mod standing;
-mod unsettled;
 mod window;
 
 use std::{
@@ -145,6 +144,8 @@ pub enum Action {
     OpenChannel,
     /// Drop the channel and all that is in progress on it. No event about it may follow.
     DropChannel,
+    /// These were given back to the broker, and do not get there if the channel's node is lost.
+    MayBeStranded(Vec<Arc<Delivery>>),
     Ask(ChannelRequest),
     /// It ends in [`Event::ConsumerEnded`].
     Cancel(ConsumerId),
@@ -466,7 +467,20 @@ impl Engine {
         // gets a try on a new channel.
         let last_refused = if error.code == Code::BrokerUnavailable { self.opened_for } else { RequestId::MAX };
         self.refuse_pulls(last_refused, error);
+        let buffered = self.buffer.iter().map(|(_, delivery)| delivery);
+        let leased = self.leases.iter().map(|(_, lease)| &lease.item.delivery);
+        self.report_stranded(buffered.chain(leased).chain(self.settling.unfinished()).cloned().collect());
         self.drop_channel();
+    }
+
+    /// Of the deliveries that are going back to the broker, it reports those that a lost node would strand.
+    fn report_stranded(&mut self, mut deliveries: Vec<Arc<Delivery>>) {
+        let Some(source) = self.channel.source() else { return };
+        deliveries.retain(|delivery| source.may_strand(delivery.tag()));
+        if !deliveries.is_empty() {
+            deliveries.sort_by_key(|delivery| delivery.tag());
+            self.actions.push(Action::MayBeStranded(deliveries));
+        }
     }
 
     /// Every lease ends, because the broker takes back all that the channel was delivered.

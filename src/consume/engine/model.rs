@@ -25,6 +25,7 @@ enum Planted {
     HidesGroups,
     HidesDeliveryCounts,
     BelievesEveryPersist,
+    CopiesNoStranded,
 }
 
 /// A message in the broker. Its body is its number, and all its copies have the same.
@@ -43,6 +44,8 @@ struct Channel {
     last_tag: u64,
     copies: Vec<(Tag, Outgoing)>,
     copied: HashSet<Tag>,
+    may_be_stranded: HashSet<Tag>,
+    is_node_lost: bool,
 }
 
 struct Lease {
@@ -156,6 +159,7 @@ impl World {
                 8..18 => self.pull(),
                 18..28 => self.settle(),
                 28..30 => self.hang_up(),
+                30 if self.traits.may_strand() && self.random.random() => self.lose_node(),
                 30 => self.lose_channel(),
                 31 if self.traits.is_ordered && self.random.random_bool(0.5) => self.change_owner(),
                 31 if !self.traits.is_ordered => {
@@ -316,6 +320,15 @@ impl World {
         self.feed(Event::ChannelLost(Code::BrokerUnavailable.with("the link is down")));
     }
 
+    /// What the broker has sent still arrives.
+    fn lose_node(&mut self) {
+        while let Some(answer) = self.channel.answers.pop_front() {
+            self.feed(answer);
+        }
+        self.channel.is_node_lost = true;
+        self.lose_channel();
+    }
+
     /// The new one knows nothing, and its window may be far smaller.
     fn change_owner(&mut self) {
         let Self { engine, .. } = Self::new(self.random.random(), self.planted, true);
@@ -349,6 +362,8 @@ impl World {
                 }
                 Action::AbortCopies => self.channel.copies.clear(),
                 Action::DropChannel => self.close_channel(),
+                Action::MayBeStranded(_) if self.planted == Planted::CopiesNoStranded => {}
+                Action::MayBeStranded(all) => self.channel.may_be_stranded.extend(all.iter().map(|it| it.tag())),
                 Action::Report(..) | Action::Record(_) => {}
                 request => self.channel.requests.push_back(request),
             }
@@ -392,7 +407,12 @@ impl World {
     }
 
     fn close_channel(&mut self) {
-        let Channel { unacked, copied, .. } = mem::take(&mut self.channel);
+        let Channel { mut unacked, copied, prefetches, may_be_stranded, is_node_lost, .. } =
+            mem::take(&mut self.channel);
+        // A lost node leaves only the deliveries of live consumers, and the copies of those that were reported.
+        unacked.retain(|tag, (_, consumer)| {
+            !is_node_lost || consumer.is_some_and(|id| prefetches.contains_key(&id)) || may_be_stranded.contains(tag)
+        });
         let place = self.returned;
         self.returned += if self.traits.is_ordered { unacked.len() } else { 0 };
         for (tag, (mut stored, _)) in unacked.into_iter().rev() {
@@ -530,6 +550,7 @@ fn each_kind_of_planted_fault_is_caught() {
         (Planted::LeasesAgain, "a message is leased twice"),
         (Planted::BelievesEveryCopy, "a message is acked before its copy is confirmed"),
         (Planted::BelievesEveryPersist, "a message is acked before its copy is confirmed"),
+        (Planted::CopiesNoStranded, "a message is lost"),
         (Planted::LosesRequeues, "a message is stranded"),
         (Planted::LosesEmptyAnswers, "a request is never answered"),
         (Planted::HidesGroups, OUT_OF_ORDER),

@@ -49,6 +49,8 @@ struct PendingSettlement {
     receipt: Option<Receipt>,
     /// For a tracked message that is finished.
     completion: Option<Completion>,
+    /// The message, unless a copy or the journal has it, or it is to be dropped.
+    unfinished: Option<Arc<Delivery>>,
     /// The body stays in memory until its copy is confirmed.
     _charge: Option<Charge>,
 }
@@ -83,11 +85,15 @@ impl PendingSettlement {
     }
 
     fn of_tag(tag: Tag) -> Self {
-        Self { tag, receipt: None, completion: None, _charge: None }
+        Self { tag, receipt: None, completion: None, unfinished: None, _charge: None }
     }
 
     fn of_lease(Held { delivery, charge, .. }: Held, receipt: Option<Receipt>) -> (Self, Arc<Delivery>) {
-        (Self { receipt, _charge: Some(charge), ..Self::of(&delivery) }, delivery)
+        (Self { receipt, _charge: Some(charge), ..Self::of_unfinished(&delivery) }, delivery)
+    }
+
+    fn of_unfinished(delivery: &Arc<Delivery>) -> Self {
+        Self { unfinished: Some(delivery.clone()), ..Self::of(delivery) }
     }
 
     fn completing(self, delivery: &Delivery, queue: &QueueName, progress: Progress) -> Self {
@@ -98,6 +104,12 @@ impl PendingSettlement {
 impl Settling {
     pub fn has_deliveries(&self) -> bool {
         !self.copying.is_empty() || !self.to_send.is_empty() || !self.sending.is_empty()
+    }
+
+    /// The messages that have to be delivered again if the channel is lost now.
+    pub fn unfinished(&self) -> impl Iterator<Item = &Arc<Delivery>> {
+        let frames = self.to_send.iter().chain(&self.sending).map(|(_, ending)| ending);
+        frames.chain(self.copying.values()).flat_map(|ending| &ending.unfinished)
     }
 
     pub fn has_requests(&self) -> bool {
@@ -259,7 +271,7 @@ impl Engine {
     pub(super) fn copied(&mut self, tag: Tag, confirmed: bool, now: Now) {
         let Some(ending) = self.settling.copying.remove(&tag) else { return };
         if confirmed {
-            return self.settling.to_send.push((Frame::Ack, ending));
+            return self.settling.to_send.push((Frame::Ack, PendingSettlement { unfinished: None, ..ending }));
         }
         self.stats.failed_copies += 1;
         let _ = self.requeue_instead(ending, "the broker did not confirm the message's copy", now);
@@ -336,7 +348,7 @@ impl Engine {
         while self.round.is_none()
             && let Some((_, delivery)) = self.buffer.pop_front_if(|(since, _)| *since + keep <= now.instant)
         {
-            self.give_back(PendingSettlement::of(&delivery), &delivery);
+            self.give_back(PendingSettlement::of_unfinished(&delivery), &delivery);
         }
     }
 
@@ -400,6 +412,8 @@ impl Engine {
         if let requeued @ 1.. = sent.iter().filter(|(frame, _)| *frame == Frame::Requeue).count() {
             self.with_source(|source| source.note_requeued(requeued, now.instant));
         }
+        let given_back = sent.iter().filter(|(frame, _)| *frame == Frame::Requeue);
+        self.report_stranded(given_back.filter_map(|(_, ending)| ending.unfinished.clone()).collect());
         let completions: Vec<_> = sent.iter().filter_map(|(_, ending)| ending.completion.clone()).collect();
         let receipts = sent.iter().filter_map(|(_, ending)| ending.receipt).collect();
         if completions.is_empty() {

@@ -6,8 +6,8 @@
 //!
 //! # The keepalive consumer
 //!
-//! When the broker node that a channel is on dies, a quorum queue takes the channel's deliveries back only if the
-//! channel had a live consumer. So one is kept for as long as there are deliveries. It has prefetch 1 and already holds
+//! When a broker node that was lost returns, a quorum queue takes back the deliveries of its channels only if they had a
+//! live consumer. So one is kept for as long as there are deliveries. It has prefetch 1 and already holds
 //! a delivery, so the broker sends it nothing. Settling that delivery would give it credit, so it is cancelled first,
 //! and another consumer that still holds a delivery is resumed in its place.
 
@@ -16,8 +16,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Action, ChannelRequest, unsettled::Unsettled};
-use crate::broker::{ConsumerId, Delivery, QueueTraits, Tag};
+use super::{Action, ChannelRequest};
+use crate::broker::{ConsumerId, Delivery, QueueTraits, Tag, Unsettled};
 
 /// After this long without a delivery, a take checks whether another client took the messages that were counted.
 const SILENCE: Duration = Duration::from_millis(100);
@@ -79,7 +79,7 @@ enum Request {
     /// A count in the middle of a take.
     Check,
     Get,
-    Consume,
+    Consume(ConsumerId),
     Cancel(ConsumerId),
 }
 
@@ -196,6 +196,15 @@ impl Source {
             *role = Role::KeepaliveToReplace;
         }
         false
+    }
+
+    /// Whether the delivery stays unacked if the channel's node is lost. It does unless its consumer is certainly live.
+    pub fn may_strand(&self, tag: Tag) -> bool {
+        let is_live = |id: ConsumerId| {
+            let is_starting = self.request == Some(Request::Consume(id));
+            !is_starting && self.consumers.get(&id).is_some_and(|role| *role != Role::ToCancel)
+        };
+        self.traits.may_strand() && !self.unsettled.owner(tag).is_some_and(is_live)
     }
 
     pub fn settled(&mut self, tag: Tag, now: Instant) {
@@ -318,7 +327,7 @@ impl Source {
     fn consume(&mut self, id: ConsumerId, role: Role, prefetch: usize) -> (Request, Action) {
         self.last_consumer = self.last_consumer.max(id);
         self.consumers.insert(id, role);
-        (Request::Consume, Action::Ask(ChannelRequest::Consume { id, prefetch: prefetch as u16 }))
+        (Request::Consume(id), Action::Ask(ChannelRequest::Consume { id, prefetch: prefetch as u16 }))
     }
 
     fn continue_take(&mut self, now: Instant) -> Option<(Request, Action)> {
