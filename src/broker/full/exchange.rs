@@ -120,9 +120,11 @@ impl Broker {
         // is used only while the queues that are behind are sure to refuse.
         let known = self.known();
         let is_bound = |queue: &QueueName| known.bindings_of(exchange).any(|binding| binding.queue == *queue);
-        let mut can_pass = coverage == Coverage::Known && message.behind.iter().all(is_bound);
+        let mut can_pass = coverage == Coverage::Known;
         let behind: Vec<QueueName> = queues.into_iter().filter(|queue| message.behind.contains(queue)).collect();
-        for queue in &behind {
+        // A binding that has left the config file is still in the broker.
+        let unbound = message.behind.iter().filter(|queue| !is_bound(queue));
+        for queue in behind.iter().chain(unbound).collect::<Vec<_>>() {
             can_pass = can_pass && self.depth_if_full(queue).await.is_some_and(|depth| depth.consumers == 0);
         }
         if !can_pass {
@@ -180,6 +182,20 @@ impl Broker {
         true
     }
 
+    /// Sends the message to the queues that are nearly full, until one refuses it. To take one of them for full on a
+    /// guess would lose the message in a queue that the gateway does not know.
+    async fn is_any_refusing(&self, suspects: &[(Suspicion, QueueName)], message: &Outgoing) -> bool {
+        for (suspicion, queue) in suspects {
+            if *suspicion == Suspicion::NearlyFull
+                && !message.behind.contains(queue)
+                && self.send_if_room(queue, &message.clone().only_for(queue), false).boxed().await.is_queue_full()
+            {
+                return true;
+            }
+        }
+        false
+    }
+
     /// Finds the queues that may have refused a message which `exchange` has nacked with `error`.
     pub(in crate::broker) async fn explain_nack(
         &self,
@@ -192,13 +208,15 @@ impl Broker {
         let judge = |queue: QueueName| async move { (self.suspicion_of(&queue, nacked_at).await, queue) };
         let mut suspects: Vec<(Suspicion, QueueName)> =
             stream::iter(queues).map(judge).buffered(CONCURRENT_LOOKUPS).collect().await;
-        let is_any_full = suspects.iter().any(|(suspicion, _)| *suspicion == Suspicion::Full);
-        let may_have_elected = !is_any_full && nacked_at.elapsed() >= SHORTEST_ELECTION;
+        let are_counts_slow = nacked_at.elapsed() >= SHORTEST_ELECTION;
+        let is_resend = message.owed.is_some();
+        let is_any_full = suspects.iter().any(|(suspicion, _)| *suspicion == Suspicion::Full)
+            || (coverage == Coverage::Known && !is_resend && self.is_any_refusing(&suspects, message).await);
+        let may_have_elected = !is_any_full && are_counts_slow;
         if !may_have_elected && self.is_settled().await {
             suspects.retain(|(suspicion, _)| *suspicion != Suspicion::Cleared);
         }
 
-        let is_resend = message.owed.is_some();
         let mut paced = self.full.paced.lock();
         let is_explained = match coverage {
             Coverage::Complete => !suspects.is_empty(),

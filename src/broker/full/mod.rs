@@ -31,6 +31,8 @@ pub struct FullQueues {
     /// The destinations that messages are waiting for.
     awaited: Sightings<Destination>,
     seen_full: Sightings<QueueName>,
+    /// The queues that have refused the last message that was sent straight to them.
+    refusing: Sightings<QueueName>,
     rooms: Mutex<HashMap<QueueName, Arc<Room>>>,
     /// The exchanges with a full queue that the gateway cannot name.
     paced: Mutex<HashMap<ExchangeName, Pacing>>,
@@ -48,6 +50,7 @@ impl FullQueues {
             backoff,
             awaited: Sightings::new(longest_gap),
             seen_full: Sightings::new(STAYS_FULL),
+            refusing: Sightings::new(longest_gap),
             rooms: Mutex::default(),
             paced: Mutex::default(),
             depths: Answers::default(),
@@ -73,6 +76,7 @@ impl FullQueues {
     pub fn prune(&self) {
         self.awaited.prune();
         self.seen_full.prune();
+        self.refusing.prune();
         self.rooms.lock().retain(|_, room| room.is_current());
         self.paced.lock().retain(|_, pacing| pacing.is_current());
         self.depths.prune();

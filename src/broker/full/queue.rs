@@ -76,6 +76,9 @@ impl Broker {
         };
         if outcome.is_queue_full() {
             self.full.awaited.note(Destination::Queue(queue.clone()));
+            self.full.refusing.note(queue.clone());
+        } else {
+            self.full.refusing.forget(queue);
         }
         outcome
     }

@@ -58,6 +58,8 @@ pub enum Limit {
 pub enum Suspicion {
     Cleared,
     Possible,
+    /// It refuses messages if it has been full since it was last shorter. Only a send to it can show that.
+    NearlyFull,
     Full,
 }
 
@@ -90,20 +92,23 @@ impl Limit {
     }
 }
 
-/// A quorum queue that has refused a message refuses more until it is down to four fifths of its limit.
+/// A quorum queue takes one message more than its limit. It then refuses more until it is down to four fifths of that.
+fn fullness(kind: QueueType, limit: usize, ready: usize) -> Option<Suspicion> {
+    match kind {
+        QueueType::Classic => (ready >= limit).then_some(Suspicion::Full),
+        QueueType::Quorum if ready > limit => Some(Suspicion::Full),
+        QueueType::Quorum => (ready > limit.saturating_mul(4) / 5).then_some(Suspicion::NearlyFull),
+    }
+}
+
 /// `delay` is the time from the nack to the count.
 fn suspicion(kind: QueueType, limit: usize, depth: Depth, delay: Duration) -> Suspicion {
     // A pull from a classic queue leaves no consumer behind.
     let may_have_drained = depth.consumers > 0 || kind == QueueType::Classic || delay > PROMPT_COUNT;
     let drained = DRAIN_MARGIN.max(DRAINED_PER_MILLISECOND.saturating_mul(delay.as_millis() as usize));
     let margin = if may_have_drained { drained } else { 0 };
-    if depth.ready >= limit || depth.ready > limit.saturating_mul(4) / 5 {
-        Suspicion::Full
-    } else if depth.ready + margin > limit / 2 {
-        Suspicion::Possible
-    } else {
-        Suspicion::Cleared
-    }
+    let otherwise = if depth.ready + margin > limit / 2 { Suspicion::Possible } else { Suspicion::Cleared };
+    fullness(kind, limit, depth.ready).unwrap_or(otherwise)
 }
 
 impl Broker {
@@ -164,7 +169,8 @@ impl Broker {
         };
         let found = match (self.fresh_depth(queue).await, limit) {
             (Ok(depth), _) => match limit.map(|limit| suspicion(kind, limit, depth, nacked_at.elapsed())) {
-                Some(found @ (Suspicion::Possible | Suspicion::Full)) => found,
+                Some(Suspicion::NearlyFull) if self.full.refusing.has(queue) => Suspicion::Full,
+                Some(found) if found != Suspicion::Cleared => found,
                 _ if self.policy_check.is_none() && depth.ready >= SHORTEST_POLICY_LIMIT => Suspicion::Possible,
                 _ => Suspicion::Cleared,
             },
@@ -195,11 +201,11 @@ impl Broker {
         false
     }
 
-    /// The depth of `queue`, if it is at its limit. A quorum queue takes one message more.
+    /// The depth of `queue`, if it would refuse a message.
     pub(super) async fn depth_if_full(&self, queue: &QueueName) -> Option<Depth> {
         let Limit::Length(kind, Some(limit)) = self.limit(queue).await else { return None };
         let depth = self.fresh_depth(queue).await.ok()?;
-        (depth.ready >= limit.saturating_add(usize::from(kind == QueueType::Quorum))).then_some(depth)
+        (fullness(kind, limit, depth.ready)? == Suspicion::Full || self.full.refusing.has(queue)).then_some(depth)
     }
 }
 
@@ -221,7 +227,9 @@ mod tests {
         ) {
             let kind = if is_classic { QueueType::Classic } else { QueueType::Quorum };
             let least_when_refusing = if is_classic { limit } else { limit * 4 / 5 + 1 };
-            prop_assert_eq!(suspicion(kind, limit, Depth { ready: least_when_refusing, consumers: 0 }, Duration::ZERO), Suspicion::Full);
+            prop_assert!(fullness(kind, limit, least_when_refusing).is_some());
+            let most_with_room = if is_classic { limit.checked_sub(1) } else { Some(limit) };
+            prop_assert_ne!(most_with_room.and_then(|ready| fullness(kind, limit, ready)), Some(Suspicion::Full));
             let depth = Depth { ready: least_when_refusing.saturating_sub(taken), consumers: usize::from(!is_classic && !is_late) };
             let delay = if is_late { 2 * PROMPT_COUNT } else { Duration::ZERO };
             prop_assert_ne!(suspicion(kind, limit, depth, delay), Suspicion::Cleared);

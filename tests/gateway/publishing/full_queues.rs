@@ -274,6 +274,49 @@ async fn a_backlog_that_a_policy_has_made_full_is_not_hidden_by_a_known_full_que
 }
 
 #[tokio::test]
+async fn a_queue_that_is_only_nearly_full_hides_no_unknown_one() {
+    for settings in ["max_length = 20", "max_length = 20\ntype = 'classic'"] {
+        let (gateway, amqp) = isolated(&format!("{QUICK}{}", two_queues(settings))).await;
+        declare_bounded(&amqp, "theirs", 1, "reject-publish").await;
+        amqp.bind("billing", "theirs", "routed").await;
+        gateway.publish("theirs", "in the way").await;
+        gateway.fill("small", 16).await;
+
+        let id = publish_events(&gateway, 1, "").await.remove(0);
+        has_tried(&gateway, &id, 1).await;
+        for queue in ["theirs", "small"] {
+            gateway.post(&format!("/v1/queues/{queue}/purge"), &[], "").await.expect(200);
+        }
+        has_sent_all(&gateway).await;
+        assert_eq!(contents(&amqp, "theirs").await, ["0"], "{settings}");
+    }
+}
+
+#[tokio::test]
+async fn a_group_passes_a_queue_that_refuses_below_its_limit_and_one_that_has_been_unbound() {
+    let (gateway, amqp) = isolated(&format!("{QUICK}{}", routed("billing"))).await;
+    let binding = json!({"exchange": "billing", "queue": "small", "routing_key": "routed"});
+    gateway.put("/v1/queues/small", json!({"max_length": 20})).await.expect(201);
+    assert!(gateway.put("/v1/bindings", binding.clone()).await.status < 300);
+    publish_events(&gateway, 30, "group=g").await;
+    amqp.counts("billing", 30).await;
+    let surplus = amqp.count("small").await - 19;
+    work_off(&gateway, "small", surplus).await;
+
+    publish_events(&gateway, 4, "group=g").await;
+    amqp.counts("billing", 34).await;
+    assert!(gateway.send("DELETE", "/v1/bindings", binding).await.status < 300);
+    publish_events(&gateway, 3, "group=g").await;
+    amqp.counts("billing", 37).await;
+
+    let owed = [&numbers(30)[surplus..], &numbers(4)].concat();
+    assert_eq!(work_off(&gateway, "small", owed.len()).await, owed);
+    has_sent_all(&gateway).await;
+    assert_eq!(contents(&amqp, "billing").await, [numbers(30), numbers(4), numbers(3)].concat());
+    assert_eq!(gateway.depths("small").await, [0; 3]);
+}
+
+#[tokio::test]
 async fn a_management_api_that_is_down_rules_out_no_unknown_queue() {
     let dead_url = Proxy::dead_url().await.replace("amqp://guest:guest@", "http://").replace("/%2f", "");
     let setup = Setup::isolated().await.toml(QUICK).toml(&two_queues("max_length = 1\ntype = 'classic'"));
