@@ -120,9 +120,7 @@ impl Transaction<'_> {
             merged.check_policy(known.defaults(), self.catalog.limits.lease).map_err(invalid)?;
         }
         if change.set.visibility.is_some() || change.replaces_policy || !change.reset.is_empty() {
-            let visibility = merged.policy(known.defaults()).visibility;
-            let timeout = self.broker().consumer_timeout(&merged);
-            merged.check_visibility(self.catalog.lease_rules, visibility, timeout).map_err(invalid)?;
+            self.check_visibility(&merged)?;
         }
         if change.set.track.is_some() && merged.policy(known.defaults()).tracking().is_some() {
             let mut bindings = known.bindings().filter(|binding| binding.queue == queue.name);
@@ -142,6 +140,13 @@ impl Transaction<'_> {
         Ok(merged)
     }
 
+    fn check_visibility(&self, queue: &Queue) -> Result<()> {
+        let visibility = queue.policy(self.broker().known().defaults()).visibility;
+        queue
+            .check_visibility(self.catalog.lease_rules, visibility, self.broker().consumer_timeout(queue))
+            .map_err(invalid)
+    }
+
     /// Declares a queue with the settings of `declared`. Returns whether it is new.
     pub async fn declare_queue(&mut self, declared: &Queue, change: &QueueChange, author: &Author<'_>) -> Result<bool> {
         let (name, known) = (&declared.name, self.broker().known());
@@ -158,6 +163,8 @@ impl Transaction<'_> {
         }
         let queue = self.stage_queue(queue, change, author).await?;
         let is_new = if_present(self.broker().manager().find_queue(name).await)?.is_none();
+        // Even the default may be too long for these settings.
+        self.check_visibility(&queue)?;
         // If that one is missing, nothing may be left behind.
         if queue.has_external_dead_letter_queue(known.defaults()) {
             declare_dead_letter_queue(self.broker(), &queue).await?;

@@ -71,6 +71,9 @@ async fn a_visibility_that_no_pull_could_use_is_refused_when_it_is_set() {
     let long = json!({"ordered": true, "visibility": "6h"});
     gateway.put("/v1/queues/q", long.clone()).await.problem(400, "invalid-request", "visibility must not be above");
     gateway.get("/v1/queues/q").await.expect(404);
+    let long_by_default = setup.clone().in_new_folder().set("queue_defaults.visibility", "6h").start().await;
+    let refused = long_by_default.put("/v1/queues/q", json!({"ordered": true})).await;
+    refused.problem(400, "invalid-request", "visibility must not be above");
     gateway.put("/v1/queues/q", json!({"ordered": true, "visibility": "12m"})).await.expect(201);
     gateway.patch("/v1/queues/q", long).await.problem(400, "invalid-request", "consumer_timeout");
     gateway.pull("q", json!({})).await;
