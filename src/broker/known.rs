@@ -141,7 +141,7 @@ impl KnownTopology {
     /// Fails if the messages that `binding` routes could not be tracked, because the gateway cannot tell which they are.
     pub fn check_trackable(&self, binding: &Binding) -> Result<()> {
         let (kind, exchange) = (self.kind_of(&binding.exchange), &binding.exchange);
-        if routing::can_match(kind, binding) {
+        if routing::can_match(kind) {
             return Ok(());
         }
         let cause = match kind {
@@ -155,7 +155,7 @@ impl KnownTopology {
     /// What is wrong with each binding of a tracked queue that tracking cannot follow.
     pub fn untrackable_bindings(&self) -> Vec<String> {
         let bindings = self.tracks_any.then(|| self.bindings()).into_iter().flatten();
-        let unmatched = bindings.filter(|binding| !routing::can_match(self.kind_of(&binding.exchange), binding));
+        let unmatched = bindings.filter(|binding| !routing::can_match(self.kind_of(&binding.exchange)));
         let tracked = unmatched.filter(|binding| self.policy(&binding.queue).tracking().is_some());
         tracked.filter_map(|binding| Some(self.check_trackable(binding).err()?.detail)).collect()
     }

@@ -28,14 +28,10 @@ pub fn built_in_kind(exchange: &str) -> Option<&'static str> {
     }
 }
 
-/// Whether [`matches`] can tell what the binding routes. Without the exchange's type it compares keys, which is no use
-/// for a pattern, for arguments, or for the empty key that a fanout exchange is usually bound with.
-pub fn can_match(kind: Option<&str>, binding: &Binding) -> bool {
-    let words = words(&binding.routing_key);
-    match kind {
-        Some(kind) => !kind.starts_with("x-"),
-        None => binding.arguments.is_empty() && !words.is_empty() && !words.iter().any(|it| matches!(*it, "*" | "#")),
-    }
+/// Whether [`matches`] can tell what a binding routes. Without the exchange's type it compares keys, and so misses what a
+/// pattern or a fanout exchange would route.
+pub fn can_match(kind: Option<&str>) -> bool {
+    kind.is_some_and(|kind| !kind.starts_with("x-"))
 }
 
 fn words(key: &str) -> Vec<&str> {

@@ -214,6 +214,9 @@ async fn tracking_follows_a_built_in_exchange_and_is_refused_through_one_of_unkn
     assert_eq!(awaited("amq.topic").await, json!(["tracked"]));
 
     gateway.put("/v1/bindings", binding("theirs", "tracked")).await.problem(409, "topology-conflict", "its type");
+    // With a plain key too, because the exchange might be a fanout.
+    let by_plain_key = json!({"exchange": "theirs", "queue": "tracked", "routing_key": "paid"});
+    gateway.put("/v1/bindings", by_plain_key).await.problem(409, "topology-conflict", "its type");
     gateway.put("/v1/queues/plain", json!({})).await.expect(201);
     gateway.put("/v1/bindings", binding("theirs", "plain")).await.expect(200);
     gateway.patch("/v1/queues/plain", json!({"track": "1h"})).await.problem(409, "topology-conflict", "its type");
