@@ -329,3 +329,16 @@ async fn sqs_attributes_are_set_and_checked_over_http_and_grpc() {
     assert_eq!(replaced["sqs"], json!({"VisibilityTimeout": "0"}));
     assert_eq!(gateway.patch("/v1/queues/q", json!({"visibility": "9s"})).await.expect(200)["sqs"], Value::Null);
 }
+
+#[tokio::test]
+async fn an_empty_redrive_policy_means_the_same_in_a_put_as_in_a_patch() {
+    let (gateway, _) = isolated("").await;
+    let mut policies = Vec::new();
+    for method in ["PUT", "PATCH"] {
+        gateway.sqs("CreateQueue", json!({"QueueName": method})).await.expect(200);
+        let changed =
+            gateway.send(method, &format!("/v1/queues/{method}"), json!({"sqs": {"RedrivePolicy": ""}})).await;
+        policies.push(changed.expect(200)["policy"]["max_deliveries"].take());
+    }
+    assert!(policies[0] == policies[1] && policies[0] != 5, "{policies:?}");
+}

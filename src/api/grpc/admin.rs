@@ -53,6 +53,7 @@ impl v1::admin_service_server::AdminService for Service {
     async fn declare_queue(&self, request: Request<DeclareQueueRequest>) -> Reply<DeclareQueueResponse> {
         let (context, request) = unpack(request);
         let (queue, change) = topology::declaration(&request)?;
+        let change = sqs_attributes::checked_declaration(&context, &request.broker, &queue, change)?;
         let (state, created) = context.declare_queue(&request.broker, &queue, &change).await?;
         Ok(DeclareQueueResponse { queue: Some(queue_message(&state)), created }.into())
     }

@@ -65,7 +65,6 @@ pub fn declaration(request: &v1::DeclareQueueRequest) -> Result<(Queue, QueueCha
         replaces_sqs: !request.sqs.is_empty(),
         ..QueueChange::default()
     };
-    let change = sqs_attributes::checked(change, &queue)?;
     Ok((queue, change))
 }
 

@@ -26,7 +26,7 @@ pub fn shown(Queue { sqs, overrides, .. }: &Queue) -> Values {
 }
 
 /// Checks the values in `change.sqs` as `SetQueueAttributes` does, and adds the policy keys that they stand for.
-pub fn checked(mut change: QueueChange, queue: &Queue) -> Result<QueueChange> {
+fn checked(mut change: QueueChange, queue: &Queue) -> Result<QueueChange> {
     let invalid = |fault: Fault| Error::invalid(fault.message).at("sqs");
     for name in change.sqs.keys() {
         let is_timestamp = [CREATED, MODIFIED].contains(&name.as_str());
@@ -56,6 +56,20 @@ pub fn checked_update(context: &RequestContext, broker: &str, name: &str, change
         return Ok(change);
     }
     checked(change, &context.queue_settings(broker, &queue_name(name)?)?.queue)
+}
+
+/// The same, for a declaration of `declared`. If that queue exists, it stays an SQS queue.
+pub fn checked_declaration(
+    context: &RequestContext,
+    broker: &str,
+    declared: &Queue,
+    change: QueueChange,
+) -> Result<QueueChange> {
+    if change.sqs.is_empty() {
+        return Ok(change);
+    }
+    let sqs = context.queue_settings(broker, &declared.name)?.queue.sqs.clone();
+    checked(change, &Queue { sqs, ..declared.clone() })
 }
 
 /// The queue as a gateway will record it.

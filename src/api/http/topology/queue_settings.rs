@@ -86,7 +86,6 @@ impl QueueSettings {
             arguments: arguments(self.arguments)?,
             ..Queue::named(name)
         };
-        let change = sqs_attributes::checked(change, &queue)?;
         Ok((queue, change))
     }
 }

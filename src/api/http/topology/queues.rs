@@ -116,6 +116,7 @@ async fn declare(
 ) -> Result<Reply<QueueView<'static>>> {
     let (BrokerQuery { broker }, body) = (input.query()?, input.json()?);
     let (queue, change) = body.into_declaration(queue_name(&input.name()?)?, &input.json_as()?)?;
+    let change = sqs_attributes::checked_declaration(&context, &broker, &queue, change)?;
     let (state, created) = context.declare_queue(&broker, &queue, &change).await?;
     declared(created, &QueueView::from(&state))
 }
