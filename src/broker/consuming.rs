@@ -31,10 +31,7 @@ impl Broker {
         if arguments.is_none() && ready == 0 {
             self.streams.refuse_stream(&self.manager, queue).await?;
         }
-        let expiry = match &arguments {
-            Some(arguments) => Queue::expiry_in(arguments),
-            None => self.expiries.expiry_of(&self.manager, queue).await?,
-        };
+        let expiry = self.expiry_of(queue, arguments.as_ref()).await?;
         let channel = self.pool.open(queue).await.map_err(|error| error.explain(&self.name))?;
         let traits = QueueTraits { expiry, ..self.traits(&channel, queue, arguments) };
         Ok(ConsumerChannel::new(channel, self.manager.clone(), queue.clone(), traits, None))

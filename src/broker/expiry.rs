@@ -1,8 +1,8 @@
-//! Finds out whether a queue that somebody else declared has `x-expires`.
+//! Finds out whether the broker deletes a queue when it is unused. One that cannot be cleared of that is taken to expire.
 //!
-//! AMQP cannot read a queue's settings, but a refused declaration names the first that differs, with its value. So this
-//! declares the queue, and adopts each setting that RabbitMQ compares ahead of `x-expires`. An invalid length limit keeps
-//! the declaration from ever succeeding.
+//! AMQP cannot read a queue's settings, but a refused declaration names the first that differs, with its value. So without
+//! the management API, this declares an unmanaged queue, and adopts each setting that RabbitMQ compares ahead of
+//! `x-expires`. An invalid length limit keeps the declaration from ever succeeding.
 
 use std::{collections::HashMap, time::Duration};
 
@@ -11,18 +11,19 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::{
-    Manager,
-    error::{AmqpError, INTERNAL_ERROR, call},
+    Broker, Manager,
+    error::{ACCESS_REFUSED, AmqpError, INTERNAL_ERROR, call},
     fields,
     unquotable::Quoting,
 };
 use crate::{
+    config::Queue,
     error::Result,
     message::{Headers, QueueName, Value},
 };
 
 const COMPARED_EARLIER: [&str; 3] = ["x-dead-letter-exchange", "x-dead-letter-routing-key", "x-dead-letter-strategy"];
-/// Stands for a value that the broker has cut off its text.
+/// Stands for a value that the broker does not tell.
 const UNREAD_EXPIRY: Duration = Duration::from_secs(1);
 /// Each look leaves errors in the broker's log, so its result is kept for this long.
 const REMEMBER_FOR: Duration = Duration::from_secs(600);
@@ -31,9 +32,26 @@ const MAX_REMEMBERED: usize = 10_000;
 #[derive(Default)]
 pub struct ExpiryCheck(Mutex<HashMap<QueueName, (Instant, Option<Duration>)>>);
 
+impl Broker {
+    /// `arguments` are those of a managed queue.
+    pub(super) async fn expiry_of(&self, queue: &QueueName, arguments: Option<&Headers>) -> Result<Option<Duration>> {
+        if let Some(check) = &self.policy_check
+            && let Ok(settings) = check.queue_settings(queue).await
+        {
+            return Ok(settings
+                .values("expires")
+                .map(|it| it.as_u64().map_or(UNREAD_EXPIRY, Duration::from_millis))
+                .min());
+        }
+        match arguments {
+            Some(arguments) => Ok(Queue::expiry_in(arguments)),
+            None => self.expiries.expiry_of(&self.manager, queue).await,
+        }
+    }
+}
+
 impl ExpiryCheck {
-    /// `None` if the queue has no `x-expires`, or the broker does not tell, as without the `configure` permission.
-    pub async fn expiry_of(&self, manager: &Manager, queue: &QueueName) -> Result<Option<Duration>> {
+    async fn expiry_of(&self, manager: &Manager, queue: &QueueName) -> Result<Option<Duration>> {
         if let Some((_, expiry)) = self.0.lock().get(queue).filter(|(at, _)| at.elapsed() < REMEMBER_FOR) {
             return Ok(*expiry);
         }
@@ -49,7 +67,7 @@ impl ExpiryCheck {
 
 async fn ask(manager: &Manager, queue: &QueueName) -> Result<Option<Duration>, AmqpError> {
     if Quoting::Declaration(queue).is_unquotable() {
-        return Ok(None);
+        return Ok(Some(UNREAD_EXPIRY));
     }
     let mut options = QueueDeclareOptions { durable: true, ..Default::default() };
     let mut arguments = Headers::from([("x-max-length".into(), Value::Int(-1))]);
@@ -59,6 +77,8 @@ async fn ask(manager: &Manager, queue: &QueueName) -> Result<Option<Duration>, A
             call(channel.queue_declare((**queue).into(), options, table)).await
         });
         let refusal = match declared.await {
+            // The user lacks the `configure` permission, or the broker named the queue.
+            Err(error) if error.code == Some(ACCESS_REFUSED) => return Ok(Some(UNREAD_EXPIRY)),
             Err(error) if error.closed_channel() => error,
             // The refusal quoted a long value that is not ASCII. Asking again would close another connection.
             Err(error) if error.code == Some(INTERNAL_ERROR) => return Ok(Some(UNREAD_EXPIRY)),
