@@ -35,6 +35,19 @@ async fn dead_letters_outlast_any_number_of_looks_under_a_delivery_limit() {
 }
 
 #[tokio::test]
+async fn so_do_those_of_a_dead_letter_queue_that_a_policy_has_made_full() {
+    let (gateway, _) = under_policy("dlq$", json!({"delivery-limit": 1, "max-length": 9}), QUEUE).await;
+    gateway.fill("q", 10).await;
+    for lease in gateway.pull("q", json!({"max": 10, "wait": "5s"})).await {
+        gateway.settle("q", "reject", &[lease]).await.expect(200);
+    }
+    gateway.reaches("q", [0, 0, 10]).await;
+    for _ in 0..4 {
+        assert_eq!(gateway.dead("q", "").await.len(), 10);
+    }
+}
+
+#[tokio::test]
 async fn delayed_messages_outlast_the_expiry_of_unused_queues() {
     let (gateway, _) = under_policy("^consign", json!({"expires": 8000, "delivery-limit": 3}), QUEUE).await;
     // The second stays behind the first in its wait queue, where no renewal touches it.

@@ -28,6 +28,8 @@ const MAX_SCAN: usize = 1_000_000;
 const MAX_SCAN_TIME: Duration = Duration::from_secs(300);
 const CHUNK_MESSAGES: usize = 1000;
 const CHUNK_BYTES: usize = 16 << 20;
+/// What a copy takes in memory beside its body.
+const POSTPONED_OVERHEAD: usize = 1 << 10;
 /// A scan ends after this long without a delivery. Another client has most likely taken the letters that were counted.
 const SILENCE: Duration = Duration::from_secs(5);
 const RETURN_WAIT: Duration = Duration::from_secs(10);
@@ -52,7 +54,10 @@ pub struct Scan {
     first_tags: Vec<Tag>,
     /// The letters that stay are copied back into the queue, instead of being requeued.
     copies_back: bool,
-    copies: Forwarder<Tag>,
+    copies: Forwarder<(Tag, Outgoing)>,
+    /// The copies that the queue was too full for, and those that must follow them. A full quorum queue refuses messages
+    /// until a fifth of it has been taken, so they are tried again after each chunk.
+    postponed: Vec<(Tag, Outgoing)>,
     /// Those that stay and are requeued at the end.
     to_requeue: Vec<Tag>,
     /// Of those that were there at the start, so that a scan cannot chase its own copies.
@@ -95,6 +100,7 @@ impl Scan {
             deferred_ack: None,
             first_tags: Vec::new(),
             copies_back,
+            postponed: Vec::new(),
             to_requeue: Vec::new(),
             left: ready.min(MAX_SCAN),
             truncated: ready > MAX_SCAN,
@@ -194,7 +200,12 @@ impl Scan {
     pub fn keep(&mut self, delivery: &Delivery) {
         if self.copies_back {
             // With its priority, the copy would come round again before the letters that are still unread.
-            self.copies.start(delivery.tag(), delivery.exact_copy(&self.queue).without_priority());
+            let (tag, copy) = (delivery.tag(), delivery.exact_copy(&self.queue).without_priority());
+            if self.postponed.is_empty() {
+                self.copies.start((tag, copy.clone()), copy);
+            } else {
+                self.postponed.push((tag, copy));
+            }
         } else {
             self.to_requeue.push(delivery.tag());
         }
@@ -220,11 +231,21 @@ impl Scan {
 
     async fn finish_copies(&mut self) -> Result<()> {
         let (mut copied, requeued_before) = (Vec::new(), self.to_requeue.len());
+        self.postponed.drain(..).for_each(|(tag, copy)| self.copies.start((tag, copy.clone()), copy));
+        let mut postponed_bytes = 0;
         while !self.copies.is_empty() {
-            for (tag, outcome) in self.copies.next().await {
-                if outcome == Outcome::Confirmed { &mut copied } else { &mut self.to_requeue }.push(tag);
+            for ((tag, copy), outcome) in self.copies.next().await {
+                if outcome == Outcome::Confirmed {
+                    copied.push(tag);
+                } else if outcome.is_queue_full() && self.left > 0 && postponed_bytes < CHUNK_BYTES {
+                    postponed_bytes += copy.body().len() + POSTPONED_OVERHEAD;
+                    self.postponed.push((tag, copy));
+                } else {
+                    self.to_requeue.push(tag);
+                }
             }
         }
+        self.postponed.sort_by_key(|(tag, _)| *tag);
         if let messages @ 1.. = self.to_requeue.len() - requeued_before {
             tracing::warn!(
                 messages,
@@ -248,6 +269,7 @@ impl Scan {
             // Now, while no message is ready for it to disturb.
             self.channel.flush_acks().await?;
         }
+        self.to_requeue.extend(self.postponed.drain(..).map(|(tag, _)| tag));
         self.to_requeue.sort_unstable();
         let (give_up, mut expected) = (Instant::now() + RETURN_WAIT, self.channel.count().await?);
         // A quorum queue keeps the order of requeues only among the deliveries of one consumer.
