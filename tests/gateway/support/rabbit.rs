@@ -54,7 +54,11 @@ fn launch(dir: &PathBuf, port: u16) -> Child {
 impl Node {
     /// For tests that leave the node itself alone.
     pub fn shared() -> &'static Self {
-        static SHARED: LazyLock<Node> = LazyLock::new(|| Node::start("max_message_size = 5242880"));
+        // No quorum queue can be declared while a full write-ahead log is flushed to each queue that is in it. At the default
+        // size that is every queue of hundreds of tests, and can take longer than the gateway waits.
+        const CONFIG: &str =
+            "max_message_size = 5242880\nraft.wal_max_entries = 10000\nraft.wal_max_size_bytes = 64000000";
+        static SHARED: LazyLock<Node> = LazyLock::new(|| Node::start(CONFIG));
         &SHARED
     }
 
