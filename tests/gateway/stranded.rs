@@ -68,10 +68,10 @@ async fn a_release_that_reaches_only_a_node_in_the_minority_still_takes_effect()
 }
 
 #[tokio::test]
-async fn the_dead_letters_that_a_scan_had_taken_are_listed_after_its_node_has_died() {
+async fn the_dead_letters_that_a_scan_had_taken_are_listed_after_its_gateway_and_node_have_died() {
     let _turn = ONE_AT_A_TIME.lock().await;
     let mut nodes = Node::cluster();
-    let gateway = gateway_on_last(&nodes).await;
+    let mut gateway = gateway_on_last(&nodes).await;
     gateway.fill("short", 20).await;
     gateway.settle("short", "reject", &lease_all(&gateway, "short").await).await.expect(200);
     let last = gateway.dead("short", "max=20").await.pop().unwrap();
@@ -79,12 +79,12 @@ async fn the_dead_letters_that_a_scan_had_taken_are_listed_after_its_node_has_di
     fill_up(&gateway).await;
 
     // The full queue holds the redrive up, while it has all but the first few letters.
-    let redrive = gateway.on("short", "dead/redrive", json!({"ids": [last["id"]]}));
-    let kill = async {
-        amqp.counts("short.dlq", 5).await;
-        nodes[2].kill();
-    };
-    tokio::join!(redrive, kill);
+    tokio::select! {
+        _ = gateway.on("short", "dead/redrive", json!({"ids": [last["id"]]})) => panic!("the redrive was not held up"),
+        () = amqp.counts("short.dlq", 5) => nodes[2].kill(),
+    }
+    gateway.kill();
+    let gateway = gateway.setup.start().await;
     eventually("every dead letter is listed", async || {
         let listed = gateway.get("/v1/queues/short/dead?max=100").await.json;
         listed["messages"].as_array().is_some_and(|letters| BTreeSet::from_iter(bodies(letters)).len() == 20)
