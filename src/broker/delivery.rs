@@ -428,6 +428,7 @@ impl Delivery {
             owed: None,
             behind: Vec::new(),
             kept: None,
+            is_only_route: false,
         };
         escapes.record_in(&mut copy.headers);
         copy.remove(&[header::PRIORITY]);

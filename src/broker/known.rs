@@ -1,11 +1,14 @@
 //! The queues, exchanges and bindings that this gateway knows of: those of the config file, laid over those of the
 //! catalog. AMQP cannot list any others.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use super::routing;
 use crate::{
-    config::{Binding, DeadLetter, Exchange, Queue, QueuePolicy, Topology},
+    config::{Binding, DeadLetter, Exchange, Queue, QueuePolicy, QueueType, Topology},
     error::{Code, Result},
     message::{Destination, ExchangeName, Headers, Message, QueueName, Tracking},
 };
@@ -22,6 +25,8 @@ pub struct KnownTopology {
     queues: BTreeMap<QueueName, Arc<Queue>>,
     exchanges: BTreeMap<ExchangeName, Arc<Exchange>>,
     bindings: BTreeMap<ExchangeName, Vec<Arc<Binding>>>,
+    /// The exchanges that are bound to a quorum queue with a length limit.
+    with_limited_queue: BTreeSet<ExchangeName>,
     /// The queues of the config file by themselves.
     configured: BTreeMap<QueueName, Queue>,
     /// Each `dead_letter_queue`, with how many queues name it.
@@ -55,6 +60,12 @@ impl KnownTopology {
         for name in queues.values().filter_map(|queue| queue.dead_letter_queue()) {
             *dead_letter_queues.entry(name.clone()).or_default() += 1;
         }
+        let is_limited = |binding: &&Arc<Binding>| {
+            queues
+                .get(&binding.queue)
+                .is_some_and(|queue| queue.kind == QueueType::Quorum && queue.max_length.is_some())
+        };
+        let with_limited_queue = bindings.values().flatten().filter(is_limited).map(|it| it.exchange.clone()).collect();
         let defaults = reloaded.defaults.clone();
         let tracks = |queue: &Arc<Queue>| queue.overrides.track.is_some_and(|within| !within.0.is_zero());
         Self {
@@ -62,6 +73,7 @@ impl KnownTopology {
             exchanges: exchanges.map(|exchange| (exchange.name.clone(), exchange)).collect(),
             queues,
             bindings,
+            with_limited_queue,
             configured,
             dead_letter_queues,
             defaults,
@@ -87,6 +99,10 @@ impl KnownTopology {
     /// Whether [`Self::routes`] has every known binding that routes a message. That takes the exchange's type.
     pub(super) fn can_route(&self, exchange: &ExchangeName) -> bool {
         self.kind_of(exchange).is_some_and(|kind| !kind.starts_with("x-"))
+    }
+
+    pub(super) fn has_limited_queue(&self, exchange: &ExchangeName) -> bool {
+        self.with_limited_queue.contains(exchange)
     }
 
     pub(super) fn routes_by_headers(&self, exchange: &ExchangeName) -> bool {

@@ -87,6 +87,8 @@ pub struct Outgoing {
     /// The queues of its exchange that still lack an earlier message of its group.
     pub(super) behind: Vec<QueueName>,
     pub(super) kept: Option<Kept>,
+    /// It comes from [`Self::route`], and must not be sent.
+    pub(super) is_only_route: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -136,6 +138,7 @@ impl Outgoing {
             owed: None,
             behind: Vec::new(),
             kept: None,
+            is_only_route: false,
         };
         escapes.record_in(&mut first.headers);
         first.set_text(header::ID, &id);
@@ -202,6 +205,7 @@ impl Outgoing {
             owed: None,
             behind: Vec::new(),
             kept: None,
+            is_only_route: false,
         }
     }
 
@@ -243,6 +247,7 @@ impl Outgoing {
             body: Bytes::new(),
             owed: None,
             behind: Vec::new(),
+            is_only_route: true,
             ..*self
         }
     }

@@ -55,7 +55,12 @@ impl Broker {
                 done(outcome);
             }),
             Destination::Exchange(exchange) => {
-                let route = message.route(broker.known().routes_by_headers(&exchange));
+                let known = broker.known();
+                // After a nack, it may take the message itself to tell whether a queue is full.
+                let route = match known.has_limited_queue(&exchange) {
+                    true => message.clone(),
+                    false => message.route(known.routes_by_headers(&exchange)),
+                };
                 self.publisher.send(message, isolate, move |outcome| match outcome {
                     Outcome::Confirmed => done(outcome),
                     _ => _ = tokio::spawn(async move { done(broker.diagnose(outcome, &exchange, &route).await) }),

@@ -182,18 +182,15 @@ impl Broker {
         true
     }
 
-    /// Sends the message to the queues that are nearly full, until one refuses it. To take one of them for full on a
-    /// guess would lose the message in a queue that the gateway does not know.
-    async fn is_any_refusing(&self, suspects: &[(Suspicion, QueueName)], message: &Outgoing) -> bool {
-        for (suspicion, queue) in suspects {
-            if *suspicion == Suspicion::NearlyFull
-                && !message.behind.contains(queue)
-                && self.send_if_room(queue, &message.clone().only_for(queue), false).boxed().await.is_queue_full()
-            {
-                return true;
-            }
+    /// Whether a queue that is nearly full refuses messages. To take it for full on a guess would lose the message in a
+    /// queue that the gateway does not know, so this sends it the message if it may.
+    async fn is_refusing(&self, queue: &QueueName, message: &Outgoing, coverage: Coverage) -> bool {
+        if coverage != Coverage::Known || message.behind.contains(queue) {
+            return self.full.refusing.has(queue);
         }
-        false
+        !message.is_only_route
+            && message.owed.is_none()
+            && self.send_if_room(queue, &message.clone().only_for(queue), false).boxed().await.is_queue_full()
     }
 
     /// Finds the queues that may have refused a message which `exchange` has nacked with `error`.
@@ -210,8 +207,12 @@ impl Broker {
             stream::iter(queues).map(judge).buffered(CONCURRENT_LOOKUPS).collect().await;
         let are_counts_slow = nacked_at.elapsed() >= SHORTEST_ELECTION;
         let is_resend = message.owed.is_some();
-        let is_any_full = suspects.iter().any(|(suspicion, _)| *suspicion == Suspicion::Full)
-            || (coverage == Coverage::Known && !is_resend && self.is_any_refusing(&suspects, message).await);
+        let mut is_any_full = suspects.iter().any(|(suspicion, _)| *suspicion == Suspicion::Full);
+        for (suspicion, queue) in &suspects {
+            if !is_any_full && *suspicion == Suspicion::NearlyFull {
+                is_any_full = self.is_refusing(queue, message, coverage).await;
+            }
+        }
         let may_have_elected = !is_any_full && are_counts_slow;
         if !may_have_elected && self.is_settled().await {
             suspects.retain(|(suspicion, _)| *suspicion != Suspicion::Cleared);

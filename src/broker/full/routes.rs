@@ -169,7 +169,6 @@ impl Broker {
         };
         let found = match (self.fresh_depth(queue).await, limit) {
             (Ok(depth), _) => match limit.map(|limit| suspicion(kind, limit, depth, nacked_at.elapsed())) {
-                Some(Suspicion::NearlyFull) if self.full.refusing.has(queue) => Suspicion::Full,
                 Some(found) if found != Suspicion::Cleared => found,
                 _ if self.policy_check.is_none() && depth.ready >= SHORTEST_POLICY_LIMIT => Suspicion::Possible,
                 _ => Suspicion::Cleared,

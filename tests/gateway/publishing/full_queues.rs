@@ -284,12 +284,34 @@ async fn a_queue_that_is_only_nearly_full_hides_no_unknown_one() {
 
         let id = publish_events(&gateway, 1, "").await.remove(0);
         has_tried(&gateway, &id, 1).await;
-        for queue in ["theirs", "small"] {
-            gateway.post(&format!("/v1/queues/{queue}/purge"), &[], "").await.expect(200);
-        }
+        let mut in_small = contents(&amqp, "small").await;
+        gateway.post("/v1/queues/theirs/purge", &[], "").await.expect(200);
         has_sent_all(&gateway).await;
         assert_eq!(contents(&amqp, "theirs").await, ["0"], "{settings}");
+        in_small.extend(contents(&amqp, "small").await);
+        assert_eq!(BTreeSet::from_iter(in_small), BTreeSet::from_iter(numbers(16)));
     }
+}
+
+#[tokio::test]
+async fn a_queue_that_refuses_below_its_limit_explains_a_nack() {
+    let (gateway, amqp) = isolated(&format!("{QUICK}{}", two_queues("max_length = 100"))).await;
+    // The queue refuses only on the channels that it knew when it was full.
+    for _ in 0..3 {
+        gateway.post("/v1/exchanges/billing/messages?routing_key=routed", &[], "earlier").await.expect(201);
+    }
+    amqp.take("billing", 3).await;
+    let is_refused = async || gateway.post("/v1/queues/small/messages", &[], "filler").await.status != 201;
+    eventually("it is full", is_refused).await;
+    while amqp.count("small").await > 95 {
+        gateway.settle("small", "ack", &[gateway.pull_one("small", "5m").await]).await.expect(200);
+    }
+
+    let id = publish_events(&gateway, 1, "").await.remove(0);
+    has_tried(&gateway, &id, 4).await;
+    gateway.post("/v1/queues/small/purge", &[], "").await.expect(200);
+    has_sent_all(&gateway).await;
+    assert_eq!([contents(&amqp, "billing").await, contents(&amqp, "small").await], [["0"], ["0"]]);
 }
 
 #[tokio::test]
