@@ -7,6 +7,7 @@
 use std::{
     collections::{BTreeMap, HashMap},
     hash::BuildHasher,
+    mem,
     sync::Arc,
     time::Duration,
 };
@@ -28,14 +29,19 @@ const MAX_SCAN: usize = 1_000_000;
 const MAX_SCAN_TIME: Duration = Duration::from_secs(300);
 const CHUNK_MESSAGES: usize = 1000;
 const CHUNK_BYTES: usize = 16 << 20;
-/// What a copy takes in memory beside its body.
-const POSTPONED_OVERHEAD: usize = 1 << 10;
 /// A scan ends after this long without a delivery. Another client has most likely taken the letters that were counted.
 const SILENCE: Duration = Duration::from_secs(5);
 const RETURN_WAIT: Duration = Duration::from_secs(10);
 
 /// For each queue that is being scanned, how many messages it had at the start, less those that have been removed.
 pub type ScannedCounts = Arc<Mutex<BTreeMap<QueueName, usize>>>;
+
+/// A letter that stays, with the copy that replaces it.
+struct KeptLetter {
+    tag: Tag,
+    weight: usize,
+    copy: Outgoing,
+}
 
 pub struct Scan {
     queue: QueueName,
@@ -54,10 +60,10 @@ pub struct Scan {
     first_tags: Vec<Tag>,
     /// The letters that stay are copied back into the queue, instead of being requeued.
     copies_back: bool,
-    copies: Forwarder<(Tag, Outgoing)>,
+    copies: Forwarder<KeptLetter>,
     /// The copies that the queue was too full for, and those that must follow them. A full quorum queue refuses messages
     /// until a fifth of it has been taken, so they are tried again after each chunk.
-    postponed: Vec<(Tag, Outgoing)>,
+    postponed: Vec<KeptLetter>,
     /// Those that stay and are requeued at the end.
     to_requeue: Vec<Tag>,
     /// Of those that were there at the start, so that a scan cannot chase its own copies.
@@ -200,12 +206,9 @@ impl Scan {
     pub fn keep(&mut self, delivery: &Delivery) {
         if self.copies_back {
             // With its priority, the copy would come round again before the letters that are still unread.
-            let (tag, copy) = (delivery.tag(), delivery.exact_copy(&self.queue).without_priority());
-            if self.postponed.is_empty() {
-                self.copies.start((tag, copy.clone()), copy);
-            } else {
-                self.postponed.push((tag, copy));
-            }
+            let copy = delivery.exact_copy(&self.queue).without_priority();
+            let letter = KeptLetter { tag: delivery.tag(), weight: delivery.weight(), copy };
+            if self.postponed.is_empty() { self.copy_back(letter) } else { self.postponed.push(letter) }
         } else {
             self.to_requeue.push(delivery.tag());
         }
@@ -229,29 +232,27 @@ impl Scan {
         outcomes
     }
 
+    fn copy_back(&mut self, letter: KeptLetter) {
+        let copy = letter.copy.clone();
+        self.copies.start(letter, copy);
+    }
+
     async fn finish_copies(&mut self) -> Result<()> {
-        let (mut copied, requeued_before) = (Vec::new(), self.to_requeue.len());
-        self.postponed.drain(..).for_each(|(tag, copy)| self.copies.start((tag, copy.clone()), copy));
-        let mut postponed_bytes = 0;
+        mem::take(&mut self.postponed).into_iter().for_each(|letter| self.copy_back(letter));
+        let (mut copied, mut postponed_bytes) = (Vec::new(), 0);
         while !self.copies.is_empty() {
-            for ((tag, copy), outcome) in self.copies.next().await {
+            for (letter, outcome) in self.copies.next().await {
                 if outcome == Outcome::Confirmed {
-                    copied.push(tag);
+                    copied.push(letter.tag);
                 } else if outcome.is_queue_full() && self.left > 0 && postponed_bytes < CHUNK_BYTES {
-                    postponed_bytes += copy.body().len() + POSTPONED_OVERHEAD;
-                    self.postponed.push((tag, copy));
+                    postponed_bytes += letter.weight;
+                    self.postponed.push(letter);
                 } else {
-                    self.to_requeue.push(tag);
+                    self.to_requeue.push(letter.tag);
                 }
             }
         }
-        self.postponed.sort_by_key(|(tag, _)| *tag);
-        if let messages @ 1.. = self.to_requeue.len() - requeued_before {
-            tracing::warn!(
-                messages,
-                "dead letters could not be copied and are requeued, which a delivery limit counts"
-            );
-        }
+        self.postponed.sort_by_key(|letter| letter.tag);
         self.ack(copied).await
     }
 
@@ -269,7 +270,13 @@ impl Scan {
             // Now, while no message is ready for it to disturb.
             self.channel.flush_acks().await?;
         }
-        self.to_requeue.extend(self.postponed.drain(..).map(|(tag, _)| tag));
+        self.to_requeue.extend(self.postponed.drain(..).map(|letter| letter.tag));
+        if let (true, messages @ 1..) = (self.copies_back, self.to_requeue.len()) {
+            tracing::warn!(
+                messages,
+                "dead letters could not be copied and are requeued, which a delivery limit counts"
+            );
+        }
         self.to_requeue.sort_unstable();
         let (give_up, mut expected) = (Instant::now() + RETURN_WAIT, self.channel.count().await?);
         // A quorum queue keeps the order of requeues only among the deliveries of one consumer.
