@@ -83,8 +83,9 @@ async fn a_gateway_leaves_a_node_in_the_minority_and_one_that_cannot_says_so() {
 
     nodes[2].cut_off().await;
     serves_everything(&gateway).await;
-    let alert = gateway.alert("node-cut-off").await;
-    assert!(alert.contains(&format!(":{} confirmed nothing", nodes[2].port)), "{alert}");
+    // The alert fires before the move too, with another text.
+    let moved = format!(":{} confirmed nothing", nodes[2].port);
+    eventually("the alert tells of the move", async || gateway.alert("node-cut-off").await.contains(&moved)).await;
     assert!(stuck.alert("node-cut-off").await.contains("may be cut off"));
     stuck.get("/readyz?broker=default").await.problem(503, "broker-unavailable", "confirms nothing");
 
