@@ -93,6 +93,9 @@ async fn what_was_deleted_stays_deleted_when_a_gateway_comes_back_with_an_old_co
     for _ in 0..2 {
         amqp.delete("kept").await;
         eventually("it is repaired", async || back.get("/v1/queues/kept").await.status == 200).await;
+        // On RabbitMQ 3.10, deleting a quorum queue that is still starting breaks the node's other quorum queues.
+        back.publish("kept", "it has started").await;
+        back.settle("kept", "ack", &[back.pull_one("kept", "1m").await]).await.expect(200);
     }
     for gateway in [&back, &present] {
         assert_eq!(gateway.queue_names("").await, ["kept"]);
