@@ -48,8 +48,7 @@ class CatalogLoad:
         self._odd_codes: set[str] = set()
 
     async def prepare(self) -> None:
-        """Leaves out the gateways whose release has no catalog, and makes the lasting queues before any fault."""
-        self._gateways = [it for it in self._gateways if await it.ask("GET", "/v1/catalog") is not None]
+        """Makes the lasting queues before any fault."""
         self._successes.expect(CHANGES, [gateway.name for gateway in self._gateways])
         for queue in LASTING:
             await self._create(queue)

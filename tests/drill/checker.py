@@ -73,7 +73,7 @@ class Findings:
 
 
 def check(ledger: Ledger) -> Findings:
-    findings, excuses = Findings(), Excuses(ledger.faults, persists=not ledger.has_mixed_releases)
+    findings, excuses = Findings(), Excuses(ledger.faults)
     owners: dict[str, int] = {}
     for serial, story in ledger.stories.items():
         name = f"message {serial}"

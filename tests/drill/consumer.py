@@ -1,4 +1,4 @@
-"""A consumer process: `python -m drill.consumer HISTORY NUMBER SLOT SEED USES_SQS`. It runs until it is killed."""
+"""A consumer process: `python -m drill.consumer HISTORY NUMBER SLOT SEED`. It runs until it is killed."""
 
 import asyncio
 import sys
@@ -25,14 +25,12 @@ MAX_HEARTBEATS = 5
 
 
 class Consumer:
-    def __init__(self, history: Path, number: int, seed: int, uses_sqs: bool, tasks: asyncio.TaskGroup) -> None:
+    def __init__(self, history: Path, number: int, seed: int, tasks: asyncio.TaskGroup) -> None:
         self._recorder = Recorder(history, f"consumer-{number}")
         self._random = Random(f"{seed} consumer {number}")
         self._leases = count(number * 10**9)
         self._grpc = GrpcClient()
-        self._clients: dict[str, Consuming] = {"http": HttpClient(), "grpc": self._grpc}
-        if uses_sqs:
-            self._clients["sqs"] = sqs_client.SqsClient()
+        self._clients: dict[str, Consuming] = {"http": HttpClient(), "grpc": self._grpc, "sqs": sqs_client.SqsClient()}
         self._tasks = tasks
         self._room = asyncio.Semaphore(MAX_SETTLING)
 
@@ -121,9 +119,9 @@ def _number(text: str) -> int:
     return int(text) if text.isdecimal() else -1
 
 
-async def main(history: Path, number: int, slot: int, seed: int, uses_sqs: int) -> None:
+async def main(history: Path, number: int, slot: int, seed: int) -> None:
     async with asyncio.TaskGroup() as tasks:
-        consumer = Consumer(history, number, seed, bool(uses_sqs), tasks)
+        consumer = Consumer(history, number, seed, tasks)
         for queue in (*QUEUES, ORDERED):
             tasks.create_task(consumer.pull(queue, pause=0.15 if queue == ORDERED else 0.4))
             tasks.create_task(consumer.pull_dead_letters(queue))

@@ -26,8 +26,7 @@ def home(serial: int) -> str:
 
 
 class Excuses:
-    def __init__(self, faults: list[Fault], persists: bool = True) -> None:
-        self._persists = persists
+    def __init__(self, faults: list[Fault]) -> None:
         self._faults = sorted(faults, key=lambda fault: fault.start)
         self._latest_end = list(accumulate((fault.end for fault in self._faults), max))
 
@@ -67,7 +66,7 @@ class Excuses:
 
     def _persisted_at(self, lease: Lease) -> float | None:
         """By when it is persisted, unless a fault disturbs its holder first. None if it never is."""
-        if not self._persists or lease.delivery.queue == ORDERED:
+        if lease.delivery.queue == ORDERED:
             return None
         at = lease.delivery.at + PERSISTED_WITHIN
         while ends := [
@@ -113,7 +112,7 @@ class Excuses:
     def _may_be_unreported(self, lease: Lease) -> bool:
         """The ack of a persisted lease succeeds without the broker, through which its report goes."""
         assert lease.settling
-        is_old = self._persists and lease.settling.at - lease.delivery.at > PERSIST_AFTER
+        is_old = lease.settling.at - lease.delivery.at > PERSIST_AFTER
         return lease.result == "unknown" or is_old
 
     def _may_have_missed(self, lease: Lease) -> bool:

@@ -17,7 +17,6 @@ from .system import SCRATCH, DrillError, until
 from .volume import Volume
 
 BINARY = SCRATCH / "consign"
-PREVIOUS_BINARY = SCRATCH / "consign-previous"
 CONFIG_FILE = SCRATCH / "consign.toml"
 # libfaketime slows every reading of the clock, so only one gateway has it.
 STEPPABLE = "c"
@@ -29,8 +28,6 @@ class Gateway:
     def __init__(self, name: str, operator: aiohttp.ClientSession, logs: Path) -> None:
         self.name = name
         self.volume = Volume(name)
-        # What its next start runs.
-        self.binary = BINARY
         self._operator = operator
         self._log = logs / f"gateway-{name}.log"
         self._clock = SCRATCH / f"clock-{name}"
@@ -43,7 +40,7 @@ class Gateway:
             return await self.ask("GET", "/readyz") is not None
 
         with self._log.open("ab") as log:
-            command = [*inside(self.name), str(self.binary), "serve", "--config", str(CONFIG_FILE)]
+            command = [*inside(self.name), str(BINARY), "serve", "--config", str(CONFIG_FILE)]
             self._process = await asyncio.create_subprocess_exec(*command, env=self._env(), stdout=log, stderr=log)
         await until(f"gateway {self.name} is ready", ready)
 
@@ -69,9 +66,6 @@ class Gateway:
     @property
     def exit_status(self) -> int | None:
         return self._process.returncode
-
-    def runs_previous_release(self) -> bool:
-        return Path(f"/proc/{self._process.pid}/exe").samefile(PREVIOUS_BINARY)
 
     def signal(self, number: Signals) -> None:
         if self.exit_status is not None:

@@ -101,10 +101,6 @@ class Cancel(NamedTuple):
     outcome: ChangeOutcome
 
 
-class MixedReleases(NamedTuple):
-    """A previous release runs too, so leases may not be persisted."""
-
-
 class Listing(NamedTuple):
     """The oldest dead letters that a gateway listed."""
 
@@ -182,7 +178,6 @@ Event = (
     | Leftover
     | Change
     | CatalogView
-    | MixedReleases
     | Problem
 )
 

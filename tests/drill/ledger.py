@@ -15,7 +15,6 @@ from .history import (
     GaveUp,
     Leftover,
     Listing,
-    MixedReleases,
     Problem,
     Publish,
     Result,
@@ -89,7 +88,6 @@ class Ledger:
         self.changes: list[Change] = []
         self.catalog_views: list[CatalogView] = []
         self.problems: list[str] = []
-        self.has_mixed_releases = False
         self.answers: Counter[str] = Counter()
         self.exercised: Counter[str] = Counter()
         self._leases: dict[int, Lease] = {}
@@ -105,8 +103,6 @@ class Ledger:
             case Cancel():
                 self.stories[event.serial].cancels.append(event)
                 self.exercised[CANCELLED] += event.outcome == "done"
-            case MixedReleases():
-                self.has_mixed_releases = True
             case Delivery():
                 self.exercised[event.via] += len(event.items)
                 if event.queue.endswith(".dlq"):

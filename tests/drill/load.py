@@ -57,16 +57,15 @@ def _for_sqs(request: Request) -> Request:
 
 
 class Load:
-    def __init__(self, recorder: Recorder, successes: Successes, seed: int, rate: float, has_one_release: bool) -> None:
+    def __init__(self, recorder: Recorder, successes: Successes, seed: int, rate: float) -> None:
         self.accepted = 0
         self.last_due = 0.0  # Of the messages that it may have cancelled.
-        self._cancels = has_one_release
         self.answers: Counter[tuple[str, str]] = Counter()  # To messages with no key, by gateway and outcome or code.
         self._successes = successes
         successes.expect(PUBLISHES, GATEWAYS)
         self._recorder, self._rate = recorder, rate
         self._random, self._choices = Random(f"{seed} load"), Random(f"{seed} retries")
-        self._groups = range(min(int(rate / RATE_FOR_A_GROUP) + 1, MAX_GROUPS) if has_one_release else 0)
+        self._groups = range(min(int(rate / RATE_FOR_A_GROUP) + 1, MAX_GROUPS))
         self._seed = seed
         self._serials = count()
         self._http, self._grpc, self._sqs = HttpClient(), GrpcClient(), SqsClient()
@@ -76,9 +75,9 @@ class Load:
             "http batch": (self._http.publish_batch, 150),
             "grpc batch": (self._grpc.publish_batch, 80),
             "grpc stream": (self._grpc.publish_stream, 12),
+            "sqs send": (self._sqs.publish_one, 1),
+            "sqs batch": (self._sqs.publish_batch, MAX_ENTRIES),
         }
-        if has_one_release:
-            self._ways |= {"sqs send": (self._sqs.publish_one, 1), "sqs batch": (self._sqs.publish_batch, MAX_ENTRIES)}
         self._stopping = False
         self._odd_codes: set[str] = set()
 
@@ -145,7 +144,7 @@ class Load:
                 at, gateway = monotonic(), random.choice(GATEWAYS)
                 self._recorder.record(Cancel(at, gateway, message.serial, await self._http.cancel(gateway, verdict.id)))
 
-        while self._cancels and not self._stopping:
+        while not self._stopping:
             message = Message(next(self._serials), random.choice((WORK, TRACKED)), "", b"later", "", SCHEDULE_AHEAD_MS)
             self._tasks.create_task(schedule_and_cancel(message))
             await asyncio.sleep(SCHEDULE_EVERY)

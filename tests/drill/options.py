@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,7 +22,6 @@ class Options:
     only: list[str]
     policy: str | None
     connection_limit: int | None
-    previous_release: Path | None
     enforce_targets: bool
     keep: bool
     out: Path
@@ -58,12 +56,6 @@ def policy(text: str) -> str:
     return json.dumps(definition)
 
 
-def executable(text: str) -> Path:
-    if not (Path(text).is_file() and os.access(text, os.X_OK)):
-        raise argparse.ArgumentTypeError(f"{text!r} is not an executable file")
-    return Path(text)
-
-
 def parse() -> Options:
     parser = argparse.ArgumentParser(prog="scripts/drill", description="Runs a fault drill. See docs/drills.md.")
     add = parser.add_argument
@@ -77,7 +69,6 @@ def parse() -> Options:
     add("--only", type=kinds, default=list(KINDS), metavar="KIND,...", help=", ".join(KINDS))
     add("--policy", type=policy, metavar="JSON", help="the definition of a broker policy that matches every name")
     add("--connection-limit", type=positive, metavar="N", help="the vhost's max-connections, for all gateways together")
-    add("--previous-release", type=executable, metavar="BINARY", help="run this release beside the one under test")
     add("--enforce-targets", action="store_true", help="fail if publishing resumes later than its target")
     add("--keep", action="store_true", help="keep the logs and the history of a run that passes too")
     add("--out", type=Path, default=ROOT / "target/drill", help="where each run gets a folder (target/drill)")

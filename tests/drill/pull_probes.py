@@ -26,10 +26,10 @@ VISIBILITY = 2
 
 
 class PullProbes:
-    def __init__(self, gateways: list[Gateway], successes: Successes, has_ordered_queues: bool) -> None:
+    def __init__(self, gateways: list[Gateway], successes: Successes) -> None:
         self._gateways = gateways
         self._successes = successes
-        self._queues = {PULLS: PROBE_QUEUES} | ({ORDERED_PULLS: ORDERED_PROBE_QUEUES} if has_ordered_queues else {})
+        self._queues = {PULLS: PROBE_QUEUES, ORDERED_PULLS: ORDERED_PROBE_QUEUES}
         # For each queue, when its newest message was sent, and when the newest that has been acked was.
         self._last_sent: defaultdict[str, float] = defaultdict(float)
         self._last_acked: defaultdict[str, float] = defaultdict(float)

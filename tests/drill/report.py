@@ -27,8 +27,8 @@ OVER_SQS = ("sqs send", "sqs batch", "sqs pull", "sqs ack", "sqs nack", "sqs ext
 
 
 def never_succeeded(ledger: Ledger, names: tuple[str, ...]) -> list[str]:
-    """Those of `names`, and of the SQS requests unless a previous release runs."""
-    return [name for name in names + (() if ledger.has_mixed_releases else OVER_SQS) if not ledger.exercised[name]]
+    """Those of `names`, and of the SQS requests."""
+    return [name for name in names + OVER_SQS if not ledger.exercised[name]]
 
 
 def failures(ledger: Ledger, findings: Findings, enforce_targets: bool) -> list[str]:
@@ -38,7 +38,7 @@ def failures(ledger: Ledger, findings: Findings, enforce_targets: bool) -> list[
         reasons.append("a rolling restart failed clients that retried with a key")
     if missing := never_succeeded(ledger, MUST_EXERCISE):
         reasons.append(f"the load never had: {', '.join(missing)}")
-    if not (ledger.exercised[CANCELLED] or ledger.has_mixed_releases):
+    if not ledger.exercised[CANCELLED]:
         reasons.append("no scheduled message was cancelled")
     if not ledger.faults:
         reasons.append("no fault was injected")

@@ -11,15 +11,13 @@ import aiohttp
 
 from . import network, stubs
 from .broker import Broker
-from .gateway import BINARY, CONFIG_FILE, PREVIOUS_BINARY, Gateway
-from .settings import CONFIG, ORDERED, ORDERED_PROBE_QUEUES, SQS_CONFIG, TRACK, TRACKED, TRACKED_CONFIG
+from .gateway import BINARY, CONFIG_FILE, Gateway
+from .settings import CONFIG, ORDERED, ORDERED_PROBE_QUEUES, TRACK, TRACKED
 from .system import DrillError, until
 
 CONSUMERS = 3
 # After a long partition, RabbitMQ can take over two minutes to bring one member of a queue up to date.
 REJOIN_SECONDS = 300
-# With a previous release, these gateways start on it. The first is upgraded when a fault restarts it.
-UPGRADED, NEVER_UPGRADED = "a", "b"
 
 
 class Rig:
@@ -31,15 +29,9 @@ class Rig:
         self._folder, self._seed = folder, seed
         self._starts = count()
 
-    async def start(
-        self, binary: Path, previous_release: Path | None, policy: str | None, connection_limit: int | None
-    ) -> None:
-        self._has_one_release = not previous_release
+    async def start(self, binary: Path, policy: str | None, connection_limit: int | None) -> None:
         shutil.copy(binary, BINARY)
-        if previous_release:
-            shutil.copy(previous_release, PREVIOUS_BINARY)
-            self.gateways[UPGRADED].binary = self.gateways[NEVER_UPGRADED].binary = PREVIOUS_BINARY
-        CONFIG_FILE.write_text(CONFIG + (TRACKED_CONFIG if previous_release else SQS_CONFIG))
+        CONFIG_FILE.write_text(CONFIG)
         await network.build()
         await asyncio.gather(
             stubs.generate(),
@@ -58,22 +50,18 @@ class Rig:
             *(gateway.start() for gateway in self.gateways.values()),
             *(self.start_consumer(slot) for slot in range(CONSUMERS)),
         )
-        self.gateways[UPGRADED].binary = BINARY
         await self.wait_until_whole()
-        if not previous_release:
-            await self.gateways[UPGRADED].demand("PUT", f"/v1/queues/{TRACKED}", {"track": TRACK})
-            await self.gateways[UPGRADED].demand("PUT", f"/v1/queues/{ORDERED}", {"ordered": True})
-            # A backoff after an expired lease would count as time without service.
-            settings = {"ordered": True, "backoff": {"initial": "100ms", "max": "100ms"}}
-            for queue in ORDERED_PROBE_QUEUES.values():
-                await self.gateways[UPGRADED].demand("PUT", f"/v1/queues/{queue}", settings)
-
-    def on_previous_release(self) -> list[str]:
-        return [name for name, gateway in self.gateways.items() if gateway.runs_previous_release()]
+        gateway = next(iter(self.gateways.values()))
+        await gateway.demand("PUT", f"/v1/queues/{TRACKED}", {"track": TRACK})
+        await gateway.demand("PUT", f"/v1/queues/{ORDERED}", {"ordered": True})
+        # A backoff after an expired lease would count as time without service.
+        settings = {"ordered": True, "backoff": {"initial": "100ms", "max": "100ms"}}
+        for queue in ORDERED_PROBE_QUEUES.values():
+            await gateway.demand("PUT", f"/v1/queues/{queue}", settings)
 
     async def start_consumer(self, slot: int) -> None:
         number = next(self._starts) * CONSUMERS + slot
-        arguments = self._folder, number, slot, self._seed, int(self._has_one_release)
+        arguments = self._folder, number, slot, self._seed
         command = [sys.executable, "-m", "drill.consumer", *map(str, arguments)]
         with (self._folder / "consumers.log").open("ab") as log:
             process = await asyncio.create_subprocess_exec(*command, stdout=asyncio.subprocess.PIPE, stderr=log)

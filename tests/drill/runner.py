@@ -10,7 +10,7 @@ from . import history, http_client
 from .catalog import CatalogLoad
 from .dead_letters import keep_listing, let_consumers_pull
 from .drain import drain
-from .history import Fault, MixedReleases, Problem, Recorder
+from .history import Fault, Problem, Recorder
 from .ledger import Ledger
 from .load import Load
 from .network import ADDRESSES
@@ -42,22 +42,17 @@ async def conduct(options: Options, folder: Path) -> None:
     async with http_client.session(OPERATOR_SECRET) as operator:
         say(folder, f"starting three broker nodes and three gateways, with seed {options.seed}")
         rig = Rig(folder, options.seed, operator)
-        await rig.start(Path(os.environ["CONSIGN"]), options.previous_release, options.policy, options.connection_limit)
-        if options.previous_release:
-            recorder.record(MixedReleases())
-            say(folder, f"on the previous release: {', '.join(rig.on_previous_release())}")
+        await rig.start(Path(os.environ["CONSIGN"]), options.policy, options.connection_limit)
         successes = Successes()
         catalog = CatalogLoad(list(rig.gateways.values()), operator, recorder, successes, options.seed)
         await catalog.prepare()
-        probes = PullProbes(list(rig.gateways.values()), successes, not options.previous_release)
+        probes = PullProbes(list(rig.gateways.values()), successes)
         async with asyncio.TaskGroup() as tasks:
             # The probes' queues must be drained too.
             pulling = tasks.create_task(probes.pull())
             sending = tasks.create_task(probes.send())
             await _load_and_faults(options, folder, rig, catalog, recorder, successes)
             sending.cancel()
-            if options.previous_release:
-                say(folder, f"still on the previous release: {', '.join(rig.on_previous_release())}")
             await rig.check_restrictions()
             say(folder, "draining")
             let_consumers_pull()
@@ -93,7 +88,7 @@ async def _load_and_faults(
         await asyncio.sleep(1)
         return not never_succeeded(await asyncio.to_thread(Ledger, history.read(folder)), DURING_LOAD)
 
-    load = Load(recorder, successes, options.seed, options.rate, not options.previous_release)
+    load = Load(recorder, successes, options.seed, options.rate)
     start = monotonic()
     schedule = Schedule(rig, load, successes, recorder, options.seed, announce)
     async with asyncio.TaskGroup() as tasks:

@@ -4,7 +4,7 @@ from .messages import CONFIRM_TIMEOUT
 from .network import ADDRESSES, AMQP_PORT, API_PORT, BROKERS, GATEWAYS
 
 WORK, ROUTED, TRACKED = QUEUES = ("work", "routed", "tracked")
-# It is made through the API, and not at all if a previous release runs.
+# It is made through the API, and so is `TRACKED`.
 ORDERED = "ordered"
 # The queues of each gateway's pull probes. The ordered ones are made like `ORDERED`.
 PROBE_QUEUES = {gateway: f"probe-{gateway}" for gateway in GATEWAYS}
@@ -79,15 +79,8 @@ queue = "{ROUTED}"
 routing_key = "{BOUND_KEY}"
 """ + "".join(f'\n[[queues]]\nname = "{queue}"\n' for queue in PROBE_QUEUES.values())
 
-# This queue is made through the API, unless a previous release runs, which may have no catalog.
-TRACKED_CONFIG = f"""
-[[queues]]
-name = "{TRACKED}"
-track = "{TRACK}"
-"""
-
 # An SQS send cannot name a timeout, and the default outlasts the clients' patience. They would never be told `pending`.
-SQS_CONFIG = f"""
+CONFIG += f"""
 [limits]
 timeout = "{CONFIRM_TIMEOUT}s"
 """

@@ -29,7 +29,6 @@ from .history import (
     GaveUp,
     Leftover,
     Listing,
-    MixedReleases,
     Outcome,
     Problem,
     Publish,
@@ -306,8 +305,6 @@ def test_a_dead_letter_may_wait_for_the_drain_but_must_be_there() -> None:
         ([fault(12, 17, disturbed="b")], True),
         ([fault(12, 14, kind="memory-alarm"), fault(15, 17, disturbed="b")], True),
         ([fault(12, 14, kind="memory-alarm")], False),
-        ([MixedReleases(), fault(15, 17, disturbed="b")], True),
-        ([MixedReleases(), fault(15, 17, kind=ROLLING_RESTART, absent="b")], True),
     ],
 )
 def test_no_fault_excuses_an_overlap_once_the_lease_is_persisted(causes: list[Event], excused: bool) -> None:
@@ -354,6 +351,5 @@ def test_an_sqs_delete_that_was_in_time_and_undisturbed_must_be_reported(
     assert findings(*hidden, delivery(2, at=20), *last_delete).violations == ({} if excused else {STUCK: 1})
 
 
-def test_sqs_must_succeed_unless_a_previous_release_runs() -> None:
+def test_sqs_must_succeed() -> None:
     assert report.never_succeeded(Ledger([]), ()) == list(report.OVER_SQS)
-    assert not report.never_succeeded(Ledger([MixedReleases()]), ())
