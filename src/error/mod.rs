@@ -1,7 +1,5 @@
 //! The one error type that callers see, and its mapping onto HTTP and gRPC.
 
-mod frame;
-
 use std::fmt;
 
 use axum::http::StatusCode;
@@ -11,7 +9,6 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error, Serialize, Deserialize)]
 #[error("{}: {detail}", code.name())]
-#[serde(from = "frame::ErrorFrame", into = "frame::ErrorFrame")]
 pub struct Error {
     pub code: Code,
     /// What happened and what to do about it.
@@ -19,6 +16,7 @@ pub struct Error {
     /// Whether sending the same request again is both useful and free of duplicates.
     pub retryable: bool,
     /// The seconds to wait, if the code is transient.
+    #[serde(default)]
     pub retry_after: u32,
 }
 
@@ -60,8 +58,6 @@ codes! {
     RateLimited = "rate-limited", TOO_MANY_REQUESTS, ResourceExhausted;
     TooManyLeases = "too-many-leases", TOO_MANY_REQUESTS, ResourceExhausted;
     OutcomeUnknown = "outcome-unknown", BAD_GATEWAY, Unknown;
-    /// Only a replica of an earlier release reports this.
-    UndecodableMessage = "undecodable-message", BAD_GATEWAY, Internal;
     BrokerRefused = "broker-refused", SERVICE_UNAVAILABLE, Unavailable;
     BrokerUnavailable = "broker-unavailable", SERVICE_UNAVAILABLE, Unavailable;
     PeerUnavailable = "peer-unavailable", SERVICE_UNAVAILABLE, Unavailable;

@@ -11,7 +11,6 @@ use crate::{
     error::{Code, Result},
     journal::{Change, Metadata, Progress, State, Status, Time},
     message::MessageId,
-    peer::StatusFrame,
 };
 
 /// How long a cancel waits for the outcome of a delayed message that is on its way to the broker.
@@ -26,7 +25,7 @@ impl RequestContext {
             let audit = self.audit("cancel", &status.metadata.broker, format_args!("message {}", status.id));
             audit.finish(self.cancel(access, status).await)
         };
-        self.or_from_peers::<StatusFrame, _>(here.await, Call::Cancel { broker: broker.into(), id: id.into() }).await
+        self.or_from_peers(here.await, Call::Cancel { broker: broker.into(), id: id.into() }).await
     }
 
     /// Besides those who manage its destination, the token that published a delayed message may cancel it.
@@ -78,12 +77,8 @@ async fn stop_sending(access: PartialAccess<'_>, backend: &Backend, id: MessageI
 }
 
 impl super::Gateway {
-    /// Checks that every replica would honour a cancellation, and that the broker may be given one more.
+    /// Checks that the broker may be given one more cancellation.
     pub(super) async fn check_can_cancel(&self, broker: &str, owner: &str) -> Result<()> {
-        if let Some(peer) = self.cluster.as_ref().and_then(|cluster| cluster.replica_without_due_checks()) {
-            let cause = "runs a release that would deliver the message all the same; upgrade it first";
-            return Err(Code::PeerUnavailable.with(format!("{peer} {cause}")));
-        }
         let (totals, limit) = (self.journal.usage().await?.totals, self.limits.cancellations);
         let share = self.access.borrow().tenant(owner).map_or(limit, |tenant| tenant.part_of(limit));
         let whose = match totals.owners.get(owner) {

@@ -182,10 +182,6 @@ impl RequestContext {
         Self::new(gateway, token, info, false)
     }
 
-    pub(super) fn is_forwarded(&self) -> bool {
-        self.0.forwarded
-    }
-
     pub(super) fn caller(&self) -> Caller {
         let RequestInfo { request_id, peer, .. } = &self.0.info;
         Caller { token: String::from(&*self.token().name), request_id: request_id.clone(), address: *peer }

@@ -3,35 +3,27 @@
 use super::{Paging, RequestContext, relay::Call};
 use crate::{
     error::{Error, Result},
-    peer::{
-        FoundFrame, PageFrame, StatusFrame,
-        wire::{self, encode},
-    },
+    peer::wire::{self, encode},
 };
 
 impl RequestContext {
     /// Returns the encoded result. An `Err` means that the call was not run.
     pub async fn handle_peer_call(&self, call: &[u8]) -> Result<Vec<u8>> {
-        let call = wire::decode(call).ok_or_else(|| Error::invalid("its release does not know this call"))?;
+        let call = wire::decode(call).ok_or_else(|| Error::invalid("the call cannot be read"))?;
         Ok(match call {
-            Call::Publish { broker, messages, wait, timeout }
-            | Call::PublishGroups { broker, messages, wait, timeout } => {
+            Call::Publish { broker, messages, wait, timeout } => {
                 encode(&self.publish_forwarded(&broker, messages, wait, timeout).await)
             }
-            Call::Holds { keys } => {
-                let keys: Vec<_> = keys.into_iter().map(|key| (String::from(&*self.token().name), key)).collect();
-                encode(&self.holds_keys(&keys).await)
-            }
-            Call::HoldsScoped { keys } => encode(&self.holds_keys(&keys).await),
+            Call::Holds { keys } => encode(&self.holds_keys(&keys).await),
             Call::Moves { broker, source, cancel } => encode(&self.moves(&broker, &source, cancel).await),
             Call::Settle { broker, queue, receipts, how } => {
                 encode(&self.settle(&broker, &queue, &receipts, how).await)
             }
-            Call::Find { broker, id } => encode(&self.message(&broker, &id).await.map(FoundFrame::from)),
-            Call::Retry { broker, id } => encode(&self.retry_message(&broker, &id).await.map(StatusFrame::from)),
-            Call::Cancel { broker, id } => encode(&self.cancel_message(&broker, &id).await.map(StatusFrame::from)),
+            Call::Find { broker, id } => encode(&self.message(&broker, &id).await),
+            Call::Retry { broker, id } => encode(&self.retry_message(&broker, &id).await),
+            Call::Cancel { broker, id } => encode(&self.cancel_message(&broker, &id).await),
             Call::List { search, max, max_bytes, cursor } => {
-                encode(&self.messages(search, Paging { max, max_bytes, cursor: &cursor }).await.map(PageFrame::from))
+                encode(&self.messages(search, Paging { max, max_bytes, cursor: &cursor }).await)
             }
             Call::Bulk(part) => encode(&self.run_bulk_part(part).await),
             Call::Leased { broker, queue } => encode(&self.leased_here(&broker, queue.as_deref()).await),

@@ -59,6 +59,14 @@ impl Gateway {
         })
     }
 
+    /// Returns when the gateway must stop because a replica has another protocol, with what to tell the operator.
+    pub async fn until_protocol_conflict(&self) -> String {
+        match &self.cluster {
+            Some(cluster) => cluster.until_protocol_conflict().await,
+            None => std::future::pending().await,
+        }
+    }
+
     pub(super) fn peers(&self) -> Vec<PeerStatus> {
         self.cluster.iter().flat_map(|cluster| cluster.known()).map(|peer| peer.status()).collect()
     }

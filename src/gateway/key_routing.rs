@@ -164,10 +164,7 @@ impl KeyRouter {
         if !matters && !peer.is_answering() {
             return Ok(Vec::new());
         }
-        let call = match are_own {
-            true => Call::Holds { keys: keys.into_iter().map(|(_, key)| key).collect() },
-            false => Call::HoldsScoped { keys },
-        };
+        let call = Call::Holds { keys };
         match self.context.call::<Vec<bool>>(peer, &call).await {
             Ok(Ok(held)) => Ok(held),
             Err(error @ (CallError::Unresponsive(_) | CallError::OutcomeUnknown(_))) if matters => {
@@ -214,20 +211,13 @@ impl KeyRouter {
         let broker = self.backend.broker.name().to_string();
         let keyed: Vec<bool> =
             messages.iter().map(|(message, _)| message.properties.idempotency_key.is_some()).collect();
-        let call = match messages.iter().any(|(message, _)| message.properties.group.is_some()) {
-            true => Call::PublishGroups { broker, messages, wait: self.wait, timeout },
-            false => Call::Publish { broker, messages, wait: self.wait, timeout },
-        };
+        let call = Call::Publish { broker, messages, wait: self.wait, timeout };
         let error = match self.context.call::<Vec<PublishOutcome>>(peer, &call).await {
             Ok(Ok(outcomes)) => {
                 let took = |it: &PublishOutcome| it.error.as_ref().is_none_or(|error| error.code != Code::ShuttingDown);
                 return outcomes.into_iter().map(|outcome| Some(outcome).filter(took)).collect();
             }
             Err(CallError::Unreachable(_)) => return vec![None; count],
-            // Its release has no groups, so it can have none pending.
-            Ok(Err(Error { code: Code::InvalidRequest, .. })) if matches!(call, Call::PublishGroups { .. }) => {
-                return vec![None; count];
-            }
             Ok(Err(error)) => error.at(peer),
             Err(error @ CallError::Unresponsive(_)) => peer.unavailable(&error),
             Err(CallError::OutcomeUnknown(cause)) => {

@@ -13,7 +13,6 @@ use crate::{
     error::{Code, Error, Result, quoted},
     journal::{Change, FoundMessage, Metadata, Page, Scope, State, Status},
     message::{Filter, MessageId, Properties, ShortText, passes},
-    peer::{FoundFrame, PageFrame, StatusFrame},
 };
 
 /// After this long a listing returns what it has found, with a cursor.
@@ -45,7 +44,7 @@ impl Matcher {
     }
 }
 
-/// The states in which a message can be retried or cancelled. The first release lists only the first three.
+/// The states in which a message can be retried or cancelled.
 const UNFINISHED: [State; 4] = [State::Pending, State::Parked, State::Overdue, State::Scheduled];
 const OTHER_STATES: [State; 5] = [State::Confirmed, State::Consumed, State::Dead, State::Cancelled, State::Expired];
 
@@ -96,20 +95,16 @@ fn merge(pages: Vec<Page<FoundMessage>>, max: usize, max_bytes: usize) -> Page<F
 
 impl RequestContext {
     /// Returns `here`, or asks the peers if that is "not found". A message is missing only if every replica says so.
-    pub(super) async fn or_from_peers<Frame: DeserializeOwned + Into<T>, T>(
-        &self,
-        here: Result<T>,
-        call: Call,
-    ) -> Result<T> {
+    pub(super) async fn or_from_peers<T: DeserializeOwned>(&self, here: Result<T>, call: Call) -> Result<T> {
         let Err(mut failure @ Error { code: Code::MessageNotFound, .. }) = here else { return here };
         let others = self.others().await;
         let mut answers: FuturesUnordered<_> =
-            others.iter().map(|peer| self.call_idempotent::<Frame>(peer, &call)).collect();
+            others.iter().map(|peer| self.call_idempotent::<T>(peer, &call)).collect();
         while let Some(answer) = answers.next().await {
             match answer {
                 Err(Error { code: Code::MessageNotFound, .. }) => {}
                 Err(unavailable @ Error { code: Code::PeerUnavailable, .. }) => failure = unavailable,
-                answer => return answer.map(Into::into),
+                answer => return answer,
             }
         }
         Err(failure)
@@ -141,7 +136,7 @@ impl RequestContext {
     async fn look_up(&self, broker: &str, id: &str) -> Result<FoundMessage> {
         let access = self.require_any(&[Right::Inspect, Right::Publish])?;
         let here = self.find(access, Right::Inspect, broker, id, |it| self.may_access(Right::Inspect, it)).await;
-        self.or_from_peers::<FoundFrame, _>(here, Call::Find { broker: broker.into(), id: id.into() }).await
+        self.or_from_peers(here, Call::Find { broker: broker.into(), id: id.into() }).await
     }
 
     /// Besides its grants, a token may inspect its own messages.
@@ -185,26 +180,15 @@ impl RequestContext {
     pub async fn messages(&self, search: Search, paging: Paging<'_>) -> Result<Page<FoundMessage>> {
         let access = self.authorize_any(&[Right::Inspect, Right::Publish])?;
         let here = self.messages_here(access, search.clone(), &paging).await?;
-        let mut others = if search.local { Vec::new() } else { self.others().await };
-        match (listed_state(&search)?, others.iter().find(|peer| peer.lacks_due_checks())) {
-            // The first release keeps no record of what it has scheduled.
-            (Some(State::Scheduled), _) => others.retain(|peer| !peer.lacks_due_checks()),
-            (Some(State::Pending | State::Parked | State::Overdue), _) | (_, None) => {}
-            (_, Some(peer)) => {
-                return Err(Code::PeerUnavailable.with(format!(
-                    "{peer} has an earlier release, which lists only pending, parked or overdue messages; give such a \
-                     state, or list one replica with local=true"
-                )));
-            }
-        }
+        let others = if search.local { Vec::new() } else { self.others().await };
         let Paging { max, max_bytes, cursor } = paging;
         let call = Call::List { search, max, max_bytes, cursor: cursor.into() };
-        let pages = try_join_all(others.iter().map(|peer| self.call_idempotent::<PageFrame>(peer, &call))).await;
+        let pages = try_join_all(others.iter().map(|peer| self.call_idempotent(peer, &call))).await;
         let pages = pages.map_err(|error| match error.code {
             Code::PeerUnavailable => Error { detail: error.detail + ", or list one replica with local=true", ..error },
             _ => error,
         })?;
-        let pages = pages.into_iter().map(Page::from).chain([here]).collect();
+        let pages = pages.into_iter().chain([here]).collect();
         Ok(merge(pages, self.page_size(&paging)?, max_bytes))
     }
 
@@ -248,7 +232,7 @@ impl RequestContext {
             let audit = self.audit("retry", &metadata.broker, format_args!("message {id}"));
             audit.finish(access.journal().change(id, Change::Retried).await)
         };
-        self.or_from_peers::<StatusFrame, _>(here.await, Call::Retry { broker: broker.into(), id: id.into() }).await
+        self.or_from_peers(here.await, Call::Retry { broker: broker.into(), id: id.into() }).await
     }
 
     pub(super) fn matcher(&self, Search { broker, queue, exchange, selection, .. }: Search) -> Result<Matcher> {

@@ -193,16 +193,6 @@ impl RequestContext {
         if deleted && backend.broker.known().configured(&name).is_none() {
             METRICS.forget_queue(backend.broker.name(), &name);
         }
-        // A replica of the first release has no catalog, and reports a deletion only in this way.
-        if deleted && self.is_forwarded() && backend.catalog.queue_changed_at(&name).is_some() {
-            let mut transaction = begin(backend).await?;
-            // The times are from two clocks, so they cannot prove that the queue has not been declared again since.
-            let is_gone = if_present(backend.broker.manager().find_queue(&name).await)?.is_none();
-            if is_gone && backend.catalog.queue_changed_at(&name).is_some_and(|changed| changed < at) {
-                transaction.forget_queue(&name)?;
-            }
-            transaction.commit().await?;
-        }
         let elsewhere =
             self.broadcast::<usize>(&Call::Emptied { broker: broker.into(), queue: queue.into(), deleted, at }).await;
         Ok(fetched + elsewhere.iter().sum::<usize>())

@@ -214,7 +214,7 @@ impl Status {
 
     /// It is finished when no tracked queue is awaited, and is dead if it is dead in any of them.
     fn complete(&mut self, queue: Option<&QueueName>, outcome: State, lifetimes: Lifetimes, now: Time) {
-        // An earlier release does not say in which queue it was consumed.
+        // A report that was stored before reports named their queue does not say where it was consumed.
         if queue.is_none() && outcome == State::Consumed && self.metadata.awaited_queues().count() > 1 {
             return;
         }

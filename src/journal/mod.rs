@@ -53,6 +53,7 @@ use std::{
 
 use bytesize::ByteSize;
 use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 
 pub use host_sync::disable_host_sync;
@@ -145,7 +146,7 @@ pub enum Notice {
 }
 
 /// Part of a scan or a list. `next` is where it resumes, if it has more.
-#[derive(Debug, PartialEq)]
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct Page<T = MessageSummary> {
     pub items: Vec<T>,
     pub next: Option<MessageId>,
@@ -174,7 +175,7 @@ pub enum Scope {
     Cancellations,
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct FoundMessage {
     pub status: Status,
     /// `None` once the message is finished and its content deleted.

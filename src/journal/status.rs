@@ -1,7 +1,8 @@
 //! The status of a journalled message: all that the journal knows of it except its headers and body.
 //!
-//! The disk format, the export and the peer frames each declare their own fields and convert from these types, so a
-//! change here cannot alter them unnoticed. They share only [`State`] and [`Time`], whose encodings are fixed.
+//! The disk format and the export each declare their own fields and convert from these types, so a change here cannot
+//! alter them unnoticed. They share only [`State`] and [`Time`], whose encodings are fixed. Replicas send each other these
+//! types as they are.
 
 use std::{fmt, io, time::Duration};
 
@@ -15,7 +16,7 @@ use super::{
 };
 use crate::message::{Destination, ExchangeName, Message, MessageId, QueueName, Tracking, later};
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Status {
     pub id: MessageId,
     pub metadata: Metadata,
@@ -48,7 +49,7 @@ pub struct Time {
 }
 
 /// What is known of a message when it is accepted.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Metadata {
     pub broker: String,
     /// The name of the token that published it.
@@ -92,7 +93,7 @@ pub struct TrackedQueue {
 }
 
 /// What has happened to a message since it was accepted. The default is pending, with no attempt made.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Progress {
     pub state: State,
     /// Sends that were confirmed or failed.

@@ -15,7 +15,7 @@ pub struct Death {
     pub attempts: u32,
     /// The start of 1970 if the letter has no record of its death.
     pub at: Timestamp,
-    /// The queue that it died in. The first release did not record that.
+    /// The queue that it died in. Dead letters that commit 53970b0 made lack that.
     pub queue: Option<QueueName>,
 }
 

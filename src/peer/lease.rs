@@ -21,7 +21,6 @@ struct ReceivedFrame {
     id: Option<String>,
     attempt: u32,
     redelivered: bool,
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     is_copy: bool,
     exchange: String,
     routing_key: String,

@@ -10,7 +10,7 @@ use tokio::time::{Instant, timeout_at};
 use super::{
     CallError, Identity,
     session::Session,
-    wire::{self, Caller, HelloReply, Lane},
+    wire::{self, Caller, HelloReply, Lane, PROTOCOL},
 };
 use crate::error::{Code, Error};
 
@@ -72,10 +72,6 @@ impl Peer {
 
     fn last_reply_has(&self, what: impl FnOnce(&HelloReply) -> bool) -> bool {
         self.state.lock().reply.as_ref().is_some_and(what)
-    }
-
-    pub fn lacks_due_checks(&self) -> bool {
-        self.last_reply_has(|reply| !reply.checks_due_messages)
     }
 
     pub(super) fn has_boot(&self, boot: u64) -> bool {
@@ -169,12 +165,25 @@ impl Peer {
             if reply.node == *self.own.node && reply.boot != self.own.boot {
                 return Err(CallError::Unreachable("it has the same cluster.node as this replica".into()));
             }
-            Ok((session, reply))
+            self.check_protocol(&reply).map(|()| (session, reply))
         });
         self.note(opened.as_ref().map(|(_, reply)| reply));
         let session = opened.map(|(session, _)| session);
         *self.sessions[lane as usize].lock() = session.clone().ok();
         session
+    }
+
+    /// Of two replicas with different protocols, the later one gives way. A rolling upgrade then ends with its first replica.
+    fn check_protocol(&self, HelloReply { protocol, uptime, node, .. }: &HelloReply) -> Result<(), CallError> {
+        if *protocol == PROTOCOL {
+            return Ok(());
+        }
+        let difference = format!("has protocol number {protocol}, and this gateway has {PROTOCOL}");
+        if uptime.is_none_or(|uptime| uptime >= self.own.started_at.elapsed()) {
+            let remedy = "stop every gateway on the vhost, and then start only those of one release";
+            self.own.conflict.send_replace(Some(format!("replica {node:?} {difference}; {remedy}")));
+        }
+        Err(CallError::Unreachable(format!("it {difference}")))
     }
 
     pub(super) async fn probe(&self, first: bool) {

@@ -5,7 +5,6 @@ mod lease;
 mod member;
 mod rendezvous;
 mod session;
-mod status;
 pub mod wire;
 
 use std::{
@@ -27,15 +26,12 @@ use tokio::{
 };
 
 pub use auth::PeerSettings;
-#[cfg(test)]
-pub use auth::Secret;
 pub use lease::LeaseFrame;
 pub use member::{Peer, PeerStatus};
 pub use rendezvous::Placement;
-pub use status::{FoundFrame, PageFrame, StatusFrame};
 pub use wire::{BINDING_LABEL, ChannelBinding};
 
-use self::wire::{CallCredentials, Caller, Hello, HelloReply, Signed};
+use self::wire::{CallCredentials, Caller, Hello, HelloReply, PROTOCOL, Signed};
 use crate::{
     config::{Discovery, MAX_PEERS},
     error::{Code, Error, Result},
@@ -66,7 +62,10 @@ pub enum CallError {
 struct Identity {
     node: Arc<str>,
     boot: u64,
+    started_at: Instant,
     settings: RwLock<Arc<PeerSettings>>,
+    /// Set for good when this replica meets one that has another protocol and started before it.
+    conflict: watch::Sender<Option<String>>,
 }
 
 pub struct Cluster {
@@ -84,7 +83,13 @@ pub struct Cluster {
 impl Cluster {
     pub fn start(node: &str, settings: PeerSettings, key_window: Duration) -> Arc<Self> {
         let cluster = Arc::new(Self {
-            own: Arc::new(Identity { node: node.into(), boot: rand::random(), settings: RwLock::new(settings.into()) }),
+            own: Arc::new(Identity {
+                node: node.into(),
+                boot: rand::random(),
+                started_at: Instant::now(),
+                settings: RwLock::new(settings.into()),
+                conflict: watch::Sender::default(),
+            }),
             key_window,
             members: Mutex::default(),
             probed: watch::Sender::new(false),
@@ -132,15 +137,19 @@ impl Cluster {
         peers
     }
 
-    /// A replica of a release that delivers every due message, cancelled or not.
-    pub fn replica_without_due_checks(&self) -> Option<Arc<Peer>> {
-        self.members.lock().values().map(|(peer, _)| peer).find(|peer| peer.lacks_due_checks()).cloned()
+    /// Returns when this replica must stop because another has a different protocol, with what to tell the operator.
+    pub async fn until_protocol_conflict(&self) -> String {
+        let mut conflict = self.own.conflict.subscribe();
+        conflict.wait_for(Option::is_some).await.ok().and_then(|found| found.clone()).unwrap_or_default()
     }
 
     /// Fails until every responsive peer has discovered this replica, because they would miss its keys and leases.
     /// After one success it never fails again.
     pub async fn check_known_to_peers(&self) -> Result<()> {
         let unaware = self.others().await.into_iter().find(|peer| peer.is_answering() && !peer.knows_this_replica());
+        if let Some(conflict) = &*self.own.conflict.borrow() {
+            return Err(Code::PeerUnavailable.with(conflict));
+        }
         if let Some(peer) = unaware.filter(|_| !self.known_to_peers.load(Ordering::Relaxed)) {
             let remedy = "add this one to its cluster.peers and reload it, or wait for DNS";
             return Err(Code::PeerUnavailable.with(format!("{peer} does not know of this replica yet; {remedy}")));
@@ -173,21 +182,22 @@ impl Cluster {
         binding: &ChannelBinding,
         draining: bool,
     ) -> Result<HelloReply> {
-        let (Hello { nonce, boot: caller, first, proof }, settings) =
+        let (Hello { nonce, boot: caller, first, proof, protocol }, settings) =
             (hello.ok_or_else(not_a_peer)?, self.own.settings.read().clone());
         let secret = settings.signer(&Signed::Hello(binding, nonce), &proof).ok_or_else(not_a_peer)?;
-        if first {
+        if first && protocol == PROTOCOL {
             let _ = timeout(CALL_BACK, self.refresh(false)).await;
         }
         let (Identity { node, boot, .. }, stable_for) = (&*self.own, self.stable_since.lock().elapsed());
         Ok(HelloReply {
+            protocol: PROTOCOL,
+            uptime: Some(self.own.started_at.elapsed()),
             node: String::from(&**node),
             boot: *boot,
             version: env!("CARGO_PKG_VERSION").into(),
             draining,
             stable_for,
             knows_caller: self.known().iter().any(|peer| peer.has_boot(caller)),
-            checks_due_messages: true,
             proof: secret.sign(&Signed::Greeting(binding, nonce, node, *boot)),
         })
     }

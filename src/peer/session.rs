@@ -20,7 +20,7 @@ use super::{
     auth::PeerSettings,
     wire::{
         self, BINDING_LABEL, CallCredentials, Caller, ChannelBinding, HEADER, HELLO_PATH, Hello, HelloReply, Lane,
-        Signature, Signed,
+        PROTOCOL, Signature, Signed,
     },
 };
 use crate::error::Error;
@@ -95,8 +95,13 @@ impl Session {
 
     pub async fn hello(&self, first: bool) -> Result<HelloReply, CallError> {
         let (nonce, secret) = (rand::random(), self.settings.signing_secret());
-        let hello =
-            Hello { nonce, boot: self.own_boot, first, proof: secret.sign(&Signed::Hello(&self.binding, nonce)) };
+        let hello = Hello {
+            protocol: PROTOCOL,
+            nonce,
+            boot: self.own_boot,
+            first,
+            proof: secret.sign(&Signed::Hello(&self.binding, nonce)),
+        };
         let request = self.post(HELLO_PATH, wire::to_header(&hello), Bytes::new());
         let answer = with_hello_timeout(async { request.await.map_err(unreachable) }).await?;
         let verified =

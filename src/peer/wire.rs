@@ -1,22 +1,17 @@
 //! The peer protocol: MessagePack with named fields, over HTTP/2.
 //!
-//! Two releases meet during every upgrade, and each must read the other's frames. No field or variant is renamed or
-//! removed, and a reader ignores the fields that it does not know. The format grows in these ways:
-//!
-//! | To add | Do this | An older replica |
-//! | --- | --- | --- |
-//! | A field that may be ignored | Give it a default, and leave it out while it has that value. | ignores it |
-//! | A field that must be obeyed, such as a filter | Send a new variant of `Call` when it is set. | refuses the call, and does nothing |
-//! | An error code | Name the nearest old code in `error/frame.rs`. | reports the old code |
-//! | A state, or another value of an enum | Send the nearest old value, and the new one in a new field. | uses the old value |
-//!
-//! `gateway/relay/compatibility.rs` holds this release to the frames that the first one sent.
+//! Replicas with the same [`PROTOCOL`] work together, whatever their releases. Those with different ones exchange only a
+//! hello, so no release may remove or rename a field of [`Hello`] or [`HelloReply`], or change how they are signed.
 
 use std::{net::SocketAddr, time::Duration};
 
 use axum::http::{HeaderMap, HeaderValue};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+/// Raise it with any change that an earlier release could misread or must not ignore: in a call, in a reply, or in what
+/// gateways share in the broker. The changelog must then say to stop every gateway.
+pub const PROTOCOL: u32 = 1;
 
 /// Keying material that only the two ends of one TLS session share (RFC 5705). It is all zeros without TLS.
 pub type ChannelBinding = [u8; 32];
@@ -41,6 +36,7 @@ pub enum Lane {
 
 #[derive(Serialize, Deserialize)]
 pub struct Hello {
+    pub protocol: u32,
     pub nonce: u64,
     pub boot: u64,
     /// The sender has just started, and asks to be discovered before it serves requests.
@@ -51,6 +47,10 @@ pub struct Hello {
 /// The answer to a [`Hello`].
 #[derive(Clone, Serialize, Deserialize)]
 pub struct HelloReply {
+    /// A release from before there was a number counts as 0, and as having started first.
+    #[serde(default)]
+    pub protocol: u32,
+    pub uptime: Option<Duration>,
     pub node: String,
     /// A random id of the process, new with each start.
     pub boot: u64,
@@ -61,9 +61,6 @@ pub struct HelloReply {
     pub stable_for: Duration,
     /// Whether it has discovered the sender of the hello.
     pub knows_caller: bool,
-    /// Whether it drops the due messages that are cancelled, and those that are copies of settled leases.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub checks_due_messages: bool,
     pub proof: Signature,
 }
 

@@ -42,6 +42,8 @@ pub enum StartError {
     Journal(PathBuf, io::Error),
     #[error("cannot listen on {0}: {1}")]
     Listen(SocketAddr, io::Error),
+    #[error("{0}")]
+    Protocol(String),
     #[error("cannot start: {0}")]
     System(#[from] io::Error),
 }
@@ -99,11 +101,17 @@ async fn run(file: Option<&Path>, config: &Config, credentials: Credentials) -> 
     tracing::info!(address = %listener.address()?, tls = config.tls.is_some(), version = env!("CARGO_PKG_VERSION"), "listening");
 
     // The listener goes on accepting during the shutdown, so that callers can settle and are told why they cannot publish.
+    let mut result = Ok(());
     let lifecycle = async {
         loop {
             tokio::select! {
                 _ = terminate.recv() => break,
                 _ = interrupt.recv() => break,
+                conflict = gateway.until_protocol_conflict() => {
+                    tracing::error!(conflict, "this gateway cannot run beside another replica");
+                    result = Err(StartError::Protocol(conflict));
+                    break;
+                }
                 _ = hang_up.recv() => block_in_place(|| reload(file, config, &gateway, &tls)),
             }
         }
@@ -113,7 +121,7 @@ async fn run(file: Option<&Path>, config: &Config, credentials: Credentials) -> 
     tokio::select! { () = lifecycle => {}, () = listener.accept(&gateway, admission, tls.subscribe()) => {} }
     listener.close().await;
     tracing::info!("stopped");
-    Ok(())
+    result
 }
 
 fn reload(file: Option<&Path>, running: &Config, gateway: &Gateway, tls: &watch::Sender<Tls>) {

@@ -59,7 +59,7 @@ async fn a_patch_changes_only_what_it_names_and_a_put_replaces_what_it_gives() {
     assert_eq!(gateway.patch(Q, patch).await.expect(200)["policy"]["max_deliveries"], 7);
     let patched = json!([{"visibility": "1m", "backoff": {"initial": "2s", "multiplier": 3.0}}, {"b": "2", "c": "3"}]);
     assert_eq!(entry().await, patched);
-    // This is all that a client of the first release sends.
+    // A request that names no policy key leaves the policy alone.
     gateway.put(Q, json!({})).await.expect(200);
     assert_eq!(entry().await, patched);
     gateway.put(Q, json!({"track": "1h"})).await.expect(200);

@@ -40,6 +40,7 @@ mod overload;
 mod pausing;
 mod persisted_leases;
 mod policies;
+mod protocol;
 mod publishing;
 mod replicas;
 mod retention;

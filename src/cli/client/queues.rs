@@ -79,7 +79,7 @@ pub async fn list(remote: &Remote, prefix: Option<&str>) -> Result<Vec<Value>, F
             .read()
             .await
         {
-            // The gateway's limit on a page may be lower, and the first release has no pages.
+            // The gateway's limit on a page may be lower.
             Err(failure) if max > 0 && failure.exit() == Exit::Usage => max /= 10,
             page => {
                 let mut page = page?;

@@ -72,9 +72,8 @@ impl FromStr for Position {
 
     fn from_str(text: &str) -> Result<Self> {
         let position = text.trim().split_once('_').and_then(|(time, id)| {
-            // A cursor of the first release has no `repeat`.
-            let (time, repeat) = time.split_once('.').map_or((time, Ok(u32::MAX)), |(time, it)| (time, it.parse()));
-            Some(Self { millisecond: time.parse().ok()?, id: id.into(), repeat: repeat.ok()? })
+            let (time, repeat) = time.split_once('.')?;
+            Some(Self { millisecond: time.parse().ok()?, id: id.into(), repeat: repeat.parse().ok()? })
         });
         position.ok_or_else(|| Error::invalid(format!("{} does not come from an earlier page", quoted(text))))
     }

@@ -145,9 +145,8 @@ impl Persisted {
         self.settings.persist_after
     }
 
-    /// A replica of an earlier release would deliver the copies of leases that are settled.
     pub fn is_allowed(&self) -> bool {
-        self.settings.persist_leases && self.cluster.as_ref().is_none_or(|it| it.replica_without_due_checks().is_none())
+        self.settings.persist_leases
     }
 
     async fn load(&self, budget: &Budget) -> Result<()> {

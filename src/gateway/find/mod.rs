@@ -102,7 +102,7 @@ impl Findings {
     }
 
     fn add(&mut self, ReplicaFindings { journal, leases, places }: ReplicaFindings) {
-        self.journal.extend(journal.into_iter().map(FoundMessage::from));
+        self.journal.extend(journal);
         self.leases.extend(leases);
         self.places.extend(places);
     }

@@ -16,7 +16,6 @@ use crate::{
     gateway::{RequestContext, context::PartialAccess},
     journal::{FoundMessage, Scope, State, Status},
     message::{MessageId, passes, time::Rfc3339Time},
-    peer::FoundFrame,
 };
 
 pub const PLACES: [&str; 3] = ["journal", "scheduled", "leases"];
@@ -24,7 +23,7 @@ pub const PLACES: [&str; 3] = ["journal", "scheduled", "leases"];
 /// Part of the format between replicas.
 #[derive(Serialize, Deserialize)]
 pub struct ReplicaFindings {
-    pub journal: Vec<FoundFrame>,
+    pub journal: Vec<FoundMessage>,
     pub leases: Vec<FoundLease>,
     pub places: Vec<Place>,
 }
@@ -95,7 +94,7 @@ impl RequestContext {
                     correlation_id: metadata.correlation_id.clone(),
                     idempotency_key: metadata.idempotency_key.clone(),
                 }),
-                None => journal.push(found.into()),
+                None => journal.push(found),
             }
         }
         let kept = "it has a record of a confirmed message, for journal.retention, only if that had a key, was tracked, \

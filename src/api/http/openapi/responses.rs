@@ -78,7 +78,6 @@ fn cause(code: Code) -> &'static str {
         Code::RateLimited => "the token is over its rate.",
         Code::TooManyLeases => "settle some leases first.",
         Code::OutcomeUnknown => "the message may have been accepted; send it again with the same key.",
-        Code::UndecodableMessage => "the queue holds a message that cannot be read.",
         Code::BrokerRefused => "a queue nacked the message, usually because it is full.",
         Code::BrokerUnavailable => "the broker is down, or not ready.",
         Code::PeerUnavailable => "another replica is needed, and does not answer.",

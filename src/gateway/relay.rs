@@ -1,8 +1,5 @@
 //! The calls that one replica makes to another on a caller's behalf.
 
-#[cfg(test)]
-mod compatibility;
-
 use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
@@ -32,9 +29,6 @@ pub(super) enum Call {
         messages: Vec<Candidate>,
         wait: bool,
         timeout: Duration,
-    },
-    Holds {
-        keys: Vec<String>,
     },
     Settle {
         broker: String,
@@ -78,13 +72,6 @@ pub(super) enum Call {
     AgeBounds {
         broker: String,
     },
-    /// The first release would ignore the groups of a `Publish`, and refuses this.
-    PublishGroups {
-        broker: String,
-        messages: Vec<Candidate>,
-        wait: bool,
-        timeout: Duration,
-    },
     PendingGroups {
         reports: Reports,
     },
@@ -98,7 +85,7 @@ pub(super) enum Call {
         queue: String,
     },
     /// Each key with whom it belongs to.
-    HoldsScoped {
+    Holds {
         keys: Vec<(String, String)>,
     },
     Moves {
@@ -125,9 +112,11 @@ impl Call {
     /// Slightly longer than the call can take on a healthy replica.
     fn timeout(&self) -> Duration {
         Duration::from_secs(match self {
-            Self::Publish { timeout, .. } => return *timeout + Duration::from_secs(2),
+            Self::Publish { timeout, messages, .. } if messages.iter().all(|it| it.0.properties.group.is_none()) => {
+                return *timeout + Duration::from_secs(2);
+            }
             // It may have to announce a pending group before it answers.
-            Self::PublishGroups { timeout, .. } => return *timeout + Duration::from_secs(6),
+            Self::Publish { timeout, .. } => return *timeout + Duration::from_secs(6),
             Self::Search(query) => return query.timeout + Duration::from_secs(2),
             Self::Holds { .. }
             | Self::Leased { .. }
@@ -138,7 +127,7 @@ impl Call {
                 2
             }
             Self::Find { .. } | Self::Retry { .. } | Self::Cancel { .. } | Self::List { .. } => 10,
-            Self::HoldsScoped { .. } | Self::Moves { .. } | Self::Scanned { .. } => 2,
+            Self::Moves { .. } | Self::Scanned { .. } => 2,
             Self::Settle { .. } | Self::Pull { .. } => 30,
             Self::Bulk(_) => 600,
         })
@@ -156,7 +145,7 @@ impl RequestContext {
 
     pub(super) async fn call<T: DeserializeOwned>(&self, peer: &Peer, call: &Call) -> Result<Result<T>, CallError> {
         let lane = match call {
-            Call::Publish { .. } | Call::PublishGroups { .. } => Lane::Publish,
+            Call::Publish { .. } => Lane::Publish,
             Call::Pull { .. } => Lane::Pull,
             Call::Retry { .. }
             | Call::Cancel { .. }
