@@ -4,18 +4,21 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
-use super::{Backend, RequestContext, context::PartialAccess, relay::Call};
+use super::{Backend, RequestContext, context::PartialAccess, messages::JOURNAL_CALL};
 use crate::{
     config::Right,
     delay::may_be_cancelled,
     error::{Code, Result},
     journal::{Change, Metadata, Progress, State, Status, Time},
     message::MessageId,
+    peer::call,
 };
 
 /// How long a cancel waits for the outcome of a delayed message that is on its way to the broker.
 const AWAIT_SEND: Duration = Duration::from_secs(5);
 const TRY_EVERY: Duration = Duration::from_millis(20);
+
+call! { CancelMessage { broker: String, id: String } -> Status, Change, |_| JOURNAL_CALL }
 
 impl RequestContext {
     pub async fn cancel_message(&self, broker: &str, id: &str) -> Result<Status> {
@@ -25,7 +28,7 @@ impl RequestContext {
             let audit = self.audit("cancel", &status.metadata.broker, format_args!("message {}", status.id));
             audit.finish(self.cancel(access, status).await)
         };
-        self.or_from_peers(here.await, Call::Cancel { broker: broker.into(), id: id.into() }).await
+        self.or_from_peers(here.await, CancelMessage { broker: broker.into(), id: id.into() }).await
     }
 
     /// Besides those who manage its destination, the token that published a delayed message may cancel it.

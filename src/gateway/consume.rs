@@ -7,14 +7,14 @@ use std::{
 use futures_util::{Stream, StreamExt, TryStreamExt, future::join_all, stream};
 use tokio::time::{Instant, sleep};
 
-use super::{Backend, RequestContext, at_most, queue_name, relay::Call};
+use super::{Backend, RequestContext, at_most, queue_name};
 use crate::{
     access::Target,
     config::Right,
     consume::{Leased, Pull, Receipt, SettleResult, Settlement, Subscription, lease_ended_error},
     error::{Code, Error, Result, quoted},
     message::{Death, QueueName},
-    peer::{CallError, Cluster},
+    peer::{CallError, Cluster, call},
 };
 
 const DEFAULT_OUTSTANDING: usize = 10;
@@ -47,6 +47,11 @@ impl PullRequest {
         let most = Some(self.max_per_group.unwrap_or(1) as usize).filter(|most| *most > 0);
         most.ok_or_else(|| Error::invalid("max_per_group: give at least 1"))
     }
+}
+
+call! {
+    Settle { broker: String, queue: String, receipts: Vec<String>, how: Settlement } -> Vec<SettleResult>, Control,
+    |_| Duration::from_secs(30)
 }
 
 impl RequestContext {
@@ -197,7 +202,7 @@ impl RequestContext {
                     let (broker, queue) = (String::from(&**backend.broker.name()), String::from(&**queue));
                     let receipts = receipts.iter().map(Receipt::to_string).collect();
                     let answers =
-                        self.settle_on_peer(&holder, &Call::Settle { broker, queue, receipts, how: how.clone() }).await;
+                        self.settle_on_peer(&holder, &Settle { broker, queue, receipts, how: how.clone() }).await;
                     answers.unwrap_or_else(|error| vec![Err(error); indexes.len()])
                 }
             };
@@ -210,7 +215,7 @@ impl RequestContext {
     }
 
     /// A receipt holds a replica's name and no address, so a forged one cannot direct a call outside the cluster.
-    async fn settle_on_peer(&self, holder: &str, call: &Call) -> Result<Vec<SettleResult>> {
+    async fn settle_on_peer(&self, holder: &str, call: &Settle) -> Result<Vec<SettleResult>> {
         let others = self.others().await;
         if let Some(peer) = others.iter().find(|peer| peer.node().as_deref() == Some(holder)) {
             return self.call_idempotent(peer, call).await;

@@ -6,7 +6,6 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Backend, BulkLimit, Paging, RequestContext, Selection, dead_snapshot::DeadSnapshot, queues::inspectable_queue,
-    relay::Call,
 };
 use crate::{
     access::Target,
@@ -14,6 +13,7 @@ use crate::{
     consume::{DeadFilter, Disposal, Listed, Pace, Page, PageRequest, Position, Removal, Words},
     error::{Error, Result, quoted},
     message::QueueName,
+    peer::{PROMPT, call},
 };
 
 /// A filter for dead letters, as either protocol received it.
@@ -33,6 +33,8 @@ pub struct DeadPaging<'a> {
     /// The `previous` of a later page.
     pub before: &'a str,
 }
+
+call! { CountScanned { broker: String } -> BTreeMap<QueueName, usize>, Control, |_| PROMPT }
 
 impl RequestContext {
     /// Returns one page, and the snapshot of all pages.
@@ -124,7 +126,7 @@ impl RequestContext {
 
     /// How many messages each dead-letter queue has that another replica is looking through.
     pub(super) async fn scanned_elsewhere(&self, broker: &str) -> BTreeMap<QueueName, usize> {
-        let answers = self.broadcast::<BTreeMap<QueueName, usize>>(&Call::Scanned { broker: broker.into() }).await;
+        let answers = self.ask_all(&CountScanned { broker: broker.into() }).await.partial();
         answers.into_iter().flatten().collect()
     }
 

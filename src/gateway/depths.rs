@@ -10,12 +10,13 @@ use jiff::Timestamp;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::{Backend, Gateway, RequestContext, relay::Call};
+use super::{Backend, Gateway, RequestContext};
 use crate::{
     broker::{KnownTopology, if_present},
     config::Config,
     error::Result,
     message::{Destination, QueueName},
+    peer::{PROMPT, call},
     state_file::StateFile,
     telemetry::metrics::{Labels, METRICS},
 };
@@ -71,6 +72,8 @@ pub struct DepthPoller {
     skipped: HashMap<(QueueName, Task), Instant>,
 }
 
+call! { GetAgeBounds { broker: String } -> AgeBounds, Control, |_| PROMPT }
+
 impl Depths {
     /// A `dead_letter_queue` counts its letters as its own, so that those of a shared one are counted once.
     pub fn dead_letters(&self, queue: &QueueName, known: &KnownTopology) -> usize {
@@ -118,8 +121,13 @@ impl DepthPoller {
             sleep(COUNT_GAP).await;
         }
         if self.backend.depths.lock().values().any(|depths| depths.ready > Some(0)) {
-            let call = Call::AgeBounds { broker: String::from(&**self.backend.broker.name()) };
-            self.context.broadcast(&call).await.into_iter().for_each(|bounds| self.backend.advance_ages(bounds));
+            let call = GetAgeBounds { broker: String::from(&**self.backend.broker.name()) };
+            self.context
+                .ask_all(&call)
+                .await
+                .partial()
+                .into_iter()
+                .for_each(|bounds| self.backend.advance_ages(bounds));
         }
     }
 

@@ -1,42 +1,76 @@
 //! Runs the calls that other replicas forward. Each is an ordinary operation, so it checks the caller's grants again.
 
-use super::{Paging, RequestContext, relay::Call};
+use super::{
+    Paging, RequestContext,
+    bulk::RunBulkPart,
+    cancel::CancelMessage,
+    consume::Settle,
+    dead::CountScanned,
+    depths::GetAgeBounds,
+    find::SearchReplica,
+    holders::GetLeaseState,
+    key_routing::{HoldsKeys, Publish},
+    messages::{GetMessage, ListMessages, RetryMessage},
+    moves::ListMoves,
+    ownership::{GetWindow, PullFromOwner},
+    pending_groups::ExchangePendingGroups,
+    queues::{CountLeased, CountScheduled},
+    topology::{CatalogChanged, QueueEmptied},
+};
 use crate::{
     error::{Error, Result},
-    peer::wire::{self, encode},
+    peer::{Call, split_call, wire},
 };
+
+fn unreadable() -> Error {
+    Error::invalid("the call cannot be read")
+}
+
+/// Picks the arm for an encoded call, and encodes what that arm gives, which must be the call's reply.
+macro_rules! answer {
+    ($encoded:expr, { $($call:ident $fields:tt => $reply:expr,)* }) => {{
+        let (name, fields) = split_call($encoded).ok_or_else(unreadable)?;
+        match name.as_str() {
+            $($call::NAME => {
+                let $call $fields = wire::decode(fields).ok_or_else(unreadable)?;
+                let reply: Result<<$call as Call>::Reply> = $reply;
+                Ok(wire::encode(&reply))
+            })*
+            _ => Err(unreadable()),
+        }
+    }};
+}
 
 impl RequestContext {
     /// Returns the encoded result. An `Err` means that the call was not run.
     pub async fn handle_peer_call(&self, call: &[u8]) -> Result<Vec<u8>> {
-        let call = wire::decode(call).ok_or_else(|| Error::invalid("the call cannot be read"))?;
-        Ok(match call {
-            Call::Publish { broker, messages, wait, timeout } => {
-                encode(&self.publish_forwarded(&broker, messages, wait, timeout).await)
-            }
-            Call::Holds { keys } => encode(&self.holds_keys(&keys).await),
-            Call::Moves { broker, source, cancel } => encode(&self.moves(&broker, &source, cancel).await),
-            Call::Settle { broker, queue, receipts, how } => {
-                encode(&self.settle(&broker, &queue, &receipts, how).await)
-            }
-            Call::Find { broker, id } => encode(&self.message(&broker, &id).await),
-            Call::Retry { broker, id } => encode(&self.retry_message(&broker, &id).await),
-            Call::Cancel { broker, id } => encode(&self.cancel_message(&broker, &id).await),
-            Call::List { search, max, max_bytes, cursor } => {
-                encode(&self.messages(search, Paging { max, max_bytes, cursor: &cursor }).await)
-            }
-            Call::Bulk(part) => encode(&self.run_bulk_part(part).await),
-            Call::Leased { broker, queue } => encode(&self.leased_here(&broker, queue.as_deref()).await),
-            Call::Emptied { broker, queue, deleted, at } => encode(&self.emptied(&broker, &queue, deleted, at).await),
-            Call::CatalogChanged { broker, changes } => encode(&self.apply_catalog_changes(&broker, &changes).await),
-            Call::PendingGroups { reports } => encode(&self.exchange_pending_groups(reports)),
-            Call::Pull { broker, queue, pull } => encode(&self.pull_forwarded(&broker, &queue, pull).await),
-            Call::Window { broker, queue } => encode(&self.window_here(&broker, &queue).await),
-            Call::Scheduled { broker, queue } => encode(&self.scheduled_here(&broker, queue.as_deref()).await),
-            Call::Lease { broker, origin, id } => encode(&self.lease_state(&broker, origin, id).await),
-            Call::Search(query) => encode(&self.find_here(&query).await),
-            Call::Scanned { broker } => encode(&self.scanned_here(&broker)),
-            Call::AgeBounds { broker } => encode(&self.age_bounds(&broker)),
+        answer!(call, {
+            Publish { broker, messages, wait, timeout } => self.publish_forwarded(&broker, messages, wait, timeout).await,
+            HoldsKeys { keys } => self.holds_keys(&keys).await,
+            ExchangePendingGroups { reports } => self.exchange_pending_groups(reports),
+
+            PullFromOwner { broker, queue, pull } => self.pull_forwarded(&broker, &queue, pull).await,
+            GetWindow { broker, queue } => self.window_here(&broker, &queue).await,
+            Settle { broker, queue, receipts, how } => self.settle(&broker, &queue, &receipts, how).await,
+            GetLeaseState { broker, origin, id } => self.lease_state(&broker, origin, id).await,
+
+            GetMessage { broker, id } => self.message(&broker, &id).await,
+            RetryMessage { broker, id } => self.retry_message(&broker, &id).await,
+            CancelMessage { broker, id } => self.cancel_message(&broker, &id).await,
+            ListMessages { search, max, max_bytes, cursor } => {
+                self.messages(search, Paging { max, max_bytes, cursor: &cursor }).await
+            },
+            RunBulkPart { part } => self.run_bulk_part(part).await,
+            SearchReplica { query } => self.find_here(&query).await,
+
+            CountLeased { broker, queue } => self.leased_here(&broker, queue.as_deref()).await,
+            CountScheduled { broker, queue } => self.scheduled_here(&broker, queue.as_deref()).await,
+            CountScanned { broker } => self.scanned_here(&broker),
+            GetAgeBounds { broker } => self.age_bounds(&broker),
+            ListMoves { broker, source, cancel } => self.moves(&broker, &source, cancel).await,
+
+            QueueEmptied { broker, queue, deleted, at } => self.emptied(&broker, &queue, deleted, at).await,
+            CatalogChanged { broker, changes } => self.apply_catalog_changes(&broker, &changes).await,
         })
     }
 }

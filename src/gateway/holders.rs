@@ -4,14 +4,19 @@ use std::sync::Arc;
 
 use futures_util::FutureExt;
 
-use super::{Backend, Gateway, RequestContext, relay::Call};
+use super::{Backend, Gateway, RequestContext};
 use crate::{
     broker::LeaseCopy,
     config::Config,
     delay::{self, AskHolder, Checker, LeaseState},
     error::Result,
     message::MessageId,
+    peer::{PROMPT, call},
 };
+
+call! {
+    GetLeaseState { broker: String, origin: MessageId, id: MessageId } -> Option<LeaseState>, Control, |_| PROMPT
+}
 
 pub(super) fn spawn_mover(gateway: &Arc<Gateway>, backend: &Arc<Backend>, config: &Config) {
     let (context, asking) = (RequestContext::of_replica(gateway), backend.clone());
@@ -36,7 +41,7 @@ impl RequestContext {
             return Some(state);
         }
         let peer = self.others().await.into_iter().find(|peer| peer.is_answering() && peer.node() == holder)?;
-        let call = Call::Lease { broker: String::from(&**backend.broker.name()), origin, id };
+        let call = GetLeaseState { broker: String::from(&**backend.broker.name()), origin, id };
         self.call_idempotent(&peer, &call).await.ok()?
     }
 

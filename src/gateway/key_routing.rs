@@ -9,16 +9,16 @@
 //!
 //! A key that belongs to a queue can come with any group, so every replica is asked about it, at all times.
 
-use std::{cmp::Reverse, collections::BTreeMap, sync::Arc};
+use std::{cmp::Reverse, collections::BTreeMap, sync::Arc, time::Duration};
 
 use futures_util::future::join_all;
 use tokio::time::Instant;
 
-use super::{Backend, Candidate, RequestContext, refuse_all, relay::Call};
+use super::{Backend, Candidate, RequestContext, refuse_all};
 use crate::{
     error::{Code, Error, Result},
     message::Message,
-    peer::{CallError, Cluster, Peer, Placement},
+    peer::{CallError, Cluster, PROMPT, Peer, Placement, call},
     publish::PublishOutcome,
     quota::Permit,
 };
@@ -27,6 +27,19 @@ const FALLBACKS: usize = 2;
 
 /// An index among the other replicas, or `None` for this one.
 type ReplicaIndex = Option<usize>;
+
+call! {
+    Publish { broker: String, messages: Vec<Candidate>, wait: bool, timeout: Duration } -> Vec<PublishOutcome>, Publish,
+    |call| {
+        let has_groups = call.messages.iter().any(|(message, _)| message.properties.group.is_some());
+        // It may have to announce a pending group before it answers.
+        call.timeout + if has_groups { 3 * PROMPT } else { PROMPT }
+    }
+}
+call! {
+    /// Each key comes with whom it belongs to.
+    HoldsKeys { keys: Vec<(String, String)> } -> Vec<bool>, Control, |_| PROMPT
+}
 
 pub struct KeyRouter {
     pub context: RequestContext,
@@ -164,8 +177,7 @@ impl KeyRouter {
         if !matters && !peer.is_answering() {
             return Ok(Vec::new());
         }
-        let call = Call::Holds { keys };
-        match self.context.call::<Vec<bool>>(peer, &call).await {
+        match self.context.call(peer, &HoldsKeys { keys }).await {
             Ok(Ok(held)) => Ok(held),
             Err(error @ (CallError::Unresponsive(_) | CallError::OutcomeUnknown(_))) if matters => {
                 Err(peer.unavailable(&error))
@@ -211,8 +223,8 @@ impl KeyRouter {
         let broker = self.backend.broker.name().to_string();
         let keyed: Vec<bool> =
             messages.iter().map(|(message, _)| message.properties.idempotency_key.is_some()).collect();
-        let call = Call::Publish { broker, messages, wait: self.wait, timeout };
-        let error = match self.context.call::<Vec<PublishOutcome>>(peer, &call).await {
+        let call = Publish { broker, messages, wait: self.wait, timeout };
+        let error = match self.context.call(peer, &call).await {
             Ok(Ok(outcomes)) => {
                 let took = |it: &PublishOutcome| it.error.as_ref().is_none_or(|error| error.code != Code::ShuttingDown);
                 return outcomes.into_iter().map(|outcome| Some(outcome).filter(took)).collect();

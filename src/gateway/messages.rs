@@ -2,23 +2,33 @@
 
 use std::{borrow::Cow, time::Duration};
 
-use futures_util::{StreamExt, future::try_join_all, stream::FuturesUnordered};
-use serde::de::DeserializeOwned;
+use futures_util::{StreamExt, stream::FuturesUnordered};
 use tokio::time::{Instant, sleep};
 
-use super::{Paging, RequestContext, Search, context::PartialAccess, relay::Call};
+use super::{Paging, RequestContext, Search, context::PartialAccess};
 use crate::{
     access::{Keys, Target},
     config::Right,
     error::{Code, Error, Result, quoted},
     journal::{Change, FoundMessage, Metadata, Page, Scope, State, Status},
     message::{Filter, MessageId, Properties, ShortText, passes},
+    peer::{Call, call},
 };
 
 /// After this long a listing returns what it has found, with a cursor.
 const SEARCH_TIMEOUT: Duration = Duration::from_secs(5);
 
 const POLL_EVERY: Duration = Duration::from_millis(500);
+
+/// The timeout of a call that reads or changes another replica's journal.
+pub(super) const JOURNAL_CALL: Duration = Duration::from_secs(10);
+
+call! { GetMessage { broker: String, id: String } -> FoundMessage, Control, |_| JOURNAL_CALL }
+call! { RetryMessage { broker: String, id: String } -> Status, Change, |_| JOURNAL_CALL }
+call! {
+    ListMessages { search: Search, max: Option<u32>, max_bytes: usize, cursor: String } -> Page<FoundMessage>, Control,
+    |_| JOURNAL_CALL
+}
 
 pub(super) struct Matcher {
     pub broker: Option<String>,
@@ -95,12 +105,10 @@ fn merge(pages: Vec<Page<FoundMessage>>, max: usize, max_bytes: usize) -> Page<F
 
 impl RequestContext {
     /// Returns `here`, or asks the peers if that is "not found". A message is missing only if every replica says so.
-    pub(super) async fn or_from_peers<T: DeserializeOwned>(&self, here: Result<T>, call: Call) -> Result<T> {
+    pub(super) async fn or_from_peers<C: Call>(&self, here: Result<C::Reply>, call: C) -> Result<C::Reply> {
         let Err(mut failure @ Error { code: Code::MessageNotFound, .. }) = here else { return here };
-        let others = self.others().await;
-        let mut answers: FuturesUnordered<_> =
-            others.iter().map(|peer| self.call_idempotent::<T>(peer, &call)).collect();
-        while let Some(answer) = answers.next().await {
+        let mut answers = FuturesUnordered::from_iter(self.fan_out(&call).await);
+        while let Some((_, answer)) = answers.next().await {
             match answer {
                 Err(Error { code: Code::MessageNotFound, .. }) => {}
                 Err(unavailable @ Error { code: Code::PeerUnavailable, .. }) => failure = unavailable,
@@ -136,7 +144,7 @@ impl RequestContext {
     async fn look_up(&self, broker: &str, id: &str) -> Result<FoundMessage> {
         let access = self.require_any(&[Right::Inspect, Right::Publish])?;
         let here = self.find(access, Right::Inspect, broker, id, |it| self.may_access(Right::Inspect, it)).await;
-        self.or_from_peers(here, Call::Find { broker: broker.into(), id: id.into() }).await
+        self.or_from_peers(here, GetMessage { broker: broker.into(), id: id.into() }).await
     }
 
     /// Besides its grants, a token may inspect its own messages.
@@ -180,10 +188,9 @@ impl RequestContext {
     pub async fn messages(&self, search: Search, paging: Paging<'_>) -> Result<Page<FoundMessage>> {
         let access = self.authorize_any(&[Right::Inspect, Right::Publish])?;
         let here = self.messages_here(access, search.clone(), &paging).await?;
-        let others = if search.local { Vec::new() } else { self.others().await };
         let Paging { max, max_bytes, cursor } = paging;
-        let call = Call::List { search, max, max_bytes, cursor: cursor.into() };
-        let pages = try_join_all(others.iter().map(|peer| self.call_idempotent(peer, &call))).await;
+        let call = ListMessages { search, max, max_bytes, cursor: cursor.into() };
+        let pages = if call.search.local { Ok(Vec::new()) } else { self.ask_all(&call).await.complete() };
         let pages = pages.map_err(|error| match error.code {
             Code::PeerUnavailable => Error { detail: error.detail + ", or list one replica with local=true", ..error },
             _ => error,
@@ -232,7 +239,7 @@ impl RequestContext {
             let audit = self.audit("retry", &metadata.broker, format_args!("message {id}"));
             audit.finish(access.journal().change(id, Change::Retried).await)
         };
-        self.or_from_peers(here.await, Call::Retry { broker: broker.into(), id: id.into() }).await
+        self.or_from_peers(here.await, RetryMessage { broker: broker.into(), id: id.into() }).await
     }
 
     pub(super) fn matcher(&self, Search { broker, queue, exchange, selection, .. }: Search) -> Result<Matcher> {

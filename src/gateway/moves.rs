@@ -8,13 +8,14 @@ use jiff::Timestamp;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::{Backend, RequestContext, relay::Call};
+use super::{Backend, RequestContext};
 use crate::{
     access::Target,
     config::Right,
     consume::{DeadFilter, Disposal, Pace, Scanner},
     error::{Code, Error, Result},
     message::{MessageId, QueueName},
+    peer::{PROMPT, call},
 };
 
 const MAX_KEPT: usize = 1000;
@@ -94,6 +95,10 @@ impl Moves {
     }
 }
 
+call! {
+    ListMoves { broker: String, source: QueueName, cancel: Option<MessageId> } -> Vec<Move>, Control, |_| PROMPT
+}
+
 impl RequestContext {
     /// `source` is the queue that holds the dead letters.
     pub async fn start_move(
@@ -160,8 +165,8 @@ impl RequestContext {
     pub async fn moves(&self, broker: &str, source: &QueueName, cancel: Option<MessageId>) -> Result<Vec<Move>> {
         let right = if cancel.is_some() { Right::Manage } else { Right::Inspect };
         let backend = self.authorize(right, broker, Target::Queue(source))?;
-        let call = Call::Moves { broker: broker.into(), source: source.clone(), cancel };
-        let mut found = self.broadcast::<Vec<Move>>(&call).await.concat();
+        let call = ListMoves { broker: broker.into(), source: source.clone(), cancel };
+        let mut found = self.ask_all(&call).await.partial().concat();
         for (task, pace) in backend.moves.0.lock().iter_mut().filter(|(task, _)| task.source == *source) {
             if Some(task.id) == cancel && task.state == MoveState::Running {
                 task.state = MoveState::Cancelling;

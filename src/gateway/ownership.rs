@@ -11,14 +11,14 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep};
 
-use super::{Backend, RequestContext, queue_name, relay::Call};
+use super::{Backend, RequestContext, queue_name};
 use crate::{
     access::Target,
     config::Right,
     consume::{Leased, Pull, Subscription, WindowStatus},
     error::{Code, Error, Result},
     message::QueueName,
-    peer::{LeaseFrame, Peer},
+    peer::{LeaseFrame, PROMPT, Peer, call},
 };
 
 /// How long a pull that does not wait rides out a change of owner.
@@ -62,6 +62,11 @@ pub(super) struct PullFrame {
     visibility: Duration,
     subscription: Option<Subscription>,
 }
+
+call! {
+    PullFromOwner { broker: String, queue: String, pull: PullFrame } -> Vec<LeaseFrame>, Pull, |_| Duration::from_secs(30)
+}
+call! { GetWindow { broker: String, queue: String } -> Option<WindowStatus>, Control, |_| PROMPT }
 
 impl RequestContext {
     /// Leases from any queue, here or on its owner.
@@ -119,13 +124,14 @@ impl RequestContext {
         let Pull { max, max_per_group, max_bytes, wait, visibility, subscription, tenant } = pull;
         let pull =
             PullFrame { max, max_per_group, max_bytes, wait: wait.min(FORWARDED_WAIT), visibility, subscription };
-        let call = Call::Pull { broker: String::from(&**backend.broker.name()), queue: String::from(&**queue), pull };
+        let call =
+            PullFromOwner { broker: String::from(&**backend.broker.name()), queue: String::from(&**queue), pull };
         // An owner that has lost the broker has lost the queue too.
         let has_lost_queue = |error: Error| match error.code {
             Code::BrokerUnavailable => Code::PeerUnavailable.with(error.detail),
             _ => error,
         };
-        let frames: Vec<LeaseFrame> = self.call_idempotent(peer, &call).await.map_err(has_lost_queue)?;
+        let frames = self.call_idempotent(peer, &call).await.map_err(has_lost_queue)?;
         let convert = |frame: LeaseFrame| {
             let (receipt, expires_at, extendable_until, message) = frame.into_parts();
             Leased::held_elsewhere(&receipt, tenant, expires_at, extendable_until, message)
@@ -152,8 +158,8 @@ impl RequestContext {
         if let window @ Some(_) = backend.consumers.window(queue).await {
             return window;
         }
-        let call = Call::Window { broker: String::from(&**backend.broker.name()), queue: String::from(&**queue) };
-        self.broadcast::<Option<WindowStatus>>(&call).await.into_iter().flatten().next()
+        let call = GetWindow { broker: String::from(&**backend.broker.name()), queue: String::from(&**queue) };
+        self.ask_all(&call).await.partial().into_iter().flatten().next()
     }
 
     /// The replica that asks has checked its caller's grant, which may be to consume, inspect or manage.

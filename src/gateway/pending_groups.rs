@@ -16,8 +16,14 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::{sync::watch, time::sleep};
 
-use super::{Gateway, RequestContext, relay::Call};
-use crate::{config::Config, error::Result, message::group::Bucket, state_file::StateFile};
+use super::{Gateway, RequestContext};
+use crate::{
+    config::Config,
+    error::Result,
+    message::group::Bucket,
+    peer::{PROMPT, call},
+    state_file::StateFile,
+};
 
 const WITHDRAW_EVERY: Duration = Duration::from_millis(250);
 /// How often the reports are exchanged again while any has a bucket, for a replica that missed them.
@@ -61,6 +67,8 @@ struct State {
     /// For each replica that has left the cluster, when its report stops counting.
     left: HashMap<String, Instant>,
 }
+
+call! { ExchangePendingGroups { reports: Reports } -> Reports, Control, |_| PROMPT }
 
 impl State {
     /// `peers` are all the other replicas.
@@ -155,7 +163,12 @@ impl PendingGroups {
         if *announced < needed || even_if_unchanged {
             let reports = self.reports();
             let version = reports[&self.node].version;
-            context.broadcast(&Call::PendingGroups { reports }).await.into_iter().for_each(|it| self.merge(it));
+            context
+                .ask_all(&ExchangePendingGroups { reports })
+                .await
+                .partial()
+                .into_iter()
+                .for_each(|it| self.merge(it));
             *announced = version;
         }
     }

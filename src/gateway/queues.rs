@@ -11,7 +11,6 @@ use jiff::Timestamp;
 
 use super::{
     Backend, RequestContext,
-    relay::Call,
     topology::{Listing, listed},
 };
 use crate::{
@@ -21,6 +20,7 @@ use crate::{
     consume::{Age, WindowStatus},
     error::{Code, Result},
     message::{Headers, QueueName},
+    peer::{PROMPT, call},
 };
 
 /// How many queues of a list are counted at once.
@@ -88,6 +88,9 @@ pub fn queue_name(name: &str) -> Result<QueueName> {
 pub(super) fn inspectable_queue(name: &str) -> Result<QueueName> {
     QueueName::inspectable(name).map_err(|error| error.at("queue"))
 }
+
+call! { CountLeased { broker: String, queue: Option<String> } -> Counts, Control, |_| PROMPT }
+call! { CountScheduled { broker: String, queue: Option<String> } -> Counts, Control, |_| PROMPT }
 
 impl RequestContext {
     pub async fn queues(&self, broker: &str, filter: QueueFilter) -> Result<Listing<QueueState>> {
@@ -268,16 +271,16 @@ impl RequestContext {
             all.into_iter().flatten().for_each(|(name, count)| *sums.entry(name).or_default() += count);
             sums
         };
-        let leased = Call::Leased { broker: broker.into(), queue: queue.map(String::from) };
-        let scheduled = Call::Scheduled { broker: broker.into(), queue: queue.map(String::from) };
-        let (leased, mut scheduled, here, scanned) = tokio::join!(
-            self.broadcast(&leased),
-            self.broadcast(&scheduled),
+        let leased = CountLeased { broker: broker.into(), queue: queue.map(String::from) };
+        let scheduled = CountScheduled { broker: broker.into(), queue: queue.map(String::from) };
+        let (leased, scheduled, here, scanned) = tokio::join!(
+            self.ask_all(&leased),
+            self.ask_all(&scheduled),
             self.scheduled_in_journal(broker, queue),
             self.scanned_elsewhere(broker)
         );
-        scheduled.extend(here);
-        ReplicaCounts { leased_elsewhere: sum(leased), scheduled: sum(scheduled), scanned }
+        let scheduled = scheduled.partial().into_iter().chain(here).collect();
+        ReplicaCounts { leased_elsewhere: sum(leased.partial()), scheduled: sum(scheduled), scanned }
     }
 
     /// Counts the messages that this replica has scheduled for one queue, or for each.

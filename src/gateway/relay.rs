@@ -1,136 +1,27 @@
-//! The calls that one replica makes to another on a caller's behalf.
+//! Calls other replicas on a caller's behalf. Each [`Call`] is declared beside the operation that makes it.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
-use bytes::Bytes;
 use futures_util::future::join_all;
-use jiff::Timestamp;
-use serde::{Deserialize, Serialize, de::DeserializeOwned};
-use tokio::time::Instant;
 
-use super::{
-    Candidate, RequestContext, Search, bulk::BulkPart, find::Query, ownership::PullFrame, pending_groups::Reports,
-};
+use super::RequestContext;
 use crate::{
-    consume::Settlement,
     error::{Code, Error, Result},
-    message::{MessageId, QueueName},
-    peer::{
-        CallError, Peer,
-        wire::{self, Lane},
-    },
+    peer::{Call, CallError, Peer},
 };
 
-/// Part of the format in [`wire`].
-#[derive(Serialize, Deserialize)]
-pub(super) enum Call {
-    Publish {
-        broker: String,
-        messages: Vec<Candidate>,
-        wait: bool,
-        timeout: Duration,
-    },
-    Settle {
-        broker: String,
-        queue: String,
-        receipts: Vec<String>,
-        how: Settlement,
-    },
-    Find {
-        broker: String,
-        id: String,
-    },
-    Retry {
-        broker: String,
-        id: String,
-    },
-    Cancel {
-        broker: String,
-        id: String,
-    },
-    List {
-        search: Search,
-        max: Option<u32>,
-        max_bytes: usize,
-        cursor: String,
-    },
-    Bulk(BulkPart),
-    Leased {
-        broker: String,
-        queue: Option<String>,
-    },
-    Emptied {
-        broker: String,
-        queue: String,
-        deleted: bool,
-        at: Timestamp,
-    },
-    CatalogChanged {
-        broker: String,
-        changes: Bytes,
-    },
-    AgeBounds {
-        broker: String,
-    },
-    PendingGroups {
-        reports: Reports,
-    },
-    Pull {
-        broker: String,
-        queue: String,
-        pull: PullFrame,
-    },
-    Window {
-        broker: String,
-        queue: String,
-    },
-    /// Each key with whom it belongs to.
-    Holds {
-        keys: Vec<(String, String)>,
-    },
-    Moves {
-        broker: String,
-        source: QueueName,
-        cancel: Option<MessageId>,
-    },
-    Scheduled {
-        broker: String,
-        queue: Option<String>,
-    },
-    Lease {
-        broker: String,
-        origin: MessageId,
-        id: MessageId,
-    },
-    Search(Query),
-    Scanned {
-        broker: String,
-    },
-}
+/// What each of the other replicas answered, or why it did not.
+pub(super) struct Replies<T>(pub Vec<(Arc<Peer>, Result<T>)>);
 
-impl Call {
-    /// Slightly longer than the call can take on a healthy replica.
-    fn timeout(&self) -> Duration {
-        Duration::from_secs(match self {
-            Self::Publish { timeout, messages, .. } if messages.iter().all(|it| it.0.properties.group.is_none()) => {
-                return *timeout + Duration::from_secs(2);
-            }
-            // It may have to announce a pending group before it answers.
-            Self::Publish { timeout, .. } => return *timeout + Duration::from_secs(6),
-            Self::Search(query) => return query.timeout + Duration::from_secs(2),
-            Self::Holds { .. }
-            | Self::Leased { .. }
-            | Self::Emptied { .. }
-            | Self::Scheduled { .. }
-            | Self::Lease { .. } => 2,
-            Self::CatalogChanged { .. } | Self::AgeBounds { .. } | Self::PendingGroups { .. } | Self::Window { .. } => {
-                2
-            }
-            Self::Find { .. } | Self::Retry { .. } | Self::Cancel { .. } | Self::List { .. } => 10,
-            Self::Moves { .. } | Self::Scanned { .. } => 2,
-            Self::Settle { .. } | Self::Pull { .. } => 30,
-            Self::Bulk(_) => 600,
-        })
+impl<T> Replies<T> {
+    /// Fails unless every replica has answered.
+    pub fn complete(self) -> Result<Vec<T>> {
+        self.0.into_iter().map(|(_, reply)| reply).collect()
+    }
+
+    /// Leaves out the replicas that did not answer, so nothing that follows from these can be reported as complete.
+    pub fn partial(self) -> Vec<T> {
+        self.0.into_iter().filter_map(|(_, reply)| reply.ok()).collect()
     }
 }
 
@@ -143,22 +34,12 @@ impl RequestContext {
         }
     }
 
-    pub(super) async fn call<T: DeserializeOwned>(&self, peer: &Peer, call: &Call) -> Result<Result<T>, CallError> {
-        let lane = match call {
-            Call::Publish { .. } => Lane::Publish,
-            Call::Pull { .. } => Lane::Pull,
-            Call::Retry { .. }
-            | Call::Cancel { .. }
-            | Call::Bulk(_)
-            | Call::Emptied { .. }
-            | Call::CatalogChanged { .. } => Lane::Change,
-            _ => Lane::Control,
-        };
-        peer.call(lane, self.caller(), wire::encode(call).into(), Instant::now() + call.timeout()).await
+    pub(super) async fn call<C: Call>(&self, peer: &Peer, call: &C) -> Result<Result<C::Reply>, CallError> {
+        peer.call(self.caller(), call).await
     }
 
     /// Makes a call that is safe to repeat, so that any failure to answer can be reported as `peer-unavailable`.
-    pub(super) async fn call_idempotent<T: DeserializeOwned>(&self, peer: &Peer, call: &Call) -> Result<T> {
+    pub(super) async fn call_idempotent<C: Call>(&self, peer: &Peer, call: &C) -> Result<C::Reply> {
         match self.call(peer, call).await {
             Ok(Err(Error { code: Code::ShuttingDown, .. })) => {
                 Err(peer.unavailable(&CallError::Unreachable("it is shutting down".into())))
@@ -168,10 +49,23 @@ impl RequestContext {
         }
     }
 
-    /// Calls every responsive peer, and returns the answers of those that succeed.
-    pub(super) async fn broadcast<T: DeserializeOwned>(&self, call: &Call) -> Vec<T> {
-        let others = self.others().await;
-        let asked = others.iter().filter(|peer| peer.is_answering()).map(|peer| self.call_idempotent(peer, call));
-        join_all(asked).await.into_iter().flatten().collect()
+    /// One future for each other replica, which makes an idempotent call. It does not wait for one whose last probe failed.
+    pub(super) async fn fan_out<C: Call>(
+        &self,
+        call: &C,
+    ) -> Vec<impl Future<Output = (Arc<Peer>, Result<C::Reply>)> + Send> {
+        let ask = |peer: Arc<Peer>| async move {
+            let reply = match peer.failure() {
+                Some(failure) => Err(peer.unavailable(&failure)),
+                None => self.call_idempotent(&peer, call).await,
+            };
+            (peer, reply)
+        };
+        self.others().await.into_iter().map(ask).collect()
+    }
+
+    /// Waits for the whole of a [fan-out](Self::fan_out).
+    pub(super) async fn ask_all<C: Call>(&self, call: &C) -> Replies<C::Reply> {
+        Replies(join_all(self.fan_out(call).await).await)
     }
 }

@@ -8,14 +8,15 @@ use jiff::Timestamp;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
-use super::{Backend, CALLER_LEFT, QueueState, RequestContext, queue_name, relay::Call};
+use super::{Backend, CALLER_LEFT, QueueState, RequestContext, queue_name};
 use crate::{
     access::{Keys, Target},
-    broker::{Cataloged, if_present},
+    broker::Cataloged,
     catalog::{Author, QueueChange, Transaction},
     config::{Binding, ConfigError, Exchange, Pause, Queue, Right},
     error::{Code, Error, Result},
     message::{ExchangeName, QueueName, check_table, check_text},
+    peer::{PROMPT, call},
     telemetry::metrics::METRICS,
 };
 
@@ -75,6 +76,9 @@ async fn begin(backend: &Backend) -> Result<Transaction<'_>> {
     }
 }
 
+call! { CatalogChanged { broker: String, changes: Bytes } -> (), Change, |_| PROMPT }
+call! { QueueEmptied { broker: String, queue: String, deleted: bool, at: Timestamp } -> usize, Change, |_| PROMPT }
+
 impl RequestContext {
     fn author(&self) -> Author<'_> {
         Author { name: &self.token().name, tenant: self.tenant() }
@@ -83,8 +87,7 @@ impl RequestContext {
     /// Commits a change, and puts it in force on the replicas that answer. The others find it at their next sync.
     async fn commit(&self, backend: &Backend, transaction: Transaction<'_>) -> Result<()> {
         if let Some(changes) = transaction.commit().await? {
-            self.broadcast::<()>(&Call::CatalogChanged { broker: String::from(&**backend.broker.name()), changes })
-                .await;
+            self.ask_all(&CatalogChanged { broker: String::from(&**backend.broker.name()), changes }).await;
         }
         Ok(())
     }
@@ -193,9 +196,8 @@ impl RequestContext {
         if deleted && backend.broker.known().configured(&name).is_none() {
             METRICS.forget_queue(backend.broker.name(), &name);
         }
-        let elsewhere =
-            self.broadcast::<usize>(&Call::Emptied { broker: broker.into(), queue: queue.into(), deleted, at }).await;
-        Ok(fetched + elsewhere.iter().sum::<usize>())
+        let elsewhere = self.ask_all(&QueueEmptied { broker: broker.into(), queue: queue.into(), deleted, at }).await;
+        Ok(fetched + elsewhere.partial().iter().sum::<usize>())
     }
 
     pub async fn exchanges(&self, broker: &str) -> Result<Listing<Exchange>> {

@@ -2,17 +2,15 @@
 
 use std::{fmt, sync::Arc, time::Duration};
 
-use bytes::Bytes;
 use parking_lot::Mutex;
-use serde::de::DeserializeOwned;
 use tokio::time::{Instant, timeout_at};
 
 use super::{
-    CallError, Identity,
+    Call, CallError, Identity,
     session::Session,
     wire::{self, Caller, HelloReply, Lane, PROTOCOL},
 };
-use crate::error::{Code, Error};
+use crate::error::{Code, Error, Result};
 
 /// A peer that accepts connections but does not answer may only be slow, so it keeps its keys for this long.
 const FAILOVER_AFTER: Duration = Duration::from_secs(10);
@@ -119,17 +117,13 @@ impl Peer {
         Code::PeerUnavailable.with(format!("this needs {self}, which is unavailable: {error}; try again shortly"))
     }
 
-    pub async fn call<T: DeserializeOwned>(
-        &self,
-        lane: Lane,
-        caller: Caller,
-        call: Bytes,
-        deadline: Instant,
-    ) -> Result<T, CallError> {
+    /// The inner result is the peer's answer.
+    pub async fn call<C: Call>(&self, caller: Caller, call: &C) -> Result<Result<C::Reply>, CallError> {
+        let (lane, deadline) = (C::LANE, Instant::now() + call.timeout());
         let connection = if lane == Lane::Change { Lane::Control } else { lane };
         let session = timeout_at(deadline, self.session(connection)).await;
         let session = session.unwrap_or_else(|_| Err(CallError::Unresponsive("it does not answer".into())))?;
-        let answer = timeout_at(deadline, session.call(lane, caller, call)).await;
+        let answer = timeout_at(deadline, session.call(lane, caller, call.encode())).await;
         let answer = answer.unwrap_or_else(|_| Err(CallError::OutcomeUnknown("it did not answer in time".into())))?;
         wire::decode(&answer).ok_or_else(|| CallError::OutcomeUnknown("its answer cannot be read".into()))
     }
@@ -153,7 +147,8 @@ impl Peer {
         self.sessions[lane as usize].lock().clone().filter(current)
     }
 
-    fn failure(&self) -> Option<CallError> {
+    /// Why its last probe failed.
+    pub fn failure(&self) -> Option<CallError> {
         let state = self.state.lock();
         let error = state.failure.clone()?;
         Some(if state.heard_at.elapsed() >= FAILOVER_AFTER { CallError::Unreachable(error.to_string()) } else { error })

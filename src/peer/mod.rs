@@ -1,6 +1,7 @@
 //! The other replicas: finding them, knowing which answer, and calling them.
 
 mod auth;
+mod call;
 mod lease;
 mod member;
 mod rendezvous;
@@ -26,6 +27,8 @@ use tokio::{
 };
 
 pub use auth::PeerSettings;
+pub(crate) use call::call;
+pub use call::{Call, PROMPT, split_call};
 pub use lease::LeaseFrame;
 pub use member::{Peer, PeerStatus};
 pub use rendezvous::Placement;

@@ -3,17 +3,18 @@
 mod replica;
 mod snapshots;
 
-use futures_util::future::try_join_all;
+use std::time::Duration;
+
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 pub(super) use self::snapshots::Snapshots;
-use super::{BulkLimit, RequestContext, Search, relay::Call};
+use super::{BulkLimit, RequestContext, Search};
 use crate::{
     config::Right,
     error::{Code, Error, Result, quoted},
     message::MessageId,
-    peer::{CallError, Peer},
+    peer::{CallError, Peer, call},
 };
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -88,6 +89,8 @@ impl BulkOutcome {
     }
 }
 
+call! { RunBulkPart { part: BulkPart } -> BulkOutcome, Change, |_| Duration::from_secs(600) }
+
 impl RequestContext {
     /// An `Err` means that nothing was changed.
     pub async fn change_messages(&self, request: BulkRequest) -> Result<BulkOutcome> {
@@ -124,9 +127,7 @@ impl RequestContext {
 
     async fn check_everywhere(&self, part: BulkPart) -> Result<()> {
         self.run_bulk_part(part.clone()).await?;
-        let call = Call::Bulk(part);
-        let others = self.others().await;
-        try_join_all(others.iter().map(|peer| self.call_idempotent::<BulkOutcome>(peer, &call))).await.map(drop)
+        self.ask_all(&RunBulkPart { part }).await.complete().map(drop)
     }
 
     async fn run_everywhere(&self, part: BulkPart) -> Result<BulkOutcome> {
@@ -145,7 +146,7 @@ impl RequestContext {
     }
 
     async fn run_on(&self, peer: &Peer, part: BulkPart) -> BulkOutcome {
-        let mut outcome = match self.call::<BulkOutcome>(peer, &Call::Bulk(part)).await {
+        let mut outcome = match self.call(peer, &RunBulkPart { part }).await {
             Ok(answer) => answer.unwrap_or_else(BulkOutcome::failed),
             Err(error) => BulkOutcome {
                 is_in_doubt: matches!(error, CallError::OutcomeUnknown(_)),

@@ -5,20 +5,20 @@ mod replica;
 
 use std::time::Duration;
 
-use futures_util::future::join_all;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub use self::dead::FoundLetter;
 pub use self::replica::FoundLease;
 use self::replica::ReplicaFindings;
-use super::{Paging, RequestContext, queues::inspectable_queue, relay::Call};
+use super::{Paging, RequestContext, queues::inspectable_queue};
 use crate::{
     config::Right,
     consume::Words,
     error::{Error, Result},
     journal::FoundMessage,
     message::{QueueName, duration::show},
+    peer::{PROMPT, call},
 };
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
@@ -68,6 +68,8 @@ pub struct Place {
     /// What was left out and why, for people.
     pub detail: String,
 }
+
+call! { SearchReplica { query: Query } -> ReplicaFindings, Control, |call| call.query.timeout + PROMPT }
 
 impl Place {
     fn new(place: &str, subject: &str, outcome: &str, detail: impl Into<String>) -> Self {
@@ -124,15 +126,15 @@ impl RequestContext {
             max: self.page_size(&Paging { max, max_bytes, cursor: "" })?,
             timeout,
         };
-        let (others, call) = (self.others().await, Call::Search(query.clone()));
+        let call = SearchReplica { query: query.clone() };
         let (here, elsewhere, mut findings) = tokio::join!(
             self.find_here(&query),
-            join_all(others.iter().map(|peer| self.call_idempotent::<ReplicaFindings>(peer, &call))),
+            self.ask_all(&call),
             self.find_dead_letters(access, &query, &words, max_bytes),
         );
         let dead_places = std::mem::take(&mut findings.places);
         findings.add(here?);
-        for (peer, answer) in others.iter().zip(elsewhere) {
+        for (peer, answer) in elsewhere.0 {
             match answer {
                 Ok(found) => findings.add(found),
                 Err(error) => {
