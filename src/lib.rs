@@ -6,6 +6,7 @@
 // Proving a request's future `Send` walks from the API down into lapin's types.
 #![recursion_limit = "256"]
 
+mod bom;
 mod config;
 mod error;
 mod message;

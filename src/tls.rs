@@ -9,7 +9,10 @@ use rustls::{
     server::{WebPkiClientVerifier, danger::ClientCertVerifier},
 };
 
-use crate::config::{ConfigError, ListenerTls};
+use crate::{
+    bom,
+    config::{ConfigError, ListenerTls},
+};
 
 #[expect(deprecated, reason = "the other provider needs a C library that takes minutes to build")]
 pub fn provider() -> Arc<CryptoProvider> {
@@ -31,7 +34,7 @@ impl Pem {
     pub fn read(setting: &str, path: &Path) -> Result<Self, ConfigError> {
         let place = format!("{setting}: {}", path.display());
         let text = fs::read_to_string(path).map_err(|error| ConfigError(format!("{place}: {error}")))?;
-        Ok(Self { text: text.trim_start_matches('\u{feff}').into(), place })
+        Ok(Self { text: bom::strip(&text).into(), place })
     }
 
     pub fn roots(&self) -> Result<RootCertStore, ConfigError> {

@@ -15,6 +15,7 @@ pub use grant::{Keys, Target};
 
 use self::rate::Bucket;
 use crate::{
+    bom,
     config::{self, Config, ConfigError, Grant, Right, Secret},
     error::{Code, Error, Result},
     quota::Tenant,
@@ -68,7 +69,7 @@ fn parse_digest(hex: &str) -> Option<Digest> {
 
 /// A file of secrets has one a line.
 pub fn secrets_in(file: &str) -> impl Iterator<Item = &str> {
-    file.trim_start_matches('\u{feff}').lines().map(str::trim).filter(|line| !line.is_empty())
+    bom::strip(file).lines().map(str::trim).filter(|line| !line.is_empty())
 }
 
 /// Returns the inline secrets and those in `files`. `whose` names their holder in the log.

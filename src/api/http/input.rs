@@ -16,6 +16,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use super::NoFields;
 use crate::{
     api::{BodyLimit, headers, upload::Upload},
+    bom,
     error::{Code, Error, Result, quoted},
     gateway::RequestContext,
     quota::Permit,
@@ -131,7 +132,7 @@ impl<const KIND: u8, Q, B> Input<KIND, Q, B> {
     }
 
     pub fn json_as<T: DeserializeOwned>(&self) -> Result<T> {
-        let text = self.body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&self.body).trim_ascii_end();
+        let text = bom::strip_bytes(&self.body).trim_ascii_end();
         json_object("the JSON body", if text.is_empty() { b"{}" } else { text })
     }
 

@@ -20,6 +20,7 @@ use reqwest::{
 use super::remote::Remote;
 use crate::{
     access::secrets_in,
+    bom,
     cli::{Exit, Failure},
     tls::{self, Pem},
 };
@@ -116,7 +117,7 @@ impl Connection {
         let token = if self.token_file.is_some() {
             secrets_in(&text).next().unwrap_or_default()
         } else {
-            text.trim_start_matches('\u{feff}').trim()
+            bom::strip(&text).trim()
         };
         if token.is_empty() {
             return Ok(HeaderMap::new());

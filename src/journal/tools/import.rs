@@ -10,7 +10,7 @@ use super::{
     format::{EXPORT_FORMAT, EXPORT_VERSION, Header, Line, Trailer},
 };
 use crate::{
-    config,
+    bom, config,
     journal::{Status, content::Content, database::Database, open_store, store::Store},
     message::check_headers,
 };
@@ -60,7 +60,7 @@ impl<R: BufRead> Lines<R> {
     }
 
     fn parse<T: DeserializeOwned>(&self) -> io::Result<T> {
-        serde_json::from_str(self.text.trim_start_matches('\u{feff}')).map_err(|error| self.fault(error))
+        serde_json::from_str(bom::strip(&self.text)).map_err(|error| self.fault(error))
     }
 
     fn fault(&self, cause: impl std::fmt::Display) -> io::Error {

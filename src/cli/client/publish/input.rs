@@ -11,6 +11,8 @@ use tokio::{
     sync::{OwnedSemaphorePermit, Semaphore, mpsc},
 };
 
+use crate::bom;
+
 pub const MAX_BODY_BYTES: usize = 64 << 20;
 pub const MAX_BATCH: usize = 1000;
 /// The limit on bytes that are read but have no outcome yet. A single larger message may exceed it.
@@ -38,9 +40,8 @@ type Line = (u64, Option<Vec<u8>>, u64);
 
 impl<R: BufRead> Lines<R> {
     fn read(&mut self) -> io::Result<Option<Line>> {
-        const MARK: &[u8] = "\u{feff}".as_bytes();
         loop {
-            let (mut line, limit) = (Vec::new(), self.max_bytes + MARK.len() + b"\r\n".len());
+            let (mut line, limit) = (Vec::new(), self.max_bytes + bom::MARK.len() + b"\r\n".len());
             let mut count = self.reader.by_ref().take(limit as u64).read_until(b'\n', &mut line)?;
             if count == 0 {
                 return Ok(None);
@@ -53,8 +54,8 @@ impl<R: BufRead> Lines<R> {
                 count += self.reader.skip_until(b'\n')?;
             }
             line.pop_if(|last| *last == b'\r');
-            if self.number == 0 && line.starts_with(MARK) {
-                line.drain(..MARK.len());
+            if self.number == 0 {
+                line = bom::strip_bytes(&line).into();
             }
             (self.number, self.offset) = (self.number + 1, self.offset + count as u64);
             if cut || line.len() > self.max_bytes {

@@ -11,6 +11,7 @@ use serde_json::{Map, Value, json};
 
 use crate::{
     api::sqs_attributes,
+    bom,
     cli::{
         client::remote::{items, parse_name},
         terminal::json_line,
@@ -124,7 +125,7 @@ impl Entries {
     /// Checks a whole file, and reads the entries of `broker`.
     pub fn parse(text: &str, broker: &str) -> Result<File, String> {
         // A command that failed earlier in a pipeline must not read as an order to prune everything.
-        if text.trim_start_matches('\u{feff}').trim().is_empty() {
+        if bom::strip(text).trim().is_empty() {
             return Err("it is empty".into());
         }
         // The error's own text would quote the line, which may hold a password.
