@@ -155,10 +155,7 @@ impl Broker {
     async fn managed_arguments(&self, name: &QueueName) -> Result<Option<Headers>> {
         let known = self.known().queues().get(name).cloned();
         Ok(match (self.topology.queues.get(name), known.filter(|queue| queue.declare)) {
-            (Some(queue), _) if queue.declare => {
-                let in_conflict = self.declarer.conflicts().iter().any(|it| it.starts_with(&name.to_string()));
-                (!in_conflict).then(|| queue.arguments.clone())
-            }
+            (Some(queue), _) if queue.declare => (!self.declarer.is_in_conflict(name)).then(|| queue.arguments.clone()),
             (_, Some(queue)) => self.manager.is_declared_as(&queue).await?.then(|| queue.arguments.clone()),
             (Some(_), None) => None,
             (None, None) => {

@@ -17,7 +17,7 @@ use super::{
     error::AmqpError,
     topology::{self, Declaration},
 };
-use crate::config::Topology;
+use crate::{config::Topology, message::QueueName};
 
 /// How long a repair is reported, so that an alert about it outlasts a scrape interval.
 const REPORT_REPAIR_FOR: Duration = Duration::from_secs(60);
@@ -35,6 +35,8 @@ pub struct Declarer {
 #[derive(Default)]
 struct Findings {
     conflicts: Vec<String>,
+    /// The subjects of those.
+    in_conflict: HashSet<String>,
     /// What the config uses without declaring it, and does not exist.
     missing: Vec<String>,
     /// What has been found deleted, and when.
@@ -46,9 +48,13 @@ impl Declarer {
         Self { manager, topology, declared: tokio::sync::Mutex::default(), findings: Mutex::default() }
     }
 
-    /// What the broker would not accept. Each text starts with its subject.
+    /// What the broker would not accept.
     pub fn conflicts(&self) -> Vec<String> {
         self.findings.lock().conflicts.clone()
+    }
+
+    pub fn is_in_conflict(&self, queue: &QueueName) -> bool {
+        self.findings.lock().in_conflict.contains(&queue.to_string())
     }
 
     /// What is missing, and what was missing recently.
@@ -80,7 +86,7 @@ impl Declarer {
     /// Fails only if the broker cannot be reached. One conflict does not stop the rest from being declared.
     pub async fn declare(&self) -> Result<(), AmqpError> {
         let mut declared = self.declared.lock().await;
-        let (mut conflicts, mut missing) = (Vec::new(), Vec::new());
+        let (mut conflicts, mut in_conflict, mut missing) = (Vec::new(), HashSet::new(), Vec::new());
         for declaration in topology::declarations(&self.topology) {
             let subject = declaration.subject();
             // Asking for what does not exist leaves an error in the broker's log, so the first pass does not ask.
@@ -92,6 +98,7 @@ impl Declarer {
                 Ok(()) => drop(declared.insert(subject)),
                 Err(error) => {
                     declared.remove(&subject);
+                    in_conflict.insert(subject);
                     conflicts.push(declaration.explain(&error));
                 }
             }
@@ -109,7 +116,7 @@ impl Declarer {
         if conflicts.is_empty() && !findings.conflicts.is_empty() {
             tracing::info!("the topology is now as configured");
         }
-        (findings.conflicts, findings.missing) = (conflicts, missing);
+        (findings.conflicts, findings.in_conflict, findings.missing) = (conflicts, in_conflict, missing);
         Ok(())
     }
 

@@ -246,7 +246,7 @@ impl Consumers {
         let mut results = results.await.unwrap_or_else(|| vec![Err(lease_ended_error()); receipts.len()]);
         // The engine is asked first. A lease that it has handed over is then among the persisted ones.
         let is_unknown =
-            |(_, result): &(Receipt, &mut SettleResult)| result.as_ref().is_err_and(|it| *it == lease_ended_error());
+            |(_, result): &(Receipt, &mut SettleResult)| result.as_ref().is_err_and(|it| it.code == Code::LeaseExpired);
         let unknown: Vec<_> = receipts.into_iter().zip(&mut results).filter(is_unknown).collect();
         if !unknown.is_empty() {
             self.0.persisted.settle(queue, unknown, &how, at).await;

@@ -20,6 +20,8 @@ pub struct GroupTurns(Mutex<HashMap<ShortText, watch::Receiver<Failure>>>);
 /// Dropping it lets the next message of the group go.
 pub struct Turn {
     earlier: Option<watch::Receiver<Failure>>,
+    /// The earlier message's failure, once that is known.
+    inherited: Failure,
     own: watch::Sender<Failure>,
 }
 
@@ -30,7 +32,7 @@ impl GroupTurns {
         if last.len() == last.capacity() {
             last.retain(|_, earlier| is_open(earlier));
         }
-        Turn { earlier: last.insert(group, receiver).filter(is_open), own }
+        Turn { earlier: last.insert(group, receiver).filter(is_open), inherited: None, own }
     }
 }
 
@@ -39,16 +41,15 @@ impl Turn {
     pub async fn wait(&mut self) -> Option<Error> {
         let earlier = self.earlier.as_mut()?;
         while earlier.changed().await.is_ok() {}
-        earlier.borrow().clone()
+        self.inherited = earlier.borrow().clone();
+        self.inherited.clone()
     }
 
     pub fn end(self, failure: Failure) {
         const CAUSE: &str = "an earlier message of its group was not accepted";
         // The next one is refused, whatever became of this one.
         let code = |error: &Error| if error.code == Code::OutcomeUnknown { Code::PeerUnavailable } else { error.code };
-        let explain = |error: Error| {
-            if error.detail.starts_with(CAUSE) { error } else { code(&error).with(error.detail).at(CAUSE) }
-        };
+        let explain = |error: Error| self.inherited.unwrap_or_else(|| code(&error).with(error.detail).at(CAUSE));
         self.own.send_replace(failure.map(explain));
     }
 }

@@ -55,7 +55,8 @@ impl Persisted {
         at: Instant,
     ) {
         self.loaded().await;
-        let (receipts, results): (Vec<_>, Vec<_>) = unknown.into_iter().unzip();
+        let is_persisted = |(receipt, _): &(Receipt, _)| self.ledger.lock().find(queue, *receipt).is_some();
+        let (receipts, results): (Vec<_>, Vec<_>) = unknown.into_iter().filter(is_persisted).unzip();
         let (persisted, queue, how) = (self.clone(), queue.clone(), how.clone());
         // A caller that hangs up must not leave a lease half settled.
         let settled = self.tasks.spawn(async move {
