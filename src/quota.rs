@@ -8,6 +8,9 @@ use parking_lot::Mutex;
 
 use crate::error::{Code, Error, Result};
 
+/// A token's share, when there are several and its settings give none.
+pub const DEFAULT_SHARE: f64 = 0.5;
+
 /// The party that usage is charged to: a token, or the anonymous caller.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Tenant {
@@ -41,7 +44,14 @@ pub struct Permit {
 }
 
 impl Tenant {
+    // A token's id comes from a hash of its name, so it is none of these.
     pub const WHOLE: Self = Self { id: 0, share: 1.0 };
+    /// All callers that have no token.
+    pub const UNAUTHENTICATED: Self = Self { id: 1, share: 0.1 };
+    /// All connections that are still receiving a large request head.
+    pub const LARGE_HEADS: Self = Self { id: 2, share: 0.25 };
+    /// All SQS requests whose signature has yet to be checked.
+    pub const UNVERIFIED: Self = Self { id: 3, share: DEFAULT_SHARE };
 
     pub fn part_of(self, limit: u64) -> u64 {
         if self.share < 1.0 { (limit as f64 * self.share).ceil() as u64 } else { limit }

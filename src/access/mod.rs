@@ -18,11 +18,9 @@ use crate::{
     bom,
     config::{self, Config, ConfigError, Grant, Right, Secret},
     error::{Code, Error, Result},
-    quota::Tenant,
+    quota::{DEFAULT_SHARE, Tenant},
 };
 
-/// A token's default share of each common limit, when several tokens have grants.
-const DEFAULT_SHARE: f64 = 0.5;
 /// No configured token can have this name.
 const REPLICA: &str = "\u{1}replica";
 const SHORT_SECRET: usize = 16;
@@ -135,8 +133,8 @@ impl Access {
             tokens,
             anonymous: built_in("", Tenant::WHOLE, true, true),
             replica: built_in(REPLICA, Tenant::WHOLE, false, true),
-            unauthenticated: built_in("", Tenant { id: 1, share: 0.1 }, false, config.public_metrics),
-            unverified: built_in("", Tenant { id: 3, share: DEFAULT_SHARE }, false, false),
+            unauthenticated: built_in("", Tenant::UNAUTHENTICATED, false, config.public_metrics),
+            unverified: built_in("", Tenant::UNVERIFIED, false, false),
             hosts: browser::HostPolicy::new(config),
         })
     }

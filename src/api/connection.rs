@@ -69,7 +69,7 @@ impl Connection {
             authenticated: false,
             multiplexed: None,
             head: Some((now, 0)),
-            large_head: memory.empty_permit(Tenant { id: 2, share: 0.25 }),
+            large_head: memory.empty_permit(Tenant::LARGE_HEADS),
             unread: BTreeSet::new(),
             serial: 0,
         };

@@ -45,7 +45,7 @@ use crate::{
 
 /// The journal counts all leases as one token's, with this share. So they cannot crowd out publishes.
 const OWNER: &str = "consign.leases";
-const SHARE: Tenant = Tenant { id: 0, share: 0.5 };
+const SHARE: Tenant = Tenant { share: 0.5, ..Tenant::WHOLE };
 /// The ledger holds at most this many times `limits.leases`, with the leases that have ended.
 const LEDGER_FACTOR: usize = 5;
 const CONCURRENT_COPIES: usize = 256;
