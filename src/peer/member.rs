@@ -156,11 +156,13 @@ impl Peer {
 
     async fn connect(&self, lane: Lane, first: bool) -> Result<Session, CallError> {
         let settings = self.own.settings.read().clone();
+        let own_uptime = self.own.started_at.elapsed();
         let opened = Session::open(&self.address, settings, self.own.boot, first).await.and_then(|(session, reply)| {
+            self.check_protocol(&reply, own_uptime)?;
             if reply.node == *self.own.node && reply.boot != self.own.boot {
                 return Err(CallError::Unreachable("it has the same cluster.node as this replica".into()));
             }
-            self.check_protocol(&reply).map(|()| (session, reply))
+            Ok((session, reply))
         });
         self.note(opened.as_ref().map(|(_, reply)| reply));
         let session = opened.map(|(session, _)| session);
@@ -169,12 +171,17 @@ impl Peer {
     }
 
     /// Of two replicas with different protocols, the later one gives way. A rolling upgrade then ends with its first replica.
-    fn check_protocol(&self, HelloReply { protocol, uptime, node, .. }: &HelloReply) -> Result<(), CallError> {
+    /// `own_uptime` is from before the hello, so that two which started together both give way.
+    fn check_protocol(
+        &self,
+        HelloReply { protocol, uptime, node, .. }: &HelloReply,
+        own_uptime: Duration,
+    ) -> Result<(), CallError> {
         if *protocol == PROTOCOL {
             return Ok(());
         }
         let difference = format!("has protocol number {protocol}, and this gateway has {PROTOCOL}");
-        if uptime.is_none_or(|uptime| uptime >= self.own.started_at.elapsed()) {
+        if uptime.is_none_or(|uptime| uptime > own_uptime) {
             let remedy = "stop every gateway on the vhost, and then start only those of one release";
             self.own.conflict.send_replace(Some(format!("replica {node:?} {difference}; {remedy}")));
         }

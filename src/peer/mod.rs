@@ -194,7 +194,12 @@ impl Cluster {
         let (Identity { node, boot, .. }, stable_for) = (&*self.own, self.stable_since.lock().elapsed());
         Ok(HelloReply {
             protocol: PROTOCOL,
-            uptime: Some(self.own.started_at.elapsed()),
+            // One that is giving way must stop no other meanwhile.
+            uptime: Some(if self.own.conflict.borrow().is_some() {
+                Duration::ZERO
+            } else {
+                self.own.started_at.elapsed()
+            }),
             node: String::from(&**node),
             boot: *boot,
             version: env!("CARGO_PKG_VERSION").into(),
@@ -260,5 +265,5 @@ async fn keep_probing(peer: Weak<Peer>) {
 }
 
 pub fn not_a_peer() -> Error {
-    Code::Unauthenticated.with("this is for replicas that have the same cluster.secret")
+    Code::Unauthenticated.with("this is for replicas that have the same cluster.secret and protocol number")
 }
