@@ -126,7 +126,7 @@ impl RequestContext {
 
     /// How many messages each dead-letter queue has that another replica is looking through.
     pub(super) async fn scanned_elsewhere(&self, broker: &str) -> BTreeMap<QueueName, usize> {
-        let answers = self.ask_all(&CountScanned { broker: broker.into() }).await.partial();
+        let answers = self.ask_answering(&CountScanned { broker: broker.into() }).await.partial();
         answers.into_iter().flatten().collect()
     }
 

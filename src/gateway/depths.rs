@@ -123,7 +123,7 @@ impl DepthPoller {
         if self.backend.depths.lock().values().any(|depths| depths.ready > Some(0)) {
             let call = GetAgeBounds { broker: String::from(&**self.backend.broker.name()) };
             self.context
-                .ask_all(&call)
+                .ask_answering(&call)
                 .await
                 .partial()
                 .into_iter()

@@ -5,7 +5,7 @@ use std::{borrow::Cow, time::Duration};
 use futures_util::{StreamExt, stream::FuturesUnordered};
 use tokio::time::{Instant, sleep};
 
-use super::{Paging, RequestContext, Search, context::PartialAccess};
+use super::{Paging, RequestContext, Search, context::PartialAccess, relay::Reach};
 use crate::{
     access::{Keys, Target},
     config::Right,
@@ -107,7 +107,7 @@ impl RequestContext {
     /// Returns `here`, or asks the peers if that is "not found". A message is missing only if every replica says so.
     pub(super) async fn or_from_peers<C: Call>(&self, here: Result<C::Reply>, call: C) -> Result<C::Reply> {
         let Err(mut failure @ Error { code: Code::MessageNotFound, .. }) = here else { return here };
-        let mut answers = FuturesUnordered::from_iter(self.fan_out(&call).await);
+        let mut answers = FuturesUnordered::from_iter(self.fan_out(&call, Reach::All).await);
         while let Some((_, answer)) = answers.next().await {
             match answer {
                 Err(Error { code: Code::MessageNotFound, .. }) => {}

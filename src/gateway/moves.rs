@@ -166,7 +166,7 @@ impl RequestContext {
         let right = if cancel.is_some() { Right::Manage } else { Right::Inspect };
         let backend = self.authorize(right, broker, Target::Queue(source))?;
         let call = ListMoves { broker: broker.into(), source: source.clone(), cancel };
-        let mut found = self.ask_all(&call).await.partial().concat();
+        let mut found = self.ask_answering(&call).await.partial().concat();
         for (task, pace) in backend.moves.0.lock().iter_mut().filter(|(task, _)| task.source == *source) {
             if Some(task.id) == cancel && task.state == MoveState::Running {
                 task.state = MoveState::Cancelling;

@@ -159,7 +159,7 @@ impl RequestContext {
             return window;
         }
         let call = GetWindow { broker: String::from(&**backend.broker.name()), queue: String::from(&**queue) };
-        self.ask_all(&call).await.partial().into_iter().flatten().next()
+        self.ask_answering(&call).await.partial().into_iter().flatten().next()
     }
 
     /// The replica that asks has checked its caller's grant, which may be to consume, inspect or manage.

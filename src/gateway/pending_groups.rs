@@ -164,7 +164,7 @@ impl PendingGroups {
             let reports = self.reports();
             let version = reports[&self.node].version;
             context
-                .ask_all(&ExchangePendingGroups { reports })
+                .ask_answering(&ExchangePendingGroups { reports })
                 .await
                 .partial()
                 .into_iter()

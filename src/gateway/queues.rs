@@ -274,8 +274,8 @@ impl RequestContext {
         let leased = CountLeased { broker: broker.into(), queue: queue.map(String::from) };
         let scheduled = CountScheduled { broker: broker.into(), queue: queue.map(String::from) };
         let (leased, scheduled, here, scanned) = tokio::join!(
-            self.ask_all(&leased),
-            self.ask_all(&scheduled),
+            self.ask_answering(&leased),
+            self.ask_answering(&scheduled),
             self.scheduled_in_journal(broker, queue),
             self.scanned_elsewhere(broker)
         );

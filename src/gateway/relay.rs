@@ -10,6 +10,14 @@ use crate::{
     peer::{Call, CallError, Peer},
 };
 
+/// Which replicas a fan-out calls.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Reach {
+    All,
+    /// The others fail at once, so that a replica which is away delays nothing.
+    Answering,
+}
+
 /// What each of the other replicas answered, or why it did not.
 pub(super) struct Replies<T>(pub Vec<(Arc<Peer>, Result<T>)>);
 
@@ -49,23 +57,27 @@ impl RequestContext {
         }
     }
 
-    /// One future for each other replica, which makes an idempotent call. It does not wait for one whose last probe failed.
+    /// One future for each other replica, which makes an idempotent call.
     pub(super) async fn fan_out<C: Call>(
         &self,
         call: &C,
+        reach: Reach,
     ) -> Vec<impl Future<Output = (Arc<Peer>, Result<C::Reply>)> + Send> {
         let ask = |peer: Arc<Peer>| async move {
-            let reply = match peer.failure() {
-                Some(failure) => Err(peer.unavailable(&failure)),
-                None => self.call_idempotent(&peer, call).await,
+            let reply = match reach == Reach::All || peer.is_answering() {
+                true => self.call_idempotent(&peer, call).await,
+                false => Err(peer.unavailable(&CallError::Unresponsive("it has not answered its last probe".into()))),
             };
             (peer, reply)
         };
         self.others().await.into_iter().map(ask).collect()
     }
 
-    /// Waits for the whole of a [fan-out](Self::fan_out).
     pub(super) async fn ask_all<C: Call>(&self, call: &C) -> Replies<C::Reply> {
-        Replies(join_all(self.fan_out(call).await).await)
+        Replies(join_all(self.fan_out(call, Reach::All).await).await)
+    }
+
+    pub(super) async fn ask_answering<C: Call>(&self, call: &C) -> Replies<C::Reply> {
+        Replies(join_all(self.fan_out(call, Reach::Answering).await).await)
     }
 }

@@ -87,7 +87,7 @@ impl RequestContext {
     /// Commits a change, and puts it in force on the replicas that answer. The others find it at their next sync.
     async fn commit(&self, backend: &Backend, transaction: Transaction<'_>) -> Result<()> {
         if let Some(changes) = transaction.commit().await? {
-            self.ask_all(&CatalogChanged { broker: String::from(&**backend.broker.name()), changes }).await;
+            self.ask_answering(&CatalogChanged { broker: String::from(&**backend.broker.name()), changes }).await;
         }
         Ok(())
     }
@@ -196,7 +196,8 @@ impl RequestContext {
         if deleted && backend.broker.known().configured(&name).is_none() {
             METRICS.forget_queue(backend.broker.name(), &name);
         }
-        let elsewhere = self.ask_all(&QueueEmptied { broker: broker.into(), queue: queue.into(), deleted, at }).await;
+        let elsewhere =
+            self.ask_answering(&QueueEmptied { broker: broker.into(), queue: queue.into(), deleted, at }).await;
         Ok(fetched + elsewhere.partial().iter().sum::<usize>())
     }
 

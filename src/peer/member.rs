@@ -147,8 +147,7 @@ impl Peer {
         self.sessions[lane as usize].lock().clone().filter(current)
     }
 
-    /// Why its last probe failed.
-    pub fn failure(&self) -> Option<CallError> {
+    fn failure(&self) -> Option<CallError> {
         let state = self.state.lock();
         let error = state.failure.clone()?;
         Some(if state.heard_at.elapsed() >= FAILOVER_AFTER { CallError::Unreachable(error.to_string()) } else { error })
