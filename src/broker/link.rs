@@ -31,6 +31,7 @@ const CHECK_EVERY: Duration = Duration::from_millis(250);
 const REFUSALS_BEFORE_CLOSING: usize = 5;
 /// How long a request waits for a link's very first attempt.
 const FIRST_ATTEMPT: Duration = Duration::from_secs(5);
+const ELECTION_TIME: Duration = Duration::from_secs(30);
 /// Longer than the pause between two attempts to connect.
 const RECONNECT_WAIT: Duration = Duration::from_millis(2500);
 
@@ -157,8 +158,9 @@ impl Link {
         }
     }
 
-    pub fn has_recovered_within(&self, time: Duration) -> bool {
-        self.0.recovered_at.lock().is_some_and(|at| at.elapsed() < time)
+    /// Whether the link was down so recently that queues may still be electing leaders.
+    pub fn may_be_in_election(&self) -> bool {
+        self.0.recovered_at.lock().is_some_and(|at| at.elapsed() < ELECTION_TIME)
     }
 
     pub fn latest_connection(&self) -> Option<Arc<Connection>> {

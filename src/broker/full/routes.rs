@@ -25,8 +25,6 @@ const SHORTEST_POLICY_LIMIT: usize = 800;
 /// A queue that took the message may need this long to show it.
 const RECOUNTS: usize = 10;
 const RECOUNT_PAUSE: Duration = Duration::from_millis(25);
-/// For this long after the link was down, queues may be electing leaders.
-const ELECTION_TIME: Duration = Duration::from_secs(30);
 const TRUST_SETTINGS_FOR: Duration = Duration::from_secs(1);
 
 pub struct Routes {
@@ -157,7 +155,7 @@ impl Broker {
         // The ping may have gone through another node, so the link is looked at afterwards.
         self.full.pings.get(&(), Instant::now(), ping).await
             && self.publishing.state() == LinkState::Up
-            && !self.publishing.has_recovered_within(ELECTION_TIME)
+            && !self.publishing.may_be_in_election()
     }
 
     /// Whether `queue` has refused the message that its exchange nacked at `nacked_at`.

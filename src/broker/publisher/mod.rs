@@ -236,6 +236,9 @@ impl Sender {
         // A send on any other channel may have closed the connection.
         let closed_connection = matches!(&reply, Reply::Failed(error) if !error.closed_channel());
         let (outcome, suspicion) = classify(reply, &sent.route, was_only_send && !closed_connection);
+        if self.may_know_lost_leader(&outcome) {
+            self.channels.retain(|_, channel| !Arc::ptr_eq(channel, &sent.channel));
+        }
         // This outlasts the send: with the link down it goes to the backlog, and comes back as any other.
         if let Some(suspicion) = suspicion {
             self.verified.suspect(&sent.route, &suspicion, false);
@@ -274,7 +277,7 @@ impl Sender {
         if let Some(suspicion) = suspicion {
             self.verified.suspect(&route, &suspicion, true);
         }
-        if let Some(channel) = channel {
+        if let Some(channel) = channel.filter(|_| !self.may_know_lost_leader(&outcome)) {
             self.verified.add(&route, body_bytes);
             self.keep_channel(route.destination.exchange(), channel);
         }
@@ -286,6 +289,12 @@ impl Sender {
             self.advance(&next);
         }
         self.advance(&route.destination);
+    }
+
+    /// Whether the channel of a send with this outcome is better not used again. On RabbitMQ 3.10, one that first sends to a
+    /// quorum queue before that has replaced a lost leader goes on asking the lost one, and nacks for good.
+    fn may_know_lost_leader(&self, outcome: &Outcome) -> bool {
+        (outcome.is_queue_full() || matches!(outcome, Outcome::Full { .. })) && self.link.may_be_in_election()
     }
 
     /// A channel that has just reached an exchange becomes that exchange's own if it has none, and is otherwise idle.
