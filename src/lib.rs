@@ -10,6 +10,8 @@ mod bom;
 mod config;
 mod error;
 mod message;
+mod setting;
+mod topology;
 
 mod console;
 mod crash;

@@ -9,10 +9,7 @@ use rustls::{
     server::{WebPkiClientVerifier, danger::ClientCertVerifier},
 };
 
-use crate::{
-    bom,
-    config::{ConfigError, ListenerTls},
-};
+use crate::{bom, config::ListenerTls, setting::ConfigError};
 
 #[expect(deprecated, reason = "the other provider needs a C library that takes minutes to build")]
 pub fn provider() -> Arc<CryptoProvider> {

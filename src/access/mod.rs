@@ -16,9 +16,10 @@ pub use grant::{Keys, Target};
 use self::rate::Bucket;
 use crate::{
     bom,
-    config::{self, Config, ConfigError, Grant, Right, Secret},
+    config::{self, Config, Grant, Right, Secret},
     error::{Code, Error, Result},
     quota::{DEFAULT_SHARE, Tenant},
+    setting::ConfigError,
 };
 
 /// No configured token can have this name.

@@ -8,9 +8,9 @@ use jiff::Timestamp;
 
 use super::{Broker, Note, Outcome, Outgoing, topology::Declaration};
 use crate::{
-    config::{Binding, Exchange},
     error::{Code, Error, Result},
     message::{ExchangeName, Headers, MessageId, QueueName, Value},
+    topology::{Binding, Exchange},
 };
 
 /// Each attempt to cancel has a binding of its own, told by its time `until`, so that the end of one leaves the others.

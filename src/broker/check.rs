@@ -11,7 +11,7 @@ use super::{
     policies::PolicyCheck,
     topology::{self, Declaration},
 };
-use crate::config::{self, Topology};
+use crate::{config, topology::Topology};
 
 const NAMES_SHOWN: usize = 3;
 

@@ -11,9 +11,9 @@ use super::{
     if_present,
 };
 use crate::{
-    config::{Queue, QueueType},
     error::{Code, Result},
     message::{Destination, Headers, QueueName},
+    topology::{Queue, QueueType},
 };
 
 /// How long the last owner's deliveries may take to go back, once its lock is free. An AMQP consumer may stay for good.

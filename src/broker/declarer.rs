@@ -17,7 +17,7 @@ use super::{
     error::AmqpError,
     topology::{self, Declaration},
 };
-use crate::{config::Topology, message::QueueName};
+use crate::{message::QueueName, topology::Topology};
 
 /// How long a repair is reported, so that an alert about it outlasts a scrape interval.
 const REPORT_REPAIR_FOR: Duration = Duration::from_secs(60);

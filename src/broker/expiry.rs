@@ -17,9 +17,9 @@ use super::{
     unquotable::Quoting,
 };
 use crate::{
-    config::Queue,
     error::Result,
     message::{Headers, QueueName, Value},
+    topology::Queue,
 };
 
 const COMPARED_EARLIER: [&str; 3] = ["x-dead-letter-exchange", "x-dead-letter-routing-key", "x-dead-letter-strategy"];

@@ -16,9 +16,9 @@ use super::{
     unquotable::Quoting,
 };
 use crate::{
-    config::{Binding, Exchange, Queue, QueueType},
     error::{Code, Error, Result},
     message::{Destination, ExchangeName, QueueName},
+    topology::{Binding, Exchange, Queue, QueueType},
 };
 
 const CHANNELS: usize = 16;

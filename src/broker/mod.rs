@@ -14,7 +14,6 @@ mod expiry;
 mod failover;
 mod fields;
 mod full;
-mod known;
 mod link;
 mod lock;
 mod lookup;
@@ -31,7 +30,6 @@ mod pool;
 mod publisher;
 mod recent;
 mod renew;
-mod routing;
 mod selection;
 mod send;
 mod stored;
@@ -56,7 +54,6 @@ pub use check::check_broker;
 pub use consumer::{Consumer, ConsumerChannel, ConsumerId, QueueTraits, Unsettled};
 pub use delivery::{Delivery, DueMessage, Received, Tag, Tracked};
 pub use due::{LeaseCopy, Note};
-pub use known::{Cataloged, KnownTopology};
 pub use link::LinkState;
 pub use lock::Lock;
 pub use lookup::Depth;
@@ -84,10 +81,11 @@ use self::{
     streams::StreamCheck,
 };
 use crate::{
-    config::{self, QueuePolicy, Topology},
+    config,
     error::{Code, Result},
     message::{Destination, QueueName},
     telemetry::spawn_vital,
+    topology::{Cataloged, KnownTopology, QueuePolicy, Topology},
 };
 
 /// After this long, a link comes up with the last known catalog.

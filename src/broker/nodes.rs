@@ -21,7 +21,8 @@ use super::{
     transport::{self, ClientTls, ForcedCloseAt, Version},
 };
 use crate::{
-    config::{self, BrokerTls, ConfigError, Url},
+    config::{self, BrokerTls, Url},
+    setting::ConfigError,
     tls::{Pem, check_identity},
 };
 

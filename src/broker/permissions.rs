@@ -13,8 +13,8 @@ use super::{
     topology::{self, Declaration},
 };
 use crate::{
-    config::Topology,
     message::{ExchangeName, MessageId, QueueName, Value},
+    topology::Topology,
 };
 
 /// RabbitMQ's name, in permissions, for the exchange that reaches every queue.

@@ -12,9 +12,9 @@ use super::{
     Broker, LinkState, Outcome, Outgoing, error::CALL_TIMEOUT, if_present, outgoing::OwnQueue, topology::Declaration,
 };
 use crate::{
-    config::Queue,
     error::{Code, Error, Result},
     message::{Destination, ExchangeName, QueueName},
+    topology::Queue,
 };
 
 impl Broker {

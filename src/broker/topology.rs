@@ -17,8 +17,8 @@ use super::{
     waits,
 };
 use crate::{
-    config::{Binding, Exchange, Queue, QueueType, Topology},
     message::{Headers, QueueName, Value},
+    topology::{Binding, Exchange, Queue, QueueType, Topology},
 };
 
 /// The tracking queue of a journal that is never opened again goes after this long.

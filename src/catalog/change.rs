@@ -8,9 +8,10 @@ use super::{
 };
 use crate::{
     broker::{Broker, if_present},
-    config::{Binding, ConfigError, Exchange, Pause, PolicyOverrides, Queue, Tags},
     error::{Code, Error, Result, quoted},
     message::{ExchangeName, QueueName},
+    setting::ConfigError,
+    topology::{Binding, Exchange, Pause, PolicyOverrides, Queue, Tags},
 };
 
 /// A change to a queue's policy, tags, SQS attributes or pause.

@@ -11,8 +11,8 @@ use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
 use crate::{
-    config::{Binding, Exchange, Pause, PolicyOverrides, Queue, QueueType, SqsAttributes, Tags},
     message::{ExchangeName, Headers, QueueName, ShortText, check_table, check_text, duration::HumanDuration},
+    topology::{Binding, Exchange, Pause, PolicyOverrides, Queue, QueueType, SqsAttributes, Tags},
 };
 
 /// Names what an entry is about: `queue/NAME`, `exchange/NAME` or `binding/DIGEST`.
@@ -227,7 +227,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::{config::any_overrides, message::any_headers};
+    use crate::{message::any_headers, topology::any_overrides};
 
     /// Lines as they are stored in brokers. They never change.
     const STORED: &str = include_str!("../../tests/fixtures/catalog-1.jsonl");

@@ -38,12 +38,13 @@ use self::{
     store::Store,
 };
 use crate::{
-    broker::{Broker, Cataloged},
-    config::{Config, LeaseRules, Limits},
+    broker::Broker,
+    config::{Config, Limits},
     error::{Error, Result},
     message::QueueName,
     state_file::StateFile,
     telemetry::spawn_vital,
+    topology::{Cataloged, LeaseRules},
 };
 
 /// How long a change waits for the copy on disk. The broker has the change either way.

@@ -14,10 +14,10 @@ use super::{
 };
 use crate::{
     broker::{LinkState, if_present},
-    config::{Binding, Exchange, Queue},
     consume::DeadLetters,
     error::{Code, Error, Result},
     message::{Destination, QueueName},
+    topology::{Binding, Exchange, Queue},
 };
 
 /// For how long one sync checks entries, while none is known to be lost.

@@ -15,7 +15,7 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::entry::{Entry, Head, Item, Key};
-use crate::broker::Cataloged;
+use crate::topology::Cataloged;
 
 const FORMAT: u32 = 1;
 /// The most text that the entries of items may have together.
@@ -139,7 +139,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::{config::Queue, message::QueueName};
+    use crate::{message::QueueName, topology::Queue};
 
     fn entry(name: u8, version: u64, is_deleted: bool) -> Arc<Entry> {
         let item = Item::Queue(Queue::named(QueueName::new(&name.to_string()).unwrap()).into());

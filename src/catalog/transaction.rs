@@ -14,9 +14,9 @@ use super::{
 };
 use crate::{
     broker::{Broker, LinkState, Lock},
-    config::Binding,
     error::{Code, Error, Result, quoted},
     quota::Tenant,
+    topology::Binding,
 };
 
 /// How long a change waits for this gateway's other changes.

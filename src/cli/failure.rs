@@ -2,7 +2,7 @@
 
 use std::io;
 
-use crate::{config::ConfigError, server::StartError};
+use crate::{server::StartError, setting::ConfigError};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Exit {

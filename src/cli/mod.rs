@@ -19,10 +19,7 @@ use self::{
     failure::{Exit, Failure},
     terminal::note,
 };
-use crate::{
-    config::{Config, ConfigError},
-    server,
-};
+use crate::{config::Config, server, setting::ConfigError};
 
 const AFTER_HELP: &str = "\
 Examples:

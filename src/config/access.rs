@@ -4,7 +4,8 @@ use std::{collections::HashSet, path::PathBuf};
 
 use serde::Deserialize;
 
-use super::{Config, ConfigError, DEFAULT_BROKER, Secret, load::one_or_many, require};
+use super::{Config, Secret, load::one_or_many};
+use crate::setting::{ConfigError, default_broker, require};
 
 #[derive(Clone, Debug, Deserialize, PartialEq)]
 #[serde(deny_unknown_fields)]
@@ -65,10 +66,6 @@ pub struct BrokerTls {
     pub ca: Option<PathBuf>,
     pub cert: Option<PathBuf>,
     pub key: Option<PathBuf>,
-}
-
-pub(super) fn default_broker() -> String {
-    DEFAULT_BROKER.into()
 }
 
 impl Right {

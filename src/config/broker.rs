@@ -4,8 +4,11 @@ use std::{path::PathBuf, time::Duration};
 
 use serde::Deserialize;
 
-use super::{BrokerTls, ConfigError, Secret, Url, check_duration, load, require};
-use crate::message::duration;
+use super::{BrokerTls, Secret, Url, load};
+use crate::{
+    message::duration,
+    setting::{ConfigError, check_duration, require},
+};
 
 #[derive(Clone, Debug, Deserialize, PartialEq)]
 #[serde(default, deny_unknown_fields)]

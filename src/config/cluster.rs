@@ -5,10 +5,10 @@ use std::path::PathBuf;
 use serde::Deserialize;
 
 use super::{
-    ConfigError, Secret,
+    Secret,
     load::{one_or_many, urls},
-    require,
 };
+use crate::setting::{ConfigError, require};
 
 pub const MAX_PEERS: usize = 64;
 

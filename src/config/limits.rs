@@ -3,8 +3,10 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use serde::Deserialize;
 
-use super::{ConfigError, check_duration, require};
-use crate::message::{MessageLimits, duration};
+use crate::{
+    message::{MessageLimits, duration},
+    setting::{ConfigError, check_duration, require},
+};
 
 /// The most that `limits.header_depth` and `limits.batch` can be set to.
 pub const MAX_HEADER_DEPTH: usize = 30;

@@ -6,13 +6,11 @@ use std::{
     path::Path,
 };
 
-use serde::{
-    Deserialize, Deserializer,
-    de::{DeserializeOwned, Error as _, IntoDeserializer},
-};
+use serde::{Deserialize, Deserializer, de::Error as _};
 use toml::{Table, Value};
 
-use super::{Config, ConfigError, Secret, Url};
+use super::{Config, Secret, Url};
+use crate::setting::ConfigError;
 
 const ENV_PREFIX: &str = "CONSIGN__";
 
@@ -121,11 +119,6 @@ pub fn address<'de, D: Deserializer<'de>>(deserializer: D) -> Result<SocketAddr,
     let value = Value::deserialize(deserializer)?;
     let resolved = value.as_str().and_then(|text| text.trim().to_socket_addrs().ok()?.min());
     resolved.ok_or_else(|| D::Error::custom("expected an address and a port, such as \"127.0.0.1:8470\""))
-}
-
-/// An enum whose variants are lower case, written in any case.
-pub fn any_case<'de, D: Deserializer<'de>, T: DeserializeOwned>(deserializer: D) -> Result<T, D::Error> {
-    T::deserialize(String::deserialize(deserializer)?.trim().to_lowercase().into_deserializer())
 }
 
 #[cfg(test)]

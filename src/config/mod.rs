@@ -1,14 +1,10 @@
 //! Settings: their shape, their defaults, and the checks that run before any port is bound.
 
 mod access;
-mod backoff;
 mod broker;
 mod cluster;
-mod lease;
 mod limits;
 mod load;
-mod overrides;
-mod policy;
 mod sqs;
 mod topology;
 
@@ -18,26 +14,16 @@ use bytesize::ByteSize;
 use serde::Deserialize;
 
 pub use access::{BrokerTls, Grant, ListenerTls, Right, Token};
-pub use backoff::{Backoff, Partial as BackoffOverrides};
 pub use broker::Broker;
 pub use cluster::{Cluster, Discovery, MAX_PEERS};
-pub use lease::{LeaseRules, longest_hold};
 pub use limits::{Limits, MAX_BATCH, MAX_HEADER_DEPTH};
-pub use overrides::PolicyOverrides;
-#[cfg(test)]
-pub use overrides::tests::any_overrides;
-pub(crate) use overrides::with_policy_overrides;
-pub use policy::{DeadLetter, Pause, QueuePolicy};
-pub use sqs::{Sqs, SqsAttributes};
-pub use topology::{Binding, Exchange, MAX_TAGS, Queue, QueueType, Tags, Topology};
+pub use sqs::Sqs;
 
-use crate::message::{cloudevents::AttributePrefix, duration};
-
-pub const DEFAULT_BROKER: &str = "default";
-
-#[derive(Debug, PartialEq, thiserror::Error)]
-#[error("{0}")]
-pub struct ConfigError(pub String);
+use crate::{
+    message::{cloudevents::AttributePrefix, duration},
+    setting::{ConfigError, DEFAULT_BROKER, any_case, check_duration, require},
+    topology::{Backoff, Binding, Exchange, Queue, QueuePolicy, backoff},
+};
 
 #[derive(Debug, Deserialize, PartialEq)]
 #[serde(default, deny_unknown_fields)]
@@ -72,9 +58,9 @@ pub struct Config {
 #[derive(Debug, Deserialize, PartialEq)]
 #[serde(default, deny_unknown_fields)]
 pub struct Log {
-    #[serde(deserialize_with = "load::any_case")]
+    #[serde(deserialize_with = "any_case")]
     pub format: LogFormat,
-    #[serde(deserialize_with = "load::any_case")]
+    #[serde(deserialize_with = "any_case")]
     pub level: LogLevel,
 }
 
@@ -368,13 +354,4 @@ impl Config {
         ];
         same.into_iter().filter(|(_, same)| !same).map(|(name, _)| name).collect()
     }
-}
-
-fn require(holds: bool, otherwise: impl fmt::Display) -> Result<(), ConfigError> {
-    if holds { Ok(()) } else { Err(ConfigError(otherwise.to_string())) }
-}
-
-fn check_duration(key: impl fmt::Display, value: Duration) -> Result<(), ConfigError> {
-    let range = Duration::from_millis(1)..=duration::YEAR;
-    require(range.contains(&value), format_args!("{key} must be between 1ms and 1 year"))
 }

@@ -1,10 +1,9 @@
-//! The settings of the SQS API, and what it keeps for each queue.
+//! The settings of the SQS API.
 
-use std::{collections::BTreeMap, time::Duration};
+use serde::Deserialize;
 
-use serde::{Deserialize, Serialize};
-
-use super::{Config, ConfigError, DEFAULT_BROKER, Url, require};
+use super::{Config, Url};
+use crate::setting::{ConfigError, DEFAULT_BROKER, require};
 
 #[derive(Clone, Debug, Deserialize, PartialEq)]
 #[serde(default, deny_unknown_fields)]
@@ -17,10 +16,6 @@ pub struct Sqs {
     /// A send is answered only when the broker has confirmed it, and never as pending.
     pub wait_for_confirm: bool,
 }
-
-/// The SQS attributes of a queue that are not part of its policy, by their SQS names. The catalog stores this.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct SqsAttributes(pub BTreeMap<String, String>);
 
 impl Default for Sqs {
     fn default() -> Self {
@@ -42,31 +37,5 @@ impl Config {
             "sqs.account_id has 12 digits",
         )?;
         public_url.as_ref().map_or(Ok(()), |url| url.check_http("sqs.public_url"))
-    }
-}
-
-impl SqsAttributes {
-    pub const DELAY: &str = "DelaySeconds";
-    pub const RETENTION: &str = "MessageRetentionPeriod";
-
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-
-    pub fn get(&self, name: &str) -> Option<&str> {
-        self.0.get(name).map(String::as_str)
-    }
-
-    pub fn is_true(&self, name: &str) -> bool {
-        self.get(name) == Some("true")
-    }
-
-    pub fn number(&self, name: &str) -> Option<u32> {
-        self.get(name)?.parse().ok()
-    }
-
-    /// `None` for zero too.
-    pub(super) fn seconds(&self, name: &str) -> Option<Duration> {
-        self.number(name).filter(|seconds| *seconds > 0).map(|seconds| Duration::from_secs(seconds.into()))
     }
 }

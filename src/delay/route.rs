@@ -7,9 +7,10 @@ use jiff::Timestamp;
 use super::held::MAX_PAUSE;
 use crate::{
     broker::{Broker, Delivery, DueMessage, Outcome, Outgoing},
-    config::{DeadLetter, Publish},
+    config::Publish,
     error::{Code, Error},
     message::{Cause, Death, Destination, QueueName, later, until},
+    topology::DeadLetter,
 };
 
 /// One copy to publish.

@@ -12,13 +12,14 @@ use tokio_util::sync::CancellationToken;
 
 use super::{Backend, Gateway, RequestContext};
 use crate::{
-    broker::{KnownTopology, if_present},
+    broker::if_present,
     config::Config,
     error::Result,
     message::{Destination, QueueName},
     peer::{PROMPT, call},
     state_file::StateFile,
     telemetry::metrics::{Labels, METRICS},
+    topology::KnownTopology,
 };
 
 const ROUND_EVERY: Duration = Duration::from_secs(2);

@@ -4,9 +4,10 @@
 use super::RequestContext;
 use crate::{
     access::{Keys, Target},
-    config::{Exchange, Queue, Right},
+    config::Right,
     error::{Error, Result},
     message::{ExchangeName, Headers, QueueName, Value},
+    topology::{Exchange, Queue},
 };
 
 fn text<'a>(arguments: &'a Headers, name: &str) -> Result<Option<&'a str>> {

@@ -63,7 +63,7 @@ use crate::{
     access::Access,
     broker::{Broker, Nodes},
     catalog::{Catalog, Repairer},
-    config::{CloudEvents, Config, DEFAULT_BROKER, Limits, Secret},
+    config::{CloudEvents, Config, Limits, Secret},
     consume::{Budget, Consumers, DeadLetters, Persisted},
     delay::{self, Cancellations},
     error::{Code, Error, Result, quoted},
@@ -73,6 +73,7 @@ use crate::{
     peer::{Cluster, PeerSettings, Placement},
     publish::{Outbox, Submission},
     quota::{Quota, Tenant},
+    setting::DEFAULT_BROKER,
     telemetry::{
         metrics::{METRICS, PublishCounters},
         spawn_vital,

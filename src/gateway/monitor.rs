@@ -15,7 +15,7 @@ use super::{Backend, Gateway, depths::DepthPoller, holders::spawn_mover};
 use crate::{
     broker::Findings,
     catalog::CatalogFindings,
-    config::{Config, LeaseRules},
+    config::Config,
     journal::{State, Usage},
     message::duration::show,
     peer::PeerStatus,
@@ -24,6 +24,7 @@ use crate::{
         alerts::{Alerts, Condition, Subject},
         spawn_vital,
     },
+    topology::LeaseRules,
 };
 
 const CHECK_EVERY: Duration = Duration::from_millis(500);

@@ -16,11 +16,12 @@ use super::{
 use crate::{
     access::Target,
     broker::{Depth, ListedQueue, if_present},
-    config::{Binding, Queue, QueuePolicy, Right},
+    config::Right,
     consume::{Age, WindowStatus},
     error::{Code, Result},
     message::{Headers, QueueName},
     peer::{PROMPT, call},
+    topology::{Binding, Queue, QueuePolicy},
 };
 
 /// How many queues of a list are counted at once.

@@ -11,13 +11,14 @@ use tokio_util::sync::CancellationToken;
 use super::{Backend, CALLER_LEFT, QueueState, RequestContext, queue_name};
 use crate::{
     access::{Keys, Target},
-    broker::Cataloged,
     catalog::{Author, QueueChange, Transaction},
-    config::{Binding, ConfigError, Exchange, Pause, Queue, Right},
+    config::Right,
     error::{Code, Error, Result},
     message::{ExchangeName, QueueName, check_table, check_text},
     peer::{PROMPT, call},
+    setting::ConfigError,
     telemetry::metrics::METRICS,
+    topology::{Binding, Cataloged, Exchange, Pause, Queue},
 };
 
 const KNOWN_NOTE: &str = "AMQP cannot list what exists. This shows what the config file and the catalog have, and queues \

@@ -17,7 +17,8 @@ use subtle::ConstantTimeEq;
 use super::wire::{Signature, Signed, encode};
 use crate::{
     access::read_secrets,
-    config::{self, ConfigError, Discovery, ListenerTls},
+    config::{self, Discovery, ListenerTls},
+    setting::ConfigError,
     tls::{Pem, provider},
 };
 

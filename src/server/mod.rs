@@ -25,9 +25,10 @@ pub use settings::Credentials;
 use self::listener::{Listener, OVERFLOW, Tls};
 use crate::{
     api::Admission,
-    config::{Config, ConfigError},
+    config::Config,
     gateway::{Gateway, Monitor},
     journal::Journal,
+    setting::ConfigError,
     telemetry::{self, alerts::Alerts, metrics::METRICS, traces},
 };
 

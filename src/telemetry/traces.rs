@@ -19,9 +19,10 @@ use opentelemetry_sdk::{
 };
 
 use crate::{
-    config::{self, ConfigError},
+    config,
     error::Error,
     message::{Destination, Headers, Message, MessageId, Value},
+    setting::ConfigError,
 };
 
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(2);

@@ -10,7 +10,6 @@ use super::{
 };
 use crate::{
     api::sqs_attributes,
-    config::Exchange,
     error::Result,
     gateway::{
         self, BulkAction, BulkLimit, BulkRequest, DeadPaging, FindRequest, Listing, Paging, QueueFilter, Search,
@@ -21,6 +20,7 @@ use crate::{
         self,
         v1::{self, *},
     },
+    topology::Exchange,
 };
 
 #[tonic::async_trait]

@@ -3,12 +3,12 @@
 use crate::{
     api::sqs_attributes,
     catalog::QueueChange,
-    config::{BackoffOverrides, Binding, DeadLetter, Exchange, PolicyOverrides, Queue, QueuePolicy, QueueType},
     consume::{BusyGroup, WindowStatus},
     error::{Error, Result},
     gateway::{QueueState, exchange_name, queue_name},
     message::{QueueName, ShortText, duration::HumanDuration},
     proto::{self, v1},
+    topology::{BackoffOverrides, Binding, DeadLetter, Exchange, PolicyOverrides, Queue, QueuePolicy, QueueType},
 };
 
 pub fn given(text: &str) -> Option<&str> {

@@ -10,10 +10,10 @@ use serde_with::{DisplayFromStr, PickFirst, serde_as};
 use super::{Call, Fault, Kind, Result};
 use crate::{
     catalog::QueueChange,
-    config::{DeadLetter, SqsAttributes},
     error::quoted,
     gateway::{QueueSettings, QueueState},
     message::{QueueName, duration::HumanDuration},
+    topology::{DeadLetter, SqsAttributes},
 };
 
 pub const MAX_DELAY: u32 = 900;

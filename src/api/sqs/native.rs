@@ -8,9 +8,9 @@ use super::{
 };
 use crate::{
     catalog::QueueChange,
-    config::Queue,
     error::{Error, Result},
     gateway::{RequestContext, queue_name},
+    topology::Queue,
 };
 
 /// It leaves out the timestamps, which a copy of the queue must not share, and what the policy has since overridden.

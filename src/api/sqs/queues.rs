@@ -14,9 +14,9 @@ use super::{
 use crate::{
     broker::if_present,
     catalog::QueueChange,
-    config::{MAX_TAGS, Queue, Tags},
     gateway::{BulkAction, BulkLimit, BulkRequest, QueueSettings, Search},
     message::QueueName,
+    topology::{MAX_TAGS, Queue, Tags},
 };
 
 const MAX_LISTED: u32 = 1000;

@@ -17,9 +17,9 @@ use super::{
     recent::{Answers, Sightings},
 };
 use crate::{
-    config::Backoff,
     error::Result,
     message::{Destination, ExchangeName, QueueName},
+    topology::Backoff,
 };
 
 /// For how long a queue that was seen full explains a nack, although its consumers have made room since.

@@ -15,9 +15,9 @@ use tokio::time::Instant;
 
 use crate::{
     broker::{Broker, Outcome, Outgoing},
-    config::{Queue, QueueType},
     error::{Code, Error},
     message::{Destination, QueueName, Value},
+    topology::{Queue, QueueType},
 };
 
 /// A limit that was inferred from a refusal may have been raised since, and only another try shows that.

@@ -8,10 +8,10 @@ use std::{collections::BTreeSet, sync::Arc, time::Duration};
 use tokio::time::{Instant, sleep};
 
 use crate::{
-    broker::{Broker, Depth, LinkState, Outgoing, fields, ping::Pinged, policies::QueueSettings, routing},
-    config::{Binding, Queue, QueueType},
+    broker::{Broker, Depth, LinkState, Outgoing, fields, ping::Pinged, policies::QueueSettings},
     error::Code,
     message::{ExchangeName, QueueName},
+    topology::{Binding, Queue, QueueType, routing},
 };
 
 /// How many messages consumers are taken to be able to take between a nack and a count: two of the largest fetches, or

@@ -10,8 +10,9 @@ use serde_json::{Map, Value};
 use self::client::Client;
 use super::Nodes;
 use crate::{
-    config::{self, Binding, Exchange, Url},
+    config::{self, Url},
     message::{ExchangeName, Headers, QueueName, ShortText, headers_from_json},
+    topology::{Binding, Exchange},
 };
 
 const QUEUE_COLUMNS: &str = "?columns=name,type,arguments,exclusive,messages_ready,consumers&enable_queue_totals=true";

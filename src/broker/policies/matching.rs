@@ -10,7 +10,7 @@ use fancy_regex::Regex;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::config::QueueType;
+use crate::topology::QueueType;
 
 /// Classic and quorum queues have these keys in every supported release.
 const COMMON_KEYS: [&str; 8] = [

@@ -16,8 +16,8 @@ use self::{
 };
 use super::ManagementApi;
 use crate::{
-    config::{Queue, QueueType, Topology},
     message::QueueName,
+    topology::{Queue, QueueType, Topology},
 };
 
 /// Each kind of policy, and its path in the API.

@@ -10,8 +10,9 @@ use serde_json::Value;
 use super::matching::{EffectivePolicy, Matcher, Policy, PolicyKind};
 use crate::{
     broker::waits,
-    config::{self, Queue, QueueType},
+    config,
     message::{MessageId, QueueName, is_reserved},
+    topology::{Queue, QueueType},
 };
 
 /// The channels that a gateway uses besides one for each queue and exchange.

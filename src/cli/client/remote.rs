@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
 use super::error::{Backoff, RequestError};
-use crate::{cli::Failure, config::DEFAULT_BROKER};
+use crate::{cli::Failure, setting::DEFAULT_BROKER};
 
 /// How long an answer may take, beyond any wait that the request asks for.
 pub const RESPONSE_TIMEOUT: Duration = Duration::from_secs(30);

@@ -2,10 +2,10 @@
 
 use super::{DeadLetter, scan::Scan};
 use crate::{
-    broker::{Delivery, KnownTopology},
-    config,
+    broker::Delivery,
     error::Result,
     message::QueueName,
+    topology::{self, KnownTopology},
 };
 
 /// A queue that may hold dead letters.
@@ -21,7 +21,7 @@ impl Holder {
     pub fn named(name: QueueName, known: &KnownTopology) -> Self {
         let sources: Vec<_> = known.naming_as_dead_letter_queue(&name).take(2).collect();
         let is_external =
-            |queue: &config::Queue| queue.policy(known.defaults()).dead_letter == config::DeadLetter::Broker;
+            |queue: &topology::Queue| queue.policy(known.defaults()).dead_letter == topology::DeadLetter::Broker;
         // An application with its own dead-lettering may also publish its failures there, with no record.
         let only_source =
             if let [source] = sources[..] { is_external(source).then(|| source.name.clone()) } else { None };

@@ -19,13 +19,12 @@ use tokio::{
 };
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-pub use self::{
-    filter::{DeadFilter, Listed, Words},
-    keyed_semaphore::KeyedSemaphore,
-    page::{Page, PageRequest, Position},
-    removal::{Disposal, Pace, Removal},
-    snapshot::Snapshot,
-};
+pub use filter::{DeadFilter, Listed, Words};
+pub use keyed_semaphore::KeyedSemaphore;
+pub use page::{Page, PageRequest, Position};
+pub use removal::{Disposal, Pace, Removal};
+pub use snapshot::Snapshot;
+
 use self::{
     holder::Holder,
     page::PageBuilder,
@@ -35,10 +34,10 @@ use self::{
 };
 use crate::{
     broker::{Broker, Lock, Received, if_present},
-    config,
     error::{Code, Error, Result},
     message::{Death, QueueName},
     quota::Tenant,
+    topology,
     tracking::Tracker,
 };
 
@@ -203,7 +202,7 @@ impl DeadLetters {
     }
 
     /// Applies [`Disposal::Collect`] to `QUEUE.dlq`. Returns how many letters left it.
-    pub async fn collect(&self, queue: QueueName, policy: config::QueuePolicy) -> Result<usize> {
+    pub async fn collect(&self, queue: QueueName, policy: topology::QueuePolicy) -> Result<usize> {
         let filter = DeadFilter { kept_in: Some(queue.dead_letters()?), ..DeadFilter::default() };
         let pace = Pace::new(self.scanner(Tenant::WHOLE), None);
         let removal = self.remove(queue, filter, usize::MAX, Disposal::Collect(policy.into()), pace).await?;
@@ -376,7 +375,7 @@ impl Shared {
                 )));
             }
             let policy = known.policy(subject);
-            if policy.dead_letter == config::DeadLetter::Broker
+            if policy.dead_letter == topology::DeadLetter::Broker
                 && policy.dead_letters_of(subject).as_ref() == Some(name)
             {
                 return Err(

@@ -20,9 +20,9 @@ use super::{
 };
 use crate::{
     broker::{Delivery, Outcome, Outgoing},
-    config::QueuePolicy,
     error::{Code, Error, Result},
     message::{Death, QueueName},
+    topology::QueuePolicy,
     tracking::{Completion, Progress},
 };
 

@@ -41,6 +41,10 @@ use std::{
 use jiff::Timestamp;
 use rand::rngs::StdRng;
 
+pub use leases::lease_ended_error;
+pub use persist::OpenLease;
+pub use retry::{Failure, RetryDecision, decide};
+
 use self::{
     demand::Demand,
     leases::Leases,
@@ -52,18 +56,13 @@ use self::{
     standing::Standing,
     window::Window,
 };
-pub use self::{
-    leases::lease_ended_error,
-    persist::OpenLease,
-    retry::{Failure, RetryDecision, decide},
-};
 use super::{Leased, Pull, Receipt, SettleResult, Settlement, budget::Budget, persisted::Claim, subscription::Slots};
 use crate::{
     broker::{ConsumerId, Delivery, Outgoing, QueueTraits, Tag},
-    config::QueuePolicy,
     error::{Code, Error, Result},
     message::{QueueName, later},
     quota::Tenant,
+    topology::QueuePolicy,
     tracking::Completion,
 };
 

@@ -14,8 +14,8 @@ use jiff::Timestamp;
 use super::{Action, ChannelState, Engine, Now, settle::Held};
 use crate::{
     broker::Delivery,
-    config::LeaseRules,
     consume::{Receipt, persisted::Claim},
+    topology::LeaseRules,
 };
 
 const MAX_BATCH: usize = 1024;

@@ -5,8 +5,8 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use crate::{
-    config::QueuePolicy,
     message::{Cause, Death, later, whole_millis},
+    topology::QueuePolicy,
 };
 
 #[derive(Clone, Copy, Debug)]

@@ -12,11 +12,11 @@ use std::{
 use super::{Action, ChannelState, Engine, Now, RequestId, demand::WaitingPull, settle::Held, source::Fetched};
 use crate::{
     broker::{ConsumerId, Delivery},
-    config,
     consume::{Leased, Pull, subscription::Slots},
     error::{Code, Error, Result},
     message::{ShortText, duration::show},
     quota::Tenant,
+    topology,
 };
 
 #[derive(Clone, Copy)]
@@ -240,7 +240,7 @@ impl Engine {
     /// How long a lease may last that is not persisted.
     pub(super) fn longest_hold(&self) -> Duration {
         let timeout = self.channel.traits().map_or(Duration::MAX, |traits| traits.consumer_timeout);
-        self.settings.longest_lease.min(config::longest_hold(timeout, self.channel.is_ordered()))
+        self.settings.longest_lease.min(topology::longest_hold(timeout, self.channel.is_ordered()))
     }
 
     fn check_visibility(&self, visibility: Duration) -> Result<()> {

@@ -20,10 +20,10 @@ use super::{
 };
 use crate::{
     broker::{Delivery, Outgoing, Tag},
-    config::DeadLetter,
     consume::{Receipt, SettleResult, Settlement, budget::Charge, subscription::Slots},
     error::Code,
     message::{QueueName, until},
+    topology::DeadLetter,
     tracking::{Completion, Progress},
 };
 

@@ -16,7 +16,6 @@ use tokio::time::sleep_until;
 use super::{Persisted, ledger::Phase};
 use crate::{
     broker::{Delivery, Outcome, Outgoing},
-    config::DeadLetter,
     consume::{
         Receipt, SettleResult, Settlement,
         engine::{Failure, RetryDecision, decide, lease_ended_error},
@@ -26,6 +25,7 @@ use crate::{
     journal::{Change, Lease},
     message::{MessageId, QueueName, duration::show, later, until},
     telemetry::metrics::METRICS,
+    topology::DeadLetter,
     tracking::{Completion, Progress},
 };
 

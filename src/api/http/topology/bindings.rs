@@ -5,10 +5,10 @@ use serde_json::{Map, Value};
 use super::{CHANGE_ERRORS, arguments};
 use crate::{
     api::http::{BrokerQuery, input::Params, operation::Operation, output::Reply},
-    config::Binding,
     error::{Code, Error, Result},
     gateway::{Listing, RequestContext},
     message::{ExchangeName, QueueName, ShortText, headers_to_json},
+    topology::Binding,
 };
 
 #[derive(Deserialize, JsonSchema)]

@@ -8,12 +8,14 @@ use serde_json::{Map, Value};
 
 use super::{bindings::BindingView, exchanges::ExchangeView};
 use crate::{
-    api::http::{BrokerQuery, input::Params, operation::Operation, output::Reply},
-    api::sqs_attributes,
-    config::{PolicyOverrides, Queue, Tags},
+    api::{
+        http::{BrokerQuery, input::Params, operation::Operation, output::Reply},
+        sqs_attributes,
+    },
     error::Result,
     gateway::RequestContext,
     message::{duration::HumanDuration, headers_to_json},
+    topology::{PolicyOverrides, Queue, Tags},
 };
 
 #[derive(Serialize, JsonSchema)]

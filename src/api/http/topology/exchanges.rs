@@ -5,10 +5,10 @@ use serde_json::{Map, Value};
 use super::{CHANGE_ERRORS, arguments, declared, subject};
 use crate::{
     api::http::{BrokerQuery, input::Params, operation::Operation, output::Reply},
-    config::Exchange,
     error::{Code, Result},
     gateway::{Listing, RequestContext, exchange_name},
     message::{ExchangeName, headers_to_json},
+    topology::Exchange,
 };
 
 #[derive(Deserialize, JsonSchema)]

@@ -10,9 +10,9 @@ use super::arguments;
 use crate::{
     api::sqs_attributes,
     catalog::QueueChange,
-    config::{PolicyOverrides, Queue, QueueType, Tags, with_policy_overrides},
     error::{Error, Result},
     message::{QueueName, duration::HumanDuration},
+    topology::{PolicyOverrides, Queue, QueueType, Tags, with_policy_overrides},
 };
 
 /// The same body, untyped. Only this tells a key that is `null` from one that is left out.

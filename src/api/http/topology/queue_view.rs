@@ -11,10 +11,10 @@ use serde_with::skip_serializing_none;
 use super::bindings::BindingView;
 use crate::{
     api::sqs_attributes,
-    config::{QueuePolicy, Tags},
     consume::{BusyGroup, WindowStatus},
     gateway::QueueState,
     message::{duration::HumanDuration, headers_to_json, time::Rfc3339Time},
+    topology::{QueuePolicy, Tags},
 };
 
 #[skip_serializing_none]

@@ -16,12 +16,13 @@ use crate::{
         client::remote::{items, parse_name},
         terminal::json_line,
     },
-    config::{Backoff, Binding, DEFAULT_BROKER, Exchange, PolicyOverrides, Queue, QueuePolicy, SqsAttributes},
     message::{
         ExchangeName, Headers, QueueName, check_text,
         duration::{HumanDuration, YEAR},
         headers_to_json,
     },
+    setting::DEFAULT_BROKER,
+    topology::{Backoff, Binding, Exchange, PolicyOverrides, Queue, QueuePolicy, SqsAttributes},
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -360,7 +361,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::{config::any_overrides, message::any_headers};
+    use crate::{message::any_headers, topology::any_overrides};
 
     proptest! {
         #![proptest_config(crate::seeded())]

@@ -6,8 +6,8 @@ use serde_json::Value;
 
 use super::entries::{Entries, Item, Key};
 use crate::{
-    config::{PolicyOverrides, Queue},
     message::QueueName,
+    topology::{PolicyOverrides, Queue},
 };
 
 #[derive(Debug)]
@@ -161,8 +161,8 @@ mod tests {
 
     use super::*;
     use crate::{
-        config::{Binding, Exchange},
         message::{ExchangeName, Headers, ShortText},
+        topology::{Binding, Exchange},
     };
 
     fn queue(number: u8) -> QueueName {

@@ -6,9 +6,8 @@ use std::{
     sync::Arc,
 };
 
-use super::routing;
+use super::{Binding, DeadLetter, Exchange, Queue, QueuePolicy, QueueType, Topology, routing};
 use crate::{
-    config::{Binding, DeadLetter, Exchange, Queue, QueuePolicy, QueueType, Topology},
     error::{Code, Result},
     message::{Destination, ExchangeName, Headers, Message, QueueName, Tracking},
 };
@@ -37,7 +36,7 @@ pub struct KnownTopology {
 
 impl KnownTopology {
     /// A reload changes policies and tags, but not what is `declared`.
-    pub(super) fn new(declared: &Topology, reloaded: &Topology, cataloged: &Cataloged) -> Self {
+    pub fn new(declared: &Topology, reloaded: &Topology, cataloged: &Cataloged) -> Self {
         let configure = |name: &QueueName| {
             let unmanaged = Queue::unmanaged(name.clone());
             let queue = reloaded.queues.get(name).unwrap_or(&unmanaged).clone();
@@ -92,20 +91,20 @@ impl KnownTopology {
         self.bindings.values().flatten().map(Arc::as_ref)
     }
 
-    pub(super) fn bindings_of(&self, exchange: &ExchangeName) -> impl Iterator<Item = &Binding> {
+    pub fn bindings_of(&self, exchange: &ExchangeName) -> impl Iterator<Item = &Binding> {
         self.bindings.get(exchange).into_iter().flatten().map(Arc::as_ref)
     }
 
     /// Whether [`Self::routes`] has every known binding that routes a message. That takes the exchange's type.
-    pub(super) fn can_route(&self, exchange: &ExchangeName) -> bool {
+    pub fn can_route(&self, exchange: &ExchangeName) -> bool {
         self.kind_of(exchange).is_some_and(|kind| !kind.starts_with("x-"))
     }
 
-    pub(super) fn has_limited_queue(&self, exchange: &ExchangeName) -> bool {
+    pub fn has_limited_queue(&self, exchange: &ExchangeName) -> bool {
         self.with_limited_queue.contains(exchange)
     }
 
-    pub(super) fn routes_by_headers(&self, exchange: &ExchangeName) -> bool {
+    pub fn routes_by_headers(&self, exchange: &ExchangeName) -> bool {
         self.kind_of(exchange) == Some("headers")
     }
 
@@ -180,7 +179,7 @@ impl KnownTopology {
         self.exchanges.get(exchange).map(|exchange| exchange.kind.as_str()).or_else(|| routing::built_in_kind(exchange))
     }
 
-    pub(super) fn has(&self, destination: &Destination) -> bool {
+    pub fn has(&self, destination: &Destination) -> bool {
         match destination {
             Destination::Queue(name) => self.queues.contains_key(name) || self.dead_letter_queues.contains_key(name),
             Destination::Exchange(name) => self.exchanges.contains_key(name) || self.bindings.contains_key(name),
@@ -188,7 +187,7 @@ impl KnownTopology {
     }
 
     /// The bindings that route a message. Without its `headers`, none of a headers exchange do.
-    pub(super) fn routes<'a>(
+    pub fn routes<'a>(
         &'a self,
         exchange: &'a ExchangeName,
         routing_key: &'a str,

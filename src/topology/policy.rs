@@ -5,10 +5,13 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{Backoff, ConfigError, backoff, check_duration, require};
-use crate::message::{
-    Death, QueueName, ShortText, Tracking,
-    duration::{self, HumanDuration},
+use super::{Backoff, backoff};
+use crate::{
+    message::{
+        Death, QueueName, ShortText, Tracking,
+        duration::{self, HumanDuration},
+    },
+    setting::{ConfigError, check_duration, require},
 };
 
 #[derive(Clone, Debug, Deserialize, PartialEq)]
@@ -120,7 +123,7 @@ impl QueuePolicy {
         queue.dead_letters().ok().filter(|_| self.deletes(death)).or_else(|| self.dead_letters_of(queue))
     }
 
-    pub(super) fn check(&self, lease_limit: Duration) -> Result<(), ConfigError> {
+    pub fn check(&self, lease_limit: Duration) -> Result<(), ConfigError> {
         check_duration("visibility", self.visibility)?;
         require(self.visibility <= lease_limit, "visibility must not be above limits.lease")?;
         require(self.max_deliveries > 0, "max_deliveries must be at least 1")?;

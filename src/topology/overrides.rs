@@ -12,15 +12,15 @@ use crate::error::{Error, Result, quoted};
 /// serde cannot flatten a struct and still refuse unknown fields.
 macro_rules! with_policy_overrides {
     ($(#[$outer:meta])* $vis:vis struct $name:ident { $($own:tt)* }) => {
-        $crate::config::with_policy_overrides! { [$(#[$outer])* $vis] $name { $($own)* }
+        $crate::topology::with_policy_overrides! { [$(#[$outer])* $vis] $name { $($own)* }
             /// How long a lease lasts by default.
             visibility: Option<$crate::message::duration::HumanDuration>,
             /// A message is a dead letter after this many attempts.
             max_deliveries: Option<u32>,
             /// The growing pauses between a message's attempts.
-            backoff: Option<$crate::config::BackoffOverrides>,
+            backoff: Option<$crate::topology::BackoffOverrides>,
             /// Who makes the dead letters: `gateway` or `broker`.
-            dead_letter: Option<$crate::config::DeadLetter>,
+            dead_letter: Option<$crate::topology::DeadLetter>,
             /// The queue that takes its dead letters, instead of `QUEUE.dlq`. Several queues may share one.
             dead_letter_queue: Option<$crate::message::QueueName>,
             /// A message that is not consumed within this is overdue. `0` turns tracking off.
@@ -36,8 +36,8 @@ macro_rules! with_policy_overrides {
 
         impl $name {
             #[allow(dead_code, reason = "PolicyOverrides itself has no use for it")]
-            pub fn policy_overrides(&self) -> $crate::config::PolicyOverrides {
-                $crate::config::PolicyOverrides { $($key: self.$key.clone(),)* }
+            pub fn policy_overrides(&self) -> $crate::topology::PolicyOverrides {
+                $crate::topology::PolicyOverrides { $($key: self.$key.clone(),)* }
             }
         }
     };
@@ -120,8 +120,8 @@ pub mod tests {
 
     use super::*;
     use crate::{
-        config::DeadLetter,
         message::{QueueName, ShortText, duration::HumanDuration},
+        topology::DeadLetter,
     };
 
     pub fn any_overrides() -> impl Strategy<Value = PolicyOverrides> {

@@ -2,8 +2,10 @@ use std::time::Duration;
 
 use serde::{Deserialize, Deserializer, Serialize};
 
-use super::{ConfigError, require};
-use crate::message::duration::{self, HumanDuration};
+use crate::{
+    message::duration::{self, HumanDuration},
+    setting::{ConfigError, require},
+};
 
 /// Growing pauses between attempts.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -64,7 +66,7 @@ impl Backoff {
         Duration::try_from_secs_f64(self.initial.as_secs_f64() * growth).map_or(self.max, |pause| pause.min(self.max))
     }
 
-    pub(super) fn check(&self, key: &str) -> Result<(), ConfigError> {
+    pub fn check(&self, key: &str) -> Result<(), ConfigError> {
         require(self.multiplier >= 1.0, format_args!("{key}.multiplier must be at least 1"))?;
         require(self.max <= duration::YEAR, format_args!("{key}.max must be at most 1 year"))?;
         let max = duration::show(self.max);

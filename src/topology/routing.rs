@@ -1,9 +1,7 @@
 //! Whether a binding routes a message, by the rules of AMQP's four exchange types.
 
-use crate::{
-    config::Binding,
-    message::{Headers, Value},
-};
+use super::Binding;
+use crate::message::{Headers, Value};
 
 /// `kind` is `None` for an exchange whose type is not known. A plugin's type never matches.
 pub fn matches(kind: Option<&str>, binding: &Binding, routing_key: &str, headers: Option<&Headers>) -> bool {

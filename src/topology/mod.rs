@@ -1,0 +1,44 @@
+//! What a queue, an exchange and a policy are, and how messages route. Nothing here speaks AMQP.
+
+pub mod backoff;
+mod exchange;
+mod known;
+mod lease;
+mod overrides;
+mod policy;
+mod queue;
+pub mod routing;
+mod sqs;
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Deserializer, de::Error as _};
+
+pub use backoff::{Backoff, Partial as BackoffOverrides};
+pub use exchange::{Binding, Exchange};
+pub use known::{Cataloged, KnownTopology};
+pub use lease::{LeaseRules, longest_hold};
+pub use overrides::PolicyOverrides;
+#[cfg(test)]
+pub use overrides::tests::any_overrides;
+pub(crate) use overrides::with_policy_overrides;
+pub use policy::{DeadLetter, Pause, QueuePolicy};
+pub use queue::{MAX_TAGS, Queue, QueueType, Tags};
+pub use sqs::SqsAttributes;
+
+use crate::message::{Headers, QueueName, headers_from_json};
+
+/// The queues, exchanges and bindings to declare on one broker, and how its queues are consumed.
+#[derive(Clone, Debug)]
+pub struct Topology {
+    pub queues: BTreeMap<QueueName, Queue>,
+    pub exchanges: Vec<Exchange>,
+    pub bindings: Vec<Binding>,
+    pub defaults: QueuePolicy,
+}
+
+fn arguments<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Headers, D::Error> {
+    let arguments = headers_from_json(Deserialize::deserialize(deserializer)?);
+    let arguments = arguments.and_then(|arguments| crate::message::check_table(&arguments).map(|()| arguments));
+    arguments.map_err(|error| D::Error::custom(error.detail))
+}

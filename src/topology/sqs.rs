@@ -1,0 +1,35 @@
+//! What the SQS API keeps for each queue.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use serde::{Deserialize, Serialize};
+
+/// The SQS attributes of a queue that are not part of its policy, by their SQS names. The catalog stores this.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct SqsAttributes(pub BTreeMap<String, String>);
+
+impl SqsAttributes {
+    pub const DELAY: &str = "DelaySeconds";
+    pub const RETENTION: &str = "MessageRetentionPeriod";
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn get(&self, name: &str) -> Option<&str> {
+        self.0.get(name).map(String::as_str)
+    }
+
+    pub fn is_true(&self, name: &str) -> bool {
+        self.get(name) == Some("true")
+    }
+
+    pub fn number(&self, name: &str) -> Option<u32> {
+        self.get(name)?.parse().ok()
+    }
+
+    /// `None` for zero too.
+    pub(super) fn seconds(&self, name: &str) -> Option<Duration> {
+        self.number(name).filter(|seconds| *seconds > 0).map(|seconds| Duration::from_secs(seconds.into()))
+    }
+}
