@@ -12,12 +12,14 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::{
     Manager,
-    connection::Connection,
-    error::AmqpError,
-    nodes::Node,
-    ping::{Pinged, Pinger, confirming, ping_on, until_blocked},
-    selection::NodeSelection,
-    topology,
+    admin::topology,
+    link::{
+        connection::Connection,
+        nodes::Node,
+        ping::{Pinged, Pinger, confirming, ping_on, until_blocked},
+        selection::NodeSelection,
+    },
+    wire::error::AmqpError,
 };
 use crate::message::QueueName;
 

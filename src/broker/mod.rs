@@ -1,43 +1,12 @@
 //! The links to RabbitMQ, and the only code that knows lapin.
 
-mod budget;
-mod cancellations;
-mod check;
-mod connection;
-mod consumer;
-mod consuming;
-mod declarer;
-mod delivery;
-mod due;
-mod error;
-mod expiry;
+mod admin;
+mod consume;
 mod failover;
-mod fields;
-mod full;
 mod link;
-mod lock;
-mod lookup;
-mod manage;
-mod management;
-mod node_loss;
-mod nodes;
-mod outgoing;
-mod oversized;
-mod permissions;
-mod ping;
-mod policies;
-mod pool;
-mod publisher;
+mod publish;
 mod recent;
-mod renew;
-mod selection;
-mod send;
-mod stored;
-mod streams;
-mod topology;
-mod transport;
-mod unquotable;
-mod waits;
+mod wire;
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
@@ -50,35 +19,26 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
-pub use check::check_broker;
-pub use consumer::{Consumer, ConsumerChannel, ConsumerId, QueueTraits, Unsettled};
-pub use delivery::{Delivery, DueMessage, Received, Tag, Tracked};
-pub use due::{LeaseCopy, Note};
+pub use admin::check::check_broker;
+pub use admin::lock::Lock;
+pub use admin::lookup::Depth;
+pub use admin::manage::{Manager, if_present};
+pub use admin::management::{ListedQueue, ManagementApi};
+pub use consume::consumer::{Consumer, ConsumerChannel, ConsumerId, QueueTraits, Unsettled};
 pub use link::LinkState;
-pub use lock::Lock;
-pub use lookup::Depth;
-pub use manage::{Manager, if_present};
-pub use management::{ListedQueue, ManagementApi};
-pub use nodes::Nodes;
-pub use outgoing::Outgoing;
-pub use publisher::Outcome;
-pub use waits::LONGEST_WAIT;
+pub use link::nodes::Nodes;
+pub use publish::publisher::Outcome;
+pub use wire::delivery::{Delivery, DueMessage, Received, Tag, Tracked};
+pub use wire::due::{LeaseCopy, Note};
+pub use wire::outgoing::Outgoing;
+pub use wire::waits::LONGEST_WAIT;
 
 use self::{
-    budget::ConnectionBudget,
-    declarer::Declarer,
-    expiry::ExpiryCheck,
+    admin::{declarer::Declarer, policies::PolicyCheck, renew},
+    consume::{expiry::ExpiryCheck, node_loss::LastTrial, pool::ConsumerPool, streams::StreamCheck},
     failover::Failover,
-    full::FullQueues,
-    link::{Link, Prepare, Role},
-    node_loss::LastTrial,
-    oversized::OversizedMessages,
-    ping::Pinger,
-    policies::PolicyCheck,
-    pool::ConsumerPool,
-    publisher::Publisher,
-    selection::NodeSelection,
-    streams::StreamCheck,
+    link::{Link, Prepare, Role, budget::ConnectionBudget, ping::Pinger, selection::NodeSelection},
+    publish::{full::FullQueues, oversized::OversizedMessages, publisher::Publisher},
 };
 use crate::{
     config,

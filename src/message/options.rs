@@ -2,7 +2,7 @@
 //!
 //! A new option is declared here, which adds it to the HTTP query, the JSON batch and the OpenAPI document. It also
 //! needs a field in `publish.proto` and its conversion in `proto`, a flag in `cli/client/publish`, a field in
-//! `journal/content.rs`, and its AMQP form in `broker/outgoing.rs` and `broker/delivery.rs`.
+//! `journal/content.rs`, and its AMQP form in `broker/wire/outgoing.rs` and `broker/wire/delivery.rs`.
 
 use serde::{Deserialize, Serialize};
 

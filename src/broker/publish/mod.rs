@@ -1,0 +1,7 @@
+//! Sending with confirms, and what to do when the broker refuses a message.
+
+pub mod cancellations;
+pub mod full;
+pub mod oversized;
+pub mod publisher;
+pub mod send;

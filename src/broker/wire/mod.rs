@@ -1,0 +1,11 @@
+//! What passes between the gateway and the broker: messages, field values, frames and errors.
+
+pub mod delivery;
+pub mod due;
+pub mod error;
+pub mod fields;
+pub mod outgoing;
+pub mod stored;
+pub mod transport;
+pub mod unquotable;
+pub mod waits;
