@@ -7,8 +7,9 @@ use serde::{Deserialize, Serialize};
 use serde_with::{base64::Base64, serde_as, skip_serializing_none};
 
 use super::{
+    Time,
     disk::damaged,
-    status::{Metadata, Time, TrackedQueue},
+    status::{Metadata, TrackedQueue},
 };
 use crate::{
     message::{Headers, Message, Properties, QueueName, ShortText, Tracking},

@@ -20,9 +20,10 @@
 use std::time::Duration;
 
 use super::{
+    Time,
     disk::Tree,
     lease::Lease,
-    status::{State, Status, Time},
+    status::{State, Status},
 };
 use crate::{
     error::{Code, Error, Result},

@@ -18,26 +18,23 @@
 //! a request or to a message that a dispatcher holds in bounded memory.
 
 mod content;
-mod database;
 mod disk;
 mod folder;
 mod groups;
-mod host_sync;
 mod keys;
 mod lease;
 mod lifecycle;
 mod outcome;
 mod owed;
-mod packs;
 mod record;
 mod scheduled;
 #[cfg(test)]
 pub mod simulated;
-mod slabs;
-mod sled_metadata;
+mod sled;
 mod status;
 mod store;
 mod thread;
+mod time;
 pub mod tools;
 mod totals;
 mod watchdog;
@@ -56,16 +53,17 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 
-pub use host_sync::disable_host_sync;
 pub use lease::Lease;
 pub use lifecycle::Change;
 pub use outcome::{JournalOutcome, OutcomeSlot, Waiter, WakeOnDrop};
-pub use status::{Metadata, Progress, State, Status, Time, TrackedQueue};
+pub use sled::host_sync::disable_host_sync;
+pub use status::{Metadata, Progress, State, Status, TrackedQueue};
+pub use time::Time;
 pub use totals::Totals;
 
 use self::{
-    database::Database, folder::Folder, lifecycle::Lifetimes, owed::OwedMessages, store::Store, watchdog::Heartbeat,
-    writer::Writer,
+    folder::Folder, lifecycle::Lifetimes, owed::OwedMessages, sled::database::Database, store::Store,
+    watchdog::Heartbeat, writer::Writer,
 };
 use crate::{
     config::Config,

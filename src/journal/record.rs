@@ -13,17 +13,18 @@
 //! | `timers` | [`timer_key`] | nothing |
 //! | `scheduled`, `cancelled`, `leases` | id | a [`Record`] with its progress |
 //! | `counts` | [`count_key`] | how many messages are scheduled for that queue, as a big-endian `u64` |
-//! | `pack-0` to `pack-31` | `pack` | the writes of one flush to the other trees, as [`super::packs`] describes |
+//! | `pack-0` to `pack-31` | `pack` | the writes of one flush to the other trees, as [`super::sled::packs`] describes |
 
 use std::io;
 
 use prost::Message as _;
 
 use super::{
+    Time,
     content::Content,
     disk::damaged,
     lease::Lease,
-    status::{Metadata, Progress, State, Status, Time, TrackedQueue},
+    status::{Metadata, Progress, State, Status, TrackedQueue},
 };
 use crate::message::MessageId;
 

@@ -6,15 +6,15 @@
 
 use std::{fmt, io, time::Duration};
 
-use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::{
+    Time,
     disk::{Tree, damaged},
     keys,
     lease::Lease,
 };
-use crate::message::{Destination, ExchangeName, Message, MessageId, QueueName, Tracking, later};
+use crate::message::{Destination, ExchangeName, Message, MessageId, QueueName, Tracking};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Status {
@@ -38,14 +38,6 @@ pub enum State {
     Scheduled = 8,
     /// The record is not of a publish, but of a [`Lease`].
     Leased = 9,
-}
-
-/// A time to the millisecond.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, prost::Message, Serialize, Deserialize)]
-#[serde(from = "Timestamp", into = "Timestamp")]
-pub struct Time {
-    #[prost(int64, tag = "1")]
-    millis: i64,
 }
 
 /// What is known of a message when it is accepted.
@@ -113,38 +105,6 @@ pub struct Progress {
     /// Until then the broker must have its cancellation.
     pub cancellation_until: Option<Time>,
     pub lease: Option<Lease>,
-}
-
-impl From<Timestamp> for Time {
-    fn from(time: Timestamp) -> Self {
-        Self { millis: time.as_millisecond() }
-    }
-}
-
-impl From<Time> for Timestamp {
-    fn from(time: Time) -> Self {
-        Self::from_millisecond(time.millis).unwrap_or(Self::MAX)
-    }
-}
-
-impl Time {
-    pub fn get(self) -> Timestamp {
-        self.into()
-    }
-
-    #[must_use]
-    pub(super) fn plus(self, duration: Duration) -> Self {
-        later(self.get(), duration).into()
-    }
-
-    /// Bytes that sort as the times do.
-    pub(super) fn to_bytes(self) -> [u8; 8] {
-        self.millis.max(0).to_be_bytes()
-    }
-
-    pub(super) fn from_bytes(bytes: [u8; 8]) -> Self {
-        Self { millis: i64::from_be_bytes(bytes) }
-    }
 }
 
 impl State {

@@ -5,6 +5,7 @@ use std::{io, ops::RangeInclusive};
 use jiff::Timestamp;
 
 use super::{
+    Time,
     content::Content,
     disk::{Blob, Disk, Slice, Source, Tree, damaged},
     groups::Groups,
@@ -14,7 +15,7 @@ use super::{
         encode, timer_key,
     },
     scheduled::ScheduledCounts,
-    status::{Status, Time},
+    status::Status,
     totals::Totals,
 };
 use crate::message::{MessageId, QueueName};

@@ -13,7 +13,7 @@ use jiff::Timestamp;
 
 use super::{
     Command,
-    database::Database,
+    sled::database::Database,
     watchdog::fail,
     writer::{Space, Writer},
 };

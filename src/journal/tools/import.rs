@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     bom, config,
-    journal::{Status, content::Content, database::Database, open_store, store::Store},
+    journal::{Status, content::Content, open_store, sled::database::Database, store::Store},
     message::check_headers,
 };
 

@@ -16,9 +16,11 @@ use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use crate::{
     journal::{
-        database::{Trees, fill},
         disk::{Blob, Slice, Source, Tree, damaged},
-        packs::{self, Unapplied},
+        sled::{
+            database::{Trees, fill},
+            packs::{self, Unapplied},
+        },
         store::read_totals,
     },
     message::MessageId,

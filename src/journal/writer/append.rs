@@ -9,12 +9,12 @@ use super::{Writer, outcome_of};
 use crate::{
     error::{Code, Error, Result},
     journal::{
-        Append, AppendItem, Entry, State, Status,
+        Append, AppendItem, Entry, State, Status, Time,
         content::Content,
         disk::{Disk, damaged},
         keys::Digest,
         outcome::OutcomeSlot,
-        status::{Progress, Time},
+        status::Progress,
         totals::TokenUsage,
     },
     quota::Tenant,

@@ -12,11 +12,10 @@ use jiff::Timestamp;
 
 use self::gather::Unconfirmed;
 use super::{
-    Callback, Command, Incidents, JournalLimits, Listener, MessageSummary, Notice, Read, State, Status,
+    Callback, Command, Incidents, JournalLimits, Listener, MessageSummary, Notice, Read, State, Status, Time,
     disk::{Disk, Tree},
     lifecycle::Change,
     outcome::{JournalOutcome, OutcomeSlot},
-    status::Time,
     store::Store,
 };
 use crate::{

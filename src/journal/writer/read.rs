@@ -5,9 +5,8 @@ use std::io;
 use super::Writer;
 use crate::{
     journal::{
-        Change, FoundMessage, MessageSummary, Page, PendingIndex, Read, Scope, State, Status, Usage,
+        Change, FoundMessage, MessageSummary, Page, PendingIndex, Read, Scope, State, Status, Time, Usage,
         disk::{Disk, Tree},
-        status::Time,
         store::read_content,
     },
     message::MessageId,

@@ -16,7 +16,7 @@ use std::io;
 use bytes::{Buf, BufMut};
 use foldhash::HashMap;
 
-use super::disk::{Blob, Tree, damaged};
+use crate::journal::disk::{Blob, Tree, damaged};
 
 /// Part of the disk format.
 pub const SLOTS: u64 = 32;

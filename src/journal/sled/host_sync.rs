@@ -2,7 +2,7 @@
 //!
 //! Each time that sled opens a database it runs the `sync` program twice, and waits for every other program's writes.
 //! It has no setting for that, but it finds the program through `PATH` and carries on if there is none.
-//! [`Folder::sync_all`](super::folder::Folder::sync_all) syncs the journal's own files instead.
+//! [`Folder::sync_all`](crate::journal::folder::Folder::sync_all) syncs the journal's own files instead.
 
 use std::{env, io, os::unix::process::CommandExt, process::Command};
 

@@ -14,7 +14,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::{disk::damaged, sled_metadata};
+use super::metadata;
+use crate::journal::disk::damaged;
 
 const SLAB_COUNT: usize = 78;
 
@@ -29,7 +30,7 @@ struct Slab {
 /// Call it only while the database is closed. An error of the kind `InvalidData` means that no file was changed.
 pub fn truncate_unused(database: &Path) -> io::Result<()> {
     let mut slabs = list_slabs(&database.join("slabs"))?;
-    sled_metadata::for_each_slot(database, |rank, slot| {
+    metadata::for_each_slot(database, |rank, slot| {
         let slab = slabs.get_mut(rank);
         let slab = slab.ok_or_else(|| damaged("a leaf is in an unknown slab"))?;
         slab.used_bytes = slab.used_bytes.max((slot + 1).saturating_mul(slab.slot_bytes));
@@ -70,7 +71,7 @@ mod tests {
     use std::collections::BTreeMap;
 
     use super::*;
-    use crate::journal::{database::Trees, disk::Tree};
+    use crate::journal::{disk::Tree, sled::database::Trees};
 
     const TAIL_BYTES: u64 = 1 << 20;
 

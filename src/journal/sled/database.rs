@@ -5,16 +5,21 @@ use std::{io, mem, path::Path, thread, time::Instant};
 use bytesize::MIB;
 
 use super::{
-    disk::{Blob, Disk, Slice, Source, Tree, damaged},
-    folder::Folder,
+    metadata,
     packs::{self, Unapplied},
-    record::TOTALS_KEY,
-    slabs, sled_metadata,
-    store::read_totals,
-    totals::Totals,
-    watchdog::Heartbeat,
+    slabs,
 };
-use crate::telemetry::metrics::METRICS;
+use crate::{
+    journal::{
+        disk::{Blob, Disk, Slice, Source, Tree, damaged},
+        folder::Folder,
+        record::TOTALS_KEY,
+        store::read_totals,
+        totals::Totals,
+        watchdog::Heartbeat,
+    },
+    telemetry::metrics::METRICS,
+};
 
 /// Part of the disk format.
 const FANOUT: usize = 64;
@@ -70,7 +75,7 @@ impl Trees {
     }
 
     fn open(path: &Path, config: sled::Config) -> io::Result<Self> {
-        sled_metadata::finish_interrupted_opening(path)?;
+        metadata::finish_interrupted_opening(path)?;
         let config = config.path(path).flush_every_ms(None).cache_capacity_bytes(CACHE_BYTES);
         let open = || {
             let db: sled::Db<FANOUT> = config.zstd_compression_level(-7).open()?;
@@ -275,7 +280,7 @@ impl Database {
         self.reopen(live > COMPACT_ABOVE, |path| {
             // An opening replaces sled's logs with one synced snapshot, which names only the slots that are in use.
             drop(Trees::open_without_compaction(path)?);
-            sled_metadata::wait_until_unlocked(path)?;
+            metadata::wait_until_unlocked(path)?;
             match slabs::truncate_unused(path) {
                 Err(error) if error.kind() == io::ErrorKind::InvalidData => {
                     tracing::warn!(%error, "cannot give back the journal's unused disk space");
@@ -299,7 +304,7 @@ impl Database {
         self.folder.make_room()?;
         let path = self.folder.database();
         self.heartbeat.during(|| self.trees = None);
-        self.heartbeat.during(|| sled_metadata::wait_until_unlocked(&path))?;
+        self.heartbeat.during(|| metadata::wait_until_unlocked(&path))?;
         self.heartbeat.during(|| while_closed(&path))?;
         self.trees = Some(self.heartbeat.during(|| Trees::open_for_writing(&path, compacts))?);
         (self.first_new, self.pinned) = (None, 0);

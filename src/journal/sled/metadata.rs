@@ -15,7 +15,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::disk::damaged;
+use crate::journal::disk::damaged;
 
 const SNAPSHOT: &str = "snapshot_";
 const LOG: &str = "log_";
