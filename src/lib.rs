@@ -17,6 +17,7 @@ mod console;
 mod crash;
 mod forward;
 mod gate;
+mod keyed_semaphore;
 mod proto;
 mod quota;
 mod state_file;
@@ -27,10 +28,10 @@ mod access;
 mod journal;
 
 mod broker;
-mod peer;
 
-mod tracking;
+mod cluster;
 
+mod dead_letters;
 mod delay;
 
 mod consume;

@@ -25,11 +25,11 @@ use super::{
 };
 use crate::{
     access::{BrowserHeaders, Digest, digest_of},
+    cluster::wire,
     config::Config,
     console,
     error::Result,
     gateway::{Gateway, RequestContext, RequestInfo},
-    peer::wire,
     telemetry::traces::TraceContext,
 };
 

@@ -12,10 +12,10 @@ use tokio::time::Instant;
 
 use super::upload::charge;
 use crate::{
+    cluster::ChannelBinding,
     config::Limits,
     error::Error,
     gateway::Gateway,
-    peer::ChannelBinding,
     quota::{Permit, Quota, Tenant},
 };
 

@@ -10,9 +10,9 @@ use super::{
     routes::{Class, Routes},
 };
 use crate::{
+    cluster::wire::{self, HELLO_PATH, Lane},
     error::Result,
     gateway::RequestContext,
-    peer::wire::{self, HELLO_PATH, Lane},
 };
 
 pub fn add_routes(routes: Routes) -> Routes {

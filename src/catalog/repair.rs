@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     broker::{LinkState, if_present},
-    consume::DeadLetters,
+    dead_letters::DeadLetters,
     error::{Code, Error, Result},
     message::{Destination, QueueName},
     topology::{Binding, Exchange, Queue},

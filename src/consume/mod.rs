@@ -2,7 +2,6 @@
 
 mod ages;
 mod budget;
-mod dead;
 mod driver;
 mod engine;
 mod persisted;
@@ -28,10 +27,6 @@ use tokio::sync::{mpsc, oneshot};
 
 pub use ages::{Age, Ages};
 pub use budget::Budget;
-pub use dead::{
-    DeadFilter, DeadLetter, DeadLetters, Disposal, KeyedSemaphore, Listed, Pace, Page, PageRequest, Position, Removal,
-    Scanner, Snapshot, Words,
-};
 pub use engine::lease_ended_error;
 pub use persisted::Persisted;
 pub use receipt::Receipt;
@@ -45,13 +40,13 @@ use self::{
 };
 use crate::{
     broker::{Broker, Received},
+    cluster::tracking::Tracker,
     config::Limits,
     error::{Code, Error, Result},
     gate::Gate,
     message::QueueName,
     quota::Tenant,
     telemetry::spawn_vital,
-    tracking::Tracker,
 };
 
 #[derive(Clone, Copy, Debug)]

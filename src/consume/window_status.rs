@@ -1,5 +1,5 @@
 //! What the owner of an ordered queue reports of its window. Replicas send this to each other, so a new field must follow
-//! the rules in `peer/wire.rs`.
+//! the rules in `cluster/wire.rs`.
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};

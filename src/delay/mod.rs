@@ -28,11 +28,10 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 
-pub use self::{
-    cancellations::{Cancellations, may_be_cancelled},
-    check::{AskHolder, Checker, LeaseState, next_round},
-    oversized::Oversized,
-};
+pub use cancellations::{Cancellations, may_be_cancelled};
+pub use check::{AskHolder, Checker, LeaseState, next_round};
+pub use oversized::Oversized;
+
 use self::{
     check::Checked,
     held::Held,
@@ -42,12 +41,12 @@ use self::{
 };
 use crate::{
     broker::{Broker, Consumer, ConsumerChannel, ConsumerId, Delivery, Outcome, Tag},
+    cluster::tracking::{Completion, Progress, Tracker},
     config::Publish,
     error::{Code, Result},
     forward::{Forwarder, OnFailure},
     message::{Destination, QueueName, until},
     telemetry::spawn_vital,
-    tracking::{Completion, Progress, Tracker},
 };
 
 const TRY_EVERY: Duration = Duration::from_millis(250);

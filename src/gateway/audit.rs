@@ -3,7 +3,7 @@
 use std::fmt;
 
 use super::RequestContext;
-use crate::{error::Result, peer::wire::Caller, telemetry::AUDIT};
+use crate::{cluster::wire::Caller, error::Result, telemetry::AUDIT};
 
 /// Logs its line when dropped, so that an operation is logged even if a shutdown cuts it short.
 pub(super) struct AuditEntry {

@@ -6,12 +6,12 @@ use tokio::time::{Instant, sleep};
 
 use super::{Backend, RequestContext, context::PartialAccess, messages::JOURNAL_CALL};
 use crate::{
+    cluster::call,
     config::Right,
     delay::may_be_cancelled,
     error::{Code, Result},
     journal::{Change, Metadata, Progress, State, Status, Time},
     message::MessageId,
-    peer::call,
 };
 
 /// How long a cancel waits for the outcome of a delayed message that is on its way to the broker.

@@ -10,11 +10,11 @@ use tokio::time::{Instant, sleep};
 use super::{Backend, RequestContext, at_most, queue_name};
 use crate::{
     access::Target,
+    cluster::{CallError, Cluster, call},
     config::Right,
     consume::{Leased, Pull, Receipt, SettleResult, Settlement, Subscription, lease_ended_error},
     error::{Code, Error, Result, quoted},
     message::{Death, QueueName},
-    peer::{CallError, Cluster, call},
 };
 
 const DEFAULT_OUTSTANDING: usize = 10;

@@ -9,20 +9,21 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    Backend, Candidate, Gateway, Quotas, bulk::Snapshots, group_turns::GroupTurns, pending_groups::PendingGroups,
-    searches::JournalSearches,
+    Backend, Candidate, Gateway, Quotas, bulk::Snapshots, pending_groups::PendingGroups, searches::JournalSearches,
 };
 use crate::{
     access::{BrowserHeaders, Digest, Target, Token},
     broker::LinkState,
+    cluster::{
+        ChannelBinding, Cluster,
+        group_turns::GroupTurns,
+        not_a_peer,
+        wire::{CallCredentials, Caller, Hello, HelloReply},
+    },
     config::{CloudEvents, Limits, Right},
     error::{Code, Error, Result},
     journal::{Journal, State, Status},
     message::group,
-    peer::{
-        ChannelBinding, Cluster, not_a_peer,
-        wire::{CallCredentials, Caller, Hello, HelloReply},
-    },
     publish::PublishOutcome,
     quota::Tenant,
     telemetry::traces::TraceContext,

@@ -9,11 +9,11 @@ use super::{
 };
 use crate::{
     access::Target,
+    cluster::{PROMPT, call},
     config::Right,
-    consume::{DeadFilter, Disposal, Listed, Pace, Page, PageRequest, Position, Removal, Words},
+    dead_letters::{DeadFilter, Disposal, Listed, Pace, Page, PageRequest, Position, Removal, Words},
     error::{Error, Result, quoted},
     message::QueueName,
-    peer::{PROMPT, call},
 };
 
 /// A filter for dead letters, as either protocol received it.

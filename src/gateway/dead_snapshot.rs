@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::DeadSelection;
 use crate::{
-    consume::Snapshot,
+    dead_letters::Snapshot,
     error::{Error, Result},
 };
 

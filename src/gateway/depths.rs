@@ -13,10 +13,10 @@ use tokio_util::sync::CancellationToken;
 use super::{Backend, Gateway, RequestContext};
 use crate::{
     broker::if_present,
+    cluster::{PROMPT, call},
     config::Config,
     error::Result,
     message::{Destination, QueueName},
-    peer::{PROMPT, call},
     state_file::StateFile,
     telemetry::metrics::{Labels, METRICS},
     topology::KnownTopology,

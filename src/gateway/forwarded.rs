@@ -18,8 +18,8 @@ use super::{
     topology::{CatalogChanged, QueueEmptied},
 };
 use crate::{
+    cluster::{Call, split_call, wire},
     error::{Error, Result},
-    peer::{Call, split_call, wire},
 };
 
 fn unreadable() -> Error {

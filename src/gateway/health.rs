@@ -8,9 +8,9 @@ use tokio::time::timeout;
 use super::Gateway;
 use crate::{
     broker::LinkState,
+    cluster::PeerStatus,
     error::{Code, Result},
     message::{later, until},
-    peer::PeerStatus,
 };
 
 /// For this long after a start, readiness waits for the brokers. A new replica has no catalog until it has reached them.

@@ -7,11 +7,11 @@ use futures_util::FutureExt;
 use super::{Backend, Gateway, RequestContext};
 use crate::{
     broker::LeaseCopy,
+    cluster::{PROMPT, call},
     config::Config,
     delay::{self, AskHolder, Checker, LeaseState},
     error::Result,
     message::MessageId,
-    peer::{PROMPT, call},
 };
 
 call! {

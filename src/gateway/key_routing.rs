@@ -16,9 +16,9 @@ use tokio::time::Instant;
 
 use super::{Backend, Candidate, RequestContext, refuse_all};
 use crate::{
+    cluster::{CallError, Cluster, PROMPT, Peer, Placement, call},
     error::{Code, Error, Result},
     message::Message,
-    peer::{CallError, Cluster, PROMPT, Peer, Placement, call},
     publish::PublishOutcome,
     quota::Permit,
 };

@@ -8,11 +8,11 @@ use tokio::time::{Instant, sleep};
 use super::{Paging, RequestContext, Search, context::PartialAccess, relay::Reach};
 use crate::{
     access::{Keys, Target},
+    cluster::{Call, call},
     config::Right,
     error::{Code, Error, Result, quoted},
     journal::{Change, FoundMessage, Metadata, Page, Scope, State, Status},
     message::{Filter, MessageId, Properties, ShortText, passes},
-    peer::{Call, call},
 };
 
 /// After this long a listing returns what it has found, with a cursor.

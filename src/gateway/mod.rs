@@ -11,7 +11,6 @@ mod dead_snapshot;
 mod depths;
 mod find;
 mod forwarded;
-mod group_turns;
 mod health;
 mod holders;
 mod indirect_routes;
@@ -63,14 +62,15 @@ use crate::{
     access::Access,
     broker::{Broker, Nodes},
     catalog::{Catalog, Repairer},
+    cluster::{Cluster, PeerSettings, Placement, tracking::Tracker},
     config::{CloudEvents, Config, Limits, Secret},
-    consume::{Budget, Consumers, DeadLetters, Persisted},
+    consume::{Budget, Consumers, Persisted},
+    dead_letters::DeadLetters,
     delay::{self, Cancellations},
     error::{Code, Error, Result, quoted},
     gate::{self, Gate},
     journal::{Journal, Totals},
     message::{Message, QueueName, duration::show},
-    peer::{Cluster, PeerSettings, Placement},
     publish::{Outbox, Submission},
     quota::{Quota, Tenant},
     setting::DEFAULT_BROKER,
@@ -78,7 +78,6 @@ use crate::{
         metrics::{METRICS, PublishCounters},
         spawn_vital,
     },
-    tracking::Tracker,
 };
 
 /// How long releasing the open leases may take, after the grace period.

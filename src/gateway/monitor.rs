@@ -15,10 +15,10 @@ use super::{Backend, Gateway, depths::DepthPoller, holders::spawn_mover};
 use crate::{
     broker::Findings,
     catalog::CatalogFindings,
+    cluster::PeerStatus,
     config::Config,
     journal::{State, Usage},
     message::duration::show,
-    peer::PeerStatus,
     quota::Tenant,
     telemetry::{
         alerts::{Alerts, Condition, Subject},

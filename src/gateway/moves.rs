@@ -11,11 +11,11 @@ use serde::{Deserialize, Serialize};
 use super::{Backend, RequestContext};
 use crate::{
     access::Target,
+    cluster::{PROMPT, call},
     config::Right,
-    consume::{DeadFilter, Disposal, Pace, Scanner},
+    dead_letters::{DeadFilter, Disposal, Pace, Scanner},
     error::{Code, Error, Result},
     message::{MessageId, QueueName},
-    peer::{PROMPT, call},
 };
 
 const MAX_KEPT: usize = 1000;

@@ -14,11 +14,11 @@ use tokio::time::{Instant, sleep};
 use super::{Backend, RequestContext, queue_name};
 use crate::{
     access::Target,
+    cluster::{LeaseFrame, PROMPT, Peer, call},
     config::Right,
     consume::{Leased, Pull, Subscription, WindowStatus},
     error::{Code, Error, Result},
     message::QueueName,
-    peer::{LeaseFrame, PROMPT, Peer, call},
 };
 
 /// How long a pull that does not wait rides out a change of owner.

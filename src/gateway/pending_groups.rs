@@ -18,10 +18,10 @@ use tokio::{sync::watch, time::sleep};
 
 use super::{Gateway, RequestContext};
 use crate::{
+    cluster::{PROMPT, call},
     config::Config,
     error::Result,
     message::group::Bucket,
-    peer::{PROMPT, call},
     state_file::StateFile,
 };
 

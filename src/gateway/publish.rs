@@ -11,11 +11,11 @@ use tokio::time::{Instant, timeout_at};
 use super::{Backend, Candidate, RequestContext, at_most, key_routing::KeyRouter};
 use crate::{
     access::{Keys, Target},
+    cluster::Placement,
     config::Right,
     crash,
     error::{Code, Error, Result},
     message::{Destination, Draft, Message, idempotency_key},
-    peer::Placement,
     publish::PublishOutcome,
     quota::Permit,
     telemetry::traces::Span,

@@ -16,11 +16,11 @@ use super::{
 use crate::{
     access::Target,
     broker::{Depth, ListedQueue, if_present},
+    cluster::{PROMPT, call},
     config::Right,
     consume::{Age, WindowStatus},
     error::{Code, Result},
     message::{Headers, QueueName},
-    peer::{PROMPT, call},
     topology::{Binding, Queue, QueuePolicy},
 };
 

@@ -6,8 +6,8 @@ use futures_util::future::join_all;
 
 use super::RequestContext;
 use crate::{
+    cluster::{Call, CallError, Peer},
     error::{Code, Error, Result},
-    peer::{Call, CallError, Peer},
 };
 
 /// Which replicas a fan-out calls.

@@ -9,9 +9,9 @@ use futures_util::FutureExt;
 use tokio::sync::Semaphore;
 
 use crate::{
-    consume::KeyedSemaphore,
     error::Result,
     journal::{FoundMessage, Journal, Page, Scope, Status},
+    keyed_semaphore::KeyedSemaphore,
     message::MessageId,
     quota::Tenant,
 };

@@ -10,11 +10,11 @@ use serde::Serialize;
 use super::{RequestContext, depths::QUEUE_GAUGES, monitor::Alert};
 use crate::{
     broker::LinkState,
+    cluster::PeerStatus,
     error::Result,
     gate,
     journal::State,
     message::{MessageId, time::Rfc3339Time, until},
-    peer::PeerStatus,
     telemetry::metrics::{Gauges, Labels, METRICS},
 };
 

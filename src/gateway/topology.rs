@@ -12,10 +12,10 @@ use super::{Backend, CALLER_LEFT, QueueState, RequestContext, queue_name};
 use crate::{
     access::{Keys, Target},
     catalog::{Author, QueueChange, Transaction},
+    cluster::{PROMPT, call},
     config::Right,
     error::{Code, Error, Result},
     message::{ExchangeName, QueueName, check_table, check_text},
-    peer::{PROMPT, call},
     setting::ConfigError,
     telemetry::metrics::METRICS,
     topology::{Binding, Cataloged, Exchange, Pause, Queue},

@@ -68,7 +68,7 @@ macro_rules! with_message_options {
 }
 pub(crate) use with_message_options;
 
-/// Replicas send this to each other in its serde form, so a new field must follow the rules in `peer/wire.rs`.
+/// Replicas send this to each other in its serde form, so a new field must follow the rules in `cluster/wire.rs`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Properties {
     pub content_type: Option<ShortText>,

@@ -22,9 +22,9 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use super::socket::Socket;
 use crate::{
     api::{Admission, Connection, Health},
+    cluster::{BINDING_LABEL, ChannelBinding},
     config::Limits,
     gateway::Gateway,
-    peer::{BINDING_LABEL, ChannelBinding},
     quota::Tenant,
 };
 

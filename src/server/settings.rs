@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, path::Path};
 
 use super::listener::Tls;
-use crate::{access::Access, broker::Nodes, config::Config, peer::PeerSettings, setting::ConfigError, tls};
+use crate::{access::Access, broker::Nodes, cluster::PeerSettings, config::Config, setting::ConfigError, tls};
 
 pub struct Credentials {
     pub access: Access,

@@ -4,7 +4,7 @@ use tonic::Status;
 
 use super::{consume::received, messages::message_status, status};
 use crate::{
-    consume::{DeadLetter, Page, Position, Removal},
+    dead_letters::{DeadLetter, Page, Position, Removal},
     gateway::{Findings, RequestContext},
     proto::{self, v1},
 };

@@ -12,7 +12,7 @@ use super::{
     output::Reply,
 };
 use crate::{
-    consume::DeadLetter,
+    dead_letters::DeadLetter,
     error::{Code, Result},
     gateway::{BulkLimit, DeadPaging, DeadSelection, Paging, RequestContext},
     message::time::Rfc3339Time,

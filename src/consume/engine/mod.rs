@@ -59,11 +59,11 @@ use self::{
 use super::{Leased, Pull, Receipt, SettleResult, Settlement, budget::Budget, persisted::Claim, subscription::Slots};
 use crate::{
     broker::{ConsumerId, Delivery, Outgoing, QueueTraits, Tag},
+    cluster::tracking::Completion,
     error::{Code, Error, Result},
     message::{QueueName, later},
     quota::Tenant,
     topology::QueuePolicy,
-    tracking::Completion,
 };
 
 /// For how long a channel stays open after the last request. Remembered receipts keep it open for up to a minute.

@@ -20,11 +20,11 @@ use super::{
 };
 use crate::{
     broker::{Delivery, Outgoing, Tag},
+    cluster::tracking::{Completion, Progress},
     consume::{Receipt, SettleResult, Settlement, budget::Charge, subscription::Slots},
     error::Code,
     message::{QueueName, until},
     topology::DeadLetter,
-    tracking::{Completion, Progress},
 };
 
 /// How long a message that was fetched ahead, or for a caller who left, waits for a pull before it goes back.

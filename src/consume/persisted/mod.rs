@@ -30,6 +30,7 @@ use self::ledger::{Entry, Ledger};
 use super::{Budget, Receipt, engine::OpenLease, subscription::Slots};
 use crate::{
     broker::{Broker, LeaseCopy, LinkState, Outgoing},
+    cluster::{Cluster, tracking::Tracker},
     config::{Config, Consume},
     crash,
     delay::{LeaseState, next_round},
@@ -37,10 +38,8 @@ use crate::{
     forward::{self, OnFailure},
     journal::{Append, AppendItem, Change, Journal, Lease, State, Status},
     message::{Destination, Headers, Message, MessageId, Properties, QueueName, ShortText, later, until},
-    peer::Cluster,
     quota::{Permit, Tenant},
     telemetry::spawn_vital,
-    tracking::Tracker,
 };
 
 /// The journal counts all leases as one token's, with this share. So they cannot crowd out publishes.

@@ -16,6 +16,7 @@ use tokio::time::sleep_until;
 use super::{Persisted, ledger::Phase};
 use crate::{
     broker::{Delivery, Outcome, Outgoing},
+    cluster::tracking::{Completion, Progress},
     consume::{
         Receipt, SettleResult, Settlement,
         engine::{Failure, RetryDecision, decide, lease_ended_error},
@@ -26,7 +27,6 @@ use crate::{
     message::{MessageId, QueueName, duration::show, later, until},
     telemetry::metrics::METRICS,
     topology::DeadLetter,
-    tracking::{Completion, Progress},
 };
 
 pub const MAX_SENDING_BYTES: usize = 16 << 20;

@@ -8,13 +8,14 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-pub(super) use self::snapshots::Snapshots;
+pub(super) use snapshots::Snapshots;
+
 use super::{BulkLimit, RequestContext, Search};
 use crate::{
+    cluster::{CallError, Peer, call},
     config::Right,
     error::{Code, Error, Result, quoted},
     message::MessageId,
-    peer::{CallError, Peer, call},
 };
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]

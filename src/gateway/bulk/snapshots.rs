@@ -11,7 +11,7 @@ use std::{
 use parking_lot::Mutex;
 use tokio::{sync::OwnedSemaphorePermit, time::Instant};
 
-use crate::{consume::KeyedSemaphore, message::MessageId, quota::Tenant};
+use crate::{keyed_semaphore::KeyedSemaphore, message::MessageId, quota::Tenant};
 
 pub const MAX_COUNTED: usize = 1_000_000;
 const LIFETIME: Duration = Duration::from_secs(3600);

@@ -14,7 +14,7 @@ use super::{Findings, Place, Query};
 use crate::{
     access::Target,
     config::Right,
-    consume::{DeadLetter, Page, PageRequest, Scanner, Words},
+    dead_letters::{DeadLetter, Page, PageRequest, Scanner, Words},
     error::{Code, Result},
     gateway::{Backend, RequestContext, context::PartialAccess},
     message::{QueueName, passes},

@@ -8,17 +8,18 @@ use std::time::Duration;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-pub use self::dead::FoundLetter;
-pub use self::replica::FoundLease;
+pub use dead::FoundLetter;
+pub use replica::FoundLease;
+
 use self::replica::ReplicaFindings;
 use super::{Paging, RequestContext, queues::inspectable_queue};
 use crate::{
+    cluster::{PROMPT, call},
     config::Right,
-    consume::Words,
+    dead_letters::Words,
     error::{Error, Result},
     journal::FoundMessage,
     message::{QueueName, duration::show},
-    peer::{PROMPT, call},
 };
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);

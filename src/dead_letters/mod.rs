@@ -5,8 +5,8 @@
 
 mod filter;
 mod holder;
-mod keyed_semaphore;
 mod page;
+mod position;
 mod removal;
 mod scan;
 mod snapshot;
@@ -20,8 +20,8 @@ use tokio::{
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 pub use filter::{DeadFilter, Listed, Words};
-pub use keyed_semaphore::KeyedSemaphore;
-pub use page::{Page, PageRequest, Position};
+pub use page::{Page, PageRequest};
+pub use position::Position;
 pub use removal::{Disposal, Pace, Removal};
 pub use snapshot::Snapshot;
 
@@ -34,11 +34,12 @@ use self::{
 };
 use crate::{
     broker::{Broker, Lock, Received, if_present},
+    cluster::tracking::Tracker,
     error::{Code, Error, Result},
+    keyed_semaphore::KeyedSemaphore,
     message::{Death, QueueName},
     quota::Tenant,
     topology,
-    tracking::Tracker,
 };
 
 /// At most this many scans run at once, apart from those of moves.

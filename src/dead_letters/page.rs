@@ -3,24 +3,12 @@
 use std::{
     cmp::Reverse,
     collections::{BTreeMap, HashMap},
-    fmt,
-    str::FromStr,
 };
 
-use super::{DeadLetter, filter::pattern};
-use crate::error::{Error, Result, quoted};
+use super::{DeadLetter, Position, filter::pattern};
 
 const MAX_REASONS_COUNTED: usize = 10_000;
 const MAX_REASONS_SHOWN: usize = 50;
-
-/// One letter's place in the order of deaths. It names that letter, and is the cursor between two pages.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Position {
-    pub(super) millisecond: i64,
-    pub(super) id: String,
-    /// Tells apart the repeats of a message that died at the same time.
-    pub(super) repeat: u32,
-}
 
 #[derive(Clone, Debug)]
 pub struct PageRequest {
@@ -59,24 +47,6 @@ pub struct PageBuilder<T = DeadLetter> {
     total: usize,
     reasons: HashMap<String, usize>,
     pub truncated: bool,
-}
-
-impl fmt::Display for Position {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}.{}_{}", self.millisecond, self.repeat, self.id)
-    }
-}
-
-impl FromStr for Position {
-    type Err = Error;
-
-    fn from_str(text: &str) -> Result<Self> {
-        let position = text.trim().split_once('_').and_then(|(time, id)| {
-            let (time, repeat) = time.split_once('.')?;
-            Some(Self { millisecond: time.parse().ok()?, id: id.into(), repeat: repeat.parse().ok()? })
-        });
-        position.ok_or_else(|| Error::invalid(format!("{} does not come from an earlier page", quoted(text))))
-    }
 }
 
 impl<T> PageBuilder<T> {
@@ -131,6 +101,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::dead_letters::Position;
 
     proptest! {
         #![proptest_config(crate::seeded())]

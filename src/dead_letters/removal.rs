@@ -20,10 +20,10 @@ use super::{
 };
 use crate::{
     broker::{Delivery, Outcome, Outgoing},
+    cluster::tracking::{Completion, Progress},
     error::{Code, Error, Result},
     message::{Death, QueueName},
     topology::QueuePolicy,
-    tracking::{Completion, Progress},
 };
 
 /// More moves than requests can run at once, so each holds less in memory.

@@ -2,10 +2,12 @@
 
 mod auth;
 mod call;
+pub mod group_turns;
 mod lease;
 mod member;
 mod rendezvous;
 mod session;
+pub mod tracking;
 pub mod wire;
 
 use std::{

@@ -40,9 +40,9 @@ macro_rules! call {
         #[derive(serde::Serialize, serde::Deserialize)]
         pub(super) struct $name { $(pub $field: $kind),* }
 
-        impl $crate::peer::Call for $name {
+        impl $crate::cluster::Call for $name {
             const NAME: &str = stringify!($name);
-            const LANE: $crate::peer::wire::Lane = $crate::peer::wire::Lane::$lane;
+            const LANE: $crate::cluster::wire::Lane = $crate::cluster::wire::Lane::$lane;
             type Reply = $reply;
 
             fn timeout(&self) -> std::time::Duration {
