@@ -15,6 +15,7 @@ mod topology;
 
 mod console;
 mod crash;
+mod failure;
 mod forward;
 mod gate;
 mod keyed_semaphore;

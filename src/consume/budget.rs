@@ -1,6 +1,6 @@
 //! The bounds on leases and on windows, across all queues. A lease keeps its body in memory, because a retry is a copy.
 
-use super::persisted::Claim;
+use super::subscription::Slots;
 use crate::{
     config::Limits,
     error::{Code, Result},
@@ -21,6 +21,12 @@ pub struct Budget {
 
 /// One lease's part of the budget.
 pub type Charge = [Permit; 2];
+
+/// What an open lease takes of the limits.
+pub struct Claim {
+    pub _lease: Permit,
+    pub _slot: Option<Slots>,
+}
 
 impl Budget {
     pub fn new(limits: &Limits) -> Self {

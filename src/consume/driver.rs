@@ -19,7 +19,8 @@ use tokio::{
 
 use super::{
     Holding, Leased, Receipt, SettleResult, Shared, WindowStatus,
-    engine::{Action, ChannelRequest, Engine, Event, Now, OpenLease, RequestId, Settings, Stats},
+    engine::{Action, ChannelRequest, Engine, Event, Now, RequestId, Settings, Stats},
+    lease::OpenLease,
     persisted::Prepared,
     stranded::Stranded,
 };

@@ -4,6 +4,7 @@ mod ages;
 mod budget;
 mod driver;
 mod engine;
+mod lease;
 mod persisted;
 mod receipt;
 mod stranded;
@@ -27,7 +28,7 @@ use tokio::sync::{mpsc, oneshot};
 
 pub use ages::{Age, Ages};
 pub use budget::Budget;
-pub use engine::lease_ended_error;
+pub use lease::lease_ended_error;
 pub use persisted::Persisted;
 pub use receipt::Receipt;
 pub use subscription::Subscription;
@@ -35,7 +36,8 @@ pub use window_status::{BusyGroup, WindowStatus};
 
 use self::{
     driver::{Command, Driver},
-    engine::{Event, OpenLease, RequestId},
+    engine::{Event, RequestId},
+    lease::OpenLease,
     subscription::Subscriptions,
 };
 use crate::{

@@ -67,14 +67,14 @@ struct FoundLetterView<'a> {
     letter: LetterView<'a>,
 }
 
-pub fn operation() -> Operation {
-    Operation::new("GET /v1/find", "findMessages", find)
+pub fn operations() -> Vec<Operation> {
+    vec![Operation::new("GET /v1/find", "findMessages", find)
         .summary(
             "Search for a message",
             "It looks in the journals and the leases of all replicas, and in the dead letters of the queues that the token \
              may inspect. It cannot look at a queue's ready messages.",
         )
-        .success(200, "What it found. A place that it could not search is in `places`, and is no error.")
+        .success(200, "What it found. A place that it could not search is in `places`, and is no error.")]
 }
 
 async fn find(context: RequestContext, input: Params<FindQuery>) -> Result<Reply<FindingsView<'static>>> {

@@ -215,7 +215,6 @@ pub fn operations() -> Vec<Operation> {
     let errors = &[Code::MessageNotFound, Code::PeerUnavailable];
     let cancel_errors = &[Code::BrokerUnavailable, Code::BrokerRefused, Code::OutcomeUnknown];
     vec![
-        super::find::operation(),
         Operation::new("GET /v1/messages", "listMessages", list)
             .summary("List messages in the journal", "A search that takes 5 s gives a short page, and a `next`.")
             .success(200, "One page of those that pass every filter.")

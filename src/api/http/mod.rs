@@ -64,7 +64,11 @@ struct Group {
 const GROUPS: [Group; 9] = [
     Group { name: "publish", description: "Sending messages.", operations: publish::operations },
     Group { name: "consume", description: "Leasing messages, and settling them.", operations: consume::operations },
-    Group { name: "messages", description: "Messages in the journal.", operations: messages::operations },
+    Group {
+        name: "messages",
+        description: "Messages in the journal.",
+        operations: || find::operations().into_iter().chain(messages::operations()).collect(),
+    },
     Group { name: "dead-letters", description: "Messages that have been given up on.", operations: dead::operations },
     Group { name: "queues", description: "Where messages wait.", operations: topology::queues::operations },
     Group { name: "exchanges", description: "What routes messages.", operations: topology::exchanges::operations },

@@ -12,7 +12,6 @@ use rand::{Rng, rngs::StdRng};
 
 use crate::{
     consume::{Receipt, Settlement},
-    error::{Code, Error},
     quota::Tenant,
 };
 
@@ -40,11 +39,6 @@ pub struct Leases<T> {
     settled: HashMap<Receipt, Discriminant<Settlement>>,
     settled_order: VecDeque<(Instant, Receipt)>,
     random: StdRng,
-}
-
-pub fn lease_ended_error() -> Error {
-    Code::LeaseExpired
-        .with("this lease has ended, or is not of this queue and token; the message will be, or was, delivered again")
 }
 
 impl<T> Leases<T> {

@@ -12,7 +12,7 @@
 //! | --- | --- |
 //! | [`source`] | Gets deliveries from the broker: count, consume, cancel |
 //! | [`serve`] | Decides how many to fetch for the waiting pulls ([`demand`], [`prefetch`]), and leases them |
-//! | [`settle`] | Ends leases, when they are settled or expire, and has retries copied ([`retry`]) |
+//! | [`settle`] | Ends leases, when they are settled or expire, and has retries copied ([`failure`](crate::failure)) |
 //! | [`persist`] | Has old leases persisted, and then acks their deliveries |
 //!
 //! An [`ordered`] queue has a [`standing`] consumer in place of the source, and a [`window`] in place of the buffer.
@@ -24,7 +24,6 @@ mod model;
 mod ordered;
 mod persist;
 mod prefetch;
-mod retry;
 mod serve;
 mod settle;
 mod source;
@@ -41,10 +40,6 @@ use std::{
 use jiff::Timestamp;
 use rand::rngs::StdRng;
 
-pub use leases::lease_ended_error;
-pub use persist::OpenLease;
-pub use retry::{Failure, RetryDecision, decide};
-
 use self::{
     demand::Demand,
     leases::Leases,
@@ -56,7 +51,12 @@ use self::{
     standing::Standing,
     window::Window,
 };
-use super::{Leased, Pull, Receipt, SettleResult, Settlement, budget::Budget, persisted::Claim, subscription::Slots};
+use super::{
+    Leased, Pull, Receipt, SettleResult, Settlement,
+    budget::{Budget, Claim},
+    lease::OpenLease,
+    subscription::Slots,
+};
 use crate::{
     broker::{ConsumerId, Delivery, Outgoing, QueueTraits, Tag},
     cluster::tracking::Completion,

@@ -6,13 +6,13 @@
 use std::time::{Duration, Instant};
 
 use super::{
-    Action, ChannelRequest, ChannelState, Engine, Now, RequestId, retry::Failure, serve::Round, standing::MAX_PREFETCH,
-    window::Entry,
+    Action, ChannelRequest, ChannelState, Engine, Now, RequestId, serve::Round, standing::MAX_PREFETCH, window::Entry,
 };
 use crate::{
     broker::{ConsumerId, Delivery, Tag},
     consume::{BusyGroup, Settlement, WindowStatus},
     error::Code,
+    failure::Failure,
     message::{MessageId, later, until},
 };
 

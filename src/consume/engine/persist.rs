@@ -5,16 +5,12 @@
 
 use std::{
     collections::{HashMap, HashSet},
-    sync::Arc,
     time::{Duration, Instant},
 };
 
-use jiff::Timestamp;
-
 use super::{Action, ChannelState, Engine, Now, settle::Held};
 use crate::{
-    broker::Delivery,
-    consume::{Receipt, persisted::Claim},
+    consume::{Receipt, budget::Claim, lease::OpenLease},
     topology::LeaseRules,
 };
 
@@ -25,14 +21,6 @@ const SWEEP_GAP: Duration = Duration::from_millis(20);
 /// The pause before another try at a lease grows with its age, between these.
 const SHORTEST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
-
-/// A lease that the engine has.
-pub struct OpenLease {
-    pub receipt: Receipt,
-    pub delivery: Arc<Delivery>,
-    pub ends_at: Timestamp,
-    pub extendable_until: Timestamp,
-}
 
 impl OpenLease {
     pub(super) fn of(receipt: Receipt, lease: &super::leases::Lease<super::Held>, now: Now) -> Self {

@@ -12,17 +12,13 @@ use std::{
 
 use jiff::Timestamp;
 
-use super::{
-    Action, ChannelRequest, ChannelState, Engine, Now, RequestId,
-    leases::{Denied, lease_ended_error},
-    retry::{Failure, RetryDecision, decide},
-    window::History,
-};
+use super::{Action, ChannelRequest, ChannelState, Engine, Now, RequestId, leases::Denied, window::History};
 use crate::{
     broker::{Delivery, Outgoing, Tag},
     cluster::tracking::{Completion, Progress},
-    consume::{Receipt, SettleResult, Settlement, budget::Charge, subscription::Slots},
+    consume::{Receipt, SettleResult, Settlement, budget::Charge, lease_ended_error, subscription::Slots},
     error::Code,
+    failure::{Failure, RetryDecision, decide},
     message::{QueueName, until},
     topology::DeadLetter,
 };

@@ -13,9 +13,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::Claim;
 use crate::{
-    consume::Receipt,
+    consume::{Receipt, budget::Claim},
     delay::LeaseState,
     journal::Lease,
     message::{MessageId, QueueName},

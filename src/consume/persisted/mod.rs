@@ -27,7 +27,7 @@ use tokio::sync::{Notify, Semaphore, oneshot, watch};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use self::ledger::{Entry, Ledger};
-use super::{Budget, Receipt, engine::OpenLease, subscription::Slots};
+use super::{Budget, Receipt, budget::Claim, lease::OpenLease};
 use crate::{
     broker::{Broker, LeaseCopy, LinkState, Outgoing},
     cluster::{Cluster, tracking::Tracker},
@@ -38,7 +38,7 @@ use crate::{
     forward::{self, OnFailure},
     journal::{Append, AppendItem, Change, Journal, Lease, State, Status},
     message::{Destination, Headers, Message, MessageId, Properties, QueueName, ShortText, later, until},
-    quota::{Permit, Tenant},
+    quota::Tenant,
     telemetry::spawn_vital,
 };
 
@@ -52,12 +52,6 @@ const CONCURRENT_COPIES: usize = 256;
 const AFTER_START: Duration = Duration::from_secs(15);
 /// A smaller difference between two ends of a lease is that of two clocks, and no extension.
 const CLOCK_NOISE: Duration = Duration::from_millis(100);
-
-/// What an open lease takes of the limits.
-pub struct Claim {
-    pub _lease: Permit,
-    pub _slot: Option<Slots>,
-}
 
 pub struct Persisted {
     broker: Arc<Broker>,

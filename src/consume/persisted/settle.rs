@@ -17,11 +17,9 @@ use super::{Persisted, ledger::Phase};
 use crate::{
     broker::{Delivery, Outcome, Outgoing},
     cluster::tracking::{Completion, Progress},
-    consume::{
-        Receipt, SettleResult, Settlement,
-        engine::{Failure, RetryDecision, decide, lease_ended_error},
-    },
+    consume::{Receipt, SettleResult, Settlement, lease_ended_error},
     error::{Code, Error, Result},
+    failure::{Failure, RetryDecision, decide},
     forward::{self, OnFailure},
     journal::{Change, Lease},
     message::{MessageId, QueueName, duration::show, later, until},
