@@ -1,12 +1,14 @@
-//! Decides whether a message whose attempt has failed is retried, and when, or becomes a dead letter.
+//! Decides what becomes of a message that has failed: a retry and its time, or a dead letter and its queue.
+//!
+//! The engine, the persisted leases and the wait queues all ask here. Each carries the decision out in its own way.
 
 use std::time::Duration;
 
 use jiff::Timestamp;
 
 use crate::{
-    message::{Cause, Death, later, whole_millis},
-    topology::QueuePolicy,
+    message::{Cause, Death, QueueName, later, whole_millis},
+    topology::{DeadLetter, QueuePolicy},
 };
 
 #[derive(Clone, Copy, Debug)]
@@ -19,14 +21,25 @@ pub enum Failure<'a> {
         reason: &'a str,
     },
     LeaseExpired,
-    /// Its `ttl` ran out while it waited in the window of an ordered queue.
+    /// Its `ttl` ran out while it waited for its attempt, in a wait queue or in the window of an ordered queue.
     Expired,
 }
 
 #[derive(Debug, PartialEq)]
 pub enum RetryDecision {
     Retry { due: Timestamp },
-    Dead(Death),
+    Dead(Death, DeadLetterRoute),
+}
+
+/// How a dead letter leaves its queue.
+#[derive(Debug, PartialEq)]
+pub enum DeadLetterRoute {
+    /// As a confirmed copy in this queue.
+    CopyTo(QueueName),
+    /// Through the queue's own dead-letter exchange.
+    Broker,
+    /// The queue's name leaves no room for `.dlq`.
+    None,
 }
 
 impl Failure<'_> {
@@ -44,14 +57,15 @@ pub fn decide(
     failure: Failure,
     attempt: u32,
     expires_at: Option<Timestamp>,
+    queue: &QueueName,
     policy: &QueuePolicy,
     now: Timestamp,
 ) -> RetryDecision {
-    let dead = |cause, reason| RetryDecision::Dead(Death::new(cause, reason, attempt, now));
+    let dead = |cause, reason| dead_letter(Death::new(cause, reason, attempt, now), queue, policy);
     let last = attempt >= policy.max_deliveries;
     let pause = match failure {
         Failure::Rejected { reason } => return dead(Cause::Rejected, reason),
-        Failure::Expired => return RetryDecision::Dead(Death::new(Cause::Expired, "", attempt - 1, now)),
+        Failure::Expired => return dead_letter(Death::new(Cause::Expired, "", attempt - 1, now), queue, policy),
         Failure::Nacked { reason, .. } if last => return dead(Cause::MaxDeliveries, reason),
         Failure::LeaseExpired if last => return dead(Cause::LeaseExpired, ""),
         _ if expires_at.is_some_and(|expiry| expiry <= now) => return dead(Cause::Expired, ""),
@@ -66,14 +80,30 @@ pub fn decide(
     RetryDecision::Retry { due: whole_millis(expires_at.map_or(due, |expiry| expiry.min(due))) }
 }
 
+fn dead_letter(death: Death, queue: &QueueName, policy: &QueuePolicy) -> RetryDecision {
+    // One that is to be deleted joins those that the broker has put into `QUEUE.dlq`, which are deleted from there.
+    let to_delete = queue.dead_letters().ok().filter(|_| policy.deletes(&death));
+    let route = match to_delete.or_else(|| policy.dead_letters_of(queue)) {
+        _ if policy.dead_letter == DeadLetter::Broker => DeadLetterRoute::Broker,
+        Some(target) => DeadLetterRoute::CopyTo(target),
+        None => DeadLetterRoute::None,
+    };
+    RetryDecision::Dead(death.in_queue(queue), route)
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::message::QueueName;
 
     const NOW: Timestamp = Timestamp::UNIX_EPOCH;
     const NACK: Failure = Failure::Nacked { delay: None, reason: "why" };
+
+    fn queue() -> QueueName {
+        QueueName::new("q").unwrap()
+    }
 
     fn at(second: i64) -> Timestamp {
         Timestamp::from_second(second).unwrap()
@@ -90,11 +120,17 @@ mod tests {
             (own, 1, Some(at(9)), 9),
             (Failure::LeaseExpired, 4, None, 0),
         ] {
-            assert_eq!(decide(failure, attempt, expires_at, &policy, NOW), RetryDecision::Retry { due: at(due) });
+            assert_eq!(
+                decide(failure, attempt, expires_at, &queue(), &policy, NOW),
+                RetryDecision::Retry { due: at(due) }
+            );
         }
         assert_eq!(
-            decide(NACK, 1, Some(NOW), &policy, NOW),
-            RetryDecision::Dead(Death::new(Cause::Expired, "", 1, NOW))
+            decide(NACK, 1, Some(NOW), &queue(), &policy, NOW),
+            RetryDecision::Dead(
+                Death::new(Cause::Expired, "", 1, NOW).in_queue(&queue()),
+                DeadLetterRoute::CopyTo(queue().dead_letters().unwrap())
+            )
         );
     }
 
@@ -108,8 +144,8 @@ mod tests {
         ) {
             let policy = QueuePolicy { max_deliveries, ..QueuePolicy::default() };
             let failures = nacked.iter().map(|nacked| if *nacked { NACK } else { Failure::LeaseExpired });
-            let death = failures.zip(1..).find_map(|(failure, attempt)| match decide(failure, attempt, None, &policy, NOW) {
-                RetryDecision::Dead(death) => Some(death),
+            let death = failures.zip(1..).find_map(|(failure, attempt)| match decide(failure, attempt, None, &queue(), &policy, NOW) {
+                RetryDecision::Dead(death, _) => Some(death),
                 RetryDecision::Retry { .. } => None,
             });
             let death = death.unwrap();

@@ -9,8 +9,8 @@ use crate::{
     broker::{Broker, Delivery, DueMessage, Outcome, Outgoing},
     config::Publish,
     error::{Code, Error},
+    failure::{DeadLetterRoute, Failure, RetryDecision, decide},
     message::{Cause, Death, Destination, QueueName, later, until},
-    topology::DeadLetter,
 };
 
 /// One copy to publish.
@@ -72,15 +72,15 @@ impl Router {
         let has_expired = expires_at.is_some_and(|expiry| expiry <= now);
         match &destination {
             Destination::Queue(queue) if has_expired => {
-                let policy = self.broker.policy(queue);
-                let death = Death::new(Cause::Expired, "", delivery.failed_attempts(), now).in_queue(queue);
-                match policy.destination_of(queue, &death) {
-                    // It is sent with no time left, and the queue's own dead-lettering takes it.
-                    _ if policy.dead_letter == DeadLetter::Broker => {}
-                    Some(dead_letters) => {
+                match decide(Failure::Expired, delivery.attempt(), expires_at, queue, &self.broker.policy(queue), now) {
+                    RetryDecision::Dead(death, DeadLetterRoute::CopyTo(dead_letters)) => {
                         return Hop { target: Target::Expired, copy: outgoing.dead(dead_letters, &death) };
                     }
-                    None => return undeliverable(delivery, Cause::Expired, "", now),
+                    RetryDecision::Dead(_, DeadLetterRoute::None) => {
+                        return undeliverable(delivery, Cause::Expired, "", now);
+                    }
+                    // It is sent with no time left, and the queue's own dead-lettering takes it.
+                    RetryDecision::Dead(_, DeadLetterRoute::Broker) | RetryDecision::Retry { .. } => {}
                 }
             }
             _ if has_expired => return undeliverable(delivery, Cause::Expired, "", now),

@@ -118,11 +118,6 @@ impl QueuePolicy {
         self.retention.is_some() && death.cause == "expired"
     }
 
-    /// Where one dead letter goes. Those to be deleted join the ones that the broker has put into `QUEUE.dlq`.
-    pub fn destination_of(&self, queue: &QueueName, death: &Death) -> Option<QueueName> {
-        queue.dead_letters().ok().filter(|_| self.deletes(death)).or_else(|| self.dead_letters_of(queue))
-    }
-
     pub fn check(&self, lease_limit: Duration) -> Result<(), ConfigError> {
         check_duration("visibility", self.visibility)?;
         require(self.visibility <= lease_limit, "visibility must not be above limits.lease")?;

@@ -18,7 +18,7 @@ use crate::{
     cluster::tracking::{Completion, Progress},
     consume::{Receipt, SettleResult, Settlement, budget::Charge, lease_ended_error, subscription::Slots},
     error::Code,
-    failure::{Failure, RetryDecision, decide},
+    failure::{DeadLetterRoute, Failure, RetryDecision, decide},
     message::{QueueName, until},
     topology::DeadLetter,
 };
@@ -205,7 +205,7 @@ impl Engine {
         let (policy, entry) = (self.settings.policy.clone(), self.window.get(ending.tag));
         let attempt = entry.map_or(delivery.attempt(), |entry| entry.history.failed_attempts.saturating_add(1));
         let expires_at = delivery.expires_at(policy.message_ttl);
-        let death = match decide(failure, attempt, expires_at, &policy, now.wall) {
+        let (death, route) = match decide(failure, attempt, expires_at, &self.settings.queue, &policy, now.wall) {
             RetryDecision::Retry { due } if entry.is_some() => {
                 self.stats.retries += 1;
                 self.put_back(ending, |history| {
@@ -226,15 +226,19 @@ impl Engine {
                 );
                 return Ok(None);
             }
-            RetryDecision::Dead(death) => death.in_queue(&self.settings.queue),
+            RetryDecision::Dead(death, route) => (death, route),
         };
         self.stats.dead_letters += 1;
         self.window.begin_ending(ending.tag);
         let ending = ending.completing(delivery, &self.settings.queue, Progress::Dead);
-        match policy.destination_of(&self.settings.queue, &death) {
-            _ if policy.dead_letter == DeadLetter::Broker => self.settling.to_send.push((Frame::Reject, ending)),
-            Some(dead_letters) => self.copy(ending, delivery.copy(&self.settings.queue).dead(dead_letters, &death)),
-            None => return self.requeue_instead(ending, "the queue's name leaves no room for \".dlq\"", now),
+        match route {
+            DeadLetterRoute::Broker => self.settling.to_send.push((Frame::Reject, ending)),
+            DeadLetterRoute::CopyTo(dead_letters) => {
+                self.copy(ending, delivery.copy(&self.settings.queue).dead(dead_letters, &death))
+            }
+            DeadLetterRoute::None => {
+                return self.requeue_instead(ending, "the queue's name leaves no room for \".dlq\"", now);
+            }
         }
         Ok(None)
     }

@@ -19,12 +19,11 @@ use crate::{
     cluster::tracking::{Completion, Progress},
     consume::{Receipt, SettleResult, Settlement, lease_ended_error},
     error::{Code, Error, Result},
-    failure::{Failure, RetryDecision, decide},
+    failure::{DeadLetterRoute, Failure, RetryDecision, decide},
     forward::{self, OnFailure},
     journal::{Change, Lease},
     message::{MessageId, QueueName, duration::show, later, until},
     telemetry::metrics::METRICS,
-    topology::DeadLetter,
 };
 
 pub const MAX_SENDING_BYTES: usize = 16 << 20;
@@ -206,13 +205,13 @@ impl Persisted {
         queue: &QueueName,
         failure: Failure,
     ) -> (Option<Outgoing>, bool) {
-        let (policy, now, attempt) = (self.broker.policy(queue), Timestamp::now(), delivery.attempt());
-        match decide(failure, attempt, copy.expires_at(), &policy, now) {
+        let now = Timestamp::now();
+        let attempt = delivery.attempt();
+        match decide(failure, attempt, copy.expires_at(), queue, &self.broker.policy(queue), now) {
             RetryDecision::Retry { due } => (Some(copy.with_failed_attempts(attempt).not_before(due, now)), false),
-            RetryDecision::Dead(_) if policy.dead_letter == DeadLetter::Broker => (Some(copy.marked_rejected()), true),
-            RetryDecision::Dead(death) => {
-                (policy.destination_of(queue, &death).map(|target| copy.dead(target, &death.in_queue(queue))), true)
-            }
+            RetryDecision::Dead(death, DeadLetterRoute::CopyTo(target)) => (Some(copy.dead(target, &death)), true),
+            RetryDecision::Dead(_, DeadLetterRoute::Broker) => (Some(copy.marked_rejected()), true),
+            RetryDecision::Dead(_, DeadLetterRoute::None) => (None, true),
         }
     }
 
