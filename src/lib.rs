@@ -40,6 +40,10 @@ mod publish;
 
 mod catalog;
 
+mod components;
+
+mod monitor;
+
 mod gateway;
 
 mod api;

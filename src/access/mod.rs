@@ -23,7 +23,7 @@ use crate::{
 };
 
 /// No configured token can have this name.
-const REPLICA: &str = "\u{1}replica";
+pub const REPLICA: &str = "\u{1}replica";
 const SHORT_SECRET: usize = 16;
 
 /// A secret's SHA-256. Only digests are compared, so timing reveals nothing about a secret or its length.
@@ -157,10 +157,6 @@ impl Access {
             .chain(anonymous)
             .chain([&self.replica])
             .find(|token| *token.name == *name)
-    }
-
-    pub fn replica(&self) -> Arc<Token> {
-        self.replica.clone()
     }
 
     pub fn unauthenticated(&self) -> Arc<Token> {

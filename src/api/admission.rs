@@ -122,7 +122,7 @@ impl Admission {
             tracing::debug!(parent: &span, status = response.status().as_u16(), "a request failed");
         }
         // Behind a layer 4 load balancer, a client reaches another replica only on a new connection.
-        let draining = response.status() == StatusCode::SERVICE_UNAVAILABLE && self.gateway.gate.check().is_err();
+        let draining = response.status() == StatusCode::SERVICE_UNAVAILABLE && self.gateway.is_draining();
         let headers = response.headers_mut();
         headers.extend(echo.ok().map(|id| (header::HeaderName::from_static(REQUEST_ID), id)));
         if !is_http2 && (draining || connection.should_close()) {
@@ -238,7 +238,7 @@ impl Admission {
             }
             _ => RequestContext::admit(&self.gateway, info, &browser, public)?,
         };
-        let (quotas, tenant) = (&self.gateway.quotas, context.tenant());
+        let (quotas, tenant) = (self.gateway.quotas(), context.tenant());
         let fields = headers.iter().map(|(name, value)| name.as_str().len() + value.len() + size_of::<HeaderValue>());
         let size = fields.sum::<usize>() + uri.path_and_query().map_or(0, |it| it.as_str().len());
         let large_headers = (size > FREE_HEADER_BYTES).then(|| {

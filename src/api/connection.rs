@@ -62,7 +62,7 @@ pub struct UnreadResponse(Arc<Connection>, (Instant, u64));
 
 impl Connection {
     pub fn new(gateway: &Gateway, peer: SocketAddr, refusal: Option<Error>) -> Arc<Self> {
-        let (now, memory) = (Instant::now(), gateway.quotas.memory.clone());
+        let (now, memory) = (Instant::now(), gateway.quotas().memory.clone());
         let state = State {
             requests: 0,
             idle_since: now,

@@ -44,7 +44,6 @@ use crate::{
     config,
     error::{Code, Result},
     message::{Destination, QueueName},
-    telemetry::spawn_vital,
     topology::{Cataloged, KnownTopology, QueuePolicy, Topology},
 };
 
@@ -129,7 +128,7 @@ impl Broker {
         let pinger = Arc::new(Pinger::new(publishing.clone()));
         let longest_gap = config.publish.backoff.max + RETRY_MARGIN;
         let management = ManagementApi::new(settings, &nodes);
-        let broker = Arc::new(Self {
+        Arc::new(Self {
             name: name.into(),
             sources: Mutex::new((Topology::clone(&topology), Cataloged::default())),
             known: RwLock::new(KnownTopology::new(&topology, &topology, &Cataloged::default()).into()),
@@ -154,14 +153,11 @@ impl Broker {
             consuming,
             manager,
             declarer,
-        });
-        let upkeep = broker.clone().keep_up(settings.check_interval);
-        spawn_vital(upkeep.instrument(tracing::error_span!("upkeep", broker = name)));
-        broker
+        })
     }
 
     /// The periodic work, until the broker is closed.
-    async fn keep_up(self: Arc<Self>, interval: Duration) {
+    pub async fn keep_up(self: Arc<Self>, interval: Duration) {
         let check_policies = async {
             if let Some(check) = &self.policy_check {
                 check.check_repeatedly(interval, || self.known().queues().values().cloned().collect()).await;
@@ -178,7 +174,7 @@ impl Broker {
         let declare = self.declarer.declare_repeatedly(interval);
         let renew = renew::renew_repeatedly(&self, interval);
         let all = async { tokio::join!(declare, renew, self.failover.run(), check_policies, tidy) };
-        self.closed.run_until_cancelled(all).await;
+        self.closed.run_until_cancelled(all).instrument(tracing::error_span!("upkeep", broker = &*self.name)).await;
     }
 
     pub fn name(&self) -> &Arc<str> {

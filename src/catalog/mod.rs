@@ -43,7 +43,6 @@ use crate::{
     error::{Error, Result},
     message::QueueName,
     state_file::StateFile,
-    telemetry::spawn_vital,
     topology::{Cataloged, LeaseRules},
 };
 
@@ -56,6 +55,7 @@ pub struct Catalog {
     lease_rules: LeaseRules,
     /// The copy that is in force.
     current: watch::Sender<Arc<Snapshot>>,
+    file: StateFile,
     /// The copy that was last written to disk.
     saved: watch::Sender<Arc<Snapshot>>,
     /// This gateway's transactions take turns by it.
@@ -81,7 +81,7 @@ impl Catalog {
         let stored = file.read(|bytes| Snapshot::decode(bytes, &Snapshot::default()));
         let stored = Arc::new(stored.map(|(snapshot, _)| snapshot).unwrap_or_default());
         broker.set_cataloged(stored.cataloged());
-        let catalog = Arc::new(Self {
+        Arc::new(Self {
             limits: config.limits,
             lease_rules: config.lease_rules(),
             current: watch::Sender::new(stored.clone()),
@@ -89,16 +89,20 @@ impl Catalog {
             session: transaction::Session::new(Store::new(broker.clone())).into(),
             findings: Mutex::default(),
             broker,
-        });
-        let span = tracing::error_span!("catalog", broker = &**catalog.broker.name());
-        spawn_vital(catalog.clone().keep_saved(catalog.current.subscribe(), file).instrument(span));
-        catalog
+            file,
+        })
     }
 
-    async fn keep_saved(self: Arc<Self>, mut current: watch::Receiver<Arc<Snapshot>>, file: StateFile) {
+    /// Writes each change to the copy on disk. It never returns.
+    pub async fn keep_saved(self: Arc<Self>) {
+        let span = tracing::error_span!("catalog", broker = &**self.broker.name());
+        let mut current = self.current.subscribe();
+        if !Arc::ptr_eq(&self.snapshot(), &self.saved.borrow()) {
+            current.mark_changed();
+        }
         while current.changed().await.is_ok() {
             let snapshot = current.borrow_and_update().clone();
-            if !file.write(snapshot.encode(&[])).await {
+            if !self.file.write(snapshot.encode(&[])).instrument(span.clone()).await {
                 tokio::time::sleep(10 * SAVE_WAIT).await;
                 current.mark_changed();
             }

@@ -38,7 +38,7 @@ macro_rules! call {
     ($(#[$doc:meta])* $name:ident { $($field:ident: $kind:ty),* } -> $reply:ty, $lane:ident, $timeout:expr) => {
         $(#[$doc])*
         #[derive(serde::Serialize, serde::Deserialize)]
-        pub(super) struct $name { $(pub $field: $kind),* }
+        pub struct $name { $(pub $field: $kind),* }
 
         impl $crate::cluster::Call for $name {
             const NAME: &str = stringify!($name);

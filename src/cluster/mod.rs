@@ -1,10 +1,17 @@
-//! The other replicas: finding them, knowing which answer, and calling them.
+//! The other gateways: who they are, typed calls to them, and the protocols between them.
+//!
+//! This file finds the replicas and knows which of them answer. The locks that every gateway sees are queues, and so
+//! are in `broker/admin/lock.rs`.
 
 mod auth;
 mod call;
-pub mod group_turns;
+mod group_turns;
+pub mod key_routing;
 mod lease;
 mod member;
+mod ownership;
+pub mod pending_groups;
+mod relay;
 mod rendezvous;
 mod session;
 pub mod tracking;
@@ -31,8 +38,11 @@ use tokio::{
 pub use auth::PeerSettings;
 pub(crate) use call::call;
 pub use call::{Call, PROMPT, split_call};
+pub use group_turns::GroupTurns;
 pub use lease::LeaseFrame;
 pub use member::{Peer, PeerStatus};
+pub use ownership::Owners;
+pub use relay::{Reach, Relay};
 pub use rendezvous::Placement;
 pub use wire::{BINDING_LABEL, ChannelBinding};
 
@@ -86,8 +96,8 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    pub fn start(node: &str, settings: PeerSettings, key_window: Duration) -> Arc<Self> {
-        let cluster = Arc::new(Self {
+    pub fn new(node: &str, settings: PeerSettings, key_window: Duration) -> Arc<Self> {
+        Arc::new(Self {
             own: Arc::new(Identity {
                 node: node.into(),
                 boot: rand::random(),
@@ -100,17 +110,17 @@ impl Cluster {
             probed: watch::Sender::new(false),
             known_to_peers: AtomicBool::new(false),
             stable_since: Mutex::new(Instant::now()),
-        });
-        let kept = cluster.clone();
-        spawn_vital(async move {
-            kept.refresh(true).await;
-            kept.probed.send_replace(true);
-            loop {
-                sleep(RESOLVE_EVERY).await;
-                kept.discover().await;
-            }
-        });
-        cluster
+        })
+    }
+
+    /// Finds the other replicas, and then follows changes to them. It never returns.
+    pub async fn keep_discovering(self: Arc<Self>) {
+        self.refresh(true).await;
+        self.probed.send_replace(true);
+        loop {
+            sleep(RESOLVE_EVERY).await;
+            self.discover().await;
+        }
     }
 
     pub fn reload(&self, settings: PeerSettings) {

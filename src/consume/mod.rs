@@ -261,7 +261,7 @@ impl Consumers {
         self.ask(queue, Command::Leases).await.unwrap_or_default()
     }
 
-    pub fn persisted(&self) -> &Persisted {
+    pub fn persisted(&self) -> &Arc<Persisted> {
         &self.0.persisted
     }
 

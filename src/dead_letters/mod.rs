@@ -5,6 +5,7 @@
 
 mod filter;
 mod holder;
+mod moves;
 mod page;
 mod position;
 mod removal;
@@ -20,6 +21,7 @@ use tokio::{
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 pub use filter::{DeadFilter, Listed, Words};
+pub use moves::{Move, MoveRequest, MoveState};
 pub use page::{Page, PageRequest};
 pub use position::Position;
 pub use removal::{Disposal, Pace, Removal};
@@ -27,6 +29,7 @@ pub use snapshot::Snapshot;
 
 use self::{
     holder::Holder,
+    moves::Moves,
     page::PageBuilder,
     removal::RemovalRequest,
     scan::{Scan, ScannedCounts},
@@ -84,6 +87,7 @@ struct Shared {
     draining: CancellationToken,
     scans: TaskTracker,
     scanned: ScannedCounts,
+    moves: Moves,
 }
 
 impl DeadLetters {
@@ -97,6 +101,7 @@ impl DeadLetters {
             draining,
             scans: TaskTracker::new(),
             scanned: ScannedCounts::default(),
+            moves: Moves::default(),
         }))
     }
 

@@ -30,10 +30,11 @@ use crate::{
 const MOVE_CHUNK_BYTES: usize = 2 << 20;
 
 /// What becomes of the dead letters that are removed.
+#[derive(Clone)]
 pub enum Disposal {
     Discard,
     /// Each goes back to the queue that it died in. Those of the queues that this function refuses stay.
-    Redrive(Box<dyn Fn(&QueueName) -> bool + Send + Sync>),
+    Redrive(Arc<dyn Fn(&QueueName) -> bool + Send + Sync>),
     /// Each is redriven to this queue.
     RedriveTo(QueueName),
     /// Those that this policy deletes are discarded. The others move to its `dead_letter_queue`, as dead letters.

@@ -122,7 +122,7 @@ impl Cancellations {
     }
 
     /// Watches the link, and restores this journal's cancellations if the broker loses them. It never returns.
-    pub async fn keep_up(&self, journal: &Journal, interval: Duration) {
+    pub async fn keep_up(self: Arc<Self>, journal: Journal, interval: Duration) {
         let watch_link = async {
             let mut link = self.broker.publishing();
             loop {
@@ -138,7 +138,7 @@ impl Cancellations {
             let (mut is_marked, mut is_whole) = (false, true);
             loop {
                 sleep(interval).await;
-                if let Err(error) = self.restore(journal, &mut is_marked, &mut is_whole).await {
+                if let Err(error) = self.restore(&journal, &mut is_marked, &mut is_whole).await {
                     tracing::debug!(%error, "the cancellations could not be checked");
                 }
             }

@@ -22,15 +22,11 @@ use futures_util::{
     stream::FuturesUnordered,
 };
 use jiff::Timestamp;
-use tokio::{
-    task::JoinHandle,
-    time::{Instant, MissedTickBehavior, interval, sleep, timeout},
-};
+use tokio::time::{Instant, MissedTickBehavior, interval, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 pub use cancellations::{Cancellations, may_be_cancelled};
 pub use check::{AskHolder, Checker, LeaseState, next_round};
-pub use oversized::Oversized;
 
 use self::{
     check::Checked,
@@ -46,7 +42,7 @@ use crate::{
     error::{Code, Result},
     forward::{Forwarder, OnFailure},
     message::{Destination, QueueName, until},
-    telemetry::spawn_vital,
+    publish::Outbox,
 };
 
 const TRY_EVERY: Duration = Duration::from_millis(250);
@@ -73,24 +69,24 @@ struct Mover {
     keepalives: Keepalives,
     /// Whether the channel is on `consign.held`.
     is_holder: bool,
-    oversized: Oversized,
+    outbox: Arc<Outbox>,
     /// The oversized messages on their way to the journal, each with whether that has taken it.
     keeping: FuturesUnordered<BoxFuture<'static, (Delivery, bool)>>,
 }
 
-/// Moves due messages until `draining`. The task ends when those that it was forwarding are settled.
-pub fn spawn(
+/// Moves due messages until `draining`. It ends when those that it was forwarding are settled.
+pub async fn move_due_messages(
     broker: Arc<Broker>,
     tracker: Tracker,
     checker: Checker,
     settings: Publish,
-    oversized: Oversized,
+    outbox: Arc<Outbox>,
     draining: CancellationToken,
-) -> JoinHandle<()> {
+) {
     let move_from = async move |queue: QueueName| {
         while let Some(opened) = draining.run_until_cancelled(broker.due_channel(&queue)).await {
             let mover =
-                opened.map(|channel| Mover::new(channel, &queue, &broker, &tracker, &checker, settings, &oversized));
+                opened.map(|channel| Mover::new(channel, &queue, &broker, &tracker, &checker, settings, &outbox));
             let Err(error) = async { mover?.run(&draining).await }.await else { continue };
             let is_passing = matches!(error.code, Code::BrokerUnavailable | Code::QueueNotFound);
             if !is_passing {
@@ -99,9 +95,7 @@ pub fn spawn(
             draining.run_until_cancelled(sleep(if is_passing { TRY_EVERY } else { PAUSE_AFTER_ERROR })).await;
         }
     };
-    spawn_vital(async move {
-        tokio::join!(move_from(QueueName::due()), move_from(QueueName::held()));
-    })
+    tokio::join!(move_from(QueueName::due()), move_from(QueueName::held()));
 }
 
 fn death_of(delivery: &Delivery) -> Option<Completion> {
@@ -120,7 +114,7 @@ impl Mover {
         tracker: &Tracker,
         checker: &Checker,
         settings: Publish,
-        oversized: &Oversized,
+        outbox: &Arc<Outbox>,
     ) -> Self {
         Self {
             tracker: tracker.clone(),
@@ -135,7 +129,7 @@ impl Mover {
             held: Held::default(),
             keepalives: Keepalives::default(),
             is_holder: *queue == QueueName::held(),
-            oversized: oversized.clone(),
+            outbox: outbox.clone(),
             keeping: FuturesUnordered::new(),
         }
     }
@@ -300,7 +294,7 @@ impl Mover {
                     self.hold_for_room(delivery, &destination);
                 }
                 Next::TooLarge => {
-                    let keeping = self.oversized.keep(&delivery);
+                    let keeping = oversized::keep(&self.outbox, &delivery);
                     self.keeping.push(async move { (delivery, keeping.await) }.boxed());
                 }
             }

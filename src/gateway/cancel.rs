@@ -4,9 +4,10 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
 
-use super::{Backend, RequestContext, context::PartialAccess, messages::JOURNAL_CALL};
+use super::{RequestContext, context::PartialAccess, messages::JOURNAL_CALL};
 use crate::{
     cluster::call,
+    components::Backend,
     config::Right,
     delay::may_be_cancelled,
     error::{Code, Result},
@@ -36,6 +37,24 @@ impl RequestContext {
         self.may_access(Right::Manage, metadata) || (metadata.deliver_at.is_some() && self.is_publisher_of(metadata))
     }
 
+    /// Checks that the broker may be given one more cancellation.
+    async fn check_can_cancel(&self, access: PartialAccess<'_>, broker: &str, owner: &str) -> Result<()> {
+        let totals = access.journal().usage().await?.totals;
+        let limit = self.limits().cancellations;
+        let share = access.tenant_of(owner).map_or(limit, |tenant| tenant.part_of(limit));
+        let whose = match totals.owners.get(owner) {
+            _ if totals.brokers.get(broker).is_some_and(|counts| counts.cancellations >= limit) => {
+                "the gateway's limit"
+            }
+            Some(usage) if usage.cancellations >= share => "their publisher's share",
+            _ => return Ok(()),
+        };
+        Err(Code::Overloaded.with(format!(
+            "the cancelled messages that still wait in the broker are at {whose} of {limit} (limits.cancellations); each \
+             leaves at its due time, or within 19 hours"
+        )))
+    }
+
     pub(super) async fn cancel(&self, access: PartialAccess<'_>, status: Status) -> Result<Status> {
         let Status { id, metadata, .. } = &status;
         let Ok(backend) = access.backend(&metadata.broker) else {
@@ -52,7 +71,7 @@ impl RequestContext {
             );
         }
         let Some(due) = due.filter(|_| !is_unsent) else { return backend.outbox.cancel(*id).await };
-        access.check_can_cancel(&metadata.broker, &metadata.owner).await?;
+        self.check_can_cancel(access, &metadata.broker, &metadata.owner).await?;
         tracing::debug!(%id, "storing a cancellation");
         let until = backend.cancellations.add(*id, due).await?;
         let recorded = async {
@@ -77,23 +96,4 @@ async fn stop_sending(access: PartialAccess<'_>, backend: &Backend, id: MessageI
         }
     }
     Ok(())
-}
-
-impl super::Gateway {
-    /// Checks that the broker may be given one more cancellation.
-    pub(super) async fn check_can_cancel(&self, broker: &str, owner: &str) -> Result<()> {
-        let (totals, limit) = (self.journal.usage().await?.totals, self.limits.cancellations);
-        let share = self.access.borrow().tenant(owner).map_or(limit, |tenant| tenant.part_of(limit));
-        let whose = match totals.owners.get(owner) {
-            _ if totals.brokers.get(broker).is_some_and(|counts| counts.cancellations >= limit) => {
-                "the gateway's limit"
-            }
-            Some(usage) if usage.cancellations >= share => "their publisher's share",
-            _ => return Ok(()),
-        };
-        Err(Code::Overloaded.with(format!(
-            "the cancelled messages that still wait in the broker are at {whose} of {limit} (limits.cancellations); each \
-             leaves at its due time, or within 19 hours"
-        )))
-    }
 }

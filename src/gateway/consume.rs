@@ -7,14 +7,16 @@ use std::{
 use futures_util::{Stream, StreamExt, TryStreamExt, future::join_all, stream};
 use tokio::time::{Instant, sleep};
 
-use super::{Backend, RequestContext, at_most, queue_name};
+use super::{RequestContext, at_most, queue_name};
 use crate::{
     access::Target,
-    cluster::{CallError, Cluster, call},
+    cluster::{CallError, LeaseFrame, call},
+    components::{Backend, ordered::PullFrame},
     config::Right,
-    consume::{Leased, Pull, Receipt, SettleResult, Settlement, Subscription, lease_ended_error},
+    consume::{Leased, Pull, Receipt, SettleResult, Settlement, Subscription, WindowStatus, lease_ended_error},
+    delay::LeaseState,
     error::{Code, Error, Result, quoted},
-    message::{Death, QueueName},
+    message::{Death, MessageId, QueueName},
 };
 
 const DEFAULT_OUTSTANDING: usize = 10;
@@ -149,6 +151,35 @@ impl RequestContext {
         Ok(batches.inspect_ok(move |leases| context.trace_leases(&queue, SystemTime::now(), leases)))
     }
 
+    /// Leases from any queue, here or on its owner.
+    async fn lease(&self, backend: &Backend, queue: &QueueName, pull: Pull) -> Result<Vec<Leased>> {
+        match backend.broker.known().is_ordered(queue) {
+            true => backend.lease_from_owner(&self.relay(), self.gate(), queue, pull).await,
+            false => backend.consumers.pull(queue, pull).await,
+        }
+    }
+
+    pub(super) async fn pull_forwarded(&self, broker: &str, queue: &str, frame: PullFrame) -> Result<Vec<LeaseFrame>> {
+        let queue = queue_name(queue)?;
+        let backend = self.require(Right::Consume, broker, Target::Queue(&queue))?;
+        self.check_max(frame.max)?;
+        backend.lease_for_replica(&queue, frame, self.tenant()).await
+    }
+
+    /// The replica that asks has checked its caller's grant, which may be to consume, inspect or manage.
+    pub(super) async fn window_here(&self, broker: &str, queue: &str) -> Result<Option<WindowStatus>> {
+        Ok(self.authorize_replica()?.backend(broker)?.consumers.window(&queue_name(queue)?).await)
+    }
+
+    pub(super) async fn lease_state(
+        &self,
+        broker: &str,
+        origin: MessageId,
+        id: MessageId,
+    ) -> Result<Option<LeaseState>> {
+        Ok(self.authorize_replica()?.backend(broker)?.consumers.persisted().answer_for(origin, id).await)
+    }
+
     /// Waits for room in a subscription's window, and then for at least one message.
     async fn next_leases(&self, backend: &Backend, queue: &QueueName, pull: Pull) -> Result<Vec<Leased>> {
         use Code::{BrokerUnavailable, Overloaded, PeerUnavailable, QueueNotFound, TooManyLeases};
@@ -216,14 +247,14 @@ impl RequestContext {
 
     /// A receipt holds a replica's name and no address, so a forged one cannot direct a call outside the cluster.
     async fn settle_on_peer(&self, holder: &str, call: &Settle) -> Result<Vec<SettleResult>> {
-        let others = self.others().await;
+        let others = self.relay().others().await;
         if let Some(peer) = others.iter().find(|peer| peer.node().as_deref() == Some(holder)) {
-            return self.call_idempotent(peer, call).await;
+            return self.relay().call_idempotent(peer, call).await;
         }
         Err(match others.iter().find(|peer| peer.node().is_none()) {
             Some(unknown) => unknown.unavailable(&CallError::Unreachable("it may hold the lease".into())),
             // A replica leaves DNS while it is replaced.
-            None if self.cluster().is_some_and(Cluster::uses_dns) => Code::PeerUnavailable
+            None if self.cluster().is_some_and(|cluster| cluster.uses_dns()) => Code::PeerUnavailable
                 .with(format!("replica {} holds the lease, and is not in DNS; try again shortly", quoted(holder))),
             None => lease_ended_error(),
         })

@@ -5,27 +5,29 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
+use futures_util::{FutureExt, future::BoxFuture};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use super::{
-    Backend, Candidate, Gateway, Quotas, bulk::Snapshots, pending_groups::PendingGroups, searches::JournalSearches,
-};
+use super::{Gateway, bulk::Snapshots, searches::JournalSearches};
 use crate::{
     access::{BrowserHeaders, Digest, Target, Token},
     broker::LinkState,
     cluster::{
-        ChannelBinding, Cluster,
-        group_turns::GroupTurns,
+        ChannelBinding, Cluster, GroupTurns, Placement, Relay,
+        key_routing::KeyRouter,
         not_a_peer,
         wire::{CallCredentials, Caller, Hello, HelloReply},
     },
+    components::{Backend, Components, Quotas},
     config::{CloudEvents, Limits, Right},
     error::{Code, Error, Result},
+    gate::Gate,
     journal::{Journal, State, Status},
-    message::group,
-    publish::PublishOutcome,
-    quota::Tenant,
+    message::{Message, QueueName},
+    monitor::Monitor,
+    publish::{Candidate, PublishOutcome},
+    quota::{Permit, Tenant},
     telemetry::traces::TraceContext,
 };
 
@@ -56,15 +58,15 @@ pub(super) struct PartialAccess<'a>(&'a Gateway);
 
 impl<'a> PartialAccess<'a> {
     pub fn journal(self) -> &'a Journal {
-        &self.0.journal
+        &self.0.components.journal
     }
 
     pub fn backend(self, name: &str) -> Result<&'a Arc<Backend>> {
-        self.0.backend(name)
+        self.0.components.backend(name)
     }
 
     pub fn backends(self) -> impl Iterator<Item = &'a Backend> {
-        self.0.backends.values().map(Arc::as_ref)
+        self.0.components.backends.values().map(Arc::as_ref)
     }
 
     pub fn searches(self) -> &'a JournalSearches {
@@ -77,16 +79,22 @@ impl<'a> PartialAccess<'a> {
 
     /// This replica's name, if it is one of several.
     pub fn node(self) -> Option<String> {
-        self.0.cluster.as_ref().map(|cluster| cluster.node().to_string())
+        self.0.components.cluster.as_ref().map(|cluster| cluster.node().to_string())
     }
 
     /// A token that is cancelled when the gateway stops, at the latest.
     pub fn stop_token(self) -> CancellationToken {
-        self.0.stopping.child_token()
+        self.0.components.stopping.child_token()
     }
 
-    pub async fn check_can_cancel(self, broker: &str, owner: &str) -> Result<()> {
-        self.0.check_can_cancel(broker, owner).await
+    /// The tenant of the token with this name, if the config has it.
+    pub fn tenant_of(self, token: &str) -> Option<Tenant> {
+        self.0.components.access.borrow().tenant(token)
+    }
+
+    /// The queues that the monitor counts. Those include queues that are gone, and still have dead letters.
+    pub fn watched_queues(self, backend: &Backend) -> Vec<QueueName> {
+        self.0.monitor.watched_queues(backend)
     }
 }
 
@@ -98,7 +106,7 @@ impl RequestContext {
 
     /// Checks one grant, without charging the token's rate.
     pub(super) fn require(&self, right: Right, broker: &str, target: Target) -> Result<&Arc<Backend>> {
-        let backend = self.0.gateway.backend(broker)?;
+        let backend = self.components().backend(broker)?;
         if self.may(right, backend, target) {
             return Ok(backend);
         }
@@ -125,19 +133,19 @@ impl RequestContext {
         Ok(PartialAccess(&self.0.gateway))
     }
 
-    pub(super) fn authorize_monitor(&self) -> Result<&Gateway> {
+    pub(super) fn authorize_monitor(&self) -> Result<&Monitor> {
         let forbidden = || self.token().forbidden("read the status and the metrics; that takes monitor = true");
-        (self.token().admin || self.token().monitor).then_some(&*self.0.gateway).ok_or_else(forbidden)
+        (self.token().admin || self.token().monitor).then_some(&*self.0.gateway.monitor).ok_or_else(forbidden)
     }
 
     /// For what replicas tell each other, whoever their caller is.
-    pub(super) fn authorize_replica(&self) -> Result<&Gateway> {
-        self.0.forwarded.then_some(&*self.0.gateway).ok_or_else(not_a_peer)
+    pub(super) fn authorize_replica(&self) -> Result<&Components> {
+        self.0.forwarded.then_some(&**self.components()).ok_or_else(not_a_peer)
     }
 
-    pub(super) fn authorize_admin(&self, action: &str) -> Result<&Gateway> {
+    pub(super) fn authorize_admin(&self, action: &str) -> Result<&Components> {
         let forbidden = || self.token().forbidden(format_args!("{action}; that takes admin = true"));
-        self.token().admin.then_some(&*self.0.gateway).ok_or_else(forbidden)
+        self.token().admin.then_some(&**self.components()).ok_or_else(forbidden)
     }
 }
 
@@ -149,7 +157,7 @@ impl RequestContext {
 
     /// Authenticates a caller. On a `public` route, one that cannot be authenticated is admitted with no grants.
     pub fn admit(gateway: &Arc<Gateway>, info: RequestInfo, browser: &BrowserHeaders, public: bool) -> Result<Self> {
-        let access = gateway.access.borrow();
+        let access = gateway.components.access.borrow();
         let token = access
             .identify(info.secret, browser)
             .or_else(|error| if public { Ok(access.unauthenticated()) } else { Err(error) })?;
@@ -158,7 +166,7 @@ impl RequestContext {
 
     /// For reading the body of a signed request, which must come before its signature can be checked. It has no grants.
     pub fn unverified(gateway: &Arc<Gateway>, info: RequestInfo) -> Self {
-        let token = gateway.access.borrow().unverified();
+        let token = gateway.components.access.borrow().unverified();
         Self::new(gateway, token, info, false)
     }
 
@@ -169,18 +177,11 @@ impl RequestContext {
         binding: &ChannelBinding,
     ) -> Result<Self> {
         let Caller { token, request_id, address } =
-            gateway.cluster.as_ref().ok_or_else(not_a_peer)?.admit(credentials, binding)?;
-        let token = gateway.access.borrow().named(&token).cloned();
+            gateway.components.cluster.as_ref().ok_or_else(not_a_peer)?.admit(credentials, binding)?;
+        let token = gateway.components.access.borrow().named(&token).cloned();
         let token = token.ok_or_else(|| Code::Unauthenticated.with("its config does not have the caller's token"))?;
         let info = RequestInfo { secret: None, request_id, peer: address, trace: None };
         Ok(Self::new(gateway, token, info, true))
-    }
-
-    /// The context of this replica's own background work, in which it can call the other replicas.
-    pub(super) fn of_replica(gateway: &Arc<Gateway>) -> Self {
-        let info = RequestInfo { secret: None, request_id: String::new(), peer: ([0, 0, 0, 0], 0).into(), trace: None };
-        let token = gateway.access.borrow().replica();
-        Self::new(gateway, token, info, false)
     }
 
     pub(super) fn caller(&self) -> Caller {
@@ -188,9 +189,18 @@ impl RequestContext {
         Caller { token: String::from(&*self.token().name), request_id: request_id.clone(), address: *peer }
     }
 
+    fn components(&self) -> &Arc<Components> {
+        &self.0.gateway.components
+    }
+
     /// `None` if the request may not be forwarded.
-    pub(super) fn cluster(&self) -> Option<&Cluster> {
-        self.0.gateway.cluster.as_deref().filter(|_| !self.0.forwarded)
+    pub(super) fn cluster(&self) -> Option<&Arc<Cluster>> {
+        self.components().cluster.as_ref().filter(|_| !self.0.forwarded)
+    }
+
+    /// The replicas that this request may go to.
+    pub(super) fn relay(&self) -> Relay {
+        Relay::new(self.cluster(), || self.caller())
     }
 
     pub(super) fn charge_rate(&self, cost: usize) -> Result<()> {
@@ -203,7 +213,7 @@ impl RequestContext {
 
     /// Returns when a reload removes the caller's secret or one of its grants. A stream must then end.
     pub async fn revoked(&self) -> Error {
-        let mut access = self.0.gateway.access.subscribe();
+        let mut access = self.components().access.subscribe();
         loop {
             match access.borrow_and_update().token_for(self.0.info.secret) {
                 Ok(token) if token.has_the_grants_of(self.token()) => {}
@@ -223,11 +233,11 @@ impl RequestContext {
     }
 
     pub fn limits(&self) -> &Limits {
-        &self.0.gateway.limits
+        &self.components().limits
     }
 
     pub fn quotas(&self) -> &Quotas {
-        &self.0.gateway.quotas
+        &self.components().quotas
     }
 
     pub fn cloudevents(&self) -> CloudEvents {
@@ -236,11 +246,11 @@ impl RequestContext {
 
     /// Fails if no broker has this name. An empty name means the default broker, or the only one.
     pub(super) fn broker_name(&self, name: &str) -> Result<&str> {
-        Ok(self.0.gateway.backend(name)?.broker.name())
+        Ok(self.components().backend(name)?.broker.name())
     }
 
     pub(super) fn broker_names(&self) -> Vec<String> {
-        self.0.gateway.backends.keys().cloned().collect()
+        self.components().backends.keys().cloned().collect()
     }
 
     /// What keeps the gateway from sending this message now, if it has yet to be sent. Only the status has the cause.
@@ -248,7 +258,7 @@ impl RequestContext {
         if !matches!(status.state(), State::Pending | State::Parked | State::Overdue) {
             return None;
         }
-        let Ok(backend) = self.0.gateway.backend(&status.metadata.broker) else {
+        let Ok(backend) = self.components().backend(&status.metadata.broker) else {
             return Some("its broker is no longer in the config");
         };
         match *backend.broker.publishing().borrow() {
@@ -258,21 +268,21 @@ impl RequestContext {
         }
     }
 
-    pub(super) fn check_not_draining(&self) -> Result<()> {
-        self.0.gateway.gate.check()
+    pub(super) fn gate(&self) -> &Gate {
+        &self.components().gate
     }
 
     pub async fn until_draining(&self) {
-        self.0.gateway.gate.closed().await;
+        self.components().gate.closed().await;
     }
 
     pub(super) fn is_stopping(&self) -> bool {
-        self.0.gateway.stopping.is_cancelled()
+        self.components().stopping.is_cancelled()
     }
 
     /// Which idempotency keys this replica has. Each is the caller's own, or belongs to a queue that it may publish to.
     pub(super) async fn holds_keys(&self, keys: &[(String, String)]) -> Result<Vec<bool>> {
-        self.0.gateway.journal.has_keys(keys).await
+        self.components().journal.has_keys(keys).await
     }
 
     /// The caller must show only the counts of queues that it has checked a grant for.
@@ -281,54 +291,60 @@ impl RequestContext {
         broker: &str,
         queue: Option<&str>,
     ) -> Result<BTreeMap<String, usize>> {
-        self.0.gateway.journal.scheduled(self.0.gateway.backend(broker)?.broker.name(), queue).await
+        self.components().journal.scheduled(self.components().backend(broker)?.broker.name(), queue).await
     }
 
-    /// Submits messages at once, to a backend that a grant check returned. The future ends with their outcomes.
+    /// Publishes messages to a backend that a grant check returned. They are submitted at once, or take their turns in
+    /// their groups at once. The future ends with their outcomes.
     pub(super) fn enqueue(
         &self,
-        backend: &Backend,
+        backend: &Arc<Backend>,
         messages: Vec<Candidate>,
         wait: bool,
         deadline: Instant,
-    ) -> impl Future<Output = Vec<PublishOutcome>> + use<> {
-        let gateway = &self.0.gateway;
-        let bucket = |(message, _): &Candidate| message.properties.group.as_deref().map(group::bucket);
-        let buckets: Vec<_> = gateway.pending_groups.iter().flat_map(|_| messages.iter().map(bucket)).collect();
-        let gateway = buckets.iter().any(Option::is_some).then(|| gateway.clone());
-        let submission = self.0.gateway.enqueue(backend, messages, self.tenant(), wait);
-        async move {
-            let outcomes = submission.outcomes(deadline).await;
-            if let Some(gateway) = &gateway
-                && let Some(pending_groups) = &gateway.pending_groups
-                && outcomes.iter().any(PublishOutcome::is_with_gateway)
-            {
-                let pending = outcomes.iter().zip(buckets).filter(|(outcome, _)| outcome.is_with_gateway());
-                let pending: Vec<_> = pending.filter_map(|(_, bucket)| bucket).collect();
-                pending_groups.announce(&Self::of_replica(gateway), pending.into_iter()).await;
-            }
-            outcomes
-        }
+    ) -> BoxFuture<'static, Vec<PublishOutcome>> {
+        let components = self.components();
+        let tenant = self.tenant();
+        let is_placed =
+            self.cluster().is_some() && messages.iter().any(|(message, _)| Placement::of(message).is_some());
+        let Some(pending_groups) = components.pending_groups.as_ref().filter(|_| is_placed) else {
+            return components.enqueue(backend, messages, tenant, wait, deadline).boxed();
+        };
+        let permit = self.charge_request_memory(messages.iter().map(|(message, _)| message));
+        let router = KeyRouter {
+            relay: self.relay(),
+            pending_groups: pending_groups.clone(),
+            journal: components.journal.clone(),
+            broker: backend.broker.name().clone(),
+            token: self.token().name.clone(),
+            in_flight: components.quotas.in_flight.clone(),
+            publish_here: {
+                let components = components.clone();
+                let backend = backend.clone();
+                move |messages| components.enqueue(&backend, messages, tenant, wait, deadline)
+            },
+            tenant,
+            wait,
+            deadline,
+        };
+        router.outcomes(messages, &self.0.group_turns, permit).boxed()
     }
 
-    /// `None` without a cluster.
-    pub(super) fn pending_groups(&self) -> Option<&PendingGroups> {
-        self.0.gateway.pending_groups.as_ref()
-    }
-
-    pub(super) fn group_turns(&self) -> &GroupTurns {
-        &self.0.group_turns
+    /// Meters messages that wait before they get a permit of `limits.in_flight_size`, because their upload's permit may
+    /// be released by then.
+    pub(super) fn charge_request_memory<'a>(&self, messages: impl Iterator<Item = &'a Message>) -> Permit {
+        self.quotas().memory.force_take(self.tenant(), messages.map(|message| message.weight() as u64).sum())
     }
 
     /// The readiness probe. Only an authenticated monitor is told why a broker is not ready.
     pub async fn ready(&self, broker: Option<&str>) -> Result<()> {
         let Token { admin, monitor, name, .. } = self.token();
-        self.0.gateway.check_ready(broker, *admin || (*monitor && !name.is_empty())).await
+        self.0.gateway.monitor.check_ready(broker, *admin || (*monitor && !name.is_empty())).await
     }
 
     /// Answers another replica's handshake, which the cluster's secret authenticates.
     pub async fn answer_hello(&self, hello: Option<Hello>, binding: &ChannelBinding) -> Result<HelloReply> {
-        self.cluster().ok_or_else(not_a_peer)?.answer_hello(hello, binding, self.check_not_draining().is_err()).await
+        self.cluster().ok_or_else(not_a_peer)?.answer_hello(hello, binding, self.gate().check().is_err()).await
     }
 }
 

@@ -1,15 +1,13 @@
 //! Dead letters.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
-use super::{
-    Backend, BulkLimit, Paging, RequestContext, Selection, dead_snapshot::DeadSnapshot, queues::inspectable_queue,
-};
+use super::{BulkLimit, Paging, RequestContext, Selection, dead_snapshot::DeadSnapshot, queues::inspectable_queue};
 use crate::{
     access::Target,
-    cluster::{PROMPT, call},
+    components::Backend,
     config::Right,
     dead_letters::{DeadFilter, Disposal, Listed, Pace, Page, PageRequest, Position, Removal, Words},
     error::{Error, Result, quoted},
@@ -33,8 +31,6 @@ pub struct DeadPaging<'a> {
     /// The `previous` of a later page.
     pub before: &'a str,
 }
-
-call! { CountScanned { broker: String } -> BTreeMap<QueueName, usize>, Control, |_| PROMPT }
 
 impl RequestContext {
     /// Returns one page, and the snapshot of all pages.
@@ -119,15 +115,9 @@ impl RequestContext {
 
     pub(super) fn redrive_where_allowed(&self, backend: &Backend) -> Disposal {
         let (context, broker) = (self.clone(), backend.broker.name().clone());
-        Disposal::Redrive(Box::new(move |queue: &QueueName| {
+        Disposal::Redrive(Arc::new(move |queue: &QueueName| {
             context.token().may(Right::Manage, &broker, Target::Queue(queue))
         }))
-    }
-
-    /// How many messages each dead-letter queue has that another replica is looking through.
-    pub(super) async fn scanned_elsewhere(&self, broker: &str) -> BTreeMap<QueueName, usize> {
-        let answers = self.ask_answering(&CountScanned { broker: broker.into() }).await.partial();
-        answers.into_iter().flatten().collect()
     }
 
     pub(super) fn scanned_here(&self, broker: &str) -> Result<BTreeMap<QueueName, usize>> {

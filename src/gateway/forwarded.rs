@@ -5,21 +5,26 @@ use super::{
     bulk::RunBulkPart,
     cancel::CancelMessage,
     consume::Settle,
-    dead::CountScanned,
-    depths::GetAgeBounds,
     find::SearchReplica,
-    holders::GetLeaseState,
-    key_routing::{HoldsKeys, Publish},
     messages::{GetMessage, ListMessages, RetryMessage},
     moves::ListMoves,
-    ownership::{GetWindow, PullFromOwner},
-    pending_groups::ExchangePendingGroups,
     queues::{CountLeased, CountScheduled},
     topology::{CatalogChanged, QueueEmptied},
 };
 use crate::{
-    cluster::{Call, split_call, wire},
+    cluster::{
+        Call,
+        key_routing::{HoldsKeys, Publish},
+        pending_groups::ExchangePendingGroups,
+        split_call, wire,
+    },
+    components::{
+        counts::CountScanned,
+        holders::GetLeaseState,
+        ordered::{GetWindow, PullFromOwner},
+    },
     error::{Error, Result},
+    monitor::depths::GetAgeBounds,
 };
 
 fn unreadable() -> Error {
@@ -47,7 +52,9 @@ impl RequestContext {
         answer!(call, {
             Publish { broker, messages, wait, timeout } => self.publish_forwarded(&broker, messages, wait, timeout).await,
             HoldsKeys { keys } => self.holds_keys(&keys).await,
-            ExchangePendingGroups { reports } => self.exchange_pending_groups(reports),
+            ExchangePendingGroups { reports } => self.authorize_replica().map(|components| {
+                components.pending_groups.as_ref().map(|pending| pending.answer(reports)).unwrap_or_default()
+            }),
 
             PullFromOwner { broker, queue, pull } => self.pull_forwarded(&broker, &queue, pull).await,
             GetWindow { broker, queue } => self.window_here(&broker, &queue).await,
@@ -66,7 +73,7 @@ impl RequestContext {
             CountLeased { broker, queue } => self.leased_here(&broker, queue.as_deref()).await,
             CountScheduled { broker, queue } => self.scheduled_here(&broker, queue.as_deref()).await,
             CountScanned { broker } => self.scanned_here(&broker),
-            GetAgeBounds { broker } => self.age_bounds(&broker),
+            GetAgeBounds { broker } => self.authorize_monitor().and_then(|monitor| monitor.age_bounds(&broker)),
             ListMoves { broker, source, cancel } => self.moves(&broker, &source, cancel).await,
 
             QueueEmptied { broker, queue, deleted, at } => self.emptied(&broker, &queue, deleted, at).await,

@@ -5,10 +5,10 @@ use std::{borrow::Cow, time::Duration};
 use futures_util::{StreamExt, stream::FuturesUnordered};
 use tokio::time::{Instant, sleep};
 
-use super::{Paging, RequestContext, Search, context::PartialAccess, relay::Reach};
+use super::{Paging, RequestContext, Search, context::PartialAccess};
 use crate::{
     access::{Keys, Target},
-    cluster::{Call, call},
+    cluster::{Call, Reach, call},
     config::Right,
     error::{Code, Error, Result, quoted},
     journal::{Change, FoundMessage, Metadata, Page, Scope, State, Status},
@@ -107,7 +107,8 @@ impl RequestContext {
     /// Returns `here`, or asks the peers if that is "not found". A message is missing only if every replica says so.
     pub(super) async fn or_from_peers<C: Call>(&self, here: Result<C::Reply>, call: C) -> Result<C::Reply> {
         let Err(mut failure @ Error { code: Code::MessageNotFound, .. }) = here else { return here };
-        let mut answers = FuturesUnordered::from_iter(self.fan_out(&call, Reach::All).await);
+        let relay = self.relay();
+        let mut answers = FuturesUnordered::from_iter(relay.fan_out(&call, Reach::All).await);
         while let Some((_, answer)) = answers.next().await {
             match answer {
                 Err(Error { code: Code::MessageNotFound, .. }) => {}
@@ -190,7 +191,7 @@ impl RequestContext {
         let here = self.messages_here(access, search.clone(), &paging).await?;
         let Paging { max, max_bytes, cursor } = paging;
         let call = ListMessages { search, max, max_bytes, cursor: cursor.into() };
-        let pages = if call.search.local { Ok(Vec::new()) } else { self.ask_all(&call).await.complete() };
+        let pages = if call.search.local { Ok(Vec::new()) } else { self.relay().ask_all(&call).await.complete() };
         let pages = pages.map_err(|error| match error.code {
             Code::PeerUnavailable => Error { detail: error.detail + ", or list one replica with local=true", ..error },
             _ => error,

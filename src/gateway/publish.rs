@@ -4,20 +4,19 @@ use std::{
     time::Duration,
 };
 
-use futures_util::{FutureExt, future::BoxFuture};
+use futures_util::future::BoxFuture;
 use jiff::Timestamp;
 use tokio::time::{Instant, timeout_at};
 
-use super::{Backend, Candidate, RequestContext, at_most, key_routing::KeyRouter};
+use super::{RequestContext, at_most};
 use crate::{
     access::{Keys, Target},
-    cluster::Placement,
+    components::Backend,
     config::Right,
     crash,
     error::{Code, Error, Result},
     message::{Destination, Draft, Message, idempotency_key},
-    publish::PublishOutcome,
-    quota::Permit,
+    publish::{Candidate, PublishOutcome},
     telemetry::traces::Span,
 };
 
@@ -177,30 +176,16 @@ impl RequestContext {
             let _permit = self.charge_request_memory(messages.iter());
             missing = Box::pin(backend.missing_destinations(&messages, deadline)).await;
         }
-        self.check_not_draining()?;
+        self.gate().check()?;
         crash::point("admitted");
         let spans = messages.iter_mut().filter_map(Span::sending).collect();
         let with_refusal = |message: Message| {
             let refusal = rate_limited.as_ref().or(message.deliver_at.and(missing.get(&message.destination))).cloned();
             (message, refusal)
         };
-        let is_placed = self.cluster().is_some() && messages.iter().any(|message| Placement::of(message).is_some());
-        let messages: Vec<Candidate> = messages.into_iter().map(with_refusal).collect();
-        let wait = !options.respond_async;
-        let outcomes = if is_placed {
-            let permit = self.charge_request_memory(messages.iter().map(|(message, _)| message));
-            let router = KeyRouter { context: self.clone(), backend: backend.clone(), wait, deadline };
-            router.outcomes(messages, permit).boxed()
-        } else {
-            self.enqueue(backend, messages, wait, deadline).boxed()
-        };
+        let messages = messages.into_iter().map(with_refusal).collect();
+        let outcomes = self.enqueue(backend, messages, !options.respond_async, deadline);
         Ok(InFlightPublish { outcomes, backend: backend.clone(), spans })
-    }
-
-    /// Meters messages that wait before they get a permit of `limits.in_flight_size`, because their upload's permit may
-    /// be released by then.
-    fn charge_request_memory<'a>(&self, messages: impl Iterator<Item = &'a Message>) -> Permit {
-        self.quotas().memory.force_take(self.tenant(), messages.map(|message| message.weight() as u64).sum())
     }
 
     pub(super) async fn publish_forwarded(

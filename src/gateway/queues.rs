@@ -9,14 +9,12 @@ use std::{
 use futures_util::{StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
 
-use super::{
-    Backend, RequestContext,
-    topology::{Listing, listed},
-};
+use super::{Listing, RequestContext, listing::listed};
 use crate::{
     access::Target,
     broker::{Depth, ListedQueue, if_present},
     cluster::{PROMPT, call},
+    components::Backend,
     config::Right,
     consume::{Age, WindowStatus},
     error::{Code, Result},
@@ -98,7 +96,7 @@ impl RequestContext {
         let backend = self.authorize_any(&[Right::Inspect])?.backend(broker)?;
         filter.max.map_or(Ok(()), |max| self.check_max(max as usize))?;
         let (elsewhere, (all, note)) = tokio::join!(
-            self.replica_counts(broker, None),
+            self.replica_counts(backend, None),
             listed(backend.broker.management().map(|api| api.queues()))
         );
         let all: BTreeMap<String, ListedQueue> = all.into_iter().flatten().map(|it| (it.name.clone(), it)).collect();
@@ -184,7 +182,7 @@ impl RequestContext {
     async fn queue_state(&self, backend: &Backend, name: &QueueName) -> Result<QueueState> {
         let api = backend.broker.management();
         let (elsewhere, (real, _), bindings) = tokio::join!(
-            self.replica_counts(backend.broker.name(), Some(name)),
+            self.replica_counts(backend, Some(name)),
             listed(api.map(|api| api.queue(name))),
             self.visible_bindings(backend, Some(name)),
         );
@@ -200,31 +198,13 @@ impl RequestContext {
         })
     }
 
-    /// What this replica has fetched ahead counts as ready, and so does what waits in the window of an ordered queue.
-    pub(super) async fn count(&self, backend: &Backend, name: &QueueName) -> Result<(Depth, Option<WindowStatus>)> {
-        let (began, is_ordered) = (Timestamp::now(), backend.broker.known().is_ordered(name));
-        let scanned = backend.dead_letters.scanned(name);
-        let mut depth = backend.broker.manager().depth(name).await?;
-        depth.ready = depth.ready.max(scanned).max(backend.dead_letters.scanned(name));
-        let window = if is_ordered { self.window(backend, name).await } else { None };
-        let held = match &window {
-            Some(window) => window.waiting,
-            None => backend.consumers.holding(name).await.buffered,
-        };
-        // An owner that does not answer may hold any number.
-        if !is_ordered || window.is_some() || depth.consumers == 0 {
-            backend.consumers.ages().counted(name, depth.ready + held, began);
-        }
-        Ok((Depth { ready: depth.ready + held, ..depth }, window))
-    }
-
     async fn counted_queue(
         &self,
         backend: &Backend,
         state: QueueState,
         elsewhere: &ReplicaCounts,
     ) -> Result<QueueState> {
-        let (depth, window) = self.count(backend, &state.settings.name).await?;
+        let (depth, window) = backend.count(&self.relay(), &state.settings.name).await?;
         backend.complete(QueueState { depth: Some(depth), window, ..state }, elsewhere).await
     }
 
@@ -266,7 +246,9 @@ impl RequestContext {
         Ok(state)
     }
 
-    async fn replica_counts(&self, broker: &str, queue: Option<&str>) -> ReplicaCounts {
+    async fn replica_counts(&self, backend: &Backend, queue: Option<&str>) -> ReplicaCounts {
+        let broker = &**backend.broker.name();
+        let relay = self.relay();
         let sum = |all: Vec<Counts>| {
             let mut sums = Counts::new();
             all.into_iter().flatten().for_each(|(name, count)| *sums.entry(name).or_default() += count);
@@ -275,10 +257,10 @@ impl RequestContext {
         let leased = CountLeased { broker: broker.into(), queue: queue.map(String::from) };
         let scheduled = CountScheduled { broker: broker.into(), queue: queue.map(String::from) };
         let (leased, scheduled, here, scanned) = tokio::join!(
-            self.ask_answering(&leased),
-            self.ask_answering(&scheduled),
+            relay.ask_answering(&leased),
+            relay.ask_answering(&scheduled),
             self.scheduled_in_journal(broker, queue),
-            self.scanned_elsewhere(broker)
+            backend.scanned_elsewhere(&relay)
         );
         let scheduled = scheduled.partial().into_iter().chain(here).collect();
         ReplicaCounts { leased_elsewhere: sum(leased.partial()), scheduled: sum(scheduled), scanned }

@@ -8,11 +8,12 @@ use jiff::Timestamp;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
-use super::{Backend, CALLER_LEFT, QueueState, RequestContext, queue_name};
+use super::{CALLER_LEFT, Listing, QueueState, RequestContext, listing::listed, queue_name};
 use crate::{
     access::{Keys, Target},
     catalog::{Author, QueueChange, Transaction},
     cluster::{PROMPT, call},
+    components::Backend,
     config::Right,
     error::{Code, Error, Result},
     message::{ExchangeName, QueueName, check_table, check_text},
@@ -20,34 +21,6 @@ use crate::{
     telemetry::metrics::METRICS,
     topology::{Binding, Cataloged, Exchange, Pause, Queue},
 };
-
-const KNOWN_NOTE: &str = "AMQP cannot list what exists. This shows what the config file and the catalog have, and queues \
-                          that are being consumed. With management_url it shows the rest too.";
-const COMPLETE_NOTE: &str = "This shows what the config file, the catalog and the broker's management API have.";
-const FALLBACK_NOTE: &str = "The broker's management API did not answer, and AMQP cannot list what exists. This shows what \
-                             the config file and the catalog have, and queues that are being consumed.";
-
-pub struct Listing<T> {
-    pub items: Vec<T>,
-    /// How many there are on all pages.
-    pub total: usize,
-    pub next: Option<String>,
-    /// What the list covers.
-    pub note: &'static str,
-}
-
-impl<T> Listing<T> {
-    fn whole(items: Vec<T>, note: &'static str) -> Self {
-        Self { total: items.len(), items, next: None, note }
-    }
-}
-
-/// The management API's answer, if there is one, and the note for a list that is made with it.
-pub(super) async fn listed<T>(request: Option<impl Future<Output = Result<T, String>>>) -> (Option<T>, &'static str) {
-    let Some(request) = request else { return (None, KNOWN_NOTE) };
-    let answer = request.await.inspect_err(|cause| tracing::debug!(cause, "the management API did not answer"));
-    answer.map_or((None, FALLBACK_NOTE), |answer| (Some(answer), COMPLETE_NOTE))
-}
 
 fn ends(binding: &Binding) -> [Target<'_>; 2] {
     [Target::Exchange(&binding.exchange, Keys::One(&binding.routing_key)), Target::Queue(&binding.queue)]
@@ -88,7 +61,9 @@ impl RequestContext {
     /// Commits a change, and puts it in force on the replicas that answer. The others find it at their next sync.
     async fn commit(&self, backend: &Backend, transaction: Transaction<'_>) -> Result<()> {
         if let Some(changes) = transaction.commit().await? {
-            self.ask_answering(&CatalogChanged { broker: String::from(&**backend.broker.name()), changes }).await;
+            self.relay()
+                .ask_answering(&CatalogChanged { broker: String::from(&**backend.broker.name()), changes })
+                .await;
         }
         Ok(())
     }
@@ -198,7 +173,7 @@ impl RequestContext {
             METRICS.forget_queue(backend.broker.name(), &name);
         }
         let elsewhere =
-            self.ask_answering(&QueueEmptied { broker: broker.into(), queue: queue.into(), deleted, at }).await;
+            self.relay().ask_answering(&QueueEmptied { broker: broker.into(), queue: queue.into(), deleted, at }).await;
         Ok(fetched + elsewhere.partial().iter().sum::<usize>())
     }
 

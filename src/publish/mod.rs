@@ -25,13 +25,16 @@ use crate::{
     config,
     error::{Error, Result},
     journal::{Journal, Status},
-    message::{MessageId, until},
+    message::{Message, MessageId, until},
     quota::Quota,
     telemetry::{metrics::METRICS, spawn_vital},
 };
 
 /// How often to look for callers that have stopped waiting.
 const REVIEW_EVERY: Duration = Duration::from_millis(200);
+
+/// A message to publish, and the error that refuses it unless its idempotency key shows it to be a duplicate.
+pub type Candidate = (Message, Option<Error>);
 
 /// Publishing to one broker.
 pub struct Outbox {
@@ -123,4 +126,9 @@ async fn run(
         }
         dispatcher.advance(now);
     }
+}
+
+/// Sets `error`, if there is one, as the refusal of each message that has none yet.
+pub fn refuse_all(messages: &mut [Candidate], error: Option<&Error>) {
+    messages.iter_mut().filter(|(_, refusal)| refusal.is_none()).for_each(|(_, refusal)| *refusal = error.cloned());
 }

@@ -89,7 +89,7 @@ impl Listener {
                     continue;
                 }
             };
-            let permit = gateway.quotas.connections.take(Tenant::WHOLE, 1);
+            let permit = gateway.quotas().connections.take(Tenant::WHOLE, 1);
             let Ok(extra) = permit.is_err().then(|| overflow.clone().try_acquire_owned()).transpose() else { continue };
             let connection = Connection::new(gateway, peer, permit.as_ref().err().cloned());
             let serving = server.clone().open(stream, tls.borrow().clone(), connection);

@@ -2,7 +2,9 @@
 
 mod listener;
 mod settings;
+mod shutdown;
 mod socket;
+mod tasks;
 
 use std::{
     env, io,
@@ -12,6 +14,7 @@ use std::{
     thread,
 };
 
+use futures_util::future::OptionFuture;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::{
     runtime::{self, Runtime},
@@ -22,12 +25,18 @@ use tokio::{
 
 pub use settings::Credentials;
 
-use self::listener::{Listener, OVERFLOW, Tls};
+use self::{
+    listener::{Listener, OVERFLOW, Tls},
+    tasks::Tasks,
+};
 use crate::{
     api::Admission,
+    cluster::Cluster,
+    components::Components,
     config::Config,
-    gateway::{Gateway, Monitor},
+    gateway::Gateway,
     journal::Journal,
+    monitor::Monitor,
     setting::ConfigError,
     telemetry::{self, alerts::Alerts, metrics::METRICS, traces},
 };
@@ -93,8 +102,10 @@ async fn run(file: Option<&Path>, config: &Config, credentials: Credentials) -> 
         Journal::open(config).map_err(|error| StartError::Journal(config.journal.dir.clone(), error))?;
     let listener = Listener::bind(config.listen).map_err(|error| StartError::Listen(config.listen, error))?;
     let Credentials { access, tls, peers, nodes } = credentials;
-    let gateway = Arc::new(Gateway::start(config, access, nodes, peers, connections, journal, &recovered));
-    Monitor::spawn(&gateway, config, alerts);
+    let components = Arc::new(Components::new(config, access, nodes, peers, connections, journal, &recovered));
+    let monitor = Arc::new(Monitor::new(components.clone()));
+    let tasks = Tasks::start(&components, &monitor, config, alerts, &recovered);
+    let gateway = Arc::new(Gateway::new(components.clone(), monitor, config));
     let (admission, tls) = (Admission::new(gateway.clone(), config).await, watch::Sender::new(tls));
     if !config.tokens.is_empty() && config.tls.is_none() && !config.listen.ip().to_canonical().is_loopback() {
         tracing::warn!("tokens cross the network in the clear; set [tls], unless a proxy in front has it");
@@ -108,16 +119,16 @@ async fn run(file: Option<&Path>, config: &Config, credentials: Credentials) -> 
             tokio::select! {
                 _ = terminate.recv() => break,
                 _ = interrupt.recv() => break,
-                conflict = gateway.until_protocol_conflict() => {
+                Some(conflict) = OptionFuture::from(components.cluster.as_deref().map(Cluster::until_protocol_conflict)) => {
                     tracing::error!(conflict, "this gateway cannot run beside another replica");
                     result = Err(StartError::Protocol(conflict));
                     break;
                 }
-                _ = hang_up.recv() => block_in_place(|| reload(file, config, &gateway, &tls)),
+                _ = hang_up.recv() => block_in_place(|| reload(file, config, &components, &tls)),
             }
         }
         tracing::info!("shutting down");
-        gateway.shut_down(config.shutdown_grace).await;
+        shutdown::shut_down(&gateway, &components, tasks, config.shutdown_grace).await;
     };
     tokio::select! { () = lifecycle => {}, () = listener.accept(&gateway, admission, tls.subscribe()) => {} }
     listener.close().await;
@@ -125,13 +136,14 @@ async fn run(file: Option<&Path>, config: &Config, credentials: Credentials) -> 
     result
 }
 
-fn reload(file: Option<&Path>, running: &Config, gateway: &Gateway, tls: &watch::Sender<Tls>) {
-    let reread = settings::reread(file, gateway.has_tokens(), running.tls.is_some());
+fn reload(file: Option<&Path>, running: &Config, components: &Components, tls: &watch::Sender<Tls>) {
+    let had_tokens = components.access.borrow().has_tokens();
+    let reread = settings::reread(file, had_tokens, running.tls.is_some());
     METRICS.count_reload(reread.is_ok());
     match reread {
         Err(error) => tracing::error!(%error, "the settings were not reloaded; the old ones stay"),
         Ok((config, credentials)) => {
-            gateway.reload(&config, credentials.access, &credentials.nodes, credentials.peers);
+            components.reload(&config, credentials.access, &credentials.nodes, credentials.peers);
             tls.send_replace(credentials.tls);
             let waiting = running.needing_restart(&config).join(", ");
             if !waiting.is_empty() {

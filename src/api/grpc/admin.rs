@@ -16,6 +16,7 @@ use crate::{
         exchange_name,
     },
     journal::FoundMessage,
+    monitor,
     proto::{
         self,
         v1::{self, *},
@@ -231,7 +232,7 @@ fn paging(max: u32, cursor: &str) -> Paging<'_> {
     Paging { max: nonzero(max), max_bytes: MAX_RESPONSE_BYTES, cursor }
 }
 
-fn status_message(status: gateway::Status) -> GetStatusResponse {
+fn status_message(status: monitor::Status) -> GetStatusResponse {
     let journal = status.journal;
     let brokers = status.brokers.into_iter().map(|it| v1::BrokerStatus {
         name: it.name,
@@ -245,11 +246,8 @@ fn status_message(status: gateway::Status) -> GetStatusResponse {
         scheduled: it.scheduled,
         cancellations: it.cancellations,
     });
-    let alerts = status.alerts.into_iter().map(|it| v1::Alert {
-        alert: it.alert.into(),
-        subject: it.subject,
-        detail: it.detail,
-    });
+    let alerts =
+        status.alerts.into_iter().map(|it| v1::Alert { alert: it.alert, subject: it.subject, detail: it.detail });
     let peers = status.peers.into_iter().map(|it| v1::Peer {
         node: it.node.unwrap_or_default(),
         address: it.address,

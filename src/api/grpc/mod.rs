@@ -99,9 +99,9 @@ pub async fn add_routes(routes: Routes, gateway: Arc<Gateway>) -> Routes {
     report(ServingStatus::Serving).await;
     tokio::spawn(async move {
         loop {
-            gateway.until_not_serving().await;
+            gateway.monitor().until_not_serving().await;
             report(ServingStatus::NotServing).await;
-            gateway.until_serving().await;
+            gateway.monitor().until_serving().await;
             report(ServingStatus::Serving).await;
         }
     });

@@ -11,7 +11,8 @@ use super::{
 use crate::{
     api::routes::Class,
     error::{Code, Result},
-    gateway::{CallerAccess, RequestContext, Status},
+    gateway::{CallerAccess, RequestContext},
+    monitor::Status,
 };
 
 const OPENMETRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";

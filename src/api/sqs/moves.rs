@@ -7,8 +7,8 @@ use serde_with::skip_serializing_none;
 
 use super::{Call, Fault, Kind, Result, reply, required, within};
 use crate::{
+    dead_letters::{Move, MoveState},
     error::{Code, Error},
-    gateway::{Move, MoveState},
 };
 
 /// The fields of all three actions.

@@ -191,6 +191,11 @@ impl Broker {
         }
     }
 
+    /// `None` until the broker has been reached.
+    pub fn honours_queue_consumer_timeout(&self) -> Option<bool> {
+        self.manager.link().latest_connection().map(|connection| connection.honours_queue_consumer_timeout())
+    }
+
     fn consumer_timeout_on(&self, connection: &Connection, arguments: Option<&Headers>) -> Duration {
         let honoured = arguments.filter(|_| connection.honours_queue_consumer_timeout());
         honoured.map_or(self.consumer_timeout, Queue::consumer_timeout_in)

@@ -17,7 +17,6 @@ use futures_util::{
 use jiff::Timestamp;
 use tokio::{
     sync::Semaphore,
-    task::JoinHandle,
     time::{sleep, timeout},
 };
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
@@ -27,7 +26,6 @@ use crate::{
     error::{Code, Result},
     journal::{Change, Journal},
     message::{MessageId, QueueName},
-    telemetry::spawn_vital,
 };
 
 const LISTEN_EVERY: Duration = Duration::from_millis(250);
@@ -157,24 +155,22 @@ impl Tracker {
 
     /// Reads this journal's reports and acts on its deadlines, until `draining`. It begins once a queue is tracked, or
     /// at once if it is `needed` for what the journal already holds.
-    pub fn listen(&self, mut needed: bool, draining: CancellationToken) -> JoinHandle<()> {
-        let tracker = self.clone();
-        spawn_vital(async move {
-            let (mut readers, mut run) = (Vec::new(), None);
-            while draining.run_until_cancelled(sleep(LISTEN_EVERY)).await.is_some() {
-                needed = needed || tracker.broker.known().tracks_any();
-                if needed
-                    && let Some(Err(error)) =
-                        draining.run_until_cancelled(tracker.catch_up(&mut readers, &mut run)).await
-                {
-                    (readers, run) = (Vec::new(), None);
-                    if !matches!(error.code, Code::BrokerUnavailable | Code::QueueNotFound | Code::ShuttingDown) {
-                        tracing::error!(%error, "tracking reports cannot be read, so nothing becomes overdue");
-                        draining.run_until_cancelled(sleep(Duration::from_secs(10))).await;
-                    }
+    pub async fn listen(self, mut needed: bool, draining: CancellationToken) {
+        let mut readers = Vec::new();
+        let mut run = None;
+        while draining.run_until_cancelled(sleep(LISTEN_EVERY)).await.is_some() {
+            needed = needed || self.broker.known().tracks_any();
+            if needed
+                && let Some(Err(error)) = draining.run_until_cancelled(self.catch_up(&mut readers, &mut run)).await
+            {
+                readers.clear();
+                run = None;
+                if !matches!(error.code, Code::BrokerUnavailable | Code::QueueNotFound | Code::ShuttingDown) {
+                    tracing::error!(%error, "tracking reports cannot be read, so nothing becomes overdue");
+                    draining.run_until_cancelled(sleep(Duration::from_secs(10))).await;
                 }
             }
-        })
+        }
     }
 
     async fn catch_up(&self, readers: &mut Vec<Reader>, run: &mut Option<ReadingRun>) -> Result<()> {

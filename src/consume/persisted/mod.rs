@@ -30,7 +30,7 @@ use self::ledger::{Entry, Ledger};
 use super::{Budget, Receipt, budget::Claim, lease::OpenLease};
 use crate::{
     broker::{Broker, LeaseCopy, LinkState, Outgoing},
-    cluster::{Cluster, tracking::Tracker},
+    cluster::tracking::Tracker,
     config::{Config, Consume},
     crash,
     delay::{LeaseState, next_round},
@@ -39,7 +39,6 @@ use crate::{
     journal::{Append, AppendItem, Change, Journal, Lease, State, Status},
     message::{Destination, Headers, Message, MessageId, Properties, QueueName, ShortText, later, until},
     quota::Tenant,
-    telemetry::spawn_vital,
 };
 
 /// The journal counts all leases as one token's, with this share. So they cannot crowd out publishes.
@@ -57,7 +56,8 @@ pub struct Persisted {
     broker: Arc<Broker>,
     journal: Journal,
     tracker: Tracker,
-    cluster: Option<Arc<Cluster>>,
+    /// This replica's name, if it is one of several.
+    node: Option<Arc<str>>,
     settings: Consume,
     max_entries: usize,
     ledger: Mutex<Ledger>,
@@ -101,19 +101,18 @@ impl Prepared {
 }
 
 impl Persisted {
-    pub fn start(
+    pub fn new(
         broker: Arc<Broker>,
         journal: Journal,
         tracker: Tracker,
-        budget: Budget,
-        cluster: Option<Arc<Cluster>>,
+        node: Option<Arc<str>>,
         config: &Config,
     ) -> Arc<Self> {
-        let persisted = Arc::new(Self {
+        Arc::new(Self {
             broker,
             journal,
             tracker,
-            cluster,
+            node,
             settings: config.consume,
             max_entries: config.limits.leases.saturating_mul(LEDGER_FACTOR),
             ledger: Mutex::default(),
@@ -123,15 +122,15 @@ impl Persisted {
             sending: Semaphore::new(settle::MAX_SENDING_BYTES),
             tasks: TaskTracker::new(),
             closed: CancellationToken::new(),
-        });
-        let running = persisted.clone();
-        spawn_vital(async move {
-            // It fails only if the journal has closed.
-            let _ = running.load(&budget).await;
-            running.is_loaded.send_replace(true);
-            running.closed.run_until_cancelled(running.keep_up()).await;
-        });
-        persisted
+        })
+    }
+
+    /// Reads the leases that the journal has, and then expires leases until it is closed.
+    pub async fn run(self: Arc<Self>, budget: Budget) {
+        // It fails only if the journal has closed.
+        let _ = self.load(&budget).await;
+        self.is_loaded.send_replace(true);
+        self.closed.run_until_cancelled(self.keep_up()).await;
     }
 
     pub fn persist_after(&self) -> Duration {
@@ -255,8 +254,8 @@ impl Persisted {
         }
         let taken = appended.await.unwrap_or_default().into_iter().zip(rest).filter_map(|(appended, (entry, copy))| {
             let id = appended.inspect_err(|error| tracing::debug!(%error, "a lease was not persisted")).ok()?.id;
-            let (origin, holder) =
-                (self.journal.origins()[0], self.cluster.as_ref().map(|it| String::from(&**it.node())));
+            let origin = self.journal.origins()[0];
+            let holder = self.node.as_deref().map(String::from);
             let mark =
                 LeaseCopy { origin, id, holder, ends_at: entry.record.ends_at.get(), unanswered: Duration::ZERO };
             let prepared = Prepared { receipt: entry.receipt, id, persisted: Some(self.clone()) };

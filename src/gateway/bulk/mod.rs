@@ -128,12 +128,12 @@ impl RequestContext {
 
     async fn check_everywhere(&self, part: BulkPart) -> Result<()> {
         self.run_bulk_part(part.clone()).await?;
-        self.ask_all(&RunBulkPart { part }).await.complete().map(drop)
+        self.relay().ask_all(&RunBulkPart { part }).await.complete().map(drop)
     }
 
     async fn run_everywhere(&self, part: BulkPart) -> Result<BulkOutcome> {
         let mut total = self.run_bulk_part(part.clone()).await?;
-        for peer in self.others().await {
+        for peer in self.relay().others().await {
             let max = part.max.map(|max| max.saturating_sub(total.count as u32));
             // What a replica did without saying so may have used up the rest of `max`.
             let max = max.map(|max| if total.is_in_doubt { 0 } else { max });
@@ -147,7 +147,7 @@ impl RequestContext {
     }
 
     async fn run_on(&self, peer: &Peer, part: BulkPart) -> BulkOutcome {
-        let mut outcome = match self.call(peer, &RunBulkPart { part }).await {
+        let mut outcome = match self.relay().call(peer, &RunBulkPart { part }).await {
             Ok(answer) => answer.unwrap_or_else(BulkOutcome::failed),
             Err(error) => BulkOutcome {
                 is_in_doubt: matches!(error, CallError::OutcomeUnknown(_)),

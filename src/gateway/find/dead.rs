@@ -13,10 +13,11 @@ use tokio_util::sync::CancellationToken;
 use super::{Findings, Place, Query};
 use crate::{
     access::Target,
+    components::Backend,
     config::Right,
     dead_letters::{DeadLetter, Page, PageRequest, Scanner, Words},
     error::{Code, Result},
-    gateway::{Backend, RequestContext, context::PartialAccess},
+    gateway::{RequestContext, context::PartialAccess},
     message::{QueueName, passes},
 };
 
@@ -100,7 +101,7 @@ impl RequestContext {
         let _stops_with_the_request = search.scanner.stop.clone().drop_guard();
         let all = async {
             for backend in access.backends().filter(|it| passes(&query.broker, Some(it.broker.name()))) {
-                self.search_broker(backend, &search, &mut findings).await;
+                self.search_broker(access, backend, &search, &mut findings).await;
             }
         };
         let timer = sleep(query.timeout).then(|()| {
@@ -111,7 +112,13 @@ impl RequestContext {
         findings
     }
 
-    async fn search_broker(&self, backend: &Backend, search: &Search<'_>, findings: &mut Findings) {
+    async fn search_broker(
+        &self,
+        access: PartialAccess<'_>,
+        backend: &Backend,
+        search: &Search<'_>,
+        findings: &mut Findings,
+    ) {
         let (name, broker) = (backend.broker.name(), format!("broker {:?}", backend.broker.name()));
         if let Some((false, _)) = backend.broker.trouble() {
             return findings.places.push(Place::new(PLACE, &broker, "not-searched", "the broker is unavailable"));
@@ -128,7 +135,7 @@ impl RequestContext {
                 return findings.places.push(Place::failed(PLACE, &broker, &error));
             }
         }
-        let (queues, is_every_queue) = self.queues_to_search(backend, search.query).await;
+        let (queues, is_every_queue) = self.queues_to_search(access, backend, search.query).await;
         let mut holders = BTreeMap::<QueueName, Vec<QueueName>>::new();
         for queue in &queues {
             if !backend.broker.known().knows_dead_letters_of(queue) {
@@ -190,10 +197,10 @@ impl RequestContext {
         stop: &CancellationToken,
     ) -> BTreeSet<QueueName> {
         let (mut empty, holders) = (BTreeSet::new(), holders.collect::<Vec<_>>());
-        let mut scanned_before = self.scanned_elsewhere(backend.broker.name()).await;
+        let mut scanned_before = backend.scanned_elsewhere(&self.relay()).await;
         for some in holders.chunks(CONCURRENT_COUNTS).take_while(|_| !stop.is_cancelled()) {
             let counts = join_all(some.iter().map(|holder| backend.dead_letters.count(holder))).await;
-            let scanned = self.scanned_elsewhere(backend.broker.name()).await;
+            let scanned = backend.scanned_elsewhere(&self.relay()).await;
             let counted_empty = some.iter().zip(counts).filter(|(_, count)| matches!(count, Ok(None | Some(0))));
             let is_scanned = |holder: &QueueName| scanned_before.contains_key(holder) || scanned.contains_key(holder);
             empty.extend(counted_empty.map(|(holder, _)| (*holder).clone()).filter(|holder| !is_scanned(holder)));
@@ -203,11 +210,16 @@ impl RequestContext {
     }
 
     /// Also returns whether no queue can be missing from them.
-    async fn queues_to_search(&self, backend: &Backend, query: &Query) -> (BTreeSet<QueueName>, bool) {
+    async fn queues_to_search(
+        &self,
+        access: PartialAccess<'_>,
+        backend: &Backend,
+        query: &Query,
+    ) -> (BTreeSet<QueueName>, bool) {
         let (mut queues, mut is_every_queue) = (BTreeSet::from_iter(query.queue.clone()), true);
         if queues.is_empty() {
             queues = backend.known_queues();
-            queues.extend(backend.depths.lock().keys().cloned().chain([QueueName::due()]));
+            queues.extend(access.watched_queues(backend).into_iter().chain([QueueName::due()]));
             let listed = match backend.broker.management() {
                 Some(api) => api.queues().await.ok(),
                 None => None,

@@ -128,9 +128,10 @@ impl RequestContext {
             timeout,
         };
         let call = SearchReplica { query: query.clone() };
+        let relay = self.relay();
         let (here, elsewhere, mut findings) = tokio::join!(
             self.find_here(&query),
-            self.ask_all(&call),
+            relay.ask_all(&call),
             self.find_dead_letters(access, &query, &words, max_bytes),
         );
         let dead_places = std::mem::take(&mut findings.places);

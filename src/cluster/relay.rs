@@ -4,22 +4,22 @@ use std::sync::Arc;
 
 use futures_util::future::join_all;
 
-use super::RequestContext;
+use super::{Call, CallError, Cluster, Peer, wire::Caller};
 use crate::{
-    cluster::{Call, CallError, Peer},
+    access,
     error::{Code, Error, Result},
 };
 
 /// Which replicas a fan-out calls.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Reach {
+pub enum Reach {
     All,
     /// The others fail at once, so that a replica which is away delays nothing.
     Answering,
 }
 
 /// What each of the other replicas answered, or why it did not.
-pub(super) struct Replies<T>(pub Vec<(Arc<Peer>, Result<T>)>);
+pub struct Replies<T>(pub Vec<(Arc<Peer>, Result<T>)>);
 
 impl<T> Replies<T> {
     /// Fails unless every replica has answered.
@@ -33,21 +33,44 @@ impl<T> Replies<T> {
     }
 }
 
-impl RequestContext {
-    /// The replicas that this request may go to.
-    pub(super) async fn others(&self) -> Vec<Arc<Peer>> {
+/// The other replicas as one caller can reach them. It has none on a lone gateway, or for a call that was forwarded.
+#[derive(Clone, Default)]
+pub struct Relay(Option<(Arc<Cluster>, Caller)>);
+
+impl Relay {
+    pub fn new(cluster: Option<&Arc<Cluster>>, caller: impl FnOnce() -> Caller) -> Self {
+        Self(cluster.map(|cluster| (cluster.clone(), caller())))
+    }
+
+    /// For this replica's own background work.
+    pub fn of_replica(cluster: Option<&Arc<Cluster>>) -> Self {
+        Self::new(cluster, || Caller {
+            token: access::REPLICA.into(),
+            request_id: String::new(),
+            address: ([0, 0, 0, 0], 0).into(),
+        })
+    }
+
+    pub fn cluster(&self) -> Option<&Cluster> {
+        self.0.as_ref().map(|(cluster, _)| &**cluster)
+    }
+
+    pub async fn others(&self) -> Vec<Arc<Peer>> {
         match self.cluster() {
             Some(cluster) => cluster.others().await,
             None => Vec::new(),
         }
     }
 
-    pub(super) async fn call<C: Call>(&self, peer: &Peer, call: &C) -> Result<Result<C::Reply>, CallError> {
-        peer.call(self.caller(), call).await
+    pub async fn call<C: Call>(&self, peer: &Peer, call: &C) -> Result<Result<C::Reply>, CallError> {
+        match &self.0 {
+            Some((_, caller)) => peer.call(caller.clone(), call).await,
+            None => Err(CallError::Unreachable("this request may not be forwarded".into())),
+        }
     }
 
     /// Makes a call that is safe to repeat, so that any failure to answer can be reported as `peer-unavailable`.
-    pub(super) async fn call_idempotent<C: Call>(&self, peer: &Peer, call: &C) -> Result<C::Reply> {
+    pub async fn call_idempotent<C: Call>(&self, peer: &Peer, call: &C) -> Result<C::Reply> {
         match self.call(peer, call).await {
             Ok(Err(Error { code: Code::ShuttingDown, .. })) => {
                 Err(peer.unavailable(&CallError::Unreachable("it is shutting down".into())))
@@ -58,7 +81,7 @@ impl RequestContext {
     }
 
     /// One future for each other replica, which makes an idempotent call.
-    pub(super) async fn fan_out<C: Call>(
+    pub async fn fan_out<C: Call>(
         &self,
         call: &C,
         reach: Reach,
@@ -73,11 +96,11 @@ impl RequestContext {
         self.others().await.into_iter().map(ask).collect()
     }
 
-    pub(super) async fn ask_all<C: Call>(&self, call: &C) -> Replies<C::Reply> {
+    pub async fn ask_all<C: Call>(&self, call: &C) -> Replies<C::Reply> {
         Replies(join_all(self.fan_out(call, Reach::All).await).await)
     }
 
-    pub(super) async fn ask_answering<C: Call>(&self, call: &C) -> Replies<C::Reply> {
+    pub async fn ask_answering<C: Call>(&self, call: &C) -> Replies<C::Reply> {
         Replies(join_all(self.fan_out(call, Reach::Answering).await).await)
     }
 }

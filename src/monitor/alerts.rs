@@ -7,40 +7,30 @@ use std::{
 };
 
 use bytesize::ByteSize;
-use futures_util::FutureExt;
 use jiff::Timestamp;
 use tokio::time::sleep;
 
-use super::{Backend, Gateway, depths::DepthPoller, holders::spawn_mover};
+use super::{Alert, Monitor};
 use crate::{
-    broker::Findings,
+    broker::{Broker, Findings},
     catalog::CatalogFindings,
     cluster::PeerStatus,
+    components::Backend,
     config::Config,
     journal::{State, Usage},
     message::duration::show,
     quota::Tenant,
-    telemetry::{
-        alerts::{Alerts, Condition, Subject},
-        spawn_vital,
-    },
-    topology::LeaseRules,
+    telemetry::alerts::{Alerts, Condition, Subject},
+    topology::{KnownTopology, LeaseRules},
 };
 
 const CHECK_EVERY: Duration = Duration::from_millis(500);
 const PROBLEMS_SHOWN: usize = 5;
 
-#[derive(Clone, serde::Serialize, schemars::JsonSchema)]
-pub struct Alert {
-    pub alert: &'static str,
-    pub subject: String,
-    pub detail: String,
-}
-
 type Firing = BTreeMap<Subject, Condition>;
 
-pub struct Monitor {
-    gateway: Arc<Gateway>,
+pub struct AlertChecker {
+    monitor: Arc<Monitor>,
     alerts: Alerts,
     link_after: Duration,
     lease_rules: LeaseRules,
@@ -49,12 +39,45 @@ pub struct Monitor {
     brokers_down_since: HashMap<String, Instant>,
     peers_down_since: HashMap<String, Instant>,
     incidents_seen: HashMap<(String, State), u64>,
+    /// By broker.
+    topology_problems: HashMap<String, TopologyProblems>,
 }
 
-impl Monitor {
-    pub fn spawn(gateway: &Arc<Gateway>, config: &Config, alerts: Alerts) {
-        let monitor = Self {
-            gateway: gateway.clone(),
+/// What is wrong with a broker's known topology. There can be thousands of queues, so it is kept until that changes.
+struct TopologyProblems {
+    known: Arc<KnownTopology>,
+    has_queue_timeouts: Option<bool>,
+    unusable_visibilities: Vec<String>,
+    untrackable_bindings: Vec<String>,
+}
+
+impl TopologyProblems {
+    fn find(broker: &Broker, rules: LeaseRules) -> Self {
+        let known = broker.known();
+        let has_queue_timeouts = broker.honours_queue_consumer_timeout();
+        // What an ordered queue allows depends on the broker's release, which a config file is read without.
+        let problems = known.queues().values().filter(|queue| queue.ordered).filter_map(|queue| {
+            let visibility = queue.policy(known.defaults()).visibility;
+            let checked = queue.check_visibility(rules, visibility, broker.consumer_timeout(queue));
+            Some(format!("{}: {}", queue.name, checked.err()?.0))
+        });
+        Self {
+            unusable_visibilities: problems.collect(),
+            untrackable_bindings: known.untrackable_bindings(),
+            known,
+            has_queue_timeouts,
+        }
+    }
+
+    fn is_current(&self, broker: &Broker) -> bool {
+        Arc::ptr_eq(&self.known, &broker.known()) && self.has_queue_timeouts == broker.honours_queue_consumer_timeout()
+    }
+}
+
+impl AlertChecker {
+    pub fn new(monitor: Arc<Monitor>, config: &Config, alerts: Alerts) -> Self {
+        Self {
+            monitor,
             alerts,
             link_after: config.alerts.link_after,
             lease_rules: config.lease_rules(),
@@ -63,34 +86,27 @@ impl Monitor {
             brokers_down_since: HashMap::new(),
             peers_down_since: HashMap::new(),
             incidents_seen: HashMap::new(),
-        };
-        for backend in gateway.backends.values() {
-            keep_oversized(backend);
-            spawn_mover(gateway, backend, config);
-            backend.tasks.lock().push(spawn_vital(DepthPoller::new(gateway, backend, config).run()));
+            topology_problems: HashMap::new(),
         }
-        let gateway = gateway.clone();
-        spawn_vital(async move {
-            if let Some(pending_groups) = &gateway.pending_groups {
-                gateway.stopping.run_until_cancelled(pending_groups.keep_up(&gateway)).await;
-            }
-        });
-        spawn_vital(monitor.run());
     }
 
-    async fn run(mut self) {
-        while let Ok(usage) = self.gateway.journal.usage().await
-            && !self.gateway.stopping.is_cancelled()
-        {
-            let (mut firing, now) = (Firing::new(), Instant::now());
+    /// Runs until the journal is closed.
+    pub async fn run(mut self) {
+        while let Ok(usage) = self.monitor.components.journal.usage().await {
+            let mut firing = Firing::new();
+            let now = Instant::now();
             self.messages(&usage, &mut firing);
             self.capacity(&usage, &mut firing);
             self.tell_of_full_journal(&usage);
             self.brokers(now, &mut firing);
             self.peers(now, &mut firing);
             self.alerts.update(&firing, now);
-            let alerts = firing.into_iter().map(|((alert, subject), it)| Alert { alert, subject, detail: it.detail });
-            *self.gateway.alerts.lock() = alerts.collect();
+            let alerts = firing.into_iter().map(|((alert, subject), it)| Alert {
+                alert: alert.into(),
+                subject,
+                detail: it.detail,
+            });
+            *self.monitor.alerts.lock() = alerts.collect();
             sleep(CHECK_EVERY).await;
         }
     }
@@ -129,7 +145,7 @@ impl Monitor {
             [totals.bytes(), totals.retained_bytes, totals.scheduled_bytes, totals.keys()],
         );
         let shares = totals.owners.iter().filter_map(|(name, it)| {
-            let tenant = self.gateway.access.borrow().tenant(name).filter(|tenant| tenant.share < 1.0)?;
+            let tenant = self.monitor.components.access.borrow().tenant(name).filter(|tenant| tenant.share < 1.0)?;
             Some((
                 format!(", the share of token {name:?}"),
                 tenant,
@@ -140,7 +156,7 @@ impl Monitor {
             ("journal-full", "journal.max_size", limits.max_size.0, "bytes"),
             ("journal-full", "journal.spare_size", limits.spare_size.0, "bytes"),
             ("journal-full", "journal.scheduled_size", limits.scheduled_size.0, "bytes"),
-            ("keys-full", "limits.keys", self.gateway.limits.keys, "keys"),
+            ("keys-full", "limits.keys", self.monitor.components.limits.keys, "keys"),
         ];
         for (whose, tenant, amounts) in shares.chain([whole]) {
             for ((alert, setting, limit, unit), used) in limits.into_iter().zip(amounts) {
@@ -163,12 +179,16 @@ impl Monitor {
     /// It counts as full a little early, because it stops taking messages before its last byte.
     fn tell_of_full_journal(&self, Usage { totals, limits, free, min_free, .. }: &Usage) {
         let is_full = free < min_free || totals.bytes() >= limits.max_size.0 - limits.max_size.0 / 20;
-        self.gateway.backends.values().for_each(|backend| backend.consumers.persisted().set_journal_full(is_full));
+        self.monitor
+            .components
+            .backends
+            .values()
+            .for_each(|backend| backend.consumers.persisted().set_journal_full(is_full));
     }
 
     fn peers(&mut self, now: Instant, firing: &mut Firing) {
         let before = std::mem::take(&mut self.peers_down_since);
-        for PeerStatus { node, address, problem, .. } in self.gateway.peers() {
+        for PeerStatus { node, address, problem, .. } in self.monitor.peers() {
             let Some(cause) = problem else { continue };
             let since = before.get(&address).copied().unwrap_or(now);
             if now - since >= self.link_after {
@@ -181,7 +201,7 @@ impl Monitor {
     }
 
     fn brokers(&mut self, now: Instant, firing: &mut Firing) {
-        for (name, backend) in &self.gateway.backends {
+        for (name, backend) in &self.monitor.components.backends {
             let subject = format!("broker {name:?}");
             match backend.broker.trouble() {
                 None => drop(self.brokers_down_since.remove(name)),
@@ -198,20 +218,24 @@ impl Monitor {
             let oversized = Some(oversized).filter(|count| *count > 0).map(|count| {
                 format!("{count} due messages are larger than the broker now accepts, and stay in the journal until its max_message_size is raised")
             });
+            if !self.topology_problems.get(name).is_some_and(|problems| problems.is_current(&backend.broker)) {
+                self.topology_problems.insert(name.clone(), TopologyProblems::find(&backend.broker, self.lease_rules));
+            }
+            let topology = &self.topology_problems[name];
             for (alert, problems) in [
                 (
                     "topology-conflict",
                     conflicts
                         .into_iter()
                         .chain(in_catalog.into_values())
-                        .chain(self.unusable_visibilities(backend))
+                        .chain(topology.unusable_visibilities.clone())
                         .collect(),
                 ),
                 ("catalog-problem", failure.into_iter().chain(unreadable).collect()),
                 ("topology-drift", drift),
                 ("harmful-policy", policies),
                 ("node-cut-off", nodes),
-                ("untracked-binding", backend.broker.known().untrackable_bindings()),
+                ("untracked-binding", topology.untrackable_bindings.clone()),
                 ("queue-full", full),
                 ("cancellations-unchecked", Vec::from_iter(backend.cancellations.problem())),
                 ("oversized-messages", Vec::from_iter(oversized)),
@@ -222,19 +246,8 @@ impl Monitor {
         }
     }
 
-    /// What an ordered queue allows depends on the broker's release, which a config file is read without.
-    fn unusable_visibilities(&self, backend: &Backend) -> Vec<String> {
-        let known = backend.broker.known();
-        let problems = known.queues().values().filter(|queue| queue.ordered).filter_map(|queue| {
-            let visibility = queue.policy(known.defaults()).visibility;
-            let checked = queue.check_visibility(self.lease_rules, visibility, backend.broker.consumer_timeout(queue));
-            Some(format!("{}: {}", queue.name, checked.err()?.0))
-        });
-        problems.collect()
-    }
-
     fn queues(&self, backend: &Backend, broker: &str, firing: &mut Firing) {
-        for queue in backend.unserved.for_over(self.link_after) {
+        for queue in backend.owners.unserved_for(self.link_after) {
             let detail = format!(
                 "for over {}, pulls have been refused: its lock is held by a gateway that is not a replica that answers, or \
                  through a broker node that is lost",
@@ -243,7 +256,7 @@ impl Monitor {
             firing.insert(("owner-unavailable", format!("{queue} of {broker}")), Condition { detail, events: 0 });
         }
         let (known, now) = (backend.broker.known(), Timestamp::now());
-        for (queue, depths) in backend.depths.lock().iter() {
+        for (queue, depths) in self.monitor.depths_of(backend).iter() {
             let mut fire =
                 |alert, detail| firing.insert((alert, format!("{queue} of {broker}")), Condition { detail, events: 0 });
             // One that the gateway declares is normally back at once.
@@ -272,15 +285,6 @@ impl Monitor {
             }
         }
     }
-}
-
-fn keep_oversized(backend: &Arc<Backend>) {
-    let keeper = backend.clone();
-    backend.oversized.keep_with(Box::new(move |message| {
-        let outcomes =
-            keeper.outbox.submit(vec![(message, None)], Tenant::WHOLE, false).outcomes(Instant::now().into());
-        outcomes.map(|outcomes| outcomes.iter().all(|outcome| outcome.accepted.is_some())).boxed()
-    }));
 }
 
 /// `None` if there are no problems.

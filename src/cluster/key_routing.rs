@@ -14,13 +14,13 @@ use std::{cmp::Reverse, collections::BTreeMap, sync::Arc, time::Duration};
 use futures_util::future::join_all;
 use tokio::time::Instant;
 
-use super::{Backend, Candidate, RequestContext, refuse_all};
+use super::{CallError, Cluster, GroupTurns, PROMPT, Peer, Placement, Relay, call, pending_groups::PendingGroups};
 use crate::{
-    cluster::{CallError, Cluster, PROMPT, Peer, Placement, call},
     error::{Code, Error, Result},
+    journal::Journal,
     message::Message,
-    publish::PublishOutcome,
-    quota::Permit,
+    publish::{Candidate, PublishOutcome, refuse_all},
+    quota::{Permit, Quota, Tenant},
 };
 
 const FALLBACKS: usize = 2;
@@ -41,11 +41,22 @@ call! {
     HoldsKeys { keys: Vec<(String, String)> } -> Vec<bool>, Control, |_| PROMPT
 }
 
-pub struct KeyRouter {
-    pub context: RequestContext,
-    pub backend: Arc<Backend>,
+/// Routes the messages of one request.
+pub struct KeyRouter<F> {
+    /// It must have a cluster.
+    pub relay: Relay,
+    pub pending_groups: Arc<PendingGroups>,
+    pub journal: Journal,
+    pub broker: Arc<str>,
+    /// The name of the caller's token.
+    pub token: Arc<str>,
+    pub tenant: Tenant,
+    /// `limits.in_flight_size`, which a message counts against while it is on its way to another replica.
+    pub in_flight: Quota,
     pub wait: bool,
     pub deadline: Instant,
+    /// Publishes messages on this replica, and gives their outcomes.
+    pub publish_here: F,
 }
 
 struct Routed {
@@ -60,9 +71,15 @@ struct Routed {
 }
 
 /// Ranks the replicas for each message. One with no group and no key stays on this replica.
-fn route(context: &RequestContext, others: &[Arc<Peer>], messages: Vec<Candidate>, mut permit: Permit) -> Vec<Routed> {
+fn route(
+    cluster: &Cluster,
+    pending: &PendingGroups,
+    others: &[Arc<Peer>],
+    messages: Vec<Candidate>,
+    mut permit: Permit,
+) -> Vec<Routed> {
     let named = others.iter().enumerate().filter_map(|(index, peer)| Some((Some(index), peer.node()?)));
-    let own = context.cluster().map(|cluster| (None, String::from(&**cluster.node())));
+    let own = [(None, String::from(&**cluster.node()))];
     let nodes: Vec<(ReplicaIndex, String)> = named.chain(own).collect();
     let routed = messages.into_iter().enumerate().map(|(index, mut candidate)| {
         let (placement, mut route, mut holder) = (Placement::of(&candidate.0), vec![None], None);
@@ -71,7 +88,7 @@ fn route(context: &RequestContext, others: &[Arc<Peer>], messages: Vec<Candidate
             ranked.sort_unstable();
             route = ranked.into_iter().map(|(_, replica)| replica).collect();
         }
-        if let Some((Placement::Group(bucket), pending)) = placement.zip(context.pending_groups()) {
+        if let Some(Placement::Group(bucket)) = placement {
             let find = |name: &String| nodes.iter().find(|(_, node)| node == name).map(|(at, _)| *at);
             match &pending.holders(bucket)[..] {
                 [] => {}
@@ -94,11 +111,16 @@ fn held_elsewhere(holder: impl std::fmt::Display) -> Error {
     ))
 }
 
-impl KeyRouter {
+impl<F: Fn(Vec<Candidate>) -> Published, Published: Future<Output = Vec<PublishOutcome>>> KeyRouter<F> {
     /// The messages take their turns in their groups now, and are routed when the future is polled.
-    pub fn outcomes(self, mut messages: Vec<Candidate>, permit: Permit) -> impl Future<Output = Vec<PublishOutcome>> {
+    pub fn outcomes(
+        self,
+        mut messages: Vec<Candidate>,
+        turns: &GroupTurns,
+        permit: Permit,
+    ) -> impl Future<Output = Vec<PublishOutcome>> + use<F, Published> {
         let group = if let [(message, _)] = &messages[..] { message.properties.group.clone() } else { None };
-        let turn = group.map(|group| self.context.group_turns().take(group));
+        let turn = group.map(|group| turns.take(group));
         async move {
             let Some(mut turn) = turn else { return self.route_and_send(messages, permit).await };
             refuse_all(&mut messages, turn.wait().await.as_ref());
@@ -111,13 +133,12 @@ impl KeyRouter {
     }
 
     async fn route_and_send(&self, messages: Vec<Candidate>, permit: Permit) -> Vec<PublishOutcome> {
-        let has_groups = messages.iter().any(|(message, _)| message.properties.group.is_some());
-        if let Some(pending) = self.context.pending_groups().filter(|_| has_groups) {
-            pending.started().await;
+        if messages.iter().any(|(message, _)| message.properties.group.is_some()) {
+            self.pending_groups.started().await;
         }
-        let (cluster, others) =
-            (self.context.cluster().expect("it is made only in a cluster"), self.context.others().await);
-        let mut remaining = route(&self.context, &others, messages, permit);
+        let cluster = self.relay.cluster().expect("it is made only in a cluster");
+        let others = cluster.others().await;
+        let mut remaining = route(cluster, &self.pending_groups, &others, messages, permit);
         let has_scoped_keys = remaining.iter().any(|message| message.candidate.0.key_scope.is_some());
         if has_scoped_keys || cluster.stable_for(&others) < cluster.key_window {
             self.prefer_holders(cluster, &others, &mut remaining).await;
@@ -153,7 +174,7 @@ impl KeyRouter {
                 |message: &Message| Some((message.key_owner().into(), message.properties.idempotency_key.clone()?));
             let keys: Vec<_> = indexes.iter().filter_map(|index| key(&messages[*index].candidate.0)).collect();
             let held = match replica {
-                None => Ok(self.context.holds_keys(&keys).await.unwrap_or_default()),
+                None => Ok(self.journal.has_keys(&keys).await.unwrap_or_default()),
                 Some(index) => self.holds(cluster, &others[index], keys).await,
             };
             (replica, indexes, held)
@@ -172,12 +193,12 @@ impl KeyRouter {
 
     /// Asks which of `keys` a peer has. Fails if the peer may be running and may have some, but does not answer.
     async fn holds(&self, cluster: &Cluster, peer: &Peer, keys: Vec<(String, String)>) -> Result<Vec<bool>> {
-        let are_own = keys.iter().all(|(owner, _)| *owner == *self.context.token().name);
+        let are_own = keys.iter().all(|(owner, _)| *owner == *self.token);
         let matters = !are_own || peer.may_hold_fallback_keys(cluster.key_window);
         if !matters && !peer.is_answering() {
             return Ok(Vec::new());
         }
-        match self.context.call(peer, &HoldsKeys { keys }).await {
+        match self.relay.call(peer, &HoldsKeys { keys }).await {
             Ok(Ok(held)) => Ok(held),
             Err(error @ (CallError::Unresponsive(_) | CallError::OutcomeUnknown(_))) if matters => {
                 Err(peer.unavailable(&error))
@@ -189,7 +210,7 @@ impl KeyRouter {
     /// Returns the outcomes by index. The outbox meters the messages from here on, so no copy is kept.
     async fn publish_locally(&self, group: Vec<Routed>) -> Vec<(usize, PublishOutcome)> {
         let (indexes, messages): (Vec<_>, _) = group.into_iter().map(|it| (it.index, it.candidate)).unzip();
-        let outcomes = self.context.enqueue(&self.backend, messages, self.wait, self.deadline).await;
+        let outcomes = (self.publish_here)(messages).await;
         indexes.into_iter().zip(outcomes).collect()
     }
 
@@ -217,14 +238,14 @@ impl KeyRouter {
     /// Returns `None` for each message to try on the next replica.
     async fn forward(&self, peer: &Peer, mut messages: Vec<Candidate>) -> Vec<Option<PublishOutcome>> {
         let (count, weight) = (messages.len(), messages.iter().map(|(message, _)| message.weight() as u64).sum());
-        let room = self.context.quotas().in_flight.take(self.context.tenant(), weight);
+        let room = self.in_flight.take(self.tenant, weight);
         refuse_all(&mut messages, room.as_ref().err());
         let timeout = self.deadline.saturating_duration_since(Instant::now());
-        let broker = self.backend.broker.name().to_string();
+        let broker = self.broker.to_string();
         let keyed: Vec<bool> =
             messages.iter().map(|(message, _)| message.properties.idempotency_key.is_some()).collect();
         let call = Publish { broker, messages, wait: self.wait, timeout };
-        let error = match self.context.call(peer, &call).await {
+        let error = match self.relay.call(peer, &call).await {
             Ok(Ok(outcomes)) => {
                 let took = |it: &PublishOutcome| it.error.as_ref().is_none_or(|error| error.code != Code::ShuttingDown);
                 return outcomes.into_iter().map(|outcome| Some(outcome).filter(took)).collect();

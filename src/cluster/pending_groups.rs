@@ -16,14 +16,8 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::{sync::watch, time::sleep};
 
-use super::{Gateway, RequestContext};
-use crate::{
-    cluster::{PROMPT, call},
-    config::Config,
-    error::Result,
-    message::group::Bucket,
-    state_file::StateFile,
-};
+use super::{Cluster, PROMPT, Relay, call};
+use crate::{config::Config, journal::Journal, message::group::Bucket, state_file::StateFile};
 
 const WITHDRAW_EVERY: Duration = Duration::from_millis(250);
 /// How often the reports are exchanged again while any has a bucket, for a replica that missed them.
@@ -33,17 +27,19 @@ const HOLD_OUT_OF_DNS: Duration = Duration::from_secs(3600);
 
 /// One replica's buckets. Replicas send this to each other, and store it.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
-pub(super) struct Report {
+pub struct Report {
     /// Only its own replica raises it.
     version: u64,
     buckets: BTreeSet<Bucket>,
 }
 
 /// By the name of the replica.
-pub(super) type Reports = BTreeMap<String, Report>;
+pub type Reports = BTreeMap<String, Report>;
 
-pub(super) struct PendingGroups {
+pub struct PendingGroups {
     node: String,
+    relay: Relay,
+    journal: Journal,
     state: Mutex<State>,
     /// The version of this replica's report that the others were last sent. It is locked during an exchange.
     announced: tokio::sync::Mutex<u64>,
@@ -90,13 +86,15 @@ impl Report {
 }
 
 impl PendingGroups {
-    pub fn new(node: &str, config: &Config) -> Self {
+    pub fn new(cluster: &Arc<Cluster>, journal: Journal, config: &Config) -> Self {
         let file = StateFile::new(&config.journal.dir, "pending-groups", "", "");
         let others = file.read(|bytes| serde_json::from_slice(bytes).ok()).unwrap_or_default();
         let state =
             Mutex::new(State { own: Report::default(), others, marked_at: HashMap::new(), left: HashMap::new() });
         Self {
-            node: node.into(),
+            node: String::from(&**cluster.node()),
+            relay: Relay::of_replica(Some(cluster)),
+            journal,
             state,
             announced: Default::default(),
             stage: watch::Sender::new(Stage::ReadingJournal),
@@ -142,8 +140,14 @@ impl PendingGroups {
         }
     }
 
+    /// Takes in another replica's reports, and answers with what this one knows.
+    pub fn answer(&self, reports: Reports) -> Reports {
+        self.merge(reports);
+        self.reports()
+    }
+
     /// Returns when the replicas that answer know that this one has pending messages in `buckets`.
-    pub async fn announce(&self, context: &RequestContext, buckets: impl Iterator<Item = Bucket>) {
+    pub async fn announce(&self, buckets: impl Iterator<Item = Bucket>) {
         {
             let (State { own, marked_at, .. }, now) = (&mut *self.state.lock(), Instant::now());
             for bucket in buckets {
@@ -153,33 +157,30 @@ impl PendingGroups {
                 }
             }
         }
-        self.exchange(context, false).await;
+        self.exchange(false).await;
     }
 
-    async fn exchange(&self, context: &RequestContext, even_if_unchanged: bool) {
+    async fn exchange(&self, even_if_unchanged: bool) {
         self.reached(Stage::AskingOthers).await;
         let needed = self.state.lock().own.version;
         let mut announced = self.announced.lock().await;
         if *announced < needed || even_if_unchanged {
             let reports = self.reports();
             let version = reports[&self.node].version;
-            context
-                .ask_answering(&ExchangePendingGroups { reports })
-                .await
-                .partial()
-                .into_iter()
-                .for_each(|it| self.merge(it));
+            for reports in self.relay.ask_answering(&ExchangePendingGroups { reports }).await.partial() {
+                self.merge(reports);
+            }
             *announced = version;
         }
     }
 
     /// Withdraws the buckets of which the journal has no unsent message, and tells the others.
-    pub async fn withdraw(&self, gateway: &Arc<Gateway>) {
+    pub async fn withdraw(&self) {
         let began = Instant::now();
         if self.state.lock().own.buckets.is_empty() {
             return;
         }
-        if let Ok(unsent) = gateway.journal.unsent_buckets().await {
+        if let Ok(unsent) = self.journal.unsent_buckets().await {
             let State { own, marked_at, .. } = &mut *self.state.lock();
             marked_at.retain(|_, at| *at >= began);
             let before = own.buckets.len();
@@ -188,26 +189,26 @@ impl PendingGroups {
                 own.raise_version(0);
             }
         }
-        self.exchange(&RequestContext::of_replica(gateway), false).await;
+        self.exchange(false).await;
     }
 
     /// Runs until the gateway stops.
-    pub async fn keep_up(&self, gateway: &Arc<Gateway>) {
-        let (context, mut saved) = (RequestContext::of_replica(gateway), self.state.lock().others.clone());
-        let unsent = gateway.journal.unsent_buckets().await.unwrap_or_default();
+    pub async fn keep_up(&self) {
+        let mut saved = self.state.lock().others.clone();
+        let unsent = self.journal.unsent_buckets().await.unwrap_or_default();
         {
             let own = &mut self.state.lock().own;
             own.buckets.extend(unsent);
             own.raise_version(0);
         }
         self.stage.send_replace(Stage::AskingOthers);
-        self.exchange(&context, false).await;
+        self.exchange(false).await;
         self.stage.send_replace(Stage::Started);
         let mut exchanged_at = Instant::now();
         loop {
-            let peers: Option<Vec<String>> = context.others().await.iter().map(|peer| peer.node()).collect();
+            let peers: Option<Vec<String>> = self.relay.others().await.iter().map(|peer| peer.node()).collect();
             // One that has not answered yet may be any of them.
-            if let Some((peers, cluster)) = peers.zip(context.cluster()) {
+            if let Some((peers, cluster)) = peers.zip(self.relay.cluster()) {
                 let hold = if cluster.uses_dns() { HOLD_OUT_OF_DNS } else { Duration::ZERO };
                 self.state.lock().note_members(&peers, hold);
             }
@@ -218,21 +219,12 @@ impl PendingGroups {
                 saved = others.clone();
             }
             sleep(WITHDRAW_EVERY).await;
-            self.withdraw(gateway).await;
+            self.withdraw().await;
             let has_any = !others.is_empty() || !self.state.lock().own.buckets.is_empty();
             let is_due = has_any && exchanged_at.elapsed() >= EXCHANGE_EVERY;
-            self.exchange(&context, is_due).await;
+            self.exchange(is_due).await;
             exchanged_at = if is_due { Instant::now() } else { exchanged_at };
         }
-    }
-}
-
-impl RequestContext {
-    /// Takes in another replica's reports, and answers with what this one knows.
-    pub(super) fn exchange_pending_groups(&self, reports: Reports) -> Result<Reports> {
-        let Some(pending) = &self.authorize_replica()?.pending_groups else { return Ok(Reports::new()) };
-        pending.merge(reports);
-        Ok(pending.reports())
     }
 }
 

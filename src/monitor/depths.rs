@@ -8,17 +8,16 @@ use std::{
 
 use jiff::Timestamp;
 use tokio::time::{sleep, timeout};
-use tokio_util::sync::CancellationToken;
 
-use super::{Backend, Gateway, RequestContext};
+use super::Monitor;
 use crate::{
     broker::if_present,
-    cluster::{PROMPT, call},
+    cluster::{PROMPT, Relay, call},
+    components::Backend,
     config::Config,
     error::Result,
     message::{Destination, QueueName},
     state_file::StateFile,
-    telemetry::metrics::{Labels, METRICS},
     topology::KnownTopology,
 };
 
@@ -31,19 +30,7 @@ const SKIP_FOR: Duration = Duration::from_secs(60);
 const SKIP_KNOWN_FOR: Duration = Duration::from_secs(10);
 const SAVE_EVERY: Duration = Duration::from_secs(60);
 
-/// The name and help of each gauge that a queue has, in the order of [`Backend::queue_gauges`].
-pub const QUEUE_GAUGES: [(&str, &str); 8] = [
-    ("queue_ready_messages", "Messages that can be pulled"),
-    ("queue_dead_messages", "Dead letters"),
-    ("queue_oldest_age_seconds", "The longest that a ready message may have waited"),
-    ("queue_paused", "1 while the queue is paused"),
-    ("window_messages", "Messages that the owner of an ordered queue holds"),
-    ("window_bytes", "Their size"),
-    ("groups_in_flight", "Groups of an ordered queue that have a message leased"),
-    ("groups_blocked", "Groups of an ordered queue whose first message waits for its next attempt"),
-];
-
-type AgeBounds = BTreeMap<QueueName, Timestamp>;
+pub type AgeBounds = BTreeMap<QueueName, Timestamp>;
 
 #[derive(Clone, Copy, Default)]
 pub struct Depths {
@@ -51,10 +38,18 @@ pub struct Depths {
     pub ready: Option<usize>,
     /// The messages in `QUEUE.dlq`.
     dead: usize,
-    /// The values of the last four of [`QUEUE_GAUGES`], if it is ordered and has an owner.
-    window: Option<[usize; 4]>,
+    /// All zeros, unless it is ordered and has an owner.
+    pub window: WindowCounts,
     /// Since when the broker has not had the queue.
     pub missing_since: Option<Instant>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct WindowCounts {
+    pub messages: usize,
+    pub bytes: usize,
+    pub groups_in_flight: usize,
+    pub groups_blocked: usize,
 }
 
 #[derive(PartialEq, Eq, Hash)]
@@ -65,9 +60,9 @@ enum Task {
 }
 
 pub struct DepthPoller {
-    context: RequestContext,
+    monitor: Arc<Monitor>,
+    relay: Relay,
     backend: Arc<Backend>,
-    stopping: CancellationToken,
     /// Keeps the bounds on ages across a restart.
     file: StateFile,
     skipped: HashMap<(QueueName, Task), Instant>,
@@ -84,16 +79,16 @@ impl Depths {
 }
 
 impl DepthPoller {
-    pub fn new(gateway: &Arc<Gateway>, backend: &Arc<Backend>, config: &Config) -> Self {
+    pub fn new(monitor: Arc<Monitor>, backend: Arc<Backend>, config: &Config) -> Self {
         let file = StateFile::new(&config.journal.dir, "ages", backend.broker.name(), backend.broker.vhost());
-        backend.advance_ages(file.read(|bytes| serde_json::from_slice(bytes).ok()).unwrap_or_default());
-        let (context, stopping) = (RequestContext::of_replica(gateway), gateway.stopping.clone());
-        Self { context, backend: backend.clone(), stopping, file, skipped: HashMap::new() }
+        advance_ages(&backend, file.read(|bytes| serde_json::from_slice(bytes).ok()).unwrap_or_default());
+        Self { relay: monitor.components.relay(), monitor, backend, file, skipped: HashMap::new() }
     }
 
     /// Polls until the gateway stops. A count that fails keeps its last value.
     pub async fn run(mut self) {
-        let (stopping, mut saved_at) = (self.stopping.clone(), None::<Instant>);
+        let stopping = self.monitor.components.stopping.clone();
+        let mut saved_at = None::<Instant>;
         while !stopping.is_cancelled() {
             stopping.run_until_cancelled(self.round()).await;
             let bounds = self.backend.consumers.ages().bounds();
@@ -121,24 +116,21 @@ impl DepthPoller {
             self.count_dead(queue).await;
             sleep(COUNT_GAP).await;
         }
-        if self.backend.depths.lock().values().any(|depths| depths.ready > Some(0)) {
+        if self.monitor.depths_of(&self.backend).values().any(|depths| depths.ready > Some(0)) {
             let call = GetAgeBounds { broker: String::from(&**self.backend.broker.name()) };
-            self.context
-                .ask_answering(&call)
-                .await
-                .partial()
-                .into_iter()
-                .for_each(|bounds| self.backend.advance_ages(bounds));
+            for bounds in self.relay.ask_answering(&call).await.partial() {
+                advance_ages(&self.backend, bounds);
+            }
         }
     }
 
     /// A queue that is no longer known stays watched while it has dead letters.
     fn watched_queues(&self) -> BTreeSet<QueueName> {
-        let Backend { broker, consumers, depths, .. } = &*self.backend;
+        let Backend { broker, consumers, .. } = &*self.backend;
         let mut queues = self.backend.known_queues();
         queues.extend(broker.known().dead_letter_queues().keys().filter_map(QueueName::dead_letter_source));
         queues.insert(QueueName::due());
-        let mut depths = depths.lock();
+        let mut depths = self.monitor.depths_of(&self.backend);
         depths.retain(|queue, it| it.dead > 0 || queues.contains(queue));
         queues.extend(depths.keys().cloned());
         if broker.trouble().is_none() {
@@ -152,15 +144,20 @@ impl DepthPoller {
         // One that the gateway declares is expected back at once.
         let is_expected = known.as_ref().is_some_and(|it| it.declare);
         if known.is_some_and(|it| it.is_renewed_by_counts()) {
-            backend.depths.lock().entry(queue.clone()).or_default().ready = None;
+            self.monitor.depths_of(&backend).entry(queue.clone()).or_default().ready = None;
         } else if (is_expected || !self.skipped.contains_key(&(queue.clone(), Task::CountReady)))
-            && let Ok(count) = if_present(self.context.count(&backend, queue).await)
+            && let Ok(count) = if_present(backend.count(&self.relay, queue).await)
         {
             let (ready, window) = count.map(|(depth, window)| (depth.ready, window)).unzip();
-            let window = window.flatten().map(|it| [it.messages, it.bytes, it.groups_in_flight, it.groups_blocked]);
+            let window = window.flatten().map_or_else(WindowCounts::default, |it| WindowCounts {
+                messages: it.messages,
+                bytes: it.bytes,
+                groups_in_flight: it.groups_in_flight,
+                groups_blocked: it.groups_blocked,
+            });
             let ready = match backend.broker.known().dead_letter_queues().contains_key(queue) {
                 true => {
-                    let before = backend.depths.lock().get(queue).and_then(|depths| depths.ready);
+                    let before = self.monitor.depths_of(&backend).get(queue).and_then(|depths| depths.ready);
                     self.with_scans(queue, ready, before.unwrap_or(0)).await
                 }
                 false => ready,
@@ -179,7 +176,7 @@ impl DepthPoller {
         }
         let Ok(holder) = queue.dead_letters() else { return };
         let Ok(Ok(count)) = timeout(ROUND_EVERY, backend.dead_letters.count(&holder)).await else { return };
-        let before = backend.depths.lock().get(queue).map_or(0, |depths| depths.dead);
+        let before = self.monitor.depths_of(&backend).get(queue).map_or(0, |depths| depths.dead);
         let count = self.with_scans(&holder, count, before).await;
         self.record(queue, Task::CountDead, count, |depths| depths.dead = count.unwrap_or(0));
         let (task, policy) = ((queue.clone(), Task::CollectDead), backend.broker.policy(queue));
@@ -191,7 +188,7 @@ impl DepthPoller {
             // A long move goes on by itself.
             match timeout(ROUND_EVERY, backend.dead_letters.collect(queue.clone(), policy)).await {
                 Ok(Ok(0) | Err(_)) => _ = self.skipped.insert(task, Instant::now()),
-                Ok(Ok(_)) => backend.depths.lock().entry(queue.clone()).or_default().dead = 0,
+                Ok(Ok(_)) => self.monitor.depths_of(&backend).entry(queue.clone()).or_default().dead = 0,
                 Err(_) => {}
             }
         }
@@ -203,7 +200,7 @@ impl DepthPoller {
         if count >= before {
             return Some(count);
         }
-        let scanned = self.context.scanned_elsewhere(self.backend.broker.name()).await.get(holder).copied();
+        let scanned = self.backend.scanned_elsewhere(&self.relay).await.get(holder).copied();
         // Such a scan may also have just ended.
         let again = self.backend.dead_letters.count(holder).await.ok().flatten();
         scanned.max(again).or(Some(count))
@@ -211,7 +208,7 @@ impl DepthPoller {
 
     /// `count` is `None` if the queue is missing.
     fn record(&mut self, queue: &QueueName, task: Task, count: Option<usize>, update: impl FnOnce(&mut Depths)) {
-        let Backend { broker, depths, .. } = &*self.backend;
+        let broker = &self.backend.broker;
         if broker.trouble().is_none_or(|(is_alarm, _)| is_alarm) {
             if count.is_none() {
                 // Each suspect costs a sync of the catalog, and someone else's queue need not have a `QUEUE.dlq`.
@@ -220,43 +217,18 @@ impl DepthPoller {
                 }
                 self.skipped.insert((queue.clone(), task), Instant::now());
             }
-            update(depths.lock().entry(queue.clone()).or_default());
+            update(self.monitor.depths_of(&self.backend).entry(queue.clone()).or_default());
         }
     }
 }
 
-impl Backend {
-    fn advance_ages(&self, bounds: AgeBounds) {
-        bounds.iter().for_each(|(queue, time)| self.consumers.ages().advance(queue, *time));
-    }
-
-    /// Each watched queue's labels, and its values for [`QUEUE_GAUGES`]. While the broker is unavailable, only the pause is known.
-    pub(super) fn queue_gauges(&self) -> Vec<(Labels, Vec<Option<u64>>)> {
-        let (known, broker, now) = (self.broker.known(), self.broker.name(), Timestamp::now());
-        let is_live = self.broker.trouble().is_none_or(|(is_alarm, _)| is_alarm);
-        let gauges = |(queue, depths): (&QueueName, &Depths)| {
-            let labels = match known.queues().contains_key(queue) {
-                true => vec![("broker", String::from(&**broker)), ("queue", String::from(&**queue))],
-                false => METRICS.queue_labels(broker, queue)?,
-            };
-            let age = depths.ready.map(|ready| self.consumers.ages().oldest(queue, ready, now).duration().as_secs());
-            let (ready, dead) = (depths.ready.map(|ready| ready as u64), depths.dead_letters(queue, &known) as u64);
-            let window =
-                (0..4).map(|index| known.is_ordered(queue).then(|| depths.window.unwrap_or_default()[index] as u64));
-            let live = |count: Option<u64>| count.filter(|_| is_live);
-            let paused = Some(known.policy(queue).is_paused.into());
-            Some((
-                labels,
-                [live(ready), live(Some(dead)), live(age), paused].into_iter().chain(window.map(live)).collect(),
-            ))
-        };
-        self.depths.lock().iter().filter_map(gauges).collect()
-    }
+fn advance_ages(backend: &Backend, bounds: AgeBounds) {
+    bounds.iter().for_each(|(queue, time)| backend.consumers.ages().advance(queue, *time));
 }
 
-impl RequestContext {
+impl Monitor {
     /// What this replica knows of its queues' ages. Another replica may have seen none of their messages being taken.
-    pub(super) fn age_bounds(&self, broker: &str) -> Result<AgeBounds> {
-        Ok(self.authorize_monitor()?.backend(broker)?.consumers.ages().bounds())
+    pub fn age_bounds(&self, broker: &str) -> Result<AgeBounds> {
+        Ok(self.components.backend(broker)?.consumers.ages().bounds())
     }
 }

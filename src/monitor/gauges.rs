@@ -1,0 +1,145 @@
+//! The gauges of a scrape, which are read from the status and from the depths of the queues.
+
+use jiff::Timestamp;
+
+use super::{
+    Monitor,
+    depths::{Depths, WindowCounts},
+    status::{BrokerStatus, Status},
+};
+use crate::{
+    components::Backend,
+    error::Result,
+    message::{QueueName, until},
+    telemetry::metrics::{Gauges, Labels, METRICS},
+};
+
+/// What one watched queue's gauges show. A gauge that is `None` is left out.
+struct QueueReading {
+    labels: Labels,
+    ready: Option<usize>,
+    dead: Option<usize>,
+    oldest_age_seconds: Option<usize>,
+    is_paused: bool,
+    window: Option<WindowCounts>,
+}
+
+impl Monitor {
+    /// In the OpenMetrics text format.
+    pub async fn metrics(&self) -> Result<String> {
+        let components = &self.components;
+        let status = self.status(None).await?;
+        let mut gauges = Gauges::default();
+        let Status { journal, brokers, .. } = &status;
+        gauges.each("build_info", "The version", [(vec![("version", status.version.into())], 1)]);
+        gauges.one("start_time_seconds", "When the process started", status.started_at.as_millisecond() as f64 / 1e3);
+        let peers = status.peers.iter().map(|peer| {
+            let name = peer.node.as_ref().unwrap_or(&peer.address);
+            (vec![("peer", name.clone())], matches!(peer.state, "up" | "draining").into())
+        });
+        gauges.each("peer_up", "1 while another replica answers", peers);
+        let age = journal.oldest_pending_at.map(|at| until(Timestamp::now(), at)).unwrap_or_default();
+        gauges.one("backlog_age_seconds", "The age of the oldest pending message", age.as_secs_f64());
+        let persisted: usize = components.backends.values().map(|it| it.consumers.persisted().total_leased()).sum();
+        for (name, help, value) in [
+            ("draining", "1 while it refuses new publishes and pulls", status.draining.into()),
+            ("connections", "Open connections", status.connections),
+            ("streams", "Requests and gRPC streams in progress", status.streams),
+            ("request_memory_bytes", "Uploads in progress and large answers not yet sent", status.request_bytes),
+            ("leases", "Open leases", status.leases),
+            ("persisted_leases", "Open leases that are persisted", persisted as u64),
+            ("lease_copies", "Waiting copies of leases that have ended", status.lease_copies),
+            ("leases_limit", "limits.leases", components.limits.leases as u64),
+            ("window_limit_messages", "limits.window", components.limits.window as u64),
+            ("window_limit_bytes", "limits.window_size", components.limits.window_size.as_u64()),
+            ("journal_bytes", "What counts towards journal.max_size", journal.bytes),
+            ("journal_limit_bytes", "journal.max_size", journal.max_bytes),
+            ("spare_bytes", "Tracked messages", journal.spare_bytes),
+            ("spare_limit_bytes", "journal.spare_size", journal.max_spare_bytes),
+            ("scheduled_bytes", "Scheduled messages that are not tracked", journal.scheduled_bytes),
+            ("scheduled_limit_bytes", "journal.scheduled_size", journal.max_scheduled_bytes),
+            ("disk_free_bytes", "Free space on the journal's volume", journal.free_bytes),
+            ("disk_floor_bytes", "journal.min_free", journal.min_free_bytes),
+            ("idempotency_keys", "Keys that last", journal.keys),
+            ("idempotency_keys_limit", "limits.keys", journal.max_keys),
+        ] {
+            gauges.one(name, help, value as f64);
+        }
+
+        let label = |broker: &BrokerStatus| -> Labels { vec![("broker", broker.name.clone())] };
+        let mut by_broker = |name, help, value: fn(&BrokerStatus) -> u64| {
+            gauges.each(name, help, brokers.iter().map(|broker| (label(broker), value(broker))));
+        };
+        by_broker("backlog_messages", "Pending messages", |it| it.pending);
+        by_broker("parked_messages", "Parked messages", |it| it.parked);
+        by_broker("tracked_messages", "Confirmed messages with a retained copy", |it| it.tracked);
+        by_broker("overdue_messages", "Overdue messages", |it| it.overdue);
+        by_broker("scheduled_messages", "Scheduled messages", |it| it.scheduled);
+        by_broker("cancellations", "Cancelled messages that may still wait in the broker", |it| it.cancellations);
+        by_broker("broker_alarm", "1 while a memory or disk alarm blocks publishing", |it| it.alarm.into());
+        by_broker("broker_ready", "1 while every link is up and the topology is as configured", |it| {
+            it.problem.is_none().into()
+        });
+        let links = brokers.iter().flat_map(|broker| {
+            let up = |state: &str| matches!(state, "up" | "blocked").into();
+            broker
+                .links
+                .iter()
+                .map(move |(role, state)| ([label(broker), vec![("role", role.clone())]].concat(), up(state)))
+        });
+        gauges.each("link_up", "1 while the link is connected", links);
+
+        let queues: Vec<_> = components.backends.values().flat_map(|backend| self.queue_readings(backend)).collect();
+        let mut by_queue = |name, help, value: fn(&QueueReading) -> Option<usize>| {
+            gauges.each(
+                name,
+                help,
+                queues.iter().filter_map(|queue| Some((queue.labels.clone(), value(queue)? as u64))),
+            );
+        };
+        by_queue("queue_ready_messages", "Messages that can be pulled", |it| it.ready);
+        by_queue("queue_dead_messages", "Dead letters", |it| it.dead);
+        by_queue("queue_oldest_age_seconds", "The longest that a ready message may have waited", |it| {
+            it.oldest_age_seconds
+        });
+        by_queue("queue_paused", "1 while the queue is paused", |it| Some(it.is_paused.into()));
+        by_queue("window_messages", "Messages that the owner of an ordered queue holds", |it| {
+            Some(it.window?.messages)
+        });
+        by_queue("window_bytes", "The size of the messages that the owner of an ordered queue holds", |it| {
+            Some(it.window?.bytes)
+        });
+        by_queue("groups_in_flight", "Groups of an ordered queue that have a message leased", |it| {
+            Some(it.window?.groups_in_flight)
+        });
+        by_queue("groups_blocked", "Groups of an ordered queue whose first message waits for its next attempt", |it| {
+            Some(it.window?.groups_blocked)
+        });
+        Ok(METRICS.render(&gauges))
+    }
+
+    /// While the broker is unavailable, only the pause is known.
+    fn queue_readings(&self, backend: &Backend) -> Vec<QueueReading> {
+        let known = backend.broker.known();
+        let broker = backend.broker.name();
+        let now = Timestamp::now();
+        let is_live = backend.broker.trouble().is_none_or(|(is_alarm, _)| is_alarm);
+        let reading = |(queue, depths): (&QueueName, &Depths)| {
+            let labels = match known.queues().contains_key(queue) {
+                true => vec![("broker", String::from(&**broker)), ("queue", String::from(&**queue))],
+                false => METRICS.queue_labels(broker, queue)?,
+            };
+            let ready = depths.ready.filter(|_| is_live);
+            let age = ready.map(|ready| backend.consumers.ages().oldest(queue, ready, now).duration());
+            Some(QueueReading {
+                labels,
+                ready,
+                dead: is_live.then(|| depths.dead_letters(queue, &known)),
+                oldest_age_seconds: age.map(|age| age.as_secs() as usize),
+                is_paused: known.policy(queue).is_paused,
+                window: (is_live && known.is_ordered(queue)).then_some(depths.window),
+            })
+        };
+        self.depths_of(backend).iter().filter_map(reading).collect()
+    }
+}
