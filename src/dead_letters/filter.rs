@@ -1,11 +1,13 @@
 //! Which dead letters a request is about.
 
-use std::collections::HashSet;
+use std::collections::BTreeSet;
 
-use super::{DeadLetter, Position, Snapshot};
+use serde::{Deserialize, Serialize};
+
+use super::{DeadLetter, Position};
 use crate::{
     error::{Error, Result},
-    message::{Filter, QueueName, Value, passes},
+    message::{Filter, Value, passes},
 };
 
 const MAX_TEXT_BYTES: usize = 1024;
@@ -13,46 +15,44 @@ const MAX_WORDS: usize = 16;
 /// A number of three digits after one of these tells one fault from another, and not one message from another.
 const BEFORE_A_STATUS: [&str; 6] = ["status", "http", "code", "error", "returned", "answered"];
 
-#[derive(Default)]
+/// A letter must pass all that is set.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct DeadFilter {
     pub filter: Filter,
-    pub cause: Option<String>,
+    cause: Option<String>,
     /// A whole reason, or its [`pattern`].
-    pub reason: Option<String>,
-    pub words: Option<Words>,
-    pub positions: Option<HashSet<Position>>,
-    /// Only the letters in this dead-letter queue are removed.
-    pub kept_in: Option<QueueName>,
-    /// Only the letters that this listing counted are removed.
-    pub listed: Option<Box<Listed>>,
-}
-
-/// An earlier listing.
-pub struct Listed {
-    pub filter: DeadFilter,
-    pub snapshot: Snapshot,
-}
-
-impl Listed {
-    pub(super) fn may_include(&self, letter: &DeadLetter) -> bool {
-        !letter.is_unseen && self.filter.admits(letter)
-    }
+    reason: Option<String>,
+    words: Option<Words>,
+    pub positions: Option<BTreeSet<Position>>,
 }
 
 /// Words that must all occur somewhere in a letter, in any order and any letter case.
-#[derive(Clone)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "Vec<String>")]
 pub struct Words(Vec<String>);
+
+impl TryFrom<Vec<String>> for Words {
+    type Error = Error;
+
+    fn try_from(words: Vec<String>) -> Result<Self> {
+        match words.len() {
+            0 => Err(Error::invalid("it is empty")),
+            1..=MAX_WORDS => Ok(Self(words)),
+            _ => Err(too_many_words()),
+        }
+    }
+}
+
+fn too_many_words() -> Error {
+    Error::invalid(format!("give at most {MAX_WORDS} words, in {MAX_TEXT_BYTES} bytes"))
+}
 
 impl Words {
     pub fn new(text: &str) -> Result<Self> {
-        let words: Vec<String> = text.split_whitespace().take(MAX_WORDS + 1).map(str::to_lowercase).collect();
-        match words.len() {
-            0 => Err(Error::invalid("it is empty")),
-            count if count > MAX_WORDS || text.len() > MAX_TEXT_BYTES => {
-                Err(Error::invalid(format!("give at most {MAX_WORDS} words, in {MAX_TEXT_BYTES} bytes")))
-            }
-            _ => Ok(Self(words)),
+        if text.len() > MAX_TEXT_BYTES {
+            return Err(too_many_words());
         }
+        text.split_whitespace().map(str::to_lowercase).collect::<Vec<_>>().try_into()
     }
 
     /// It looks in the body, the reason, the ids and the headers' values.
@@ -91,14 +91,39 @@ pub fn pattern(reason: &str) -> String {
 }
 
 impl DeadFilter {
-    pub(super) fn admits_all(&self) -> bool {
-        let Self { filter, cause, reason, words, positions, listed, kept_in: _ } = self;
-        *filter == Filter::default()
-            && cause.is_none()
-            && reason.is_none()
-            && words.is_none()
-            && positions.is_none()
-            && listed.is_none()
+    /// Reads the parts as a caller gave them.
+    pub fn new(
+        filter: Filter,
+        cause: Option<String>,
+        reason: Option<String>,
+        text: Option<String>,
+        positions: Option<Vec<String>>,
+    ) -> Result<Self> {
+        let positions = positions.map(|all| all.iter().map(|it| it.parse()).collect::<Result<_>>());
+        Ok(Self {
+            filter,
+            cause: cause.map(|cause| cause.trim().to_lowercase()),
+            reason,
+            words: text.as_deref().map(Words::new).transpose().map_err(|error| error.at("text"))?,
+            positions: positions.transpose().map_err(|error| error.at("positions"))?,
+        })
+    }
+
+    pub fn admits_all(&self) -> bool {
+        *self == Self::default()
+    }
+
+    /// For the audit log. A text may be part of a body, so this only says that there was one.
+    pub fn describe(&self) -> String {
+        let text = self.words.as_ref().map(|_| "…".into());
+        let positions =
+            self.positions.as_ref().map(|all| all.iter().map(Position::to_string).collect::<Vec<_>>().join(" "));
+        self.filter.describe([
+            ("cause", &self.cause),
+            ("reason", &self.reason),
+            ("text", &text),
+            ("positions", &positions),
+        ])
     }
 
     pub(super) fn admits(&self, letter @ DeadLetter { message, death, position, .. }: &DeadLetter) -> bool {
@@ -108,7 +133,6 @@ impl DeadFilter {
             && self.filter.admits(message.id.as_deref(), &message.properties, death.time())
             && self.reason.as_ref().is_none_or(is_reason)
             && self.words.as_ref().is_none_or(|words| words.occur_in(letter))
-            && self.listed.as_ref().is_none_or(|listed| listed.may_include(letter))
     }
 }
 

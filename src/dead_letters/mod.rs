@@ -5,6 +5,7 @@
 
 mod filter;
 mod holder;
+mod listed;
 mod moves;
 mod page;
 mod position;
@@ -20,18 +21,18 @@ use tokio::{
 };
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-pub use filter::{DeadFilter, Listed, Words};
-pub use moves::{Move, MoveRequest, MoveState};
+pub use filter::{DeadFilter, Words};
+pub use listed::Listed;
+pub use moves::{Move, MoveState};
 pub use page::{Page, PageRequest};
 pub use position::Position;
-pub use removal::{Disposal, Pace, Removal};
+pub use removal::{Disposal, Pace, Removal, RemovalRequest};
 pub use snapshot::Snapshot;
 
 use self::{
     holder::Holder,
     moves::Moves,
     page::PageBuilder,
-    removal::RemovalRequest,
     scan::{Scan, ScannedCounts},
     snapshot::{Counted, Identity, SnapshotBuilder},
 };
@@ -175,23 +176,14 @@ impl DeadLetters {
         .await
     }
 
-    /// Removes up to `max` that pass `filter`.
-    pub async fn remove(
-        &self,
-        subject: QueueName,
-        filter: DeadFilter,
-        max: usize,
-        disposal: Disposal,
-        pace: Pace,
-    ) -> Result<Removal> {
-        let mut holders = self.holders(&subject)?;
-        holders.retain(|holder| filter.kept_in.as_ref().is_none_or(|name| holder == name));
-        if matches!(disposal, Disposal::Redrive(_)) {
-            self.0.broker.manager().depth(&subject).await?;
+    pub async fn remove(&self, request: RemovalRequest) -> Result<Removal> {
+        let mut holders = self.holders(&request.subject)?;
+        holders.retain(|holder| request.kept_in.as_ref().is_none_or(|name| holder == name));
+        if matches!(request.disposal, Disposal::Redrive(_)) {
+            self.0.broker.manager().depth(&request.subject).await?;
         }
         self.detached(move |shared| async move {
             let holders: Vec<_> = holders.into_iter().map(|name| Holder::named(name, &shared.broker.known())).collect();
-            let request = RemovalRequest { subject, filter, max, disposal, pace };
             let mut counted = shared.find_counted(&holders, &request).await?;
             let mut removal = Removal::default();
             for holder in holders {
@@ -201,7 +193,7 @@ impl DeadLetters {
                     break;
                 }
             }
-            removal.truncated &= removal.count < max;
+            removal.truncated &= removal.count < request.max;
             Ok(removal)
         })
         .await
@@ -209,9 +201,16 @@ impl DeadLetters {
 
     /// Applies [`Disposal::Collect`] to `QUEUE.dlq`. Returns how many letters left it.
     pub async fn collect(&self, queue: QueueName, policy: topology::QueuePolicy) -> Result<usize> {
-        let filter = DeadFilter { kept_in: Some(queue.dead_letters()?), ..DeadFilter::default() };
-        let pace = Pace::new(self.scanner(Tenant::WHOLE), None);
-        let removal = self.remove(queue, filter, usize::MAX, Disposal::Collect(policy.into()), pace).await?;
+        let request = RemovalRequest {
+            kept_in: Some(queue.dead_letters()?),
+            subject: queue,
+            filter: DeadFilter::default(),
+            listed: None,
+            max: usize::MAX,
+            disposal: Disposal::Collect(policy.into()),
+            pace: Pace::new(self.scanner(Tenant::WHOLE), None),
+        };
+        let removal = self.remove(request).await?;
         removal.error.map_or(Ok(removal.count), Err)
     }
 
@@ -273,8 +272,8 @@ impl DeadLetters {
 impl Shared {
     /// The letters to which the request's snapshot limits it, if it has one.
     async fn find_counted(&self, holders: &[Holder], request: &RemovalRequest) -> Result<Option<Counted>> {
-        let RemovalRequest { subject, filter, pace: Pace { scanner, .. }, .. } = request;
-        let Some(listed) = &filter.listed else { return Ok(None) };
+        let RemovalRequest { subject, listed, pace: Pace { scanner, .. }, .. } = request;
+        let Some(listed) = listed else { return Ok(None) };
         let Some(mut recount) = listed.snapshot.recount() else { return Ok(Some(listed.snapshot.newest())) };
         let mut is_truncated = false;
         for holder in holders {

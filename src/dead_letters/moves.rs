@@ -8,11 +8,10 @@ use jiff::Timestamp;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::{DeadFilter, DeadLetters, Disposal, Pace, Scanner};
+use super::{DeadLetters, Disposal, Pace, RemovalRequest};
 use crate::{
     error::{Code, Error, Result},
     message::{MessageId, QueueName},
-    quota::Tenant,
 };
 
 const MAX_KEPT: usize = 1000;
@@ -42,17 +41,6 @@ pub enum MoveState {
     Completed,
     Cancelled,
     Failed,
-}
-
-pub struct MoveRequest {
-    /// The queue whose dead letters are moved.
-    pub subject: QueueName,
-    /// The queue that holds them.
-    pub source: QueueName,
-    pub total: usize,
-    pub disposal: Disposal,
-    pub rate: Option<u32>,
-    pub tenant: Tenant,
 }
 
 /// The latest moves on one broker, oldest first.
@@ -108,18 +96,20 @@ impl DeadLetters {
     /// why it was refused.
     pub fn start_move(
         &self,
-        request: MoveRequest,
+        mut request: RemovalRequest,
+        source: QueueName,
         interrupted: impl Future<Output = Error> + Send + 'static,
         on_end: impl FnOnce(Result<usize>) -> Result<usize> + Send + 'static,
     ) -> Result<Move> {
-        let pace = Pace::new(Scanner { is_move: true, ..self.scanner(request.tenant) }, request.rate);
+        request.pace.scanner.is_move = true;
+        let pace = request.pace.clone();
         let id = MessageId::new(Timestamp::now());
         let task = Move {
             id,
-            source: request.source.clone(),
+            source,
             destination: if let Disposal::RedriveTo(queue) = &request.disposal { Some(queue.clone()) } else { None },
-            rate: request.rate,
-            total: request.total,
+            rate: pace.rate,
+            total: request.max,
             moved: 0,
             state: MoveState::Running,
             failure: None,
@@ -130,7 +120,7 @@ impl DeadLetters {
         let dead_letters = self.clone();
         tokio::spawn(async move {
             let result = tokio::select! {
-                result = dead_letters.run_move(&request, &pace) => result,
+                result = dead_letters.run_move(&request) => result,
                 error = interrupted => Err(error),
             };
             pace.scanner.stop.cancel();
@@ -140,12 +130,11 @@ impl DeadLetters {
     }
 
     /// One look through the letters has a time limit, so a slow move takes several.
-    async fn run_move(&self, request: &MoveRequest, pace: &Pace) -> Result<usize> {
-        let MoveRequest { subject, source, total, disposal, .. } = request;
+    async fn run_move(&self, request: &RemovalRequest) -> Result<usize> {
+        let RemovalRequest { max: total, pace, .. } = request;
         let mut moved = 0;
         while moved < *total && !pace.scanner.stop.is_cancelled() {
-            let filter = DeadFilter { kept_in: Some(source.clone()), ..DeadFilter::default() };
-            let removal = self.remove(subject.clone(), filter, total - moved, disposal.clone(), pace.clone()).await?;
+            let removal = self.remove(RemovalRequest { max: total - moved, ..request.clone() }).await?;
             moved += removal.error.map_or(Ok(removal.count), Err)?;
             if !removal.truncated || removal.count == 0 {
                 break;

@@ -13,7 +13,7 @@ use jiff::Timestamp;
 use tokio::time::sleep;
 
 use super::{
-    DeadFilter, Scanner, Shared,
+    DeadFilter, Listed, Scanner, Shared,
     holder::Holder,
     scan::Scan,
     snapshot::{Counted, Identity},
@@ -52,7 +52,7 @@ enum Step<'a> {
 #[derive(Clone)]
 pub struct Pace {
     /// Letters a second.
-    rate: Option<u32>,
+    pub rate: Option<u32>,
     pub scanner: Scanner,
     pub removed: Arc<AtomicUsize>,
 }
@@ -75,9 +75,16 @@ pub struct Removal {
     pub error: Option<Error>,
 }
 
-pub(super) struct RemovalRequest {
+/// Which dead letters to remove, and what becomes of them.
+#[derive(Clone)]
+pub struct RemovalRequest {
+    /// The queue whose dead letters they are.
     pub subject: QueueName,
+    /// Only the letters in this dead-letter queue.
+    pub kept_in: Option<QueueName>,
     pub filter: DeadFilter,
+    /// Only the letters that this listing counted.
+    pub listed: Option<Arc<Listed>>,
     pub max: usize,
     pub disposal: Disposal,
     pub pace: Pace,
@@ -114,8 +121,9 @@ impl Shared {
         mut counted: Option<&mut Counted>,
         removal: &mut Removal,
     ) -> Result<()> {
-        let RemovalRequest { subject, filter, max, disposal, pace } = request;
-        let discards_all = matches!(disposal, Disposal::Discard) && *max == usize::MAX && filter.admits_all();
+        let RemovalRequest { subject, filter, listed, max, disposal, pace, .. } = request;
+        let discards_all =
+            matches!(disposal, Disposal::Discard) && *max == usize::MAX && filter.admits_all() && listed.is_none();
         let Some(mut scan) = self.begin(holder, subject, holder.is_shared || !discards_all).await? else {
             return Ok(());
         };
@@ -131,6 +139,7 @@ impl Shared {
                     let has_room = removal.count + removal.failed + done.len() + copies.len() < *max;
                     let letter = holder.read(&mut delivery, &mut scan);
                     let letter = letter.filter(|it| has_room && holder.covers(subject, it) && filter.admits(it));
+                    let letter = letter.filter(|it| listed.as_ref().is_none_or(|listed| listed.may_include(it)));
                     let letter = letter.filter(|it| counted.as_mut().is_none_or(|left| left.take(Identity::of(it))));
                     match letter.as_ref().map(|letter| (&letter.death, disposal.step(&letter.death))) {
                         Some((_, Step::Discard)) => done.push(delivery),

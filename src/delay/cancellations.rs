@@ -17,7 +17,7 @@ use crate::{
     config::Publish,
     error::{Code, Error, Result},
     forward::{self, OnFailure},
-    journal::{Journal, State},
+    journal::{Journal, Scope},
     message::{ExchangeName, MessageId, later},
 };
 
@@ -164,14 +164,12 @@ impl Cancellations {
             self.broker.add_cancellation(marker, Timestamp::UNIX_EPOCH).await?;
         }
         *is_marked = true;
-        let mut next = Some(MessageId::MIN).filter(|_| !*is_whole);
-        while let Some(first) = next {
-            let page = journal.list(State::Cancelled, first).await?;
-            let own = page.items.iter().map(|it| &it.status).filter(|it| it.metadata.broker == name);
+        let mut pages = journal.pages(Scope::Cancellations);
+        while !*is_whole && let Some(page) = pages.next().await? {
+            let own = page.iter().map(|it| &it.status).filter(|it| it.metadata.broker == name);
             let own: Vec<_> = own.filter_map(|it| Some(Ok((it.id, it.progress.cancellation_until?.get())))).collect();
             let bind = |(id, until)| self.broker.add_cancellation(id, until);
             stream::iter(own).try_for_each_concurrent(CONCURRENT_BINDS, bind).await?;
-            next = page.next;
         }
         *is_whole = true;
         Ok(())

@@ -9,7 +9,7 @@ use futures_util::{FutureExt, future::BoxFuture};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use super::{Gateway, bulk::Snapshots, searches::JournalSearches};
+use super::{Gateway, bulk::Snapshots};
 use crate::{
     access::{BrowserHeaders, Digest, Target, Token},
     broker::LinkState,
@@ -67,10 +67,6 @@ impl<'a> PartialAccess<'a> {
 
     pub fn backends(self) -> impl Iterator<Item = &'a Backend> {
         self.0.components.backends.values().map(Arc::as_ref)
-    }
-
-    pub fn searches(self) -> &'a JournalSearches {
-        &self.0.searches
     }
 
     pub fn snapshots(self) -> &'a Snapshots {

@@ -2,27 +2,15 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use serde::{Deserialize, Serialize};
-
-use super::{BulkLimit, Paging, RequestContext, Selection, dead_snapshot::DeadSnapshot, queues::inspectable_queue};
+use super::{BulkLimit, Paging, RequestContext, queues::inspectable_queue};
 use crate::{
     access::Target,
     components::Backend,
     config::Right,
-    dead_letters::{DeadFilter, Disposal, Listed, Pace, Page, PageRequest, Position, Removal, Words},
+    dead_letters::{DeadFilter, Disposal, Listed, Pace, Page, PageRequest, Position, Removal, RemovalRequest},
     error::{Error, Result, quoted},
     message::QueueName,
 };
-
-/// A filter for dead letters, as either protocol received it.
-#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct DeadSelection {
-    pub common: Selection,
-    pub cause: Option<String>,
-    pub reason: Option<String>,
-    pub text: Option<String>,
-    pub positions: Option<Vec<String>>,
-}
 
 /// Which page of dead letters, besides what [`Paging`] says.
 pub struct DeadPaging<'a> {
@@ -38,7 +26,7 @@ impl RequestContext {
         &self,
         broker: &str,
         queue: &str,
-        which: DeadSelection,
+        filter: DeadFilter,
         paging: Paging<'_>,
         DeadPaging { order, before }: DeadPaging<'_>,
     ) -> Result<(Page, String)> {
@@ -57,18 +45,18 @@ impl RequestContext {
         };
         let (max, max_bytes) = (self.page_size(&paging)?, paging.max_bytes);
         let request = PageRequest { is_newest_first, cursor, is_backwards: !before.is_empty(), max, max_bytes };
-        let filter = self.dead_filter(which.clone())?;
-        let (page, letters) =
-            dead_letters.list(queue.clone(), filter, request, dead_letters.scanner(self.tenant())).await?;
-        let snapshot = DeadSnapshot { broker: broker.name().to_string(), queue: String::from(&*queue), which, letters };
-        Ok((page, snapshot.encode()))
+        self.check_dead_filter(&filter)?;
+        let (page, snapshot) =
+            dead_letters.list(queue.clone(), filter.clone(), request, dead_letters.scanner(self.tenant())).await?;
+        let listed = Listed { broker: broker.name().to_string(), queue: String::from(&*queue), filter, snapshot };
+        Ok((page, listed.encode()))
     }
 
     pub async fn remove_dead_letters(
         &self,
         broker: &str,
         queue: &str,
-        which: DeadSelection,
+        filter: DeadFilter,
         snapshot: Option<&str>,
         extent: BulkLimit,
         redrive: bool,
@@ -76,20 +64,17 @@ impl RequestContext {
         let queue = inspectable_queue(queue)?;
         let backend = self.authorize(Right::Manage, broker, Target::Queue(&queue))?;
         let listed = snapshot.map(|text| self.listed(backend, &queue, text)).transpose()?;
-        let is_filtered = which != DeadSelection::default();
+        let is_filtered = !filter.admits_all();
         // A snapshot alone says which letters.
         let max = BulkLimit { all: extent.all || (listed.is_some() && !is_filtered), ..extent }.limit(is_filtered)?;
-        // A text may be part of a body, so the audit log only says that there was one.
-        let (text, positions) =
-            (which.text.as_ref().map(|_| "…".into()), which.positions.as_ref().map(|all| all.join(" ")));
-        let more = [("cause", &which.cause), ("reason", &which.reason), ("text", &text), ("positions", &positions)];
         let bound = if listed.is_some() { " that a listing counted" } else { "" };
-        let subject = format!("the dead letters of {queue}{bound}: {}", which.common.describe(more));
-        let filter = DeadFilter { listed, ..self.dead_filter(which)? };
+        let subject = format!("the dead letters of {queue}{bound}: {}", filter.describe());
+        self.check_dead_filter(&filter)?;
         let mut audit = self.audit(if redrive { "redrive" } else { "discard" }, backend.broker.name(), subject);
         let disposal = if redrive { self.redrive_where_allowed(backend) } else { Disposal::Discard };
         let pace = Pace::new(backend.dead_letters.scanner(self.tenant()), None);
-        let mut removal = match backend.dead_letters.remove(queue, filter, max, disposal, pace).await {
+        let request = RemovalRequest { subject: queue, kept_in: None, filter, listed, max, disposal, pace };
+        let mut removal = match backend.dead_letters.remove(request).await {
             Ok(removal) => removal,
             failed => return audit.finish(failed),
         };
@@ -124,30 +109,19 @@ impl RequestContext {
         Ok(self.authorize_replica()?.backend(broker)?.dead_letters.all_scanned())
     }
 
-    fn listed(&self, backend: &Backend, queue: &QueueName, snapshot: &str) -> Result<Box<Listed>> {
-        let snapshot = DeadSnapshot::decode(snapshot)?;
-        if snapshot.queue != **queue || snapshot.broker != **backend.broker.name() {
-            let [queue, broker] = [&snapshot.queue, &snapshot.broker].map(|name| quoted(name));
+    fn listed(&self, backend: &Backend, queue: &QueueName, snapshot: &str) -> Result<Arc<Listed>> {
+        let listed = Listed::decode(snapshot)?;
+        if listed.queue != **queue || listed.broker != **backend.broker.name() {
+            let [queue, broker] = [&listed.queue, &listed.broker].map(|name| quoted(name));
             return Err(Error::invalid(format!("snapshot: it is from a listing of queue {queue} on broker {broker}")));
         }
-        let filter = self.dead_filter(snapshot.which).map_err(|error| error.at("snapshot"))?;
-        Ok(Box::new(Listed { filter, snapshot: snapshot.letters }))
+        self.check_dead_filter(&listed.filter).map_err(|error| error.at("snapshot"))?;
+        Ok(listed.into())
     }
 
-    fn dead_filter(
-        &self,
-        DeadSelection { common, cause, reason, text, positions }: DeadSelection,
-    ) -> Result<DeadFilter> {
+    pub(super) fn check_dead_filter(&self, DeadFilter { filter, positions, .. }: &DeadFilter) -> Result<()> {
         positions.as_ref().map_or(Ok(()), |all| self.check_count("positions", all.len()))?;
-        Ok(DeadFilter {
-            filter: self.filter(common)?,
-            cause: cause.map(|cause| cause.trim().to_lowercase()),
-            reason,
-            words: text.as_deref().map(Words::new).transpose().map_err(|error| error.at("text"))?,
-            positions: positions.map(|all| all.iter().map(|it| position("positions", it)).collect()).transpose()?,
-            kept_in: None,
-            listed: None,
-        })
+        self.check_filter(filter)
     }
 }
 

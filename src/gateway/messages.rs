@@ -1,6 +1,6 @@
 //! Looking up, listing and retrying the messages in the journal.
 
-use std::{borrow::Cow, time::Duration};
+use std::time::Duration;
 
 use futures_util::{StreamExt, stream::FuturesUnordered};
 use tokio::time::{Instant, sleep};
@@ -12,7 +12,7 @@ use crate::{
     config::Right,
     error::{Code, Error, Result, quoted},
     journal::{Change, FoundMessage, Metadata, Page, Scope, State, Status},
-    message::{Filter, MessageId, Properties, ShortText, passes},
+    message::{MessageId, passes},
 };
 
 /// After this long a listing returns what it has found, with a cursor.
@@ -28,30 +28,6 @@ call! { RetryMessage { broker: String, id: String } -> Status, Change, |_| JOURN
 call! {
     ListMessages { search: Search, max: Option<u32>, max_bytes: usize, cursor: String } -> Page<FoundMessage>, Control,
     |_| JOURNAL_CALL
-}
-
-pub(super) struct Matcher {
-    pub broker: Option<String>,
-    queue: Option<String>,
-    exchange: Option<String>,
-    filter: Filter,
-}
-
-impl Matcher {
-    pub fn matches(&self, FoundMessage { status: Status { id, metadata, .. }, message }: &FoundMessage) -> bool {
-        // A finished message has only its ids left.
-        let ids = || Properties {
-            message_id: metadata.message_id.as_deref().and_then(|id| ShortText::new(id).ok()),
-            correlation_id: metadata.correlation_id.as_deref().and_then(|id| ShortText::new(id).ok()),
-            idempotency_key: metadata.idempotency_key.clone(),
-            ..Properties::default()
-        };
-        let properties = message.as_ref().map_or_else(|| Cow::Owned(ids()), |it| Cow::Borrowed(&it.properties));
-        passes(&self.broker, Some(&metadata.broker))
-            && passes(&self.queue, metadata.queue.as_deref())
-            && passes(&self.exchange, metadata.exchange.as_deref())
-            && self.filter.admits(Some(&id.to_string()), &properties, Some(metadata.accepted_at.get()))
-    }
 }
 
 /// The states in which a message can be retried or cancelled.
@@ -188,7 +164,7 @@ impl RequestContext {
     /// Lists messages in the order in which they were accepted.
     pub async fn messages(&self, search: Search, paging: Paging<'_>) -> Result<Page<FoundMessage>> {
         let access = self.authorize_any(&[Right::Inspect, Right::Publish])?;
-        let here = self.messages_here(access, search.clone(), &paging).await?;
+        let here = self.messages_here(access, &search, &paging).await?;
         let Paging { max, max_bytes, cursor } = paging;
         let call = ListMessages { search, max, max_bytes, cursor: cursor.into() };
         let pages = if call.search.local { Ok(Vec::new()) } else { self.relay().ask_all(&call).await.complete() };
@@ -203,24 +179,28 @@ impl RequestContext {
     async fn messages_here(
         &self,
         access: PartialAccess<'_>,
-        search: Search,
+        search: &Search,
         paging: &Paging<'_>,
     ) -> Result<Page<FoundMessage>> {
-        let state = listed_state(&search)?;
-        let (matcher, max, give_up) = (self.matcher(search)?, self.page_size(paging)?, Instant::now() + SEARCH_TIMEOUT);
-        let mut next = Some(match paging.cursor {
+        let state = listed_state(search)?;
+        self.check_search(search)?;
+        let max = self.page_size(paging)?;
+        let give_up_at = Instant::now() + SEARCH_TIMEOUT;
+        let first = match paging.cursor {
             "" => MessageId::MIN,
             cursor => cursor.parse().map_err(|_| Error::invalid("cursor: it is not the `next` of an earlier page"))?,
-        });
-        let (mut items, mut bytes) = (Vec::new(), 0);
-        while let Some(first) = next.filter(|_| Instant::now() < give_up) {
-            let is_in_state = move |status: &Status| state.is_none_or(|state| status.state() == state);
-            let scope = state.map_or(Scope::Messages, Scope::In);
-            let page = access.searches().page(self.tenant(), scope, first, is_in_state).await?;
-            next = page.next;
+        };
+        let is_in_state = move |status: &Status| state.is_none_or(|state| status.state() == state);
+        let pages = access.journal().pages(state.map_or(Scope::Messages, Scope::In));
+        let mut pages = pages.starting_at(first).matching(is_in_state).for_tenant(self.tenant());
+        let mut items = Vec::new();
+        let mut bytes = 0;
+        while Instant::now() < give_up_at
+            && let Some(page) = pages.next().await?
+        {
             let visible =
-                |it: &FoundMessage| self.may_access(Right::Inspect, &it.status.metadata) && matcher.matches(it);
-            for found in page.items.into_iter().filter(visible) {
+                |it: &FoundMessage| self.may_access(Right::Inspect, &it.status.metadata) && search.matches(it);
+            for found in page.into_iter().filter(visible) {
                 bytes += size(&found);
                 if items.len() == max || (bytes > paging.max_bytes && !items.is_empty()) {
                     return Ok(Page { items, next: Some(found.status.id) });
@@ -228,7 +208,7 @@ impl RequestContext {
                 items.push(found);
             }
         }
-        Ok(Page { items, next })
+        Ok(Page { items, next: pages.position() })
     }
 
     pub async fn retry_message(&self, broker: &str, id: &str) -> Result<Status> {
@@ -241,10 +221,6 @@ impl RequestContext {
             audit.finish(access.journal().change(id, Change::Retried).await)
         };
         self.or_from_peers(here.await, RetryMessage { broker: broker.into(), id: id.into() }).await
-    }
-
-    pub(super) fn matcher(&self, Search { broker, queue, exchange, selection, .. }: Search) -> Result<Matcher> {
-        Ok(Matcher { broker: self.named_broker(&broker)?, queue, exchange, filter: self.filter(selection)? })
     }
 }
 

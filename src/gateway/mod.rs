@@ -8,7 +8,6 @@ mod cancel;
 mod consume;
 mod context;
 mod dead;
-mod dead_snapshot;
 mod find;
 mod forwarded;
 mod indirect_routes;
@@ -17,7 +16,6 @@ mod messages;
 mod moves;
 mod publish;
 mod queues;
-mod searches;
 mod selection;
 mod status;
 mod topology;
@@ -30,12 +28,12 @@ pub use bulk::{BulkAction, BulkOutcome, BulkRequest};
 pub use caller::CallerAccess;
 pub use consume::{PullRequest, Pulled};
 pub use context::{RequestContext, RequestInfo};
-pub use dead::{DeadPaging, DeadSelection};
+pub use dead::DeadPaging;
 pub use find::{FindRequest, Findings, FoundLease, Place};
 pub use listing::Listing;
 pub use publish::{InFlightPublish, PublishOptions};
 pub use queues::{QueueFilter, QueueSettings, QueueState, queue_name};
-pub use selection::{BulkLimit, Paging, Search, Selection};
+pub use selection::{BulkLimit, Paging, Search};
 pub use topology::exchange_name;
 
 use crate::{
@@ -58,7 +56,6 @@ pub struct Gateway {
     cloudevents: CloudEvents,
     /// The changes in progress, which a shutdown waits for.
     changes: TaskTracker,
-    searches: searches::JournalSearches,
     snapshots: bulk::Snapshots,
 }
 
@@ -67,7 +64,6 @@ impl Gateway {
         Self {
             cloudevents: config.cloudevents,
             changes: TaskTracker::new(),
-            searches: searches::JournalSearches::new(components.journal.clone()),
             snapshots: bulk::Snapshots::default(),
             components,
             monitor,

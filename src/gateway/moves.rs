@@ -5,7 +5,7 @@ use crate::{
     access::Target,
     cluster::{PROMPT, call},
     config::Right,
-    dead_letters::{Disposal, Move, MoveRequest},
+    dead_letters::{DeadFilter, Disposal, Move, Pace, RemovalRequest},
     error::{Error, Result},
     message::{MessageId, QueueName},
 };
@@ -43,11 +43,20 @@ impl RequestContext {
         }
         let audit = self.audit("redrive", backend.broker.name(), format_args!("the dead letters in {source}"));
         let disposal = destination.map_or_else(|| self.redrive_where_allowed(&backend), Disposal::RedriveTo);
-        let request = MoveRequest { subject, source, total, disposal, rate, tenant: self.tenant() };
+        let pace = Pace::new(backend.dead_letters.scanner(self.tenant()), rate);
+        let request = RemovalRequest {
+            subject,
+            kept_in: Some(source.clone()),
+            filter: DeadFilter::default(),
+            listed: None,
+            max: total,
+            disposal,
+            pace,
+        };
         let context = self.clone();
-        backend
-            .dead_letters
-            .start_move(request, async move { context.revoked().await }, |result| audit.finish_with_count(result))
+        backend.dead_letters.start_move(request, source, async move { context.revoked().await }, |result| {
+            audit.finish_with_count(result)
+        })
     }
 
     /// The moves from `source` on every replica, newest first. The one with the id `cancel` is cancelled first.

@@ -1,28 +1,17 @@
 //! Filters, paging and the limits on counts, for dead letters and for the journal's messages.
 
-use jiff::Timestamp;
+use std::borrow::Cow;
+
 use serde::{Deserialize, Serialize};
 
 use super::RequestContext;
 use crate::{
-    error::{Code, Error, Result, quoted},
-    message::Filter,
+    error::{Code, Error, Result},
+    journal::{FoundMessage, Status},
+    message::{Filter, Properties, ShortText, passes},
 };
 
 const DEFAULT_PAGE: usize = 100;
-
-/// A filter as either protocol received it.
-#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Selection {
-    pub ids: Option<Vec<String>>,
-    pub message_id: Option<String>,
-    pub correlation_id: Option<String>,
-    pub idempotency_key: Option<String>,
-    pub header: Option<String>,
-    pub header_value: Option<String>,
-    pub since: Option<Timestamp>,
-    pub until: Option<Timestamp>,
-}
 
 /// A query for the journal's messages, as either protocol received it.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -34,17 +23,33 @@ pub struct Search {
     pub state: Option<String>,
     pub queue: Option<String>,
     pub exchange: Option<String>,
-    pub selection: Selection,
+    pub filter: Filter,
 }
 
 impl Search {
     pub(super) fn is_filtered(&self) -> bool {
-        self.queue.is_some() || self.exchange.is_some() || self.selection != Selection::default()
+        self.queue.is_some() || self.exchange.is_some() || self.filter != Filter::default()
+    }
+
+    /// It leaves `state` to the read of the journal.
+    pub(super) fn matches(&self, FoundMessage { status: Status { id, metadata, .. }, message }: &FoundMessage) -> bool {
+        // A finished message has only its ids left.
+        let ids = || Properties {
+            message_id: metadata.message_id.as_deref().and_then(|id| ShortText::new(id).ok()),
+            correlation_id: metadata.correlation_id.as_deref().and_then(|id| ShortText::new(id).ok()),
+            idempotency_key: metadata.idempotency_key.clone(),
+            ..Properties::default()
+        };
+        let properties = message.as_ref().map_or_else(|| Cow::Owned(ids()), |it| Cow::Borrowed(&it.properties));
+        (self.broker.is_empty() || self.broker == metadata.broker)
+            && passes(&self.queue, metadata.queue.as_deref())
+            && passes(&self.exchange, metadata.exchange.as_deref())
+            && self.filter.admits(Some(&id.to_string()), &properties, Some(metadata.accepted_at.get()))
     }
 
     /// For the audit log.
     pub(super) fn describe(&self) -> String {
-        self.selection.describe([("state", &self.state), ("queue", &self.queue), ("exchange", &self.exchange)])
+        self.filter.describe([("state", &self.state), ("queue", &self.queue), ("exchange", &self.exchange)])
     }
 
     /// The limit of a bulk retry or cancel. If the caller omits `all`, a state with no filter means every message in that state.
@@ -65,27 +70,6 @@ pub struct Paging<'a> {
 pub struct BulkLimit {
     pub all: bool,
     pub max: Option<u32>,
-}
-
-impl Selection {
-    /// Describes the filter for the audit log. It omits the header's value, which may be sensitive.
-    pub(super) fn describe<const N: usize>(&self, more: [(&str, &Option<String>); N]) -> String {
-        let own = [
-            ("message_id", &self.message_id),
-            ("correlation_id", &self.correlation_id),
-            ("idempotency_key", &self.idempotency_key),
-            ("header", &self.header),
-        ];
-        let texts = more.into_iter().chain(own).filter_map(|(name, text)| Some((name, text.as_ref()?)));
-        let texts = texts
-            .chain(self.ids.iter().flatten().map(|id| ("id", id)))
-            .map(|(name, it)| format!("{name} {}", quoted(it)));
-        let times = [("since", self.since), ("until", self.until)]
-            .into_iter()
-            .filter_map(|(name, at)| Some(format!("{name} {}", at?)));
-        let parts: Vec<String> = texts.chain(times).collect();
-        if parts.is_empty() { "all".into() } else { parts.join(", ") }
-    }
 }
 
 impl BulkLimit {
@@ -130,16 +114,15 @@ impl RequestContext {
         self.check_max(max).map(|()| max)
     }
 
-    pub(super) fn filter(&self, selection: Selection) -> Result<Filter> {
-        let Selection { ids, message_id, correlation_id, idempotency_key, header, header_value, since, until } =
-            selection;
-        if header.is_some() != header_value.is_some() {
+    pub(super) fn check_filter(&self, filter: &Filter) -> Result<()> {
+        if filter.header.is_some() != filter.header_value.is_some() {
             return Err(Error::invalid("give header and header_value together"));
         }
-        if let Some(ids) = &ids {
-            self.check_count("ids", ids.len())?;
-        }
-        let ids = ids.map(|ids| ids.iter().map(|id| id.trim().to_lowercase()).collect());
-        Ok(Filter { ids, message_id, correlation_id, idempotency_key, header: header.zip(header_value), since, until })
+        filter.ids.as_ref().map_or(Ok(()), |ids| self.check_count("ids", ids.as_slice().len()))
+    }
+
+    pub(super) fn check_search(&self, search: &Search) -> Result<()> {
+        self.named_broker(&search.broker)?;
+        self.check_filter(&search.filter)
     }
 }

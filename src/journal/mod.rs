@@ -26,6 +26,7 @@ mod lease;
 mod lifecycle;
 mod outcome;
 mod owed;
+mod pages;
 mod record;
 mod scheduled;
 #[cfg(test)]
@@ -56,6 +57,7 @@ use tokio::sync::oneshot;
 pub use lease::Lease;
 pub use lifecycle::Change;
 pub use outcome::{JournalOutcome, OutcomeSlot, Waiter, WakeOnDrop};
+pub use pages::Pages;
 pub use sled::host_sync::disable_host_sync;
 pub use status::{Metadata, Progress, State, Status, TrackedQueue};
 pub use time::Time;
@@ -82,6 +84,7 @@ pub struct Journal {
     origins: Arc<[MessageId]>,
     owed: OwedMessages,
     stalled: tokio::sync::watch::Receiver<bool>,
+    turns: Arc<pages::Turns>,
 }
 
 #[derive(Clone, Copy)]
@@ -287,7 +290,7 @@ impl Journal {
         let stalled = store.disk.heartbeat.stalled();
         let owed = store.groups.owed.clone();
         thread::spawn(Writer::new(store, config.into()), dir, max_size, inbox)?;
-        Ok((Self { commands, origins: totals.origins().into(), owed, stalled }, totals))
+        Ok((Self { commands, origins: totals.origins().into(), owed, stalled, turns: Arc::default() }, totals))
     }
 
     /// True while the journal's thread has made no progress for a sixth of `journal.stall_after`.
@@ -355,23 +358,6 @@ impl Journal {
     pub async fn has_keys(&self, keys: &[(String, String)]) -> Result<Vec<bool>> {
         let digests = keys.iter().map(|(owner, key)| keys::digest(owner, key)).collect();
         self.ask(|done| Command::Read(Read::HasKeys(digests, done))).await
-    }
-
-    /// Some of the unfinished messages in a state from `first` on, without their bodies. Of the cancelled ones, it
-    /// lists those whose cancellation is in the broker.
-    pub async fn list(&self, state: State, first: MessageId) -> Result<Page<FoundMessage>> {
-        let scope = if state == State::Cancelled { Scope::Cancellations } else { Scope::In(state) };
-        self.search(scope, first, |_| true).await
-    }
-
-    /// Reads some records from `first` on, and returns those that are wanted, without their bodies.
-    pub async fn search(
-        &self,
-        scope: Scope,
-        first: MessageId,
-        is_wanted: impl Fn(&Status) -> bool + Send + 'static,
-    ) -> Result<Page<FoundMessage>> {
-        self.ask(|done| Command::Read(Read::List { scope, first, is_wanted: Box::new(is_wanted), done })).await
     }
 
     /// Applies a batch of a broker's tracking deadlines up to `until`, and returns how many. `since` is the time from

@@ -67,6 +67,7 @@ impl Simulated {
             origins: store.totals().origins().into(),
             owed: store.groups.owed.clone(),
             stalled: Heartbeat::default().stalled(),
+            turns: Default::default(),
         };
         Self { journal, writer: Writer::new(store, config.into()), inbox }
     }

@@ -12,8 +12,8 @@ use crate::{
     broker::LinkState,
     cluster::PeerStatus,
     error::Result,
-    journal::State,
-    message::{MessageId, time::Rfc3339Time},
+    journal::{Scope, State},
+    message::time::Rfc3339Time,
 };
 
 #[derive(Serialize, JsonSchema)]
@@ -114,7 +114,7 @@ impl Monitor {
                 cancellations: counts.cancellations,
             }
         });
-        let oldest = components.journal.list(State::Pending, MessageId::MIN).await?.items.into_iter().next();
+        let oldest = components.journal.pages(Scope::In(State::Pending)).next().await?.into_iter().flatten().next();
         Ok(Status {
             version: env!("CARGO_PKG_VERSION"),
             started_at: self.started_at,

@@ -3,7 +3,7 @@ use tonic::{Request, Status};
 use super::{
     MAX_RESPONSE_BYTES, Reply, Service,
     dead::{findings_message, page_message, removed},
-    messages::{changed, dead_selection, message_status, search},
+    messages::{changed, dead_filter, message_status, search},
     nonzero,
     topology::{self, binding, binding_message, definition_message, exchange_message, given, queue_message},
     unpack,
@@ -144,7 +144,7 @@ impl v1::admin_service_server::AdminService for Service {
 
     async fn list_dead_letters(&self, request: Request<ListDeadLettersRequest>) -> Reply<ListDeadLettersResponse> {
         let (context, ListDeadLettersRequest { queue, broker, filter, max, cursor, order, before }) = unpack(request);
-        let (which, more) = (dead_selection(filter)?, DeadPaging { order: &order, before: &before });
+        let (which, more) = (dead_filter(filter)?, DeadPaging { order: &order, before: &before });
         Ok(page_message(context.dead_letters(&broker, &queue, which, paging(max, &cursor), more).await?).into())
     }
 
@@ -160,7 +160,7 @@ impl v1::admin_service_server::AdminService for Service {
         request: Request<RedriveDeadLettersRequest>,
     ) -> Reply<RedriveDeadLettersResponse> {
         let (context, RedriveDeadLettersRequest { queue, broker, filter, all, max, snapshot }) = unpack(request);
-        let (which, limit) = (dead_selection(filter)?, BulkLimit { all, max: nonzero(max) });
+        let (which, limit) = (dead_filter(filter)?, BulkLimit { all, max: nonzero(max) });
         let removal = context.remove_dead_letters(&broker, &queue, which, snapshot.as_deref(), limit, true).await?;
         removed(&removal).map(|(count, truncated)| RedriveDeadLettersResponse { count, truncated }.into())
     }
@@ -170,7 +170,7 @@ impl v1::admin_service_server::AdminService for Service {
         request: Request<DiscardDeadLettersRequest>,
     ) -> Reply<DiscardDeadLettersResponse> {
         let (context, DiscardDeadLettersRequest { queue, broker, filter, all, max, snapshot }) = unpack(request);
-        let (which, limit) = (dead_selection(filter)?, BulkLimit { all, max: nonzero(max) });
+        let (which, limit) = (dead_filter(filter)?, BulkLimit { all, max: nonzero(max) });
         let removal = context.remove_dead_letters(&broker, &queue, which, snapshot.as_deref(), limit, false).await?;
         removed(&removal).map(|(count, truncated)| DiscardDeadLettersResponse { count, truncated }.into())
     }

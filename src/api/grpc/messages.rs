@@ -2,18 +2,19 @@
 
 use super::status::with_metadata;
 use crate::{
+    dead_letters::DeadFilter,
     error::Result,
-    gateway::{BulkOutcome, DeadSelection, RequestContext, Search, Selection},
+    gateway::{BulkOutcome, RequestContext, Search},
     journal::{FoundMessage, Status, Time},
-    message::ShortText,
+    message::{Filter, ShortText},
     proto::{self, v1},
 };
 
 /// Both filter messages have these fields.
-macro_rules! selection {
+macro_rules! common_filter {
     ($filter:ident) => {
-        Selection {
-            ids: Some($filter.ids).filter(|ids| !ids.is_empty()),
+        Filter {
+            ids: Some($filter.ids).filter(|ids| !ids.is_empty()).map(Into::into),
             message_id: $filter.message_id,
             correlation_id: $filter.correlation_id,
             idempotency_key: $filter.idempotency_key,
@@ -25,16 +26,10 @@ macro_rules! selection {
     };
 }
 
-pub fn dead_selection(filter: Option<v1::DeadLetterFilter>) -> Result<DeadSelection> {
+pub fn dead_filter(filter: Option<v1::DeadLetterFilter>) -> Result<DeadFilter> {
     let filter = filter.unwrap_or_default();
     let positions = Some(filter.positions).filter(|all| !all.is_empty());
-    Ok(DeadSelection {
-        common: selection!(filter),
-        cause: filter.cause,
-        reason: filter.reason,
-        text: filter.text,
-        positions,
-    })
+    DeadFilter::new(common_filter!(filter), filter.cause, filter.reason, filter.text, positions)
 }
 
 pub fn search(broker: String, state: String, filter: Option<v1::MessageFilter>) -> Result<Search> {
@@ -43,7 +38,7 @@ pub fn search(broker: String, state: String, filter: Option<v1::MessageFilter>) 
         local: false,
         broker,
         state,
-        selection: selection!(filter),
+        filter: common_filter!(filter),
         queue: filter.queue,
         exchange: filter.exchange,
     })

@@ -12,9 +12,9 @@ use super::{
     output::Reply,
 };
 use crate::{
-    dead_letters::DeadLetter,
+    dead_letters::{DeadFilter, DeadLetter},
     error::{Code, Result},
-    gateway::{BulkLimit, DeadPaging, DeadSelection, Paging, RequestContext},
+    gateway::{BulkLimit, DeadPaging, Paging, RequestContext},
     message::time::Rfc3339Time,
 };
 
@@ -177,9 +177,9 @@ pub fn operations() -> Vec<Operation> {
 
 async fn list(context: RequestContext, mut input: Params<ListQuery>) -> Result<Reply<PageView<'static>>> {
     let query = input.query()?;
-    let common = query.selection(query.id.clone().map(|id| vec![id]));
+    let common = query.filter(query.id.clone().map(|id| vec![id]));
     let ListQuery { broker, max, cursor, before, order, body_encoding, cause, reason, text, .. } = query;
-    let which = DeadSelection { common, cause, reason, text, positions: None };
+    let which = DeadFilter::new(common, cause, reason, text, None)?;
     let paging = Paging { max, max_bytes: context.limits().request.as_u64() as usize, cursor: &cursor };
     let more = DeadPaging { order: order.as_deref().unwrap_or_default(), before: &before };
     let (page, snapshot) = context.dead_letters(&broker, &input.name()?, which, paging, more).await?;
@@ -213,9 +213,9 @@ async fn remove(
     let BrokerQuery { broker } = input.query()?;
     let body = input.json()?;
     let extent = BulkLimit { all: body.all.unwrap_or_default(), max: body.max };
-    let (common, RemoveBody { cause, reason, text, positions, snapshot, .. }) =
-        (body.selection(body.ids.clone()), body);
-    let which = DeadSelection { common, cause, reason, text, positions };
+    let common = body.filter(body.ids.clone());
+    let RemoveBody { cause, reason, text, positions, snapshot, .. } = body;
+    let which = DeadFilter::new(common, cause, reason, text, positions)?;
     let removal =
         context.remove_dead_letters(&broker, &input.name()?, which, snapshot.as_deref(), extent, redrive).await?;
     let count = Removal {

@@ -25,9 +25,9 @@ macro_rules! filtered {
         }
 
         impl $name {
-            fn selection(&self, ids: Option<Vec<String>>) -> crate::gateway::Selection {
-                crate::gateway::Selection {
-                    ids,
+            fn filter(&self, ids: Option<Vec<String>>) -> crate::message::Filter {
+                crate::message::Filter {
+                    ids: ids.map(Into::into),
                     message_id: self.message_id.clone(),
                     correlation_id: self.correlation_id.clone(),
                     idempotency_key: self.idempotency_key.clone(),

@@ -266,10 +266,10 @@ async fn get(context: RequestContext, mut input: Params<GetQuery>) -> Result<Rep
 
 async fn list(context: RequestContext, input: Params<ListQuery>) -> Result<Reply<PageView<'static>>> {
     let query = input.query()?;
-    let (selection, ListQuery { broker, state, max, cursor, local, queue, exchange, .. }) =
-        (query.selection(None), query);
+    let filter = query.filter(None);
+    let ListQuery { broker, state, max, cursor, local, queue, exchange, .. } = query;
     let paging = Paging { max, max_bytes: context.limits().request.as_u64() as usize, cursor: &cursor };
-    let page = context.messages(Search { local, broker, state, queue, exchange, selection }, paging).await?;
+    let page = context.messages(Search { local, broker, state, queue, exchange, filter }, paging).await?;
     Ok(Reply::ok(&PageView {
         messages: page.items.iter().map(|it| StatusView::of(&context, it)).collect(),
         next: page.next,
@@ -296,9 +296,9 @@ async fn cancel_all(context: RequestContext, input: BulkInput) -> Result<Reply<C
 fn bulk_request(action: BulkAction, input: &BulkInput) -> Result<BulkRequest> {
     let EveryBrokerQuery { broker } = input.query()?;
     let body = input.json()?;
-    let selection = body.selection(body.ids.clone());
+    let filter = body.filter(body.ids.clone());
     let SelectionBody { state, all, max, queue, exchange, dry_run, snapshot, .. } = body;
-    let search = Search { local: false, broker, state, queue, exchange, selection };
+    let search = Search { local: false, broker, state, queue, exchange, filter };
     Ok(BulkRequest { action, extent: search.extent(all, max), search, dry_run: dry_run.unwrap_or_default(), snapshot })
 }
 

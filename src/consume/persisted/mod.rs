@@ -36,7 +36,7 @@ use crate::{
     delay::{LeaseState, next_round},
     error::Result,
     forward::{self, OnFailure},
-    journal::{Append, AppendItem, Change, Journal, Lease, State, Status},
+    journal::{Append, AppendItem, Change, Journal, Lease, Scope, State, Status},
     message::{Destination, Headers, Message, MessageId, Properties, QueueName, ShortText, later, until},
     quota::Tenant,
 };
@@ -142,14 +142,13 @@ impl Persisted {
     }
 
     async fn load(&self, budget: &Budget) -> Result<()> {
-        let (mut next, mut open) = (Some(MessageId::MIN), Vec::new());
-        while let Some(first) = next {
-            let page = self.journal.list(State::Leased, first).await?;
-            let statuses = page.items.into_iter().map(|found| found.status);
+        let mut open = Vec::new();
+        let mut pages = self.journal.pages(Scope::In(State::Leased));
+        while let Some(page) = pages.next().await? {
+            let statuses = page.into_iter().map(|found| found.status);
             open.extend(
                 statuses.filter(|it| it.metadata.broker == **self.broker.name()).filter_map(|it| self.restore(it)),
             );
-            next = page.next;
         }
         let (mut ledger, instant, now) = (self.ledger.lock(), Instant::now(), Timestamp::now());
         for (id, tenant, ends_at) in open {

@@ -1,6 +1,6 @@
 //! The part of a bulk retry or cancel that each replica does in its own journal.
 
-use std::sync::Arc;
+use std::{collections::VecDeque, sync::Arc};
 
 use futures_util::future::join_all;
 use jiff::Timestamp;
@@ -9,12 +9,8 @@ use super::{BulkAction, BulkOutcome, BulkPart, Step, snapshots::MAX_COUNTED};
 use crate::{
     config::Right,
     error::{Code, Error, Result},
-    gateway::{
-        RequestContext,
-        context::PartialAccess,
-        messages::{Matcher, unfinished_state},
-    },
-    journal::{Change, FoundMessage, Scope, State, Status},
+    gateway::{RequestContext, Search, context::PartialAccess, messages::unfinished_state},
+    journal::{Change, FoundMessage, Pages, Scope, State, Status},
     message::MessageId,
 };
 
@@ -25,24 +21,27 @@ struct Matches<'a> {
     context: &'a RequestContext,
     access: PartialAccess<'a>,
     action: BulkAction,
-    matcher: Matcher,
+    search: Search,
     due_after: Option<Timestamp>,
     /// Sorted.
     counted: Option<Arc<[MessageId]>>,
-    /// The states that are left to read, and where the first of them goes on.
-    states: Vec<State>,
-    first: MessageId,
+    /// One for each state that is left to read.
+    pages: VecDeque<Pages>,
 }
 
 impl Matches<'_> {
     async fn next(&mut self) -> Result<Option<Vec<Status>>> {
-        let Some(state) = self.states.first() else { return Ok(None) };
-        let page = self.access.searches().page(self.context.tenant(), Scope::In(*state), self.first, |_| true).await?;
-        self.first = page.next.unwrap_or(MessageId::MIN);
-        if page.next.is_none() {
-            self.states.remove(0);
+        while let Some(pages) = self.pages.front_mut() {
+            match pages.next().await? {
+                Some(page) => {
+                    return Ok(Some(
+                        page.into_iter().filter(|found| self.admits(found)).map(|found| found.status).collect(),
+                    ));
+                }
+                None => drop(self.pages.pop_front()),
+            }
         }
-        Ok(Some(page.items.into_iter().filter(|found| self.admits(found)).map(|found| found.status).collect()))
+        Ok(None)
     }
 
     fn admits(&self, found: &FoundMessage) -> bool {
@@ -56,7 +55,7 @@ impl Matches<'_> {
         is_allowed
             && self.due_after.is_none_or(|now| metadata.deliver_at.is_some_and(|due| due.get() > now))
             && self.counted.as_ref().is_none_or(|counted| counted.binary_search(id).is_ok())
-            && self.matcher.matches(found)
+            && self.search.matches(found)
     }
 
     /// The ids of up to `max`, sorted.
@@ -144,14 +143,15 @@ impl RequestContext {
         let states = states_to_read(action, state)?;
         let max = max.map_or(usize::MAX, |max| max as usize);
         let subject = format!("messages: {}", search.describe());
-        let matcher = self.matcher(search)?;
+        self.check_search(&search)?;
+        let broker = self.named_broker(&search.broker)?;
         let counted = match step {
             Step::Check(id) | Step::Change(Some(id)) => Some(access.snapshots().get(id).ok_or_else(forgotten)?),
             Step::Count(_) | Step::Change(None) => None,
         };
         let due_after = (action == BulkAction::Cancel && state.is_none()).then(Timestamp::now);
-        let matches =
-            Matches { context: self, access, action, matcher, due_after, counted, states, first: MessageId::MIN };
+        let pages = states.into_iter().map(|state| access.journal().pages(Scope::In(state)).for_tenant(self.tenant()));
+        let matches = Matches { context: self, access, action, search, due_after, counted, pages: pages.collect() };
         let mut done = BulkOutcome::default();
         match step {
             Step::Check(_) => {}
@@ -163,7 +163,7 @@ impl RequestContext {
             }
             Step::Change(_) => {
                 let verb = if action == BulkAction::Retry { "retry" } else { "cancel" };
-                let mut audit = self.audit(verb, matches.matcher.broker.as_deref().unwrap_or("*"), subject);
+                let mut audit = self.audit(verb, broker.as_deref().unwrap_or("*"), subject);
                 let changed = matches.change(max, &mut done).await;
                 audit.count = Some(done.count);
                 done.error = audit.finish(changed).err();

@@ -116,21 +116,27 @@ impl RequestContext {
         deadline: Instant,
         found: &mut BTreeMap<MessageId, FoundMessage>,
     ) -> Result<bool> {
-        let (mut next, mut matches) = (Some(MessageId::MIN), BTreeMap::new());
-        while let Some(first) = next.filter(|_| Instant::now() < deadline) {
-            let (wanted, as_id) = (query.clone(), query.as_id());
-            let page = access.searches().page(self.tenant(), scope, first, move |status| wanted.matches(as_id, status));
-            let Some(page) = timeout_at(deadline, page).await.ok().transpose()? else { break };
-            let visible = page.items.into_iter().filter(|it| self.may_access(Right::Inspect, &it.status.metadata));
+        let wanted = query.clone();
+        let as_id = query.as_id();
+        let mut pages = access
+            .journal()
+            .pages(scope)
+            .matching(move |status| wanted.matches(as_id, status))
+            .for_tenant(self.tenant());
+        let mut matches = BTreeMap::new();
+        while Instant::now() < deadline
+            && let Ok(page) = timeout_at(deadline, pages.next()).await
+            && let Some(page) = page?
+        {
+            let visible = page.into_iter().filter(|it| self.may_access(Right::Inspect, &it.status.metadata));
             // Without their headers, any number of them fits in an answer.
             matches.extend(visible.map(|it| (it.status.id, FoundMessage { message: None, ..it })));
             while matches.len() > query.max + 1 {
                 matches.pop_first();
             }
-            next = page.next;
         }
         found.extend(matches);
-        Ok(next.is_none())
+        Ok(pages.position().is_none())
     }
 
     /// Returns their receipts too, because the journal has a lease a moment before the engine lets go of it.

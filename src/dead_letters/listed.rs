@@ -4,24 +4,26 @@
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD};
 use serde::{Deserialize, Serialize};
 
-use super::DeadSelection;
-use crate::{
-    dead_letters::Snapshot,
-    error::{Error, Result},
-};
+use super::{DeadFilter, DeadLetter, Snapshot};
+use crate::error::{Error, Result};
 
 /// The decoder would otherwise recurse into any nesting that a caller sends.
 const MAX_DEPTH: usize = 8;
 
+/// An earlier listing.
 #[derive(Serialize, Deserialize)]
-pub struct DeadSnapshot {
+pub struct Listed {
     pub broker: String,
     pub queue: String,
-    pub which: DeadSelection,
-    pub letters: Snapshot,
+    pub filter: DeadFilter,
+    pub snapshot: Snapshot,
 }
 
-impl DeadSnapshot {
+impl Listed {
+    pub(super) fn may_include(&self, letter: &DeadLetter) -> bool {
+        !letter.is_unseen && self.filter.admits(letter)
+    }
+
     /// MessagePack, and then a checksum.
     pub fn encode(&self) -> String {
         let mut bytes = rmp_serde::to_vec(self).expect("a Vec grows as needed");
@@ -52,15 +54,15 @@ mod tests {
 
         #[test]
         fn a_snapshot_is_read_whole_or_refused(reason in "(?s).{0,20}", place: prop::sample::Index) {
-            let which = DeadSelection { reason: Some(reason), ..DeadSelection::default() };
-            let snapshot = DeadSnapshot { broker: "b".into(), queue: "q".into(), which, letters: Snapshot::default() };
+            let filter = DeadFilter::new(Default::default(), None, Some(reason), Some("Two words".into()), None).unwrap();
+            let snapshot = Listed { broker: "b".into(), queue: "q".into(), filter, snapshot: Snapshot::default() };
             let text = snapshot.encode();
             let pasted = format!(" {text}\r\n");
-            prop_assert!(DeadSnapshot::decode(&pasted).unwrap().which == snapshot.which);
+            prop_assert!(Listed::decode(&pasted).unwrap().filter == snapshot.filter);
             let (start, end) = text.split_at(place.index(text.len()));
             let other = if end.starts_with('A') { 'B' } else { 'A' };
             for damaged in [start.to_owned(), format!("{start}{other}{}", &end[1..])] {
-                prop_assert!(DeadSnapshot::decode(&damaged).is_err());
+                prop_assert!(Listed::decode(&damaged).is_err());
             }
         }
     }
