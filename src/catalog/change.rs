@@ -118,7 +118,7 @@ impl Transaction<'_> {
         queue.check().map_err(invalid)?;
         // A policy that a later config has made invalid must not stand in the way of a pause.
         if change.pause.is_none() {
-            merged.check_policy(known.defaults(), self.catalog.limits.lease).map_err(invalid)?;
+            merged.check_policy(known.defaults(), self.catalog.limits.policy()).map_err(invalid)?;
         }
         if change.set.visibility.is_some() || change.replaces_policy || !change.reset.is_empty() {
             self.check_visibility(&merged)?;

@@ -3,7 +3,7 @@
 //! A reader refuses a line with a field that it does not know, because it could not obey that field. So a later release
 //! writes a new field only while it is set. Every release can read a line's `key` and `version`.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use ring::digest::{SHA256, digest};
@@ -198,7 +198,15 @@ impl From<&Queue> for StoredQueue {
 
 impl StoredQueue {
     fn into_queue(self) -> Option<Queue> {
-        let Self { name, kind, ordered, max_length, message_ttl, arguments, policy, tags, paused, sqs } = self;
+        let Self { name, kind, ordered, max_length, message_ttl, arguments, mut policy, tags, paused, mut sqs } = self;
+        // Commit 7083193 stored these two keys among the SQS attributes.
+        for (name, key) in
+            [(SqsAttributes::DELAY, &mut policy.delay), (SqsAttributes::RETENTION, &mut policy.retention)]
+        {
+            if let Some(seconds) = sqs.0.remove(name) {
+                *key = Some(HumanDuration(Duration::from_secs(seconds.parse().ok()?)));
+            }
+        }
         Some(Queue {
             declare: kind.is_some(),
             kind: QueueType::parse(&kind.unwrap_or_default()).ok()?,
@@ -238,6 +246,16 @@ mod tests {
             let Entry { key, version, owner, item, .. } = Entry::parse(line).expect(line);
             assert_eq!(Entry::new(key, version, &owner, item.as_ref()).unwrap().line, line);
         }
+    }
+
+    #[test]
+    fn a_delay_and_a_retention_among_the_sqs_attributes_become_policy_keys() {
+        let line = r#"{"key":"queue/q","version":1,"queue":{"name":"q","type":"quorum","policy":{"visibility":"30s"},"sqs":{"CreatedTimestamp":"7","DelaySeconds":"5","MessageRetentionPeriod":"345600"}}}"#;
+        let Entry { key, item, .. } = Entry::parse(line).unwrap();
+        assert_eq!(
+            Entry::new(key, 1, "", item.as_ref()).unwrap().line,
+            r#"{"key":"queue/q","version":1,"queue":{"name":"q","type":"quorum","policy":{"visibility":"30s","retention":"4d","delay":"5s"},"sqs":{"CreatedTimestamp":"7"}}}"#
+        );
     }
 
     #[test]

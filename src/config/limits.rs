@@ -6,6 +6,7 @@ use serde::Deserialize;
 use crate::{
     message::{MessageLimits, duration},
     setting::{ConfigError, check_duration, require},
+    topology::PolicyLimits,
 };
 
 /// The most that `limits.header_depth` and `limits.batch` can be set to.
@@ -84,6 +85,10 @@ impl Default for Limits {
 }
 
 impl Limits {
+    pub fn policy(&self) -> PolicyLimits {
+        PolicyLimits { lease: self.lease, delay: self.delay }
+    }
+
     pub fn message(&self) -> MessageLimits {
         MessageLimits { body: self.body, headers: self.headers, header_depth: self.header_depth, delay: self.delay }
     }

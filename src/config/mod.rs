@@ -49,6 +49,7 @@ pub struct Config {
     pub limits: Limits,
     pub alerts: Alerts,
     pub brokers: BTreeMap<String, Broker>,
+    #[serde(deserialize_with = "topology::queue_defaults")]
     queue_defaults: QueuePolicy,
     queues: Vec<Queue>,
     exchanges: Vec<Exchange>,

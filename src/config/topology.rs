@@ -2,11 +2,24 @@
 
 use std::collections::HashSet;
 
+use serde::{Deserialize, Deserializer, de::Error as _};
+
 use super::Config;
 use crate::{
     setting::{ConfigError, require},
-    topology::{LeaseRules, Queue, Topology},
+    topology::{LeaseRules, PolicyOverrides, Queue, QueuePolicy, Topology},
 };
+
+pub(super) fn queue_defaults<'de, D: Deserializer<'de>>(deserializer: D) -> Result<QueuePolicy, D::Error> {
+    let overrides = PolicyOverrides::deserialize(deserializer)?;
+    let set = overrides.values();
+    match QueuePolicy::fields().iter().find(|field| !field.in_defaults && set.contains_key(&field.name)) {
+        Some(field) => {
+            Err(D::Error::custom(format!("`{}` has no default; set it in a queue's [[queues]] entry", field.name)))
+        }
+        None => Ok(overrides.apply_to(&QueuePolicy::default())),
+    }
+}
 
 impl Config {
     pub fn lease_rules(&self) -> LeaseRules {
@@ -24,10 +37,12 @@ impl Config {
     }
 
     pub(super) fn check_topology(&self) -> Result<(), ConfigError> {
-        self.queue_defaults.check(self.limits.lease).map_err(|error| ConfigError(format!("queue_defaults.{error}")))?;
+        self.queue_defaults
+            .check(self.limits.policy())
+            .map_err(|error| ConfigError(format!("queue_defaults.{error}")))?;
         let check = |queue: &Queue| {
             queue.check()?;
-            queue.check_policy(&self.queue_defaults, self.limits.lease)?;
+            queue.check_policy(&self.queue_defaults, self.limits.policy())?;
             let timeout = match self.brokers.get(&queue.broker) {
                 Some(broker) if !queue.declare => broker.consumer_timeout,
                 _ => Queue::consumer_timeout_in(&queue.arguments),

@@ -1,10 +1,14 @@
 //! The web console. These files hold no data: the page gets that from the public API, with the operator's token.
 
+use std::sync::LazyLock;
+
 use axum::{
     http::header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, REFERRER_POLICY, X_CONTENT_TYPE_OPTIONS},
     response::Redirect,
     routing::{MethodRouter, get},
 };
+
+use crate::topology::QueuePolicy;
 
 /// With trusted types required and no policy allowed, the browser refuses to turn any string into markup or script.
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
@@ -16,8 +20,14 @@ const PAGE: &str = include_str!("assets/index.html");
 const HOME: &str = "/console";
 const HOME_AS_FOLDER: &str = "/console/";
 
+const JAVASCRIPT: &str = "text/javascript; charset=utf-8";
+
+/// The module from which the form of a queue's policy is built.
+static POLICY_FIELDS: LazyLock<String> =
+    LazyLock::new(|| format!("export const POLICY_FIELDS = {};\n", serde_json::json!(QueuePolicy::fields())));
+
 macro_rules! assets {
-    ($($kind:literal: [$($name:literal),+ $(,)?]),+ $(,)?) => {
+    ($($kind:tt: [$($name:literal),+ $(,)?]),+ $(,)?) => {
         &[$($((concat!("/console/", $name), $kind, include_str!(concat!("assets/", $name)))),+),+]
     };
 }
@@ -26,7 +36,7 @@ macro_rules! assets {
 const ASSETS: &[(&str, &str, &str)] = assets! {
     "image/svg+xml": ["icon.svg"],
     "text/css; charset=utf-8": ["style.css"],
-    "text/javascript; charset=utf-8": [
+    JAVASCRIPT: [
         "access.js", "actions.js", "api.js", "content.js", "dead.js", "dom.js", "fields.js", "find.js", "format.js",
         "groups.js", "health.js", "journal.js", "letters.js", "listing.js", "main.js", "memory.js", "message.js",
         "metrics.js", "monitor.js", "new-queue.js", "overview.js", "plot.js", "queue.js", "queue-fields.js",
@@ -39,7 +49,8 @@ const ASSETS: &[(&str, &str, &str)] = assets! {
 pub fn routes() -> impl Iterator<Item = (&'static str, MethodRouter)> {
     let pages =
         [(HOME, file("text/html; charset=utf-8", PAGE)), (HOME_AS_FOLDER, get(Redirect::temporary("../console")))];
-    pages.into_iter().chain(ASSETS.iter().map(|&(path, kind, text)| (path, file(kind, text))))
+    let fields = ("/console/policy-fields.js", file(JAVASCRIPT, &POLICY_FIELDS));
+    pages.into_iter().chain([fields]).chain(ASSETS.iter().map(|&(path, kind, text)| (path, file(kind, text))))
 }
 
 fn file(kind: &'static str, text: &'static str) -> MethodRouter {

@@ -15,7 +15,7 @@ use crate::{
     config::Right,
     crash,
     error::{Code, Error, Result},
-    message::{Destination, Draft, Message, idempotency_key},
+    message::{Destination, Draft, Message, idempotency_key, later, whole_millis},
     publish::{Candidate, PublishOutcome},
     telemetry::traces::Span,
 };
@@ -130,21 +130,35 @@ impl RequestContext {
     }
 
     fn accept(&self, draft: Draft, broker: &str, now: Timestamp) -> Result<(Message, &Arc<Backend>)> {
+        let has_own_time = draft.options.delay.is_some() || draft.options.deliver_at.is_some();
         let mut message = draft.validate(self.limits().message(), now)?;
-        self.authorize_message(&mut message, broker).map(|backend| (message, backend))
+        let (backend, queue_delay) = self.authorize_message(&mut message, broker)?;
+        if let Some(delay) = queue_delay.filter(|_| !has_own_time) {
+            if message.properties.group.is_some() {
+                return Err(Error::invalid(
+                    "group: the queue has a delay, which changes the order; give delay=0, or use an ordered queue",
+                ));
+            }
+            message.deliver_at = Some(whole_millis(later(now, at_most("delay", delay, self.limits().delay)?)));
+        }
+        Ok((message, backend))
     }
 
-    /// Checks the grant to publish the message, and sets its owning token and its tracking policy.
-    fn authorize_message(&self, message: &mut Message, broker: &str) -> Result<&Arc<Backend>> {
+    /// Checks the grant to publish the message, and sets its owning token and what its queue's policy decides. Also returns
+    /// the delay of that queue, unless it is ordered: a wait would change the order, so its owner serves the delay.
+    fn authorize_message(&self, message: &mut Message, broker: &str) -> Result<(&Arc<Backend>, Option<Duration>)> {
         let target = match &message.destination {
             Destination::Queue(queue) => Target::Queue(queue),
             Destination::Exchange(exchange) => Target::Exchange(exchange, Keys::One(&message.routing_key)),
         };
         let backend = self.require(Right::Publish, broker, target)?;
+        let mut queue_delay = None;
         match &message.destination {
             Destination::Queue(queue) => {
                 let policy = backend.broker.policy(queue);
-                (message.tracking, message.ttl) = (policy.tracking(), message.ttl.or(policy.retention));
+                message.tracking = policy.tracking();
+                message.ttl = message.ttl.or(policy.retention);
+                queue_delay = policy.delay.filter(|_| !policy.is_ordered);
             }
             Destination::Exchange(exchange) => {
                 message.tracked_queues = backend.broker.known().tracked_queues(exchange, message);
@@ -152,7 +166,7 @@ impl RequestContext {
             }
         }
         message.owner = self.token().name.clone();
-        Ok(backend)
+        Ok((backend, queue_delay))
     }
 
     async fn submit(
@@ -198,7 +212,7 @@ impl RequestContext {
         let (deadline, stopping) = (Instant::now() + timeout.min(self.limits().timeout), self.is_stopping());
         let authorized =
             messages.iter_mut().try_fold(None, |_, (it, _)| self.authorize_message(it, broker).map(Some))?;
-        let Some(backend) = authorized else { return Ok(Vec::new()) };
+        let Some((backend, _)) = authorized else { return Ok(Vec::new()) };
         let mut outcomes = self.enqueue(backend, messages, wait, deadline).await;
         // A closed journal cannot look up keys. It accepted nothing, so the sender may try a fallback.
         for error in outcomes.iter_mut().filter_map(|outcome| outcome.error.as_mut()) {

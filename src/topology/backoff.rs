@@ -51,10 +51,6 @@ pub fn for_publishing<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Back
     Ok(Partial::deserialize(deserializer)?.over(Backoff::PUBLISHING))
 }
 
-pub fn for_consuming<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Backoff, D::Error> {
-    Ok(Partial::deserialize(deserializer)?.over(Backoff::CONSUMING))
-}
-
 impl Backoff {
     pub const PUBLISHING: Self =
         Self { initial: Duration::from_secs(1), multiplier: 2.0, max: Duration::from_secs(60) };

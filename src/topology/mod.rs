@@ -4,7 +4,6 @@ pub mod backoff;
 mod exchange;
 mod known;
 mod lease;
-mod overrides;
 mod policy;
 mod queue;
 pub mod routing;
@@ -18,11 +17,13 @@ pub use backoff::{Backoff, Partial as BackoffOverrides};
 pub use exchange::{Binding, Exchange};
 pub use known::{Cataloged, KnownTopology};
 pub use lease::{LeaseRules, longest_hold};
-pub use overrides::PolicyOverrides;
 #[cfg(test)]
-pub use overrides::tests::any_overrides;
-pub(crate) use overrides::with_policy_overrides;
-pub use policy::{DeadLetter, Pause, QueuePolicy};
+pub use policy::any_overrides;
+pub use policy::{
+    DeadLetter, FieldKind, Pause, PolicyField, PolicyLimits, PolicyOverrides, PolicyValue, QueuePolicy, ShownBackoff,
+    ShownPolicy,
+};
+pub(crate) use policy::{policy_keys, with_policy_overrides};
 pub use queue::{MAX_TAGS, Queue, QueueType, Tags};
 pub use sqs::SqsAttributes;
 

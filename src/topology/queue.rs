@@ -8,7 +8,7 @@ use serde::{
 };
 
 use super::{
-    DeadLetter, LeaseRules, Pause, PolicyOverrides, QueuePolicy, SqsAttributes, arguments, longest_hold,
+    DeadLetter, LeaseRules, Pause, PolicyLimits, PolicyOverrides, QueuePolicy, SqsAttributes, arguments, longest_hold,
     with_policy_overrides,
 };
 use crate::{
@@ -192,8 +192,6 @@ impl Queue {
             message_ttl: self.message_ttl.map(Duration::from),
             is_paused: self.pause.is_some(),
             is_ordered: self.ordered,
-            retention: self.sqs.seconds(SqsAttributes::RETENTION),
-            delay_in_window: self.sqs.seconds(SqsAttributes::DELAY),
             ..self.overrides.apply_to(defaults)
         }
     }
@@ -297,14 +295,14 @@ impl Queue {
     }
 
     /// Checks the policy that it gets with these `defaults`.
-    pub fn check_policy(&self, defaults: &QueuePolicy, lease_limit: Duration) -> Result<(), ConfigError> {
+    pub fn check_policy(&self, defaults: &QueuePolicy, limits: PolicyLimits) -> Result<(), ConfigError> {
         let (policy, PolicyOverrides { max_resends, dead_letter_queue, .. }) = (self.policy(defaults), &self.overrides);
         require(max_resends.is_none() || policy.tracking().is_some(), "max_resends has no effect without track")?;
         require(dead_letter_queue.as_ref() != Some(&self.name), "dead_letter_queue must be another queue")?;
         let header = self.overrides.group_header.as_deref();
         require(header.is_none() || self.ordered, "group_header has no effect without ordered")?;
         require(header != Some(""), "group_header is empty")?;
-        policy.check(lease_limit)
+        policy.check(limits)
     }
 }
 

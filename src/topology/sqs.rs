@@ -1,6 +1,6 @@
 //! What the SQS API keeps for each queue.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
@@ -26,10 +26,5 @@ impl SqsAttributes {
 
     pub fn number(&self, name: &str) -> Option<u32> {
         self.get(name)?.parse().ok()
-    }
-
-    /// `None` for zero too.
-    pub(super) fn seconds(&self, name: &str) -> Option<Duration> {
-        self.number(name).filter(|seconds| *seconds > 0).map(|seconds| Duration::from_secs(seconds.into()))
     }
 }

@@ -311,14 +311,15 @@ async fn sqs_attributes_are_set_and_checked_over_http_and_grpc() {
         failure(admin.declare_queue(declare(name, value)).await, tonic::Code::InvalidArgument, "invalid-request");
     }
     admin.declare_queue(declare("DelaySeconds", "05")).await.unwrap();
-    assert_eq!(gateway.put("/v1/queues/q", json!({})).await.expect(200)["sqs"], json!({"DelaySeconds": "5"}));
+    assert_eq!(gateway.put("/v1/queues/q", json!({})).await.expect(200)["policy"]["delay"], "5s");
     let update = pb::UpdateQueueRequest {
         queue: "q".into(),
         sqs: [("MaximumMessageSize".into(), "1024".into())].into(),
         remove_sqs: vec!["DelaySeconds".into()],
         ..Default::default()
     };
-    assert_eq!(admin.update_queue(update.clone()).await.unwrap().into_inner().queue.unwrap().sqs, update.sqs);
+    let updated = admin.update_queue(update.clone()).await.unwrap().into_inner().queue.unwrap();
+    assert_eq!((&updated.sqs, updated.policy.unwrap().delay), (&update.sqs, None));
     assert_eq!(
         admin.get_catalog(pb::GetCatalogRequest::default()).await.unwrap().into_inner().queues[0].sqs,
         update.sqs

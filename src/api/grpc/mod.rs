@@ -5,6 +5,7 @@ mod consume;
 mod dead;
 mod input;
 mod messages;
+mod policy;
 mod publish;
 mod status;
 mod topology;

@@ -1,14 +1,15 @@
 //! Queues, exchanges and bindings, to and from their protobuf messages.
 
+use super::policy::{overrides, policy_message, settings_message};
 use crate::{
     api::sqs_attributes,
     catalog::QueueChange,
     consume::{BusyGroup, WindowStatus},
-    error::{Error, Result},
+    error::Result,
     gateway::{QueueState, exchange_name, queue_name},
-    message::{QueueName, ShortText, duration::HumanDuration},
+    message::{ShortText, duration::HumanDuration},
     proto::{self, v1},
-    topology::{BackoffOverrides, Binding, DeadLetter, Exchange, PolicyOverrides, Queue, QueuePolicy, QueueType},
+    topology::{Binding, Exchange, Queue, QueueType},
 };
 
 pub fn given(text: &str) -> Option<&str> {
@@ -21,30 +22,6 @@ fn duration(field: &str, value: Option<prost_types::Duration>) -> Result<Option<
 
 fn duration_message(duration: Option<HumanDuration>) -> Option<prost_types::Duration> {
     duration?.0.try_into().ok()
-}
-
-fn overrides(settings: Option<&v1::QueuePolicySettings>) -> Result<PolicyOverrides> {
-    let Some(settings) = settings else { return Ok(PolicyOverrides::default()) };
-    let backoff = settings.backoff.unwrap_or_default();
-    let dead_letter = given(&settings.dead_letter).map(|name| DeadLetter::try_from(name.to_owned())).transpose();
-    let dead_letter_queue = given(&settings.dead_letter_queue).map(QueueName::new).transpose();
-    Ok(PolicyOverrides {
-        visibility: duration("visibility", settings.visibility)?,
-        max_deliveries: settings.max_deliveries,
-        backoff: Some(BackoffOverrides {
-            initial: duration("backoff.initial", backoff.initial)?,
-            multiplier: Some(backoff.multiplier).filter(|multiplier| *multiplier != 0.0),
-            max: duration("backoff.max", backoff.max)?,
-        }),
-        dead_letter: dead_letter.map_err(|cause| Error::invalid(cause).at("dead_letter"))?,
-        dead_letter_queue: dead_letter_queue.map_err(|error| error.at("dead_letter_queue"))?,
-        track: duration("track", settings.track)?,
-        max_resends: settings.max_resends,
-        group_header: given(&settings.group_header)
-            .map(ShortText::new)
-            .transpose()
-            .map_err(|it| it.at("group_header"))?,
-    })
 }
 
 pub fn declaration(request: &v1::DeclareQueueRequest) -> Result<(Queue, QueueChange)> {
@@ -142,39 +119,8 @@ fn window_message(window: WindowStatus) -> v1::Window {
     }
 }
 
-fn policy_message(policy @ QueuePolicy { backoff, .. }: &QueuePolicy) -> v1::QueuePolicy {
-    v1::QueuePolicy {
-        visibility: policy.visibility.try_into().ok(),
-        max_deliveries: policy.max_deliveries,
-        backoff: Some(v1::Backoff {
-            initial: backoff.initial.try_into().ok(),
-            multiplier: backoff.multiplier,
-            max: backoff.max.try_into().ok(),
-        }),
-        dead_letter: policy.dead_letter.name().into(),
-        track: policy.tracking().and_then(|tracking| tracking.within.try_into().ok()),
-        max_resends: policy.max_resends,
-        dead_letter_queue: policy.dead_letter_queue.as_deref().unwrap_or_default().into(),
-        group_header: policy.group_header.as_deref().unwrap_or_default().into(),
-    }
-}
-
 /// A queue of the catalog, as the request that would declare it.
 pub fn definition_message(queue @ Queue { overrides, .. }: &Queue, broker: &str) -> v1::DeclareQueueRequest {
-    let policy = v1::QueuePolicySettings {
-        visibility: duration_message(overrides.visibility),
-        max_deliveries: overrides.max_deliveries,
-        backoff: overrides.backoff.map(|backoff| v1::Backoff {
-            initial: duration_message(backoff.initial),
-            multiplier: backoff.multiplier.unwrap_or_default(),
-            max: duration_message(backoff.max),
-        }),
-        dead_letter: overrides.dead_letter.map_or("", DeadLetter::name).into(),
-        track: duration_message(overrides.track),
-        max_resends: overrides.max_resends,
-        dead_letter_queue: overrides.dead_letter_queue.as_deref().unwrap_or_default().into(),
-        group_header: overrides.group_header.as_deref().unwrap_or_default().into(),
-    };
     v1::DeclareQueueRequest {
         queue: String::from(&*queue.name),
         broker: broker.into(),
@@ -182,7 +128,7 @@ pub fn definition_message(queue @ Queue { overrides, .. }: &Queue, broker: &str)
         max_length: queue.max_length,
         message_ttl: duration_message(queue.message_ttl),
         arguments: proto::fields(&queue.arguments),
-        policy: Some(policy),
+        policy: Some(settings_message(overrides)),
         tags: queue.tags.clone(),
         sqs: sqs_attributes::shown(queue),
         ordered: queue.ordered,

@@ -39,6 +39,9 @@ const NUMBERS: [(&str, u32, u32, Option<u32>); 6] = [
     ("KmsDataKeyReusePeriodSeconds", 60, 86_400, None),
     (VISIBILITY, 0, MAX_VISIBILITY, None),
 ];
+/// The attributes that are policy keys, each with its key.
+pub const POLICY_KEYS: [(&str, &str); 3] =
+    [(VISIBILITY, "visibility"), (SqsAttributes::DELAY, "delay"), (SqsAttributes::RETENTION, "retention")];
 /// Each one's name and values, of which the first is the default. Only FIFO queues have them.
 const CHOICES: [(&str, [&str; 2]); 3] = [
     ("ContentBasedDeduplication", ["false", "true"]),
@@ -79,6 +82,11 @@ pub fn visibility(QueueSettings { queue, policy }: &QueueSettings) -> u32 {
         1 if queue.sqs.number(VISIBILITY) == Some(0) => 0,
         seconds => seconds,
     }
+}
+
+/// The policy key that an attribute stands for, if it is one by itself.
+pub fn policy_key(name: &str) -> Option<&'static str> {
+    POLICY_KEYS.iter().find(|(attribute, _)| *attribute == name).map(|(_, key)| *key)
 }
 
 pub fn needs_counts(names: &[String]) -> bool {
@@ -130,10 +138,14 @@ pub fn to_change(values: &Values, is_fifo: bool, is_sqs_queue: bool) -> Result<Q
             let number = value.trim().parse().ok().filter(|number| (least..=most).contains(&number));
             let number: u32 = number
                 .ok_or_else(|| invalid(name, format_args!("It must be a whole number from {least} to {most}.")))?;
-            stored = Some(number.to_string()).filter(|_| name != VISIBILITY || number == 0);
-            if name == VISIBILITY {
-                change.set.visibility = Some(HumanDuration(Duration::from_secs(number.max(1).into())));
+            let seconds = |number: u32| Some(HumanDuration(Duration::from_secs(number.into())));
+            match name {
+                VISIBILITY => change.set.visibility = seconds(number.max(1)),
+                SqsAttributes::DELAY => change.set.delay = seconds(number),
+                SqsAttributes::RETENTION => change.set.retention = seconds(number),
+                _ => {}
             }
+            stored = (policy_key(name).is_none() || (name == VISIBILITY && number == 0)).then(|| number.to_string());
         } else if let Some((_, choices)) = CHOICES.iter().find(|it| it.0 == name) {
             let choice = choices.iter().find(|choice| choice.eq_ignore_ascii_case(value.trim()));
             let choice =
@@ -187,7 +199,9 @@ pub fn to_change(values: &Values, is_fifo: bool, is_sqs_queue: bool) -> Result<Q
 pub fn difference<'a>(values: &'a Values, queue: &QueueSettings, current: &Values) -> Result<Option<&'a str>> {
     let wanted = to_change(values, is_fifo(queue), true)?;
     let differs = |name: &&String| match (name.as_str(), current.get(*name)) {
-        (VISIBILITY, now) => now.and_then(|it| it.parse::<u32>().ok()) != values[*name].trim().parse().ok(),
+        (VISIBILITY | SqsAttributes::DELAY | SqsAttributes::RETENTION, now) => {
+            now.and_then(|it| it.parse::<u32>().ok()) != values[*name].trim().parse().ok()
+        }
         (REDRIVE, now) => parse_redrive(now.map_or("", String::as_str)).ok() != parse_redrive(&values[*name]).ok(),
         (_, now) => wanted.sqs.get(*name).and_then(Option::as_ref).is_some_and(|value| Some(value) != now),
     };
@@ -206,6 +220,9 @@ impl Call<'_> {
             .filter_map(|(name, _, _, default)| Some((*name, queue.sqs.number(name).or(*default)?.to_string())));
         let mut values: BTreeMap<&str, String> = numbers.collect();
         values.insert(VISIBILITY, visibility(settings).to_string());
+        for (name, time) in [(SqsAttributes::DELAY, policy.delay), (SqsAttributes::RETENTION, policy.retention)] {
+            values.extend(time.map(|time| (name, time.as_millis().div_ceil(1000).to_string())));
+        }
         values.extend([("QueueArn", self.arn_of(&queue.name)), ("SqsManagedSseEnabled", "false".into())]);
         for name in [CREATED, MODIFIED] {
             let micros: u64 = queue.sqs.get(name).and_then(|micros| micros.parse().ok()).unwrap_or(0);

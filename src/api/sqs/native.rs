@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use super::{
     Fault,
-    attributes::{self, CREATED, FIFO_SUFFIX, MODIFIED, REDRIVE, VISIBILITY, Values},
+    attributes::{self, CREATED, FIFO_SUFFIX, MODIFIED, POLICY_KEYS, REDRIVE, VISIBILITY, Values},
 };
 use crate::{
     catalog::QueueChange,
@@ -33,6 +33,10 @@ fn checked(mut change: QueueChange, queue: &Queue) -> Result<QueueChange> {
         if is_timestamp { Err(attributes::unknown(name)) } else { attributes::check_name(name) }.map_err(invalid)?;
     }
     let values: Values = change.sqs.extract_if(.., |_, value| value.is_some()).filter_map(given).collect();
+    // Only the removals are left. That of `VisibilityTimeout` is of the stored "0", and leaves the policy alone.
+    let removed_keys =
+        change.sqs.keys().filter(|name| *name != VISIBILITY).filter_map(|name| attributes::policy_key(name));
+    change.reset.extend(removed_keys.map(String::from));
     if values.is_empty() {
         return Ok(change);
     }
@@ -41,7 +45,7 @@ fn checked(mut change: QueueChange, queue: &Queue) -> Result<QueueChange> {
     let own = change.set.values();
     let differs = |(key, value): &(String, _)| own.get(key).is_some_and(|own| own != value);
     if let Some((key, _)) = implied.set.values().into_iter().find(differs) {
-        let name = if key == "visibility" { VISIBILITY } else { REDRIVE };
+        let name = POLICY_KEYS.iter().find(|(_, own)| *own == key).map_or(REDRIVE, |(name, _)| name);
         return Err(Error::invalid(format!("sqs: {name} disagrees with {key}; change both, or leave one out")));
     }
     change.set = change.set.or(&implied.set);

@@ -153,7 +153,6 @@ impl Outbound {
         } else {
             key.map_or(Ok(()), |key| Err(wrong_queue_type("MessageDeduplicationId", key)))?;
             extras.extend(group.map(|group| (GROUP.into(), Value::Text(group))));
-            let delay = delay.or_else(|| queue.sqs.number("DelaySeconds"));
             draft.options.delay = delay.map(|seconds| HumanDuration(Duration::from_secs(seconds.into())));
         }
         (draft.body, draft.headers) = content::to_message(body, &attributes, extras)?;

@@ -10,6 +10,7 @@ mod error;
 mod find;
 mod listing;
 mod messages;
+mod policy;
 mod publish;
 mod pull;
 mod queue;

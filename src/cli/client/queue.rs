@@ -9,7 +9,7 @@ use clap::{Args, Subcommand};
 use reqwest::Method;
 use serde_json::{Map, Value, json};
 
-use super::{connection::Connection, parse_duration, remote::parse_name};
+use super::{connection::Connection, parse_duration, policy::PolicyOptions, remote::parse_name};
 use crate::{
     cli::{
         Exit, Failure,
@@ -130,43 +130,15 @@ struct Arguments {
 #[derive(Args)]
 #[command(next_help_heading = "Policy and tags")]
 struct Policy {
-    /// How long a lease lasts by default.
-    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
-    visibility: Option<Duration>,
-    /// A message is a dead letter after this many attempts.
-    #[arg(long, value_name = "N")]
-    max_deliveries: Option<u32>,
-    /// The first pause between a message's attempts.
-    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
-    backoff_initial: Option<Duration>,
-    /// Each pause is this many times the last.
-    #[arg(long, value_name = "FACTOR", value_parser = parse_factor)]
-    backoff_multiplier: Option<f64>,
-    /// The longest pause.
-    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
-    backoff_max: Option<Duration>,
-    /// Who makes the dead letters: gateway or broker.
-    #[arg(long, value_name = "WHO")]
-    dead_letter: Option<String>,
-    /// The queue that takes its dead letters, instead of QUEUE.dlq.
-    #[arg(long, value_name = "QUEUE")]
-    dead_letter_queue: Option<String>,
-    /// A message that is not consumed within this is overdue. 0 turns tracking off.
-    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
-    track: Option<Duration>,
-    /// How often an overdue message is sent again by itself.
-    #[arg(long, value_name = "N")]
-    max_resends: Option<u32>,
-    /// On an ordered queue, the header that names the group of an AMQP publisher's message.
-    #[arg(long, value_name = "NAME")]
-    group_header: Option<String>,
+    #[command(flatten)]
+    keys: PolicyOptions,
     /// Any policy key, as the config file names it. The value is JSON if it parses as JSON, and otherwise text.
     #[arg(long, value_name = "KEY=VALUE", value_parser = parse_typed_pair)]
     set: Vec<(String, Value)>,
     /// A label of your own.
     #[arg(long, value_name = "NAME=VALUE", value_parser = parse_pair)]
     tag: Vec<(String, String)>,
-    /// An SQS attribute, as in DelaySeconds=5.
+    /// An SQS attribute, as in MaximumMessageSize=2048.
     #[arg(long, value_name = "NAME=VALUE", value_parser = parse_pair)]
     sqs: Vec<(String, String)>,
 }
@@ -178,10 +150,6 @@ fn parse_pair(text: &str) -> Result<(String, String), &'static str> {
 
 fn parse_typed_pair(text: &str) -> Result<(String, Value), &'static str> {
     parse_pair(text).map(|(name, value)| (name, serde_json::from_str(&value).unwrap_or(value.into())))
-}
-
-fn parse_factor(text: &str) -> Result<f64, &'static str> {
-    text.parse().ok().filter(|factor: &f64| factor.is_finite()).ok_or("write a number, like 1.5")
 }
 
 /// The body that sets these keys. One such as `backoff.max` or `tags.team` goes into its table.
@@ -200,27 +168,14 @@ pub fn patch(keys: impl IntoIterator<Item = (String, Value)>) -> Value {
 impl Policy {
     /// The body that sets the given keys and resets `reset`.
     fn into_body(self, reset: Vec<String>) -> Result<Value, Failure> {
-        let time = |duration: Option<Duration>| json!(duration.map(HumanDuration));
-        let options = [
-            ("visibility", time(self.visibility)),
-            ("max_deliveries", json!(self.max_deliveries)),
-            ("backoff.initial", time(self.backoff_initial)),
-            ("backoff.multiplier", json!(self.backoff_multiplier)),
-            ("backoff.max", time(self.backoff_max)),
-            ("dead_letter", json!(self.dead_letter)),
-            ("dead_letter_queue", json!(self.dead_letter_queue)),
-            ("track", time(self.track)),
-            ("max_resends", json!(self.max_resends)),
-            ("group_header", json!(self.group_header)),
-        ];
-        let given = options.into_iter().filter(|(_, value)| !value.is_null()).map(|(key, value)| (key.into(), value));
         let tags = self.tag.into_iter().map(|(name, value)| (format!("tags.{name}"), value.into()));
         let sqs = self.sqs.into_iter().map(|(name, value)| (format!("sqs.{name}"), value.into()));
         let reset = reset.into_iter().map(|key| match key.starts_with("tags.") {
             true => (key, Value::Null),
             false => (key.replace("backoff-", "backoff.").replace('-', "_"), Value::Null),
         });
-        let keys: Vec<(String, Value)> = given.chain(self.set).chain(tags).chain(sqs).chain(reset).collect();
+        let keys: Vec<(String, Value)> =
+            self.keys.0.into_iter().chain(self.set).chain(tags).chain(sqs).chain(reset).collect();
         let covers = |outer: &str, key: &str| key == outer || key.split('.').next() == Some(outer);
         for (at, (key, _)) in keys.iter().enumerate() {
             if keys[..at].iter().any(|(other, _)| covers(other, key) || covers(key, other)) {

@@ -5,40 +5,22 @@ import { Problem } from "./api.js";
 import { el } from "./dom.js";
 import { field, input, typed } from "./fields.js";
 import { draft } from "./memory.js";
+import { POLICY_FIELDS } from "./policy-fields.js";
 import { button } from "./widgets.js";
 
 const CONFIGURED = "Set by the config file";
 
-/** Each key with its label, and for a number its step. @type {[string, string, string?][]} */
-const KEYS = [
-  ["visibility", "Visibility"],
-  ["max_deliveries", "Max deliveries", "1"],
-  ["backoff.initial", "First backoff"],
-  ["backoff.multiplier", "Backoff multiplier", "any"],
-  ["backoff.max", "Longest backoff"],
-  ["dead_letter", "Dead-lettered by"],
-  ["dead_letter_queue", "Dead-letter queue"],
-  ["track", "Track within"],
-  ["max_resends", "Max resends", "1"],
-  ["group_header", "Group header"],
-];
-
-/** @type {Record<string, string>} */
-const HINTS = { visibility: "such as 30s", dead_letter: "gateway, broker", dead_letter_queue: "QUEUE.dlq", group_header: "if ordered" };
-
-/** The keys of a policy that have no control, with their values. @param {Queue} queue @returns {[string, string][]} */
-export function otherPolicyKeys({ policy }) {
-  const others = Object.entries(policy).filter(([name]) => !KEYS.some(([key]) => key.split(".")[0] === name));
-  return others.map(([name, value]) => [name, String(value ?? "")]);
-}
+/** The step of each kind of number. @type {Record<string, string>} */
+const STEPS = { count: "1", factor: "any" };
 
 /** A control that has been emptied resets its key. @param {Queue} [queue] @param {boolean} [locked] Nothing can be edited. */
 export function policyFields(queue, locked) {
-  const controls = KEYS.map(([key, label, step]) => {
+  const controls = POLICY_FIELDS.map(({ name: key, label, hint, help, kind }) => {
+    const step = STEPS[kind];
     const before = String(key.split(".").reduce((/** @type {any} */ it, name) => it?.[name], queue?.policy) ?? "");
     const isConfigured = queue?.configured_keys.includes(key);
     const readonly = locked || isConfigured;
-    const control = input(key, before, { type: step && "number", step, min: step && 0, readonly, placeholder: HINTS[key] ?? "default" });
+    const control = input(key, before, { type: step && "number", step, min: step && 0, readonly, placeholder: hint, title: help });
     const element = field(label, control, "wide");
     if (isConfigured) element.append(el("small", { class: "muted" }, CONFIGURED));
     return { key, step, before, control, element };

@@ -11,7 +11,7 @@ import { form } from "./fields.js";
 import { clock, count, moment, plural } from "./format.js";
 import { groups } from "./groups.js";
 import { draft } from "./memory.js";
-import { otherPolicyKeys, policyFields, tagFields } from "./queue-fields.js";
+import { policyFields, tagFields } from "./queue-fields.js";
 import { countOf, deadCount, oldestAge } from "./queues.js";
 import { region } from "./region.js";
 import { begin, dismissResults, results } from "./results.js";
@@ -63,7 +63,6 @@ function settings(queue) {
     ["Arguments", json(queue.arguments)],
     ["SQS attributes", json(queue.sqs)],
     ["Expiry", isRenewed && "Opening or refreshing this page counts as a use, and delays it."],
-    ...otherPolicyKeys(queue),
   ]);
   return card("Settings", list);
 }

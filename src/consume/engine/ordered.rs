@@ -48,9 +48,8 @@ impl Engine {
         let expires_at = delivery.expires_at(policy.message_ttl).map(|at| now.instant + until(at, now.wall));
         let most_bytes = DROP_FACTOR * self.settings.budget.window_limit().1;
         let (tag, accepted_at) =
-            (delivery.tag(), policy.delay_in_window.and_then(|_| delivery.id()?.parse().ok()).map(MessageId::time));
-        let left =
-            policy.delay_in_window.zip(accepted_at).map(|(delay, at)| until(later(at, delay), now.wall).min(delay));
+            (delivery.tag(), policy.delay.and_then(|_| delivery.id()?.parse().ok()).map(MessageId::time));
+        let left = policy.delay.zip(accepted_at).map(|(delay, at)| until(later(at, delay), now.wall).min(delay));
         self.window.add(delivery, group, expires_at, permit, most_bytes, now.instant);
         if let Some(left) = left.filter(|left| !left.is_zero()) {
             self.window.put_back(tag, |history| history.not_before = history.not_before.max(Some(now.instant + left)));

@@ -36,7 +36,7 @@ with_policy_overrides!(
         arguments: Option<Map<String, Value>>,
         /// Up to 50 labels of your own, such as the team that owns it.
         tags: Option<Tags>,
-        /// Its SQS attributes, such as `DelaySeconds`, with the values that SQS takes.
+        /// Its SQS attributes, such as `MaximumMessageSize`, with the values that SQS takes.
         sqs: Option<BTreeMap<String, String>>,
     }
 );
@@ -48,7 +48,7 @@ with_policy_overrides!(
     pub struct QueuePatch {
         /// The tags to set. One that is `null` is removed.
         tags: Option<BTreeMap<String, Option<String>>>,
-        /// The SQS attributes to set, such as `DelaySeconds`. One that is `null` is removed.
+        /// The SQS attributes to set, such as `MaximumMessageSize`. One that is `null` is removed.
         sqs: Option<BTreeMap<String, Option<String>>>,
         #[schemars(skip)]
         ordered: Option<bool>,

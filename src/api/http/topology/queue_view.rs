@@ -14,7 +14,7 @@ use crate::{
     consume::{BusyGroup, WindowStatus},
     gateway::QueueState,
     message::{duration::HumanDuration, headers_to_json, time::Rfc3339Time},
-    topology::{QueuePolicy, Tags},
+    topology::{ShownPolicy, Tags},
 };
 
 #[skip_serializing_none]
@@ -55,7 +55,7 @@ pub struct QueueView<'a> {
     /// When it was paused.
     #[schemars(with = "Option<Rfc3339Time>")]
     paused_at: Option<Timestamp>,
-    policy: PolicyView<'a>,
+    policy: ShownPolicy,
     /// Its tags.
     tags: &'a Tags,
     /// The SQS attributes that are set, and that its policy does not express. It is left out if there are none.
@@ -126,39 +126,6 @@ struct BusyGroupView<'a> {
     messages: usize,
 }
 
-/// How the gateway consumes a queue.
-#[derive(Serialize, JsonSchema)]
-#[schemars(rename = "QueuePolicy")]
-struct PolicyView<'a> {
-    /// How long a lease lasts by default.
-    visibility: HumanDuration,
-    /// A message is a dead letter after this many attempts.
-    max_deliveries: u32,
-    backoff: BackoffView,
-    /// Who makes the dead letters: `gateway` or `broker`.
-    dead_letter: &'static str,
-    /// The queue that takes its dead letters. It is null for `QUEUE.dlq`.
-    dead_letter_queue: Option<&'a str>,
-    /// A message that is not consumed within this is overdue. It is null if messages are not tracked.
-    track: Option<HumanDuration>,
-    /// How often an overdue message is sent again by itself.
-    max_resends: u32,
-    /// The header that names a message's group, besides `consign-group`.
-    group_header: Option<&'a str>,
-}
-
-/// The growing pauses between a message's attempts.
-#[derive(Serialize, JsonSchema)]
-#[schemars(rename = "Backoff")]
-struct BackoffView {
-    /// The first pause.
-    initial: HumanDuration,
-    /// Each pause is this many times the last.
-    multiplier: f64,
-    /// The longest pause.
-    max: HumanDuration,
-}
-
 impl<'a> From<&'a QueueState> for QueueView<'a> {
     fn from(queue @ QueueState { settings, declaration, .. }: &'a QueueState) -> Self {
         let depth = queue.depth.unwrap_or_default();
@@ -179,7 +146,7 @@ impl<'a> From<&'a QueueState> for QueueView<'a> {
             paused: settings.pause.is_some(),
             paused_by: settings.pause.as_ref().map(|pause| &*pause.by),
             paused_at: settings.pause.as_ref().map(|pause| pause.at),
-            policy: (&queue.policy).into(),
+            policy: queue.policy.shown(),
             tags: &settings.tags,
             sqs: Some(sqs_attributes::shown(settings)).filter(|sqs| !sqs.is_empty()),
             kind: declaration.as_ref().map(|(kind, _)| kind.as_str()),
@@ -218,25 +185,6 @@ impl<'a> From<&'a WindowStatus> for WindowView<'a> {
             groups_in_flight,
             groups_blocked,
             busy_groups,
-        }
-    }
-}
-
-impl<'a> From<&'a QueuePolicy> for PolicyView<'a> {
-    fn from(policy @ QueuePolicy { backoff, .. }: &'a QueuePolicy) -> Self {
-        Self {
-            visibility: HumanDuration(policy.visibility),
-            max_deliveries: policy.max_deliveries,
-            backoff: BackoffView {
-                initial: HumanDuration(backoff.initial),
-                multiplier: backoff.multiplier,
-                max: HumanDuration(backoff.max),
-            },
-            dead_letter: policy.dead_letter.name(),
-            dead_letter_queue: policy.dead_letter_queue.as_deref(),
-            track: policy.tracking().map(|tracking| HumanDuration(tracking.within)),
-            max_resends: policy.max_resends,
-            group_header: policy.group_header.as_deref(),
         }
     }
 }

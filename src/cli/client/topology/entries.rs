@@ -16,13 +16,9 @@ use crate::{
         client::remote::{items, parse_name},
         terminal::json_line,
     },
-    message::{
-        ExchangeName, Headers, QueueName, check_text,
-        duration::{HumanDuration, YEAR},
-        headers_to_json,
-    },
+    message::{ExchangeName, Headers, QueueName, check_text, duration::YEAR, headers_to_json},
     setting::DEFAULT_BROKER,
-    topology::{Backoff, Binding, Exchange, PolicyOverrides, Queue, QueuePolicy, SqsAttributes},
+    topology::{Backoff, Binding, Exchange, PolicyLimits, PolicyOverrides, Queue, QueuePolicy, SqsAttributes},
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -221,7 +217,7 @@ fn toml_value(value: &Value) -> Option<String> {
 fn lenient_defaults() -> QueuePolicy {
     QueuePolicy {
         backoff: Backoff { initial: Duration::ZERO, max: YEAR, ..Backoff::CONSUMING },
-        track: Some(HumanDuration(YEAR)),
+        track: Some(YEAR),
         ..QueuePolicy::default()
     }
 }
@@ -255,8 +251,14 @@ impl Item {
             Self::Exchange(exchange) => exchange.check().map_err(|error| error.0),
             Self::Queue(queue) => {
                 // The gateway's config file may declare it as ordered.
-                let merged = Queue { ordered: queue.ordered || !queue.declare, ..Queue::clone(queue) };
-                queue.check().and_then(|()| merged.check_policy(&lenient_defaults(), YEAR)).map_err(|error| error.0)?;
+                let merged = Queue {
+                    ordered: queue.ordered || (!queue.declare && queue.overrides.group_header.is_some()),
+                    ..Queue::clone(queue)
+                };
+                queue
+                    .check()
+                    .and_then(|()| merged.check_policy(&lenient_defaults(), PolicyLimits { lease: YEAR, delay: YEAR }))
+                    .map_err(|error| error.0)?;
                 let infinite = queue.overrides.values().into_iter().find(|(_, value)| value.is_null());
                 infinite.map_or(Ok(()), |(key, _)| Err(format!("{key} must be finite")))
             }
