@@ -15,7 +15,7 @@ use tonic::codegen::Service;
 use super::{
     connection::{ActiveRequest, Connection},
     grpc,
-    headers::values,
+    headers::{is_grpc, values},
     http::{self, BATCH, Input},
     peer,
     response::Admitted,
@@ -150,7 +150,7 @@ impl Admission {
                 let handled = self.router.call(request).map(|Ok(response)| admitted.respond(response));
                 if outlives_caller { self.gateway.run_to_end(handled).await } else { handled.await }
             }
-            Err(error) if grpc::is_grpc(request.headers()) => tonic::Status::from(error).into_http(),
+            Err(error) if is_grpc(request.headers()) => tonic::Status::from(error).into_http(),
             Err(error) => {
                 http::discard(request);
                 error.into_response()

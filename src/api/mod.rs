@@ -1,10 +1,13 @@
 //! The HTTP and gRPC interfaces, and the admission of their requests.
 
 mod admission;
+mod bounds;
 mod connection;
 mod grpc;
 mod headers;
 mod http;
+mod json;
+pub mod model;
 mod peer;
 mod response;
 mod retry_signals;

@@ -2,7 +2,8 @@
 
 use std::io::{self, BufRead, IsTerminal, Read, Write};
 
-use serde_json::Value;
+use serde::Serialize;
+use serde_json::{Value, json};
 use unicode_width::UnicodeWidthStr;
 
 use super::{Exit, Failure};
@@ -48,29 +49,28 @@ pub fn json_line(value: &Value) -> String {
     replace(&value.to_string(), &[], |it| format!("\\u{:04x}", u32::from(it)))
 }
 
-pub fn print_json(value: &Value) -> io::Result<()> {
-    writeln!(io::stdout(), "{}", json_line(value))
+pub fn print_json(value: &impl Serialize) -> io::Result<()> {
+    writeln!(io::stdout(), "{}", json_line(&json!(value)))
 }
 
 /// A value without JSON's quotes; `-` if there is none.
-pub fn plain(value: &Value) -> String {
-    match value {
+pub fn plain(value: &impl Serialize) -> String {
+    match json!(value) {
         Value::Null => "-".into(),
-        Value::String(text) => escape(text),
-        other => json_line(other),
+        Value::String(text) => escape(&text),
+        other => json_line(&other),
     }
 }
 
 /// The start of a value that may be long.
-pub fn brief(value: &Value, characters: usize) -> String {
+pub fn brief(value: &impl Serialize, characters: usize) -> String {
     let text = plain(value);
     text.char_indices().nth(characters).map_or_else(|| text.clone(), |(end, _)| format!("{}…", &text[..end]))
 }
 
 /// A time to the second.
-pub fn short_time(value: &Value) -> String {
-    let time = value.as_str().and_then(|text| text.parse::<jiff::Timestamp>().ok());
-    time.map_or_else(|| plain(value), |time| format!("{time:.0}"))
+pub fn short_time(time: impl Into<Option<jiff::Timestamp>>) -> String {
+    time.into().map_or("-".into(), |time| format!("{time:.0}"))
 }
 
 pub fn counted(count: u64, noun: &str) -> String {
@@ -122,7 +122,7 @@ mod tests {
         #[test]
         fn nothing_that_is_shown_can_drive_a_terminal(text in "[\\x00-\\xa0\u{202e}\u{2066}é語]{0,30}", size in 0..40_usize) {
             let value = serde_json::json!({ text.clone(): [text.clone()] });
-            for shown in [escape(&text), plain(&value), brief(&text.clone().into(), size)] {
+            for shown in [escape(&text), plain(&value), brief(&text, size)] {
                 prop_assert!(!shown.contains(|it: char| it.is_control() || "\u{202e}\u{2066}".contains(it)), "{shown:?}");
             }
             prop_assert_eq!(serde_json::from_str::<Value>(&json_line(&value)).unwrap(), value);

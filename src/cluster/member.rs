@@ -33,13 +33,13 @@ struct PeerState {
     stable_since: Instant,
 }
 
-#[derive(serde::Serialize, schemars::JsonSchema)]
+#[derive(Clone, serde::Serialize, serde::Deserialize, schemars::JsonSchema)]
 pub struct PeerStatus {
     /// Not known before it has answered.
     pub node: Option<String>,
     pub address: String,
     /// `up`, `draining`, `silent` or `unreachable`.
-    pub state: &'static str,
+    pub state: String,
     pub problem: Option<String>,
     pub version: Option<String>,
 }
@@ -106,7 +106,8 @@ impl Peer {
                 (Some(_), _) => "silent",
                 (None, Some(HelloReply { draining: true, .. })) => "draining",
                 (None, Some(_)) => "up",
-            },
+            }
+            .into(),
             problem: failure.as_ref().map(CallError::to_string),
             version: reply.as_ref().map(|it| it.version.clone()),
         }

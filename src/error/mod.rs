@@ -28,6 +28,10 @@ macro_rules! codes {
             $($(#[$doc])* #[serde(rename = $name)] $code,)*
         }
 
+        impl Code {
+            pub const ALL: &[Self] = &[$(Self::$code),*];
+        }
+
         fn row(code: Code) -> (&'static str, StatusCode, tonic::Code) {
             match code { $(Code::$code => ($name, StatusCode::$http, tonic::Code::$grpc),)* }
         }
@@ -70,6 +74,10 @@ codes! {
 impl Code {
     pub fn name(self) -> &'static str {
         row(self).0
+    }
+
+    pub fn named(name: &str) -> Option<Self> {
+        Self::ALL.iter().copied().find(|code| code.name() == name)
     }
 
     pub fn http(self) -> StatusCode {

@@ -9,7 +9,7 @@ use futures_util::{FutureExt, future::BoxFuture};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use super::{Gateway, bulk::Snapshots};
+use super::{Gateway, dry_runs::Snapshots};
 use crate::{
     access::{BrowserHeaders, Digest, Target, Token},
     broker::LinkState,

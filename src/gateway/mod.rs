@@ -8,6 +8,7 @@ mod cancel;
 mod consume;
 mod context;
 mod dead;
+mod dry_runs;
 mod find;
 mod forwarded;
 mod indirect_routes;
@@ -56,7 +57,7 @@ pub struct Gateway {
     cloudevents: CloudEvents,
     /// The changes in progress, which a shutdown waits for.
     changes: TaskTracker,
-    snapshots: bulk::Snapshots,
+    snapshots: dry_runs::Snapshots,
 }
 
 impl Gateway {
@@ -64,7 +65,7 @@ impl Gateway {
         Self {
             cloudevents: config.cloudevents,
             changes: TaskTracker::new(),
-            snapshots: bulk::Snapshots::default(),
+            snapshots: dry_runs::Snapshots::default(),
             components,
             monitor,
         }

@@ -56,11 +56,11 @@ macro_rules! with_message_options {
             deliver_at: Option<$crate::message::time::Rfc3339Time>,
         }
     };
-    ([$($head:tt)*] $name:ident { $($own:tt)* } $($(#[$inner:meta])* $option:ident: $kind:ty,)*) => {
-        $($head)* struct $name { $($own)* $($(#[$inner])* $option: $kind,)* }
+    ([$($head:tt)*] $name:ident { $($own:tt)* } $($(#[$inner:meta])* $option:ident: Option<$kind:ty>,)*) => {
+        $($head)* struct $name { $($own)* $($(#[$inner])* pub $option: Option<$kind>,)* }
 
         impl $name {
-            fn take_options(&mut self) -> $crate::message::MessageOptions {
+            pub fn take_options(&mut self) -> $crate::message::MessageOptions {
                 $crate::message::MessageOptions { $($option: self.$option.take(),)* }
             }
         }

@@ -1,12 +1,12 @@
 //! Times as callers write them.
 
 use jiff::Timestamp;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use crate::error::quoted;
 
 /// An RFC 3339 time. One without an offset is ambiguous, and is refused.
-#[derive(Clone, Copy, Debug, Deserialize, PartialEq)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, PartialEq)]
 #[serde(try_from = "String")]
 pub struct Rfc3339Time(pub Timestamp);
 

@@ -31,11 +31,11 @@ impl Monitor {
         let status = self.status(None).await?;
         let mut gauges = Gauges::default();
         let Status { journal, brokers, .. } = &status;
-        gauges.each("build_info", "The version", [(vec![("version", status.version.into())], 1)]);
+        gauges.each("build_info", "The version", [(vec![("version", status.version.clone())], 1)]);
         gauges.one("start_time_seconds", "When the process started", status.started_at.as_millisecond() as f64 / 1e3);
         let peers = status.peers.iter().map(|peer| {
             let name = peer.node.as_ref().unwrap_or(&peer.address);
-            (vec![("peer", name.clone())], matches!(peer.state, "up" | "draining").into())
+            (vec![("peer", name.clone())], matches!(&*peer.state, "up" | "draining").into())
         });
         gauges.each("peer_up", "1 while another replica answers", peers);
         let age = journal.oldest_pending_at.map(|at| until(Timestamp::now(), at)).unwrap_or_default();

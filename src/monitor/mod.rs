@@ -12,7 +12,7 @@ use jiff::Timestamp;
 use parking_lot::{Mutex, MutexGuard};
 
 pub use alerts::AlertChecker;
-pub use status::Status;
+pub use status::{BrokerStatus, Status};
 
 use self::depths::Depths;
 use crate::{
@@ -30,7 +30,7 @@ pub struct Monitor {
     depths: BTreeMap<String, Mutex<BTreeMap<QueueName, Depths>>>,
 }
 
-#[derive(Clone, serde::Serialize, schemars::JsonSchema)]
+#[derive(Clone, serde::Serialize, serde::Deserialize, schemars::JsonSchema)]
 pub struct Alert {
     pub alert: String,
     pub subject: String,

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use futures_util::future::join_all;
 use jiff::Timestamp;
 use schemars::JsonSchema;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::{Alert, Monitor};
 use crate::{
@@ -16,9 +16,9 @@ use crate::{
     message::time::Rfc3339Time,
 };
 
-#[derive(Serialize, JsonSchema)]
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Status {
-    pub version: &'static str,
+    pub version: String,
     /// This replica's name, if it is one of several.
     pub node: Option<String>,
     #[schemars(with = "Rfc3339Time")]
@@ -43,7 +43,7 @@ pub struct Status {
     pub alerts: Vec<Alert>,
 }
 
-#[derive(Serialize, JsonSchema)]
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
 pub struct JournalStatus {
     pub bytes: u64,
     pub max_bytes: u64,
@@ -63,7 +63,7 @@ pub struct JournalStatus {
     pub oldest_pending_at: Option<Timestamp>,
 }
 
-#[derive(Serialize, JsonSchema)]
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
 pub struct BrokerStatus {
     pub name: String,
     /// `up`, `starting`, `blocked` or `down`, by role. A broker that has left the config has none.
@@ -116,7 +116,7 @@ impl Monitor {
         });
         let oldest = components.journal.pages(Scope::In(State::Pending)).next().await?.into_iter().flatten().next();
         Ok(Status {
-            version: env!("CARGO_PKG_VERSION"),
+            version: env!("CARGO_PKG_VERSION").into(),
             started_at: self.started_at,
             node: components.cluster.as_ref().map(|cluster| String::from(&**cluster.node())),
             draining,

@@ -251,7 +251,7 @@ fn status_message(status: monitor::Status) -> GetStatusResponse {
     let peers = status.peers.into_iter().map(|it| v1::Peer {
         node: it.node.unwrap_or_default(),
         address: it.address,
-        state: it.state.into(),
+        state: it.state,
         problem: it.problem.unwrap_or_default(),
         version: it.version.unwrap_or_default(),
     });
@@ -259,7 +259,7 @@ fn status_message(status: monitor::Status) -> GetStatusResponse {
         node: status.node.unwrap_or_default(),
         peers: peers.collect(),
         drained: status.drained,
-        version: status.version.into(),
+        version: status.version,
         started_at: Some(proto::timestamp(status.started_at)),
         draining: status.draining,
         connections: status.connections,

@@ -12,7 +12,7 @@ mod topology;
 
 use std::{future::ready, sync::Arc, time::Duration};
 
-use axum::{Router, extract::Request, http::HeaderMap, middleware::map_request};
+use axum::{Router, extract::Request, middleware::map_request};
 use tokio::time::Instant;
 use tonic::{metadata::MetadataMap, server::NamedService};
 use tonic_health::ServingStatus;
@@ -69,10 +69,6 @@ const REFLECTION: [Method; 1] = [(OTHER_METHODS, Class::Interruptible, InputKind
 
 #[derive(Clone)]
 struct Service;
-
-pub fn is_grpc(headers: &HeaderMap) -> bool {
-    headers.get("content-type").is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc"))
-}
 
 /// Protobuf sends an unset number as 0.
 fn nonzero(count: u32) -> Option<u32> {

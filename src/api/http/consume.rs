@@ -1,24 +1,25 @@
 use std::time::Duration;
 
 use axum::http::StatusCode;
-use jiff::Timestamp;
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
-use serde_with::skip_serializing_none;
 
 use super::{
     BrokerQuery,
-    content::MessageView,
-    input::{BodyEncoding, Params},
+    input::Params,
     operation::Operation,
-    output::{BatchReply, ItemError, Reply, Results},
+    output::{BatchReply, Reply},
 };
 use crate::{
-    api::{BatchFailure, routes::Class},
-    consume::{Leased, SettleResult, Settlement},
+    api::{
+        BatchFailure,
+        model::{
+            consume::{ExtendBody, LeaseView, Messages, NackBody, PullBody, ReceiptView, ReceiptsBody, RejectBody},
+            outcome::Results,
+        },
+        routes::Class,
+    },
+    consume::{SettleResult, Settlement},
     error::{Code, Result},
     gateway::{PullRequest, Pulled, RequestContext},
-    message::{duration::HumanDuration, time::Rfc3339Time},
 };
 
 /// What settling a receipt can fail with.
@@ -26,124 +27,6 @@ const SETTLING: &[Code] =
     &[Code::QueueNotFound, Code::LeaseExpired, Code::BrokerRefused, Code::BrokerUnavailable, Code::PeerUnavailable];
 
 type Outcomes = Result<BatchReply<ReceiptView<'static>>>;
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-#[schemars(rename = "PullRequest")]
-struct PullBody {
-    /// The most messages to lease: 1 by default, and up to `limits.batch`.
-    #[schemars(range(min = 1))]
-    max: Option<u32>,
-    /// On an ordered queue, the most messages of one group: 1 by default. Handle them in order. When one fails or is
-    /// released, those after it go back, and spend no attempt.
-    #[schemars(range(min = 1))]
-    max_per_group: Option<u32>,
-    /// How long to wait if there is none: not at all by default, and up to `limits.wait`.
-    wait: Option<HumanDuration>,
-    /// How long the leases last; by default the queue's `visibility`.
-    visibility: Option<HumanDuration>,
-    /// `base64` asks for every body in base64. Otherwise a body that is UTF-8 comes as text.
-    body_encoding: Option<BodyEncoding>,
-    /// Receipts to ack first. If one fails, nothing is leased. An error from then on has their `results`.
-    ack: Option<Vec<String>>,
-}
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-#[schemars(rename = "ReceiptsRequest")]
-struct ReceiptsBody {
-    /// The `receipt` of each pulled message; up to `limits.batch` of them.
-    #[schemars(length(min = 1))]
-    receipts: Vec<String>,
-}
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-#[schemars(rename = "ExtendRequest")]
-struct ExtendBody {
-    /// The `receipt` of each pulled message; up to `limits.batch` of them.
-    #[schemars(length(min = 1))]
-    receipts: Vec<String>,
-    /// The leases end this long from now; by default the queue's `visibility`.
-    visibility: Option<HumanDuration>,
-}
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-#[schemars(rename = "NackRequest")]
-struct NackBody {
-    /// The `receipt` of each pulled message; up to `limits.batch` of them.
-    #[schemars(length(min = 1))]
-    receipts: Vec<String>,
-    /// The pause before they come again; by default the queue's backoff.
-    delay: Option<HumanDuration>,
-    /// Why it failed, which a dead letter shows. It is cut to 1,024 bytes.
-    reason: Option<String>,
-}
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-#[schemars(rename = "RejectRequest")]
-struct RejectBody {
-    /// The `receipt` of each pulled message; up to `limits.batch` of them.
-    #[schemars(length(min = 1))]
-    receipts: Vec<String>,
-    /// Why it failed, which a dead letter shows. It is cut to 1,024 bytes.
-    reason: Option<String>,
-}
-
-#[derive(Serialize, JsonSchema)]
-#[schemars(rename = "PulledMessages")]
-struct Messages<'a> {
-    /// Empty only if none was available.
-    messages: Vec<LeaseView<'a>>,
-}
-
-/// A message, and the lease on it.
-#[derive(Serialize, JsonSchema)]
-#[schemars(rename = "LeasedMessage")]
-struct LeaseView<'a> {
-    /// Names this lease, for settling or extending it. It is opaque.
-    receipt: String,
-    /// Unless it is settled or extended by then, the message is delivered again.
-    #[schemars(with = "Rfc3339Time")]
-    lease_expires_at: Timestamp,
-    /// The lease cannot be extended past this.
-    #[schemars(with = "Rfc3339Time")]
-    lease_extendable_until: Timestamp,
-    /// Which attempt this is, counting from 1.
-    attempt: u32,
-    /// A hint that a consumer may have seen it before. False proves nothing.
-    redelivered: bool,
-    #[serde(flatten)]
-    message: MessageView<'a>,
-}
-
-#[skip_serializing_none]
-#[derive(Serialize, JsonSchema)]
-#[schemars(rename = "ReceiptResult")]
-struct ReceiptView<'a> {
-    /// As it was given.
-    receipt: &'a str,
-    /// After an extend, when the lease now ends.
-    #[schemars(with = "Option<Rfc3339Time>")]
-    lease_expires_at: Option<Timestamp>,
-    /// Only if it failed.
-    error: Option<ItemError<'a>>,
-}
-
-impl<'a> LeaseView<'a> {
-    fn new(lease: &'a Leased, encoding: Option<BodyEncoding>) -> Self {
-        Self {
-            receipt: lease.receipt(),
-            lease_expires_at: lease.expires_at,
-            lease_extendable_until: lease.extendable_until,
-            attempt: lease.message.attempt,
-            redelivered: lease.message.redelivered,
-            message: MessageView::new(&lease.message, encoding),
-        }
-    }
-}
 
 pub fn operations() -> Vec<Operation> {
     let settling = |operation: Operation| {
@@ -179,7 +62,7 @@ pub fn operations() -> Vec<Operation> {
 async fn pull(
     context: RequestContext,
     mut input: Params<BrokerQuery, PullBody>,
-) -> Result<Reply<Messages<'static>, Results<ReceiptView<'static>>>> {
+) -> Result<Reply<Messages<LeaseView<'static>>, Results<ReceiptView<'static>>>> {
     let (BrokerQuery { broker }, body) = (input.query()?, input.json()?);
     let request = PullRequest {
         max: body.max,
@@ -192,7 +75,7 @@ async fn pull(
     let ack = body.ack.unwrap_or_default();
     let (failure, results) = match context.pull(&broker, &input.name()?, request, &ack).await? {
         Pulled::Messages(leases) => {
-            let messages = leases.iter().map(|lease| LeaseView::new(lease, body.body_encoding)).collect();
+            let messages: Vec<_> = leases.iter().map(|lease| LeaseView::new(lease, body.body_encoding)).collect();
             return Ok(Reply::ok(&Messages { messages }));
         }
         Pulled::AckFailed(results) => (failure("ack", &results).expect("one of the acks failed"), results),
@@ -242,7 +125,7 @@ fn failure(field: &str, results: &[SettleResult]) -> Option<BatchFailure> {
 
 fn views<'a>(receipts: &'a [String], results: &'a [SettleResult]) -> Vec<ReceiptView<'a>> {
     let views = receipts.iter().zip(results).map(|(receipt, result)| ReceiptView {
-        receipt,
+        receipt: receipt.into(),
         lease_expires_at: result.as_ref().ok().copied().flatten(),
         error: result.as_ref().err().map(Into::into),
     });

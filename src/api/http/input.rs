@@ -10,14 +10,17 @@ use bytes::{Bytes, BytesMut};
 use futures_util::FutureExt;
 use http_body_util::{BodyExt, Limited};
 use hyper::body::Body as _;
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde::de::DeserializeOwned;
 
 use super::NoFields;
 use crate::{
-    api::{BodyLimit, headers, upload::Upload},
+    api::{
+        BodyLimit, headers,
+        json::{explain, json_object},
+        upload::Upload,
+    },
     bom,
-    error::{Code, Error, Result, quoted},
+    error::{Code, Error, Result},
     gateway::RequestContext,
     quota::Permit,
 };
@@ -159,56 +162,4 @@ fn query<T: DeserializeOwned>(uri: &Uri) -> Result<T> {
     }
     let pairs = serde_urlencoded::Deserializer::new(form_urlencoded::parse(query.as_bytes()));
     serde_path_to_error::deserialize(pairs).map_err(|error| explain("query", &error))
-}
-
-pub fn json_object<T: DeserializeOwned>(what: &str, text: &[u8]) -> Result<T> {
-    // serde would also fill a struct from an array, by position.
-    if !text.trim_ascii_start().starts_with(b"{") {
-        return Err(Error::invalid(format!("{what}: expected a JSON object, which starts with {{")));
-    }
-    let mut json = serde_json::Deserializer::from_slice(text);
-    let value = serde_path_to_error::deserialize(&mut json).map_err(|error| {
-        let (mut explained, cause) = (explain(what, &error), error.inner());
-        // The field's name says where a wrong value is, and the place in the text only helps with broken syntax.
-        let place = format!(" at line {} column {}", cause.line(), cause.column());
-        if cause.is_data() && explained.detail.ends_with(&place) {
-            explained.detail.truncate(explained.detail.len() - place.len());
-        }
-        explained
-    })?;
-    json.end().map_err(|error| Error::invalid(format!("{what}: {error}")))?;
-    Ok(value)
-}
-
-fn explain<E: std::fmt::Display>(what: &str, error: &serde_path_to_error::Error<E>) -> Error {
-    let mut detail = match error.path().iter().next() {
-        Some(serde_path_to_error::Segment::Unknown) | None => format!("{what}: {}", error.inner()),
-        Some(_) => format!("{what}: {}: {}", error.path(), error.inner()),
-    };
-    // serde quotes the offending value, which may be megabytes long.
-    if detail.len() > 600 {
-        detail.replace_range(detail.floor_char_boundary(300)..detail.floor_char_boundary(detail.len() - 200), "…");
-    }
-    Error::invalid(detail)
-}
-
-/// How the bytes of a `body` are written in JSON.
-#[derive(Clone, Copy, Deserialize, PartialEq, Serialize, JsonSchema)]
-#[serde(rename_all = "lowercase", try_from = "String")]
-#[schemars(!try_from)]
-pub enum BodyEncoding {
-    Utf8,
-    Base64,
-}
-
-impl TryFrom<String> for BodyEncoding {
-    type Error = String;
-
-    fn try_from(name: String) -> Result<Self, String> {
-        match name.trim().to_lowercase().as_str() {
-            "utf8" | "utf-8" => Ok(Self::Utf8),
-            "base64" => Ok(Self::Base64),
-            _ => Err(format!("expected \"utf8\" or \"base64\", not {}", quoted(&name))),
-        }
-    }
 }

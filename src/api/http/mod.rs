@@ -1,11 +1,7 @@
 //! The HTTP routes.
 
-mod batch;
-mod bounds;
 mod consume;
-mod content;
 mod dead;
-mod filter;
 mod find;
 mod input;
 mod messages;
@@ -24,11 +20,10 @@ use axum::{
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-pub use bounds::Capped;
-pub use input::{BATCH, FORWARDED, Input, discard, json_object};
+pub use input::{BATCH, FORWARDED, Input, discard};
 
 use self::operation::Operation;
-use super::{grpc::is_grpc, routes::Routes};
+use super::{headers::is_grpc, routes::Routes};
 use crate::error::{Code, Error, quoted};
 
 /// The query of a route whose only parameter is the broker.

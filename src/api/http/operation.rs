@@ -11,10 +11,10 @@ use schemars::{JsonSchema, Schema, SchemaGenerator};
 use super::{
     NoFields,
     input::{Input, MESSAGE, Query},
-    output::{JSON, Problem, Reply},
+    output::{JSON, Reply},
 };
 use crate::{
-    api::routes::Class,
+    api::{model::outcome::Problem, routes::Class},
     error::{Code, Result},
     gateway::RequestContext,
 };

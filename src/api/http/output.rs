@@ -10,11 +10,14 @@ use axum::{
     },
     response::{IntoResponse, Response},
 };
-use schemars::JsonSchema;
 use serde::Serialize;
 
 use crate::{
-    api::{BatchFailure, retry_signals},
+    api::{
+        BatchFailure,
+        model::outcome::{ItemError, NoExtraFields, Problem, Results},
+        retry_signals,
+    },
     error::Error,
     telemetry::metrics::METRICS,
 };
@@ -31,56 +34,6 @@ pub struct Reply<T, More = NoExtraFields> {
 
 /// A reply with an outcome for each item of the request.
 pub type BatchReply<T> = Reply<Results<T>, Results<T>>;
-
-/// Why one item failed.
-#[derive(Serialize, JsonSchema)]
-pub struct ItemError<'a> {
-    /// A stable name for the kind of error, such as `queue-not-found`.
-    code: &'static str,
-    /// What happened and what to do about it, for people.
-    detail: &'a str,
-    /// Whether sending the same again is both useful and free of duplicates.
-    retryable: bool,
-}
-
-/// An RFC 9457 problem document.
-#[derive(Serialize, JsonSchema)]
-#[schemars(rename = "{More}Problem", bound = "More: JsonSchema")]
-pub struct Problem<'a, More> {
-    /// The name of the HTTP status.
-    title: &'static str,
-    /// The HTTP status.
-    status: u16,
-    #[serde(flatten)]
-    error: ItemError<'a>,
-    // Optional, because a request can fail before these fields are known.
-    #[serde(flatten)]
-    #[schemars(with = "Option<More>")]
-    more: More,
-}
-
-#[derive(Serialize, JsonSchema)]
-#[schemars(rename = "")]
-pub struct NoExtraFields {}
-
-#[derive(Serialize, JsonSchema)]
-#[schemars(rename = "{T}s")]
-pub struct Results<T> {
-    /// Each item's outcome, in request order.
-    pub results: Vec<T>,
-}
-
-#[derive(Serialize, JsonSchema)]
-pub struct Count {
-    /// How many messages.
-    pub count: usize,
-}
-
-impl<'a> From<&'a Error> for ItemError<'a> {
-    fn from(error: &'a Error) -> Self {
-        Self { code: error.code.name(), detail: &error.detail, retryable: error.retryable }
-    }
-}
 
 impl<T: Serialize, More: Serialize> Reply<T, More> {
     pub fn new(status: StatusCode, body: &T) -> Self {
@@ -99,7 +52,12 @@ impl<T: Serialize, More: Serialize> Reply<T, More> {
     pub fn problem(error: &Error, retryable: bool, more: More) -> Self {
         let status = error.code.http();
         let title = status.canonical_reason().unwrap_or_default();
-        let body = Problem { title, status: status.as_u16(), error: ItemError { retryable, ..error.into() }, more };
+        let body = Problem {
+            title: title.into(),
+            status: status.as_u16(),
+            error: ItemError { retryable, ..error.into() },
+            more,
+        };
         let mut response = json(status, PROBLEM_JSON, &body);
         response.headers_mut().extend(retry_signals::for_http(error.code, retryable));
         if error.code.is_transient() {

@@ -1,26 +1,26 @@
 use std::time::Duration;
 
 use axum::http::{HeaderValue, StatusCode};
-use jiff::Timestamp;
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
-use serde_with::skip_serializing_none;
 
 use super::{
-    batch::Batch,
-    input::{BATCH, Input, MESSAGE, header_text, json_object},
+    input::{BATCH, Input, MESSAGE, header_text},
     operation::{Header, Operation},
-    output::{BatchReply, ItemError, Reply},
+    output::{BatchReply, Reply},
 };
 use crate::{
-    api::routes::Class,
-    api::{BatchFailure, headers::values},
+    api::{
+        BatchFailure,
+        headers::values,
+        json::json_object,
+        model::{
+            batch::Batch,
+            publish::{BatchQuery, MessageQuery, PublishResult},
+        },
+        routes::Class,
+    },
     error::{Code, Error, Result, quoted},
     gateway::{PublishOptions, RequestContext},
-    message::{
-        Draft, Headers, MessageId, Value, cloudevents, duration::HumanDuration, headers_from_json, time::Rfc3339Time,
-        with_message_options,
-    },
+    message::{Draft, Headers, Value, cloudevents, duration::HumanDuration, headers_from_json},
     publish::PublishOutcome,
 };
 
@@ -73,60 +73,7 @@ const ERRORS: &[Code] = &[
 ];
 
 type Single = Input<MESSAGE, MessageQuery>;
-type Outcome = Result<Reply<Answer<'static>, Answer<'static>>>;
-
-with_message_options! {
-    #[derive(Default, Deserialize, JsonSchema)]
-    #[serde(default, deny_unknown_fields)]
-    struct MessageQuery {
-        /// The broker's name in the config; `default` if it is left out.
-        broker: String,
-        /// How long to wait for confirms: 10 s by default, and up to `limits.timeout`.
-        timeout: Option<HumanDuration>,
-        /// For an exchange only; empty by default.
-        #[schemars(length(max = 255))]
-        routing_key: String,
-    }
-}
-
-#[derive(Default, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-struct BatchQuery {
-    /// The broker's name in the config; `default` if it is left out.
-    broker: String,
-    /// How long to wait for confirms: 10 s by default, and up to `limits.timeout`.
-    timeout: Option<HumanDuration>,
-}
-
-#[skip_serializing_none]
-#[derive(Serialize, JsonSchema)]
-#[schemars(rename = "PublishResult")]
-struct Answer<'a> {
-    /// The gateway's id for the message, if it was accepted.
-    id: Option<MessageId>,
-    /// `confirmed`: the broker has it. `pending`: the gateway has it. `refused`: you keep it. `unknown`: send it again
-    /// with the same key. A duplicate has the first message's state.
-    state: &'static str,
-    /// True if its idempotency key was known, so that nothing was published.
-    duplicate: Option<bool>,
-    /// When it is due, if it was delayed.
-    #[schemars(with = "Option<Rfc3339Time>")]
-    deliver_at: Option<Timestamp>,
-    /// In a batch, why this message failed.
-    error: Option<ItemError<'a>>,
-}
-
-impl<'a> From<&'a PublishOutcome> for Answer<'a> {
-    fn from(outcome @ PublishOutcome { accepted, error, .. }: &'a PublishOutcome) -> Self {
-        Self {
-            id: accepted.map(|accepted| accepted.id),
-            state: outcome.state(),
-            duplicate: accepted.and_then(|accepted| accepted.duplicate.then_some(true)),
-            deliver_at: accepted.and_then(|accepted| accepted.deliver_at),
-            error: error.as_ref().map(Into::into),
-        }
-    }
-}
+type Outcome = Result<Reply<PublishResult<'static>, PublishResult<'static>>>;
 
 pub fn operations() -> Vec<Operation> {
     let one = |operation: Operation| {
@@ -175,7 +122,7 @@ fn single(context: RequestContext, input: Single, to: fn(String) -> Draft) -> im
     async move {
         let (draft, options) = *read?;
         let outcome = context.publish(draft, &options).await?.one().await;
-        let answer = Answer { error: None, ..Answer::from(&outcome) };
+        let answer = PublishResult { error: None, ..PublishResult::from(&outcome) };
         match &outcome.error {
             Some(error) if outcome.accepted.is_none() => Err(error.clone()),
             Some(error) => Ok(Reply::problem(error, error.retryable, answer)),
@@ -209,7 +156,10 @@ fn read_single(
     Ok((draft, options))
 }
 
-async fn batch(context: RequestContext, input: Input<BATCH, BatchQuery, Batch>) -> Result<BatchReply<Answer<'static>>> {
+async fn batch(
+    context: RequestContext,
+    input: Input<BATCH, BatchQuery, Batch>,
+) -> Result<BatchReply<PublishResult<'static>>> {
     let (query, batch) = (input.query()?, input.json()?);
     if query.timeout.zip(batch.timeout).is_some_and(|(one, other)| one != other) {
         return Err(Error::invalid("timeout: the query and the body disagree; give it once"));
@@ -224,7 +174,7 @@ async fn batch(context: RequestContext, input: Input<BATCH, BatchQuery, Batch>) 
         Ok(draft)
     });
     let outcomes = context.publish_batch(drafts, &options).await?.all().await;
-    let answers = outcomes.iter().map(Answer::from).collect();
+    let answers = outcomes.iter().map(PublishResult::from).collect();
     Ok(with_preference(Reply::results(success(&outcomes), BatchFailure::of_batch(&outcomes), answers)))
 }
 

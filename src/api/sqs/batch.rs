@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::{Kind, Result};
-use crate::api::http::Capped;
+use crate::api::bounds::Capped;
 
 pub const MAX_ENTRIES: u32 = 10;
 const MAX_ID: usize = 80;
@@ -12,7 +12,7 @@ const MAX_ID: usize = 80;
 #[serde(rename_all = "PascalCase")]
 pub struct Batch<T> {
     pub queue_url: Option<String>,
-    #[serde(default = "Capped::empty")]
+    #[serde(default = "Capped::default")]
     entries: Capped<T>,
 }
 

@@ -20,9 +20,11 @@ use axum::{
 };
 use serde::{Serialize, de::DeserializeOwned};
 
+pub use fault::Fault;
+pub use signature::Signature;
+
 use self::fault::Kind;
-pub use self::{fault::Fault, signature::Signature};
-use super::{headers::values, http::json_object, routes::Class};
+use super::{headers::values, json::json_object, routes::Class};
 use crate::{
     config,
     error::quoted,

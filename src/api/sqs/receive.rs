@@ -18,7 +18,7 @@ use super::{
     within,
 };
 use crate::{
-    api::http::Capped,
+    api::bounds::Capped,
     broker::Received,
     consume::{Leased, Settlement},
     error::{Code, Error, quoted},
@@ -100,7 +100,7 @@ fn seconds(seconds: u32) -> Duration {
 }
 
 fn names(field: &str, list: Option<Capped<String>>) -> Result<Vec<String>> {
-    let Capped { items, count } = list.unwrap_or_else(Capped::empty);
+    let Capped { items, count } = list.unwrap_or_default();
     if count > MAX_NAMES {
         let cause = format!("{field} has at most {MAX_NAMES} names, and this has {count}. Ask for All instead.");
         return Err(Kind::InvalidParameterValue.with(cause));

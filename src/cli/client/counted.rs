@@ -2,19 +2,27 @@
 
 use std::io::{self, IsTerminal};
 
-use serde_json::Value;
-
 use super::error::RequestError;
-use crate::cli::{
-    Failure, note,
-    terminal::{confirm, counted},
+use crate::{
+    cli::{
+        Failure, note,
+        terminal::{confirm, counted},
+    },
+    error::Code,
 };
+
+/// What a listing of dead letters or a dry run has counted.
+pub struct Tally {
+    pub count: usize,
+    pub snapshot: Option<String>,
+    pub is_truncated: bool,
+}
 
 /// Counts, and asks whether to go ahead. Returns the snapshot of what was counted, if there is one.
 ///
-/// `count` gives a page of dead letters or a dry run. `action` puts words for the `noun`s into a sentence for [`confirm`].
+/// `action` puts words for the `noun`s into a sentence for [`confirm`].
 pub async fn confirm_counted(
-    count: impl Future<Output = Result<Value, RequestError>>,
+    count: impl Future<Output = Result<Tally, RequestError>>,
     noun: &str,
     action: impl Fn(&str) -> String,
 ) -> Result<Option<String>, Failure> {
@@ -24,18 +32,16 @@ pub async fn confirm_counted(
         return uncounted();
     }
     match count.await {
-        Ok(answer) if !answer["snapshot"].is_string() => uncounted(),
-        Ok(answer) => {
-            let total = answer["total"].as_u64().or(answer["count"].as_u64()).unwrap_or(0);
-            if answer["truncated"] == true {
+        Ok(Tally { count, snapshot, is_truncated }) => {
+            if is_truncated {
                 note!("the gateway stopped counting before the end, so there are more");
             }
             // With nothing counted, the snapshot lets nothing be changed.
-            confirm(total == 0, &action(&counted(total, noun)))?;
-            Ok(answer["snapshot"].as_str().map(String::from))
+            confirm(count == 0, &action(&counted(count as u64, noun)))?;
+            Ok(snapshot)
         }
         // Discarding is how an operator ends a broker's alarm, and a replica may never return.
-        Err(fault) if matches!(fault.code(), "broker-unavailable" | "peer-unavailable") => {
+        Err(fault) if matches!(fault.code(), Some(Code::BrokerUnavailable | Code::PeerUnavailable)) => {
             note!("they cannot be counted, so this also takes any that come meanwhile: {fault}");
             uncounted()
         }

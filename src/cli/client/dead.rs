@@ -3,19 +3,26 @@
 use std::io::{self, Write};
 
 use clap::{Args, Subcommand, value_parser};
-use serde::Serialize;
-use serde_json::{Value, json};
-use serde_with::skip_serializing_none;
+use futures_util::TryFutureExt;
+use serde_json::json;
 
 use super::{
+    answer::Answer,
     connection::Connection,
-    counted::confirm_counted,
-    listing::{Filter, ListPrinter, selection},
-    remote::{Call, Remote, SEARCH_TIMEOUT, items, parse_name},
+    counted::{Tally, confirm_counted},
+    error::RequestError,
+    listing::{FilterOptions, ListPrinter, ListQuery, Page, all_or_filtered},
+    remote::{Remote, SEARCH_TIMEOUT, parse_name},
 };
-use crate::cli::{
-    Exit, Failure, note,
-    terminal::{brief, confirm, counted, escape, plain, print_json, print_table, short_time},
+use crate::{
+    api::model::{
+        content::BodyEncoding,
+        dead::{DeadListQuery, DeadPage, LetterView, ReasonCount, RemovalView, RemoveBody},
+    },
+    cli::{
+        Exit, Failure, note,
+        terminal::{brief, confirm, counted, escape, plain, print_json, print_table, short_time},
+    },
 };
 
 pub const HEAD: [&str; 7] = ["ID", "DIED", "CAUSE", "ATTEMPTS", "REASON", "BODY", "DIED IN"];
@@ -114,8 +121,7 @@ struct Removal {
     search: Search,
 }
 
-#[skip_serializing_none]
-#[derive(Args, Serialize)]
+#[derive(Args, Clone)]
 #[command(next_help_heading = "Filters")]
 struct Search {
     /// Only those with this cause: rejected, max-deliveries, lease-expired, expired or undeliverable.
@@ -128,53 +134,84 @@ struct Search {
     #[arg(long, value_name = "WORDS")]
     text: Option<String>,
     #[command(flatten)]
-    #[serde(flatten)]
-    filter: Filter,
+    filter: FilterOptions,
+}
+
+type Letters = DeadPage<Answer<LetterView<'static>>, Answer<ReasonCount<'static>>>;
+
+impl Search {
+    fn is_empty(&self) -> bool {
+        self.cause.is_none() && self.reason.is_none() && self.text.is_none() && self.filter.is_empty()
+    }
+
+    fn query(self) -> DeadListQuery {
+        let Self { cause, reason, text, filter } = self;
+        DeadListQuery { cause, reason, text, ..DeadListQuery::with_filter(filter.into()) }
+    }
+
+    /// The shortest page, which still counts all the letters.
+    async fn count(self, remote: &Remote, queue: &str) -> Result<Letters, RequestError> {
+        let query = DeadListQuery { max: Some(1), ..self.query() };
+        remote.get(&["queues", queue, "dead"]).query(&query).within(SEARCH_TIMEOUT).send().await
+    }
+}
+
+impl ListQuery for DeadListQuery {
+    type Item = LetterView<'static>;
+    type Page = Letters;
+
+    fn ask_for(&mut self, cursor: String, max: Option<u32>) {
+        self.cursor = cursor;
+        self.max = max;
+    }
+
+    fn read(page: Letters) -> Page<Self::Item> {
+        Page {
+            items: page.messages,
+            next: page.next,
+            total: Some(page.total),
+            is_truncated: page.truncated == Some(true),
+        }
+    }
 }
 
 pub async fn run(DeadArgs { action, json, connection }: DeadArgs) -> Result<(), Failure> {
     let remote = connection.open()?;
     match action {
         Action::List { queue, id, max, order, search } => {
-            let mut query = json!(search);
             // Programs rely on the order that --json has always had.
-            (query["id"], query["order"]) = (id.into(), order.or((!json).then(|| "newest".into())).into());
-            let row = &|letter: &Value| row(letter, &queue);
-            ListPrinter { head: HEAD, row, max, json }.print(&remote, &["queues", &queue, "dead"], &[query]).await
+            let query = DeadListQuery { id, order: order.or((!json).then(|| "newest".into())), ..search.query() };
+            let row = &|letter: &LetterView| row(letter, &queue);
+            ListPrinter { head: HEAD, row, max, json }.print(&remote, &["queues", &queue, "dead"], vec![query]).await
         }
-        Action::Reasons { queue, search } => print_reasons(&count(&remote, &queue, &json!(search)).read().await?, json),
-        Action::Count { queue, search } => print_count(&count(&remote, &queue, &json!(search)).read().await?, json),
+        Action::Reasons { queue, search } => {
+            print_reasons(&search.count(&remote, &queue).await.map_err(RequestError::into_read_failure)?, json)
+        }
+        Action::Count { queue, search } => {
+            print_count(&search.count(&remote, &queue).await.map_err(RequestError::into_read_failure)?, json)
+        }
         Action::Redrive(removal) => removal.run(&remote, ("redrive", "redriven"), true, json).await,
         Action::Discard { yes, removal } => removal.run(&remote, ("discard", "discarded"), yes, json).await,
     }
 }
 
-fn count<'a>(remote: &'a Remote, queue: &str, filter: &Value) -> Call<'a> {
-    remote.get(&["queues", queue, "dead"]).query(filter).query(&json!({ "max": 1 })).within(SEARCH_TIMEOUT)
-}
-
-fn print_count(page: &Value, json: bool) -> Result<(), Failure> {
-    let is_truncated = page["truncated"] == true;
+fn print_count(page: &Letters, json: bool) -> Result<(), Failure> {
+    let is_truncated = page.truncated == Some(true);
     if json {
-        return Ok(print_json(
-            &json!({ "count": page["total"], "truncated": is_truncated, "snapshot": page["snapshot"] }),
-        )?);
+        return Ok(print_json(&json!({ "count": page.total, "truncated": is_truncated, "snapshot": page.snapshot }))?);
     }
     let at_least = if is_truncated { "at least " } else { "" };
-    Ok(writeln!(io::stdout(), "{at_least}{}", counted(page["total"].as_u64().unwrap_or(0), "dead letter"))?)
+    Ok(writeln!(io::stdout(), "{at_least}{}", counted(page.total as u64, "dead letter"))?)
 }
 
-fn print_reasons(page: &Value, json: bool) -> Result<(), Failure> {
-    let reasons = items(&page["reasons"]);
+fn print_reasons(page: &Letters, json: bool) -> Result<(), Failure> {
     match json {
-        true => reasons.iter().try_for_each(print_json)?,
-        false => {
-            print_table(["COUNT", "REASON"], reasons.iter().map(|it| [plain(&it["count"]), plain(&it["reason"])]))?
-        }
+        true => page.reasons.iter().try_for_each(print_json)?,
+        false => print_table(["COUNT", "REASON"], page.reasons.iter().map(|it| [plain(&it.count), plain(&it.reason)]))?,
     }
-    let shown: u64 = reasons.iter().filter_map(|it| it["count"].as_u64()).sum();
-    match page["total"].as_u64().unwrap_or(0) {
-        _ if page["truncated"] == true => {
+    let shown: usize = page.reasons.iter().map(|it| it.count).sum();
+    match page.total {
+        _ if page.truncated == Some(true) => {
             note!("the gateway stopped before the end of the dead letters, so there are more")
         }
         0 if !json => note!("there are none"),
@@ -189,59 +226,72 @@ impl Removal {
         let Self { queue, mut ids, positions, all, mut snapshot, max, search } = self;
         ids.sort();
         ids.dedup();
-        let mut filter = json!(search);
-        if !positions.is_empty() {
-            filter["positions"] = json!(positions);
-        }
-        let is_unfiltered = filter == json!({}) && ids.is_empty();
-        let mut body = selection(&filter, &ids, all || (snapshot.is_some() && is_unfiltered))?;
+        let named = ids.len().max(positions.len());
+        let is_filtered = named > 0 || !search.is_empty();
+        let Search { cause, reason, text, filter } = search.clone();
+        let selection = RemoveBody {
+            all: all_or_filtered(all || (snapshot.is_some() && !is_filtered), is_filtered)?,
+            ids: Some(ids).filter(|ids| !ids.is_empty()),
+            positions: Some(positions).filter(|positions| !positions.is_empty()),
+            cause,
+            reason,
+            text,
+            ..RemoveBody::with_filter(filter.into())
+        };
         let action = |letters: &str| {
-            let matching = if is_unfiltered { String::new() } else { format!(" matching {body}") };
+            let matching = if is_filtered { format!(" matching {}", json!(selection)) } else { String::new() };
             let limit = max.map(|max| format!(", up to {max}")).unwrap_or_default();
             format!("{verb} {letters} of queue {queue:?}{matching}{limit}")
         };
         if snapshot.is_some() {
             confirm(yes, &action("the snapshot's dead letters"))?;
-        } else if !ids.is_empty() || !positions.is_empty() {
+        } else if named > 0 {
             confirm(yes, &action("the dead letters"))?;
         } else if !yes {
-            snapshot = confirm_counted(count(remote, &queue, &filter).send(), "dead letter", action).await?;
+            let tally = search.count(remote, &queue).map_ok(|page| Tally {
+                count: page.total,
+                snapshot: Some(page.snapshot),
+                is_truncated: page.truncated == Some(true),
+            });
+            snapshot = confirm_counted(tally, "dead letter", action).await?;
         }
-        body["max"] = max.into();
         // The letters of a large snapshot are read twice.
         let within = if snapshot.is_some() { SEARCH_TIMEOUT * 2 } else { SEARCH_TIMEOUT };
-        if let Some(snapshot) = snapshot {
-            body["snapshot"] = snapshot.into();
-        }
+        let body = RemoveBody { max, snapshot, ..selection };
         let result = remote.post(&["queues", &queue, "dead", verb], &body).within(within).send().await;
         // An operation that stopped early reports its count in the error.
-        let answer = result.as_ref().unwrap_or_else(|fault| fault.problem());
-        let count = answer["count"].as_u64();
-        match count {
-            Some(_) if json => print_json(answer)?,
-            Some(count) => {
-                let at_least = if answer["may_repeat"] == true { "at least " } else { "" };
-                writeln!(io::stdout(), "{at_least}{} {done}", counted(count, "dead letter"))?;
+        let report = |removal: &Answer<RemovalView>| match json {
+            true => print_json(removal),
+            false => {
+                let at_least = if removal.may_repeat == Some(true) { "at least " } else { "" };
+                writeln!(io::stdout(), "{at_least}{} {done}", counted(removal.count as u64, "dead letter"))
             }
-            None => {}
+        };
+        if let Some(removal) = result.as_ref().err().and_then(RequestError::details) {
+            report(&removal)?;
         }
-        if result?["truncated"] == true {
+        let removal = result?;
+        report(&removal)?;
+        if removal.truncated == Some(true) {
             return Err(
                 Exit::Failed.with("the gateway stopped before the end of the dead letters; run it again for the rest")
             );
         }
-        let wanted = (ids.len().max(positions.len()) as u64).min(max.map_or(u64::MAX, u64::from));
-        match wanted.saturating_sub(count.unwrap_or(0)) {
+        match named.min(max.map_or(usize::MAX, |max| max as usize)).saturating_sub(removal.count) {
             0 => Ok(()),
             missing => Err(Exit::NotFound.with(format!("{missing} of the ids matched no dead letter"))),
         }
     }
 }
 
-pub fn row(letter: &Value, queue: &str) -> [String; 7] {
-    let death = &letter["death"];
-    let body = if letter["body_encoding"] == "base64" { "(binary)".into() } else { brief(&letter["body"], 40) };
-    let (cause, attempts) = (brief(&death["cause"], 20), plain(&death["attempts"]));
-    let origin = death["queue"].as_str().filter(|origin| *origin != queue).map(escape).unwrap_or_default();
-    [brief(&letter["id"], 40), short_time(&death["at"]), cause, attempts, brief(&death["reason"], 60), body, origin]
+pub fn row(LetterView { message, death, .. }: &LetterView, queue: &str) -> [String; 7] {
+    [
+        brief(&message.id, 40),
+        short_time(death.at),
+        brief(&death.cause, 20),
+        death.attempts.to_string(),
+        brief(&death.reason, 60),
+        if message.body_encoding == BodyEncoding::Base64 { "(binary)".into() } else { brief(&message.body, 40) },
+        if death.queue == queue { String::new() } else { escape(&death.queue) },
+    ]
 }

@@ -10,14 +10,16 @@ use reqwest::Method;
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
-use super::{
-    connection::Connection,
-    messages, parse_duration,
-    remote::{Remote, items},
-};
-use crate::cli::{
-    Exit, Failure, note,
-    terminal::{plain, print_json, print_table},
+use super::{answer::Answer, connection::Connection, messages, parse_duration, remote::Remote};
+use crate::{
+    api::model::{
+        BrokerStatus, Status,
+        messages::{MessageListQuery, MessagePage, StatusView},
+    },
+    cli::{
+        Exit, Failure, note,
+        terminal::{plain, print_json, print_table},
+    },
 };
 
 const POLL_EVERY: Duration = Duration::from_millis(250);
@@ -53,11 +55,16 @@ pub struct DrainArgs {
 struct Remaining([(&'static str, u64); 6]);
 
 impl Remaining {
-    fn of(status: &Value) -> Self {
-        let sum = |state| (state, items(&status["brokers"]).iter().filter_map(|it| it[state].as_u64()).sum());
-        let leased = ("leased", status["leases"].as_u64().unwrap_or(0));
-        let copies = ("lease copies", status["lease_copies"].as_u64().unwrap_or(0));
-        Self([leased, copies, sum("pending"), sum("tracked"), sum("parked"), sum("overdue")])
+    fn of(status: &Status) -> Self {
+        let sum = |count: fn(&BrokerStatus) -> u64| status.brokers.iter().map(count).sum();
+        Self([
+            ("leased", status.leases),
+            ("lease copies", status.lease_copies),
+            ("pending", sum(|it| it.pending)),
+            ("tracked", sum(|it| it.tracked)),
+            ("parked", sum(|it| it.parked)),
+            ("overdue", sum(|it| it.overdue)),
+        ])
     }
 
     fn kinds(&self) -> impl Iterator<Item = (&'static str, u64)> {
@@ -81,42 +88,42 @@ pub async fn run(DrainArgs { timeout, cancel, json, mut connection }: DrainArgs)
     let remote = connection.open()?.reconnecting();
     check_one_replica(&remote).await?;
     if cancel {
-        let status = remote.call(Method::DELETE, &["drain"]).send().await?;
+        let status: Answer<Status> = remote.call(Method::DELETE, &["drain"]).send().await?;
         let name = name(&status);
         return Ok(if json { print_json(&status) } else { writeln!(io::stdout(), "{name} takes work again") }?);
     }
     let status = watch(&remote, remote.call(Method::POST, &["drain"]).send().await?, timeout).await?;
-    let (left, drained) = (Remaining::of(&status), status["drained"] == true);
+    let left = Remaining::of(&status);
+    let drained = status.drained;
     let messages = first_messages(&remote, &left).await;
     if json {
         let left: Value = left.0.into_iter().collect();
-        print_json(&json!({ "node": status["node"], "drained": drained, "left": left, "messages": messages }))?;
+        print_json(&json!({ "node": status.node, "drained": drained, "left": left, "messages": messages }))?;
     } else if drained {
         let name = name(&status);
         writeln!(io::stdout(), "{name} is drained; stop it once no client retries its keys (publish.key_window)")?;
-        if let scheduled @ 1.. = items(&status["brokers"]).iter().filter_map(|it| it["scheduled"].as_u64()).sum::<u64>()
-        {
+        if let scheduled @ 1.. = status.brokers.iter().map(|it| it.scheduled).sum::<u64>() {
             note!(
                 "it has {scheduled} scheduled messages; they are delivered without it, but only its journal can list or cancel them"
             );
         }
     } else {
-        print_table(messages::HEAD, messages.iter().map(messages::row))?;
+        print_table(messages::HEAD, messages.iter().map(|message| messages::row(message)))?;
     }
     if drained { Ok(()) } else { Err(Failure::Run(advice(&status, &left))) }
 }
 
-fn name(status: &Value) -> String {
-    if status["node"].is_null() { "the gateway".into() } else { format!("replica {}", plain(&status["node"])) }
+fn name(status: &Status) -> String {
+    status.node.as_ref().map_or("the gateway".into(), |node| format!("replica {}", plain(node)))
 }
 
 /// Refuses a load balancer's address, because an arbitrary replica would be drained.
 async fn check_one_replica(remote: &Remote) -> Result<(), Failure> {
-    let first = remote.get(&["status"]).read().await?;
+    let first: Status = remote.get(&["status"]).read().await?;
     for _ in 1..PROBES {
-        let next = remote.get(&["status"]).read().await?;
-        if (&next["node"], &next["started_at"]) != (&first["node"], &first["started_at"]) {
-            let both = match next["node"] == first["node"] {
+        let next: Status = remote.get(&["status"]).read().await?;
+        if (&next.node, &next.started_at) != (&first.node, &first.started_at) {
+            let both = match next.node == first.node {
                 true => "two processes".into(),
                 false => format!("both {} and {}", name(&first), name(&next)),
             };
@@ -129,12 +136,14 @@ async fn check_one_replica(remote: &Remote) -> Result<(), Failure> {
 }
 
 /// Returns the last status, once it is drained or stuck or the time is up.
-async fn watch(remote: &Remote, first: Value, timeout: Duration) -> Result<Value, Failure> {
-    let (deadline, mut report_at, mut status) = (Instant::now() + timeout, Instant::now(), first.clone());
+async fn watch(remote: &Remote, first: Status, timeout: Duration) -> Result<Status, Failure> {
+    let deadline = Instant::now() + timeout;
+    let mut report_at = Instant::now();
+    let mut status = first.clone();
     loop {
         check_same_drain(&first, &status).map_err(Failure::Run)?;
         let left = Remaining::of(&status);
-        if status["drained"] == true || left.is_stuck() || Instant::now() >= deadline {
+        if status.drained || left.is_stuck() || Instant::now() >= deadline {
             return Ok(status);
         }
         if Instant::now() >= report_at {
@@ -149,35 +158,36 @@ async fn watch(remote: &Remote, first: Value, timeout: Duration) -> Result<Value
     }
 }
 
-fn check_same_drain(first: &Value, now: &Value) -> Result<(), String> {
+fn check_same_drain(first: &Status, now: &Status) -> Result<(), String> {
     let subject = name(first);
-    if now["node"] != first["node"] {
+    if now.node != first.node {
         Err(format!(
             "{subject} began to drain, but now {} answers, so --url is a load balancer's. Give {subject}'s own \
              address, and go on or --cancel there",
             name(now)
         ))
-    } else if now["started_at"] != first["started_at"] {
+    } else if now.started_at != first.started_at {
         Err(format!("{subject} has restarted and takes work again, or --url is a load balancer's; it is not drained"))
-    } else if now["draining"] != true {
+    } else if !now.draining {
         Err(format!("{subject} takes work again, because the drain was cancelled"))
     } else {
         Ok(())
     }
 }
 
-async fn first_messages(remote: &Remote, left: &Remaining) -> Vec<Value> {
+async fn first_messages(remote: &Remote, left: &Remaining) -> Vec<Answer<StatusView<'static>>> {
     let mut messages = Vec::new();
     for (state, _) in left.kinds().filter(|(kind, _)| messages::STATES.contains(kind)) {
-        match remote.get(&["messages"]).query(&json!({ "state": state, "local": true })).send().await {
-            Ok(page) => messages.extend(items(&page["messages"]).iter().take(LISTED_IN_EACH_STATE).cloned()),
+        let query = MessageListQuery { state: Some(state.into()), local: true, ..Default::default() };
+        match remote.get(&["messages"]).query(&query).send::<MessagePage<_>>().await {
+            Ok(page) => messages.extend(page.messages.into_iter().take(LISTED_IN_EACH_STATE)),
             Err(fault) => note!("cannot list the {state} messages: {fault}"),
         }
     }
     messages
 }
 
-fn advice(status: &Value, left: &Remaining) -> String {
+fn advice(status: &Status, left: &Remaining) -> String {
     let mut lines = vec![format!("{} is not drained; left: {}", name(status), left.describe())];
     lines.extend(left.kinds().map(|(kind, _)| {
         let remedy = match kind {

@@ -3,14 +3,20 @@
 use std::{error::Error, fmt, io, iter, time::Duration};
 
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
-use serde_json::{Value, json};
+use serde::de::DeserializeOwned;
+use serde_json::json;
 
-use crate::cli::{Exit, Failure, terminal::plain};
+use super::answer::Answer;
+use crate::{
+    api::model::outcome::ItemError,
+    cli::{Exit, Failure, terminal::plain},
+    error::Code,
+};
 
 #[derive(Clone, Debug)]
 pub enum RequestError {
     /// A problem document, with its `Retry-After`.
-    Problem(Value, Duration),
+    Problem(Box<Answer<ItemError<'static>>>, Duration),
     /// The request was not sent.
     Unreachable(String),
     /// The request may have taken effect.
@@ -45,8 +51,9 @@ fn is_about_certificates(error: &rustls::Error) -> bool {
 }
 
 impl RequestError {
-    pub fn too_large(detail: String) -> Self {
-        Self::Problem(json!({ "code": "too-large", "detail": detail }), Duration::ZERO)
+    /// One that has no other fields than those of `error`.
+    pub fn refused(error: ItemError<'static>, retry_after: Duration) -> Self {
+        Self::Problem(Answer { json: json!(error), value: error }.into(), retry_after)
     }
 
     pub fn of(error: &reqwest::Error, origin: &str) -> Self {
@@ -62,22 +69,28 @@ impl RequestError {
         }
     }
 
-    /// Null unless the gateway answered.
-    pub fn problem(&self) -> &Value {
-        if let Self::Problem(problem, _) = self { problem } else { &Value::Null }
+    /// `None` unless the gateway answered.
+    pub fn problem(&self) -> Option<&Answer<ItemError<'static>>> {
+        if let Self::Problem(problem, _) = self { Some(problem) } else { None }
     }
 
-    pub fn code(&self) -> &str {
-        self.problem()["code"].as_str().unwrap_or_default()
+    /// The further fields of the problem document, if it has these.
+    pub fn details<T: DeserializeOwned>(&self) -> Option<T> {
+        T::deserialize(&self.problem()?.json).ok()
+    }
+
+    /// `None` also for a code that only a newer gateway has.
+    pub fn code(&self) -> Option<Code> {
+        Code::named(&self.problem()?.code)
     }
 
     pub fn is_in_doubt(&self) -> bool {
-        matches!(self, Self::Unanswered(_)) || self.code() == "outcome-unknown"
+        matches!(self, Self::Unanswered(_)) || self.code() == Some(Code::OutcomeUnknown)
     }
 
     /// Whether it is worth repeating a request that is safe to repeat.
     pub fn is_retryable(&self) -> bool {
-        self.is_in_doubt() || matches!(self, Self::Unreachable(_)) || self.problem()["retryable"] == true
+        self.is_in_doubt() || matches!(self, Self::Unreachable(_)) || self.problem().is_some_and(|it| it.retryable)
     }
 
     /// For a request whose unknown outcome does not matter. A lost response is reported as "unavailable".
@@ -89,9 +102,9 @@ impl RequestError {
         match (self, self.code()) {
             _ if self.is_in_doubt() => Exit::Unknown,
             _ if self.is_retryable() => Exit::Unavailable,
-            (Self::Tls(_), _) | (_, "unauthenticated" | "forbidden") => Exit::Denied,
-            (_, "queue-not-found" | "exchange-not-found" | "message-not-found") => Exit::NotFound,
-            (_, "invalid-request" | "lease-too-long") => Exit::Usage,
+            (Self::Tls(_), _) | (_, Some(Code::Unauthenticated | Code::Forbidden)) => Exit::Denied,
+            (_, Some(Code::QueueNotFound | Code::ExchangeNotFound | Code::MessageNotFound)) => Exit::NotFound,
+            (_, Some(Code::InvalidRequest | Code::LeaseTooLong)) => Exit::Usage,
             _ => Exit::Failed,
         }
     }
@@ -101,14 +114,24 @@ impl fmt::Display for RequestError {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::Problem(problem, _) => {
-                let hint =
-                    if self.code() == "unauthenticated" { " (the token is read from CONSIGN_TOKEN)" } else { "" };
-                write!(f, "{}: {}{hint}", plain(&problem["code"]), plain(&problem["detail"]))
+                let hint = if self.code() == Some(Code::Unauthenticated) {
+                    " (the token is read from CONSIGN_TOKEN)"
+                } else {
+                    ""
+                };
+                write!(f, "{}: {}{hint}", plain(&problem.code), plain(&problem.detail))
             }
             Self::Unreachable(text) | Self::Unanswered(text) | Self::Tls(text) | Self::NotAGateway(text) => {
                 f.write_str(text)
             }
         }
+    }
+}
+
+/// For a request that is known to be wrong before it is sent.
+impl From<crate::error::Error> for RequestError {
+    fn from(crate::error::Error { code, detail, retryable, .. }: crate::error::Error) -> Self {
+        Self::refused(ItemError { code: code.name().into(), detail: detail.into(), retryable }, Duration::ZERO)
     }
 }
 

@@ -6,14 +6,10 @@ use std::{
 };
 
 use clap::{Args, value_parser};
-use serde_json::{Value, json};
 
-use super::{
-    connection::Connection,
-    dead, messages, parse_duration,
-    remote::{SEARCH_TIMEOUT, items},
-};
+use super::{answer::Answer, connection::Connection, dead, messages, parse_duration, remote::SEARCH_TIMEOUT};
 use crate::{
+    api::model::find::{FindQuery, FindingsView, FoundLetterView},
     cli::{
         Exit, Failure, note,
         terminal::{brief, escape, plain, print_json, print_table, short_time},
@@ -50,56 +46,60 @@ pub struct FindArgs {
 }
 
 pub async fn run(FindArgs { words, queue, max, timeout, json, connection }: FindArgs) -> Result<(), Failure> {
-    let query = json!({ "q": words.join(" "), "queue": queue, "max": max, "timeout": timeout.map(HumanDuration) });
-    let found = connection.open()?.get(&["find"]).query(&query).within(SEARCH_TIMEOUT).read().await?;
+    let query =
+        FindQuery { q: words.join(" "), queue, max, timeout: timeout.map(HumanDuration), ..FindQuery::default() };
+    let found: Answer<FindingsView> =
+        connection.open()?.get(&["find"]).query(&query).within(SEARCH_TIMEOUT).read().await?;
     if json { print_json(&found) } else { show(&found) }?;
-    if ["dead_letters", "leases", "journal"].iter().any(|kind| !items(&found[kind]).is_empty()) {
+    if !found.dead_letters.is_empty() || !found.leases.is_empty() || !found.journal.is_empty() {
         Ok(())
-    } else if found["complete"] == true {
+    } else if found.complete {
         Err(Exit::NotFound.with("nothing matched in the places that can be searched"))
     } else {
         Err(Exit::Failed.with("nothing matched, but the search was not complete"))
     }
 }
 
-fn section<const N: usize>(
+fn section<T, const N: usize>(
     title: &str,
     head: [&str; N],
-    list: &Value,
-    row: impl Fn(&Value) -> [String; N],
+    items: &[T],
+    row: impl Fn(&T) -> [String; N],
 ) -> io::Result<()> {
-    if items(list).is_empty() {
+    if items.is_empty() {
         return Ok(());
     }
     writeln!(io::stdout(), "{title}")?;
-    print_table(head, items(list).iter().map(row))?;
+    print_table(head, items.iter().map(row))?;
     writeln!(io::stdout())
 }
 
-fn show(found: &Value) -> io::Result<()> {
-    section("Dead letters", dead::HEAD, &found["dead_letters"], |letter| dead::row(letter, ""))?;
-    if let letters = items(&found["dead_letters"])
-        && (1..=MAX_COMMANDS_SHOWN).contains(&letters.len())
-    {
-        let commands: Vec<String> = letters.iter().filter_map(redrive_command).collect();
+fn show(found: &FindingsView) -> io::Result<()> {
+    section("Dead letters", dead::HEAD, &found.dead_letters, |found| dead::row(&found.letter, ""))?;
+    if (1..=MAX_COMMANDS_SHOWN).contains(&found.dead_letters.len()) {
+        let commands: Vec<String> = found.dead_letters.iter().filter_map(redrive_command).collect();
         writeln!(io::stdout(), "To redrive\n{}\n", commands.join("\n"))?;
     }
-    section("Leased to a consumer", ["ID", "BROKER", "QUEUE", "UNTIL", "REPLICA"], &found["leases"], |lease| {
-        let field = |name| brief(&lease[name], 60);
-        [field("id"), field("broker"), field("queue"), short_time(&lease["expires_at"]), field("replica")]
+    section("Leased to a consumer", ["ID", "BROKER", "QUEUE", "UNTIL", "REPLICA"], &found.leases, |lease| {
+        [
+            brief(&lease.id, 60),
+            brief(&lease.broker, 60),
+            brief(&lease.queue, 60),
+            short_time(lease.expires_at),
+            brief(&lease.replica, 60),
+        ]
     })?;
     let title = "In the journal (confirmed means only that the broker took it)";
-    section(title, messages::HEAD, &found["journal"], messages::row)?;
-    if found["truncated"] == true {
+    section(title, messages::HEAD, &found.journal, messages::row)?;
+    if found.truncated {
         note!("more matched than these; add a word, or raise --max");
     }
-    section("Places", ["PLACE", "OF", "OUTCOME", "NOTE"], &found["places"], |place| {
-        ["place", "subject", "outcome", "detail"].map(|name| plain(&place[name]))
+    section("Places", ["PLACE", "OF", "OUTCOME", "NOTE"], &found.places, |place| {
+        [&place.place, &place.subject, &place.outcome, &place.detail].map(plain)
     })
 }
 
-fn redrive_command(letter: &Value) -> Option<String> {
-    let [broker, position, queue] = ["broker", "position", "queue"].map(|name| letter[name].as_str());
-    let words = ["consign", "dead", "redrive", "--broker", broker?, "--position", position?, "--", queue?];
+fn redrive_command(FoundLetterView { broker, queue, letter, .. }: &FoundLetterView) -> Option<String> {
+    let words = ["consign", "dead", "redrive", "--broker", broker, "--position", &letter.position, "--", queue];
     Some(escape(&shlex::try_join(words).ok()?))
 }

@@ -1,25 +1,25 @@
 //! Filters and pages, for the journal's messages and for dead letters.
 
 use clap::Args;
-use serde::Serialize;
-use serde_json::{Value, json};
-use serde_with::skip_serializing_none;
+use serde::{Serialize, de::DeserializeOwned};
 
-use super::remote::{Remote, SEARCH_TIMEOUT, items};
+use super::{
+    answer::Answer,
+    remote::{Remote, SEARCH_TIMEOUT},
+};
 use crate::{
     cli::{
         Exit, Failure, note,
         terminal::{print_json, print_table},
     },
-    message::time::Rfc3339Time,
+    message::{Filter, time::Rfc3339Time},
 };
 
 pub const LARGEST_PAGE: usize = 1000;
 
-#[skip_serializing_none]
-#[derive(Args, Serialize)]
+#[derive(Args, Clone)]
 #[command(next_help_heading = "Filters")]
-pub struct Filter {
+pub struct FilterOptions {
     /// Only those with this message id.
     #[arg(long, value_name = "TEXT")]
     message_id: Option<String>,
@@ -31,7 +31,6 @@ pub struct Filter {
     idempotency_key: Option<String>,
     /// Only those with this header.
     #[arg(long, short = 'H', value_name = "NAME=VALUE", value_parser = parse_header)]
-    #[serde(flatten)]
     header: Option<Header>,
     /// Only those since this RFC 3339 time, or since this long ago, as in 2h.
     #[arg(long, value_name = "TIME", value_parser = parse_time)]
@@ -41,17 +40,27 @@ pub struct Filter {
     until: Option<jiff::Timestamp>,
 }
 
-impl Filter {
+impl From<FilterOptions> for Filter {
+    fn from(options: FilterOptions) -> Self {
+        let FilterOptions { message_id, correlation_id, idempotency_key, header, since, until } = options;
+        let (header, header_value) = header.map(|Header { name, value }| (name, value)).unzip();
+        Self { ids: None, message_id, correlation_id, idempotency_key, header, header_value, since, until }
+    }
+}
+
+impl FilterOptions {
+    pub fn is_empty(&self) -> bool {
+        Filter::from(self.clone()) == Filter::default()
+    }
+
     pub fn has_an_id(&self) -> bool {
         self.message_id.is_some() || self.correlation_id.is_some() || self.idempotency_key.is_some()
     }
 }
 
-#[derive(Clone, Serialize)]
+#[derive(Clone)]
 pub struct Header {
-    #[serde(rename = "header")]
     pub name: String,
-    #[serde(rename = "header_value")]
     pub value: String,
 }
 
@@ -69,59 +78,76 @@ fn parse_time(text: &str) -> Result<jiff::Timestamp, &'static str> {
     time.ok_or("write a time with an offset, like 2030-01-31T09:00:00Z, or a duration, like 2h")
 }
 
-/// The body of a request that acts on the messages with `ids` that pass `filter`, or on all.
-pub fn selection(filter: &impl Serialize, ids: &[String], all: bool) -> Result<Value, Failure> {
-    let mut body = json!(filter);
-    if !ids.is_empty() {
-        body["ids"] = ids.into();
-    }
-    match (all, body == json!({})) {
-        (true, true) => Ok(json!({ "all": true })),
-        (false, false) => Ok(body),
-        (true, false) => Err(Exit::Usage.with("--all cannot go with ids or a filter")),
-        (false, true) => Err(Exit::Usage.with("say which messages: give ids, a filter, or --all")),
+/// The `all` of a request that acts on many messages. `is_filtered` says whether it has ids or a filter.
+pub fn all_or_filtered(all: bool, is_filtered: bool) -> Result<Option<bool>, Failure> {
+    match (all, is_filtered) {
+        (true, true) => Err(Exit::Usage.with("--all cannot go with ids or a filter")),
+        (false, false) => Err(Exit::Usage.with("say which messages: give ids, a filter, or --all")),
+        _ => Ok(all.then_some(true)),
     }
 }
 
+/// A query whose answer is one page of a list.
+pub trait ListQuery: Serialize {
+    type Item;
+    type Page: DeserializeOwned;
+
+    fn ask_for(&mut self, cursor: String, max: Option<u32>);
+    fn read(page: Self::Page) -> Page<Self::Item>;
+}
+
+pub struct Page<T> {
+    pub items: Vec<Answer<T>>,
+    pub next: Option<String>,
+    pub total: Option<usize>,
+    pub is_truncated: bool,
+}
+
 /// Messages on their way to a table, or to standard output as they come.
-pub struct ListPrinter<'a, const N: usize> {
+pub struct ListPrinter<'a, T, const N: usize> {
     /// The last title is left out if no row fills that column.
     pub head: [&'static str; N],
-    pub row: &'a dyn Fn(&Value) -> [String; N],
+    pub row: &'a dyn Fn(&T) -> [String; N],
     pub max: u32,
     pub json: bool,
 }
 
-impl<const N: usize> ListPrinter<'_, N> {
+impl<T, const N: usize> ListPrinter<'_, T, N> {
     /// Follows the pages of each query in turn.
-    pub async fn print(mut self, remote: &Remote, path: &[&str], queries: &[Value]) -> Result<(), Failure> {
-        let (mut rows, mut left, mut more, mut sized) = (Vec::new(), self.max as usize, false, true);
+    pub async fn print<Q: ListQuery<Item = T>>(
+        mut self,
+        remote: &Remote,
+        path: &[&str],
+        queries: Vec<Q>,
+    ) -> Result<(), Failure> {
+        let mut rows = Vec::new();
+        let mut left = self.max as usize;
+        let mut more = false;
+        let mut sized = true;
         let mut total = None;
-        for query in queries {
-            let mut cursor = Value::Null;
+        for mut query in queries {
+            let mut cursor = String::new();
             while !more {
-                let paging = json!({ "cursor": cursor, "max": sized.then_some(LARGEST_PAGE.min(left + 1)) });
-                let page = match remote.get(path).query(query).query(&paging).within(SEARCH_TIMEOUT).read().await {
+                query.ask_for(cursor.clone(), sized.then_some(LARGEST_PAGE.min(left + 1) as u32));
+                let page = match remote.get(path).query(&query).within(SEARCH_TIMEOUT).read().await {
                     // The gateway's limit on a page may be lower. Its default never is.
                     Err(failure) if sized && failure.exit() == Exit::Usage => {
                         sized = false;
                         continue;
                     }
-                    page => page?,
+                    page => Q::read(page?),
                 };
-                if page["truncated"] == true {
+                if page.is_truncated {
                     note!("the gateway stopped before the end of the dead letters, so there may be more that match");
                 }
-                total = page["total"].as_u64();
-                let messages = items(&page["messages"]);
-                for message in messages.iter().take(left) {
+                total = page.total;
+                for message in page.items.iter().take(left) {
                     if self.json { print_json(message)? } else { rows.push((self.row)(message)) }
                 }
-                (more, left, cursor) =
-                    (messages.len() > left, left.saturating_sub(messages.len()), page["next"].clone());
-                if cursor.is_null() {
-                    break;
-                }
+                more = page.items.len() > left;
+                left = left.saturating_sub(page.items.len());
+                let Some(next) = page.next else { break };
+                cursor = next;
             }
         }
         if rows.iter().all(|row| row[N - 1].is_empty()) {

@@ -3,21 +3,25 @@
 use std::io::{self, Write};
 
 use clap::{Args, Subcommand, builder::PossibleValuesParser, value_parser};
+use futures_util::TryFutureExt;
 use reqwest::Method;
-use serde::Serialize;
-use serde_json::{Value, json};
-use serde_with::skip_serializing_none;
+use serde::{Serialize, de::DeserializeOwned};
 
 use super::{
+    answer::Answer,
     connection::Connection,
-    counted::confirm_counted,
+    counted::{Tally, confirm_counted},
     error::RequestError,
-    listing::{Filter, ListPrinter, selection},
+    listing::{FilterOptions, ListPrinter, ListQuery, Page, all_or_filtered},
     remote::{Remote, SEARCH_TIMEOUT, parse_name},
 };
-use crate::cli::{
-    Exit, Failure, note,
-    terminal::{brief, confirm, counted, escape, escape_lines, plain, print_json, print_rows, short_time},
+use crate::{
+    api::model::messages::{Cancelled, MessageListQuery, MessagePage, Retried, SelectionBody, StatusView},
+    cli::{
+        Exit, Failure, note,
+        terminal::{brief, confirm, counted, escape, escape_lines, plain, print_json, print_rows, short_time},
+    },
+    message::MessageId,
 };
 
 /// The states that need an operator come first.
@@ -120,28 +124,37 @@ struct Bound {
 }
 
 impl Bound {
-    async fn send(&self, remote: &Remote, verb: &str, selection: &Value) -> Result<Value, RequestError> {
-        let mut body = selection.clone();
-        body["max"] = self.max.into();
-        body["dry_run"] = self.dry_run.into();
-        body["snapshot"] = self.snapshot.clone().into();
+    async fn send<T: DeserializeOwned>(
+        &self,
+        remote: &Remote,
+        verb: &str,
+        selection: SelectionBody,
+    ) -> Result<T, RequestError> {
+        let body =
+            SelectionBody { max: self.max, dry_run: Some(self.dry_run), snapshot: self.snapshot.clone(), ..selection };
         remote.post(&["messages", verb], &body).within(SEARCH_TIMEOUT).send().await
     }
 
-    fn print(&self, answer: &Value, done: &str, json: bool) -> io::Result<()> {
-        let count = counted(answer["count"].as_u64().unwrap_or(0), "message");
+    fn print(
+        &self,
+        answer: &impl Serialize,
+        count: usize,
+        snapshot: Option<MessageId>,
+        done: &str,
+        json: bool,
+    ) -> io::Result<()> {
+        let count = counted(count as u64, "message");
         match (json, self.dry_run) {
             (true, _) => print_json(answer),
             (false, true) => {
-                writeln!(io::stdout(), "{count} counted; for only those, add --snapshot {}", plain(&answer["snapshot"]))
+                writeln!(io::stdout(), "{count} counted; for only those, add --snapshot {}", plain(&snapshot))
             }
             (false, false) => writeln!(io::stdout(), "{count} {done}"),
         }
     }
 }
 
-#[skip_serializing_none]
-#[derive(Args, Serialize)]
+#[derive(Args, Clone)]
 #[command(next_help_heading = "Filters")]
 struct Search {
     /// Only those in this state.
@@ -154,19 +167,46 @@ struct Search {
     #[arg(long, short)]
     exchange: Option<String>,
     #[command(flatten)]
-    #[serde(flatten)]
-    filter: Filter,
+    filter: FilterOptions,
+}
+
+impl Search {
+    fn is_empty(&self) -> bool {
+        self.state.is_none() && self.queue.is_none() && self.exchange.is_none() && self.filter.is_empty()
+    }
+
+    fn selection(self, ids: Vec<String>, all: bool) -> Result<SelectionBody, Failure> {
+        let all = all_or_filtered(all, !ids.is_empty() || !self.is_empty())?;
+        let Self { state, queue, exchange, filter } = self;
+        let ids = Some(ids).filter(|ids| !ids.is_empty());
+        Ok(SelectionBody { state, queue, exchange, ids, all, ..SelectionBody::with_filter(filter.into()) })
+    }
+}
+
+impl ListQuery for MessageListQuery {
+    type Item = StatusView<'static>;
+    type Page = MessagePage<Answer<Self::Item>>;
+
+    fn ask_for(&mut self, cursor: String, max: Option<u32>) {
+        self.cursor = cursor;
+        self.max = max;
+    }
+
+    fn read(page: Self::Page) -> Page<Self::Item> {
+        Page { items: page.messages, next: page.next.map(|id| id.to_string()), total: None, is_truncated: false }
+    }
 }
 
 pub async fn run(MessagesArgs { action, json, connection }: MessagesArgs) -> Result<(), Failure> {
     let remote = connection.open()?;
     match action {
         Action::List { max, local, search } => {
-            let query = |state: &str| {
-                let mut query = json!(search);
-                (query["state"], query["local"]) =
-                    (Some(state).filter(|it| !it.eq_ignore_ascii_case(ANY)).into(), local.then_some(true).into());
-                query
+            let query = |state: &str| MessageListQuery {
+                state: (!state.eq_ignore_ascii_case(ANY)).then(|| state.into()),
+                queue: search.queue.clone(),
+                exchange: search.exchange.clone(),
+                local,
+                ..MessageListQuery::with_filter(search.filter.clone().into())
             };
             let state = search.state.as_deref().or(search.filter.has_an_id().then_some(ANY));
             let queries = state.map_or_else(|| STATES.map(query).into(), |it| vec![query(it)]);
@@ -174,10 +214,10 @@ pub async fn run(MessagesArgs { action, json, connection }: MessagesArgs) -> Res
                 true => ListPrinter { head: SCHEDULED_HEAD, row: &scheduled_row, max, json },
                 false => ListPrinter { head: HEAD, row: &row, max, json },
             };
-            printer.print(&remote, &["messages"], &queries).await
+            printer.print(&remote, &["messages"], queries).await
         }
         Action::Show { id } => {
-            let message = remote.get(&["messages", &id]).read().await.inspect_err(|failure| {
+            let message: Answer<StatusView> = remote.get(&["messages", &id]).read().await.inspect_err(|failure| {
                 if matches!(failure.exit(), Exit::NotFound | Exit::Usage) {
                     note!("`consign find` looks in more places, and takes a publisher's own ids too");
                 }
@@ -189,26 +229,33 @@ pub async fn run(MessagesArgs { action, json, connection }: MessagesArgs) -> Res
             change_each(&remote, &ids, Method::POST, &["retry"], json).await
         }
         Action::Retry { ids, all, bound, search } => {
-            let answer = bound.send(&remote, "retry", &selection(&search, &ids, all)?).await?;
-            Ok(bound.print(&answer, "will be sent again", json)?)
+            let answer: Answer<Retried> = bound.send(&remote, "retry", search.selection(ids, all)?).await?;
+            Ok(bound.print(&answer, answer.count, answer.snapshot, "will be sent again", json)?)
         }
         Action::Cancel { ids, all: false, bound, search, yes } if are_ids_alone(&ids, &bound, &search) => {
             confirm(yes, &format!("cancel {} for good", counted(ids.len() as u64, "message")))?;
             change_each(&remote, &ids, Method::DELETE, &[], json).await
         }
         Action::Cancel { ids, all, mut bound, search, yes } => {
-            let body = selection(&search, &ids, all)?;
             let noun = format!("matching {} message", search.state.as_deref().unwrap_or("delayed"));
+            let selection = search.selection(ids, all)?;
             let action = |messages: &str| format!("cancel {messages} for good");
             if bound.snapshot.is_some() {
                 confirm(yes, &action(&format!("the snapshot's {noun}s")))?;
             } else if !yes && !bound.dry_run {
                 let dry_run = Bound { max: bound.max, dry_run: true, snapshot: None };
-                bound.snapshot = confirm_counted(dry_run.send(&remote, "cancel", &body), &noun, action).await?;
+                let tally = dry_run.send(&remote, "cancel", selection.clone()).map_ok(
+                    |Cancelled { count, snapshot, .. }| Tally {
+                        count,
+                        snapshot: snapshot.map(|id| id.to_string()),
+                        is_truncated: false,
+                    },
+                );
+                bound.snapshot = confirm_counted(tally, &noun, action).await?;
             }
-            let answer = bound.send(&remote, "cancel", &body).await?;
-            bound.print(&answer, "cancelled", json)?;
-            match answer["too_late"].as_u64().unwrap_or(0) {
+            let answer: Answer<Cancelled> = bound.send(&remote, "cancel", selection).await?;
+            bound.print(&answer, answer.count, answer.snapshot, "cancelled", json)?;
+            match answer.too_late as u64 {
                 0 => Ok(()),
                 too_late => Err(Failure::Run(format!("it is too late for {} more", counted(too_late, "message")))),
             }
@@ -217,7 +264,7 @@ pub async fn run(MessagesArgs { action, json, connection }: MessagesArgs) -> Res
 }
 
 fn are_ids_alone(ids: &[String], bound: &Bound, search: &Search) -> bool {
-    !ids.is_empty() && *bound == Bound::default() && json!(search) == json!({})
+    !ids.is_empty() && *bound == Bound::default() && search.is_empty()
 }
 
 /// Changes each message in turn, and continues after one that the gateway refuses.
@@ -230,19 +277,19 @@ async fn change_each(
 ) -> Result<(), Failure> {
     let (mut first_exit, mut failed) = (None, 0);
     for id in ids {
-        match remote.call(method.clone(), &[&["messages", id], verb].concat()).send().await {
+        match remote.call(method.clone(), &[&["messages", id], verb].concat()).send::<Answer<StatusView>>().await {
             Ok(message) if json => print_json(&message)?,
             Ok(message) => {
-                let waits = message["broker_problem"].as_str().map(|it| format!("; it waits, because {}", escape(it)));
+                let waits = message.broker_problem.as_deref().map(|it| format!("; it waits, because {}", escape(it)));
                 writeln!(
                     io::stdout(),
                     "{} {}{}",
-                    plain(&message["id"]),
-                    plain(&message["state"]),
+                    plain(&message.id),
+                    plain(&message.state),
                     waits.unwrap_or_default()
                 )?;
             }
-            Err(fault) if fault.problem().is_null() => {
+            Err(fault) if fault.problem().is_none() => {
                 return Err(fault.exit().with(format!("stopped at {id}: {fault}")));
             }
             Err(fault) => {
@@ -254,35 +301,35 @@ async fn change_each(
     first_exit.map_or(Ok(()), |exit| Err(exit.with(format!("{failed} of {} failed", ids.len()))))
 }
 
-pub fn row(message: &Value) -> [String; 7] {
-    let field = |name| plain(&message[name]);
-    let destination = match message["queue"].is_null() {
-        true => format!("exchange {}, key {}", field("exchange"), field("routing_key")),
-        false => format!("queue {}", field("queue")),
+pub fn row(message: &StatusView) -> [String; 7] {
+    let destination = match &message.queue {
+        Some(queue) => format!("queue {}", escape(queue)),
+        None => format!("exchange {}, key {}", plain(&message.exchange), plain(&message.routing_key)),
     };
-    let error = if message["broker_problem"].is_null() { &message["last_error"] } else { &message["broker_problem"] };
-    let (accepted, error) = (short_time(&message["accepted_at"]), brief(error, 80));
-    [field("id"), field("state"), field("broker"), destination, field("attempts"), accepted, error]
-}
-
-fn scheduled_row(message: &Value) -> [String; 7] {
-    let [id, state, broker, destination, _, accepted, _] = row(message);
     [
-        id,
-        state,
-        broker,
+        message.id.to_string(),
+        plain(&message.state),
+        plain(&message.broker),
         destination,
-        short_time(&message["deliver_at"]),
-        accepted,
-        brief(&message["correlation_id"], 40),
+        message.attempts.to_string(),
+        short_time(message.accepted_at.get()),
+        brief(&message.broker_problem.as_deref().or(message.last_error.as_deref()), 80),
     ]
 }
 
-fn show(message: &Value) -> io::Result<()> {
-    let mut fields: Vec<_> = message.as_object().into_iter().flatten().filter(|(name, _)| *name != "body").collect();
+fn scheduled_row(message: &StatusView) -> [String; 7] {
+    let [id, state, broker, destination, _, accepted, _] = row(message);
+    let due = short_time(message.deliver_at.map(|time| time.get()));
+    [id, state, broker, destination, due, accepted, brief(&message.properties.correlation_id, 40)]
+}
+
+/// Every field that the gateway sent, and then the body.
+fn show(message: &Answer<StatusView>) -> io::Result<()> {
+    let mut fields: Vec<_> =
+        message.json.as_object().into_iter().flatten().filter(|(name, _)| *name != "body").collect();
     fields.sort_by_key(|(name, value)| {
         (!matches!(name.as_str(), "id" | "state"), name.ends_with("_at").then(|| value.as_str()))
     });
     print_rows(&fields.into_iter().map(|(name, value)| [escape(name), plain(value)]).collect::<Vec<_>>())?;
-    message["body"].as_str().map_or(Ok(()), |body| writeln!(io::stdout(), "\n{}", escape_lines(body)))
+    message.body.as_ref().map_or(Ok(()), |body| writeln!(io::stdout(), "\n{}", escape_lines(body)))
 }

@@ -1,7 +1,8 @@
 //! The commands that talk to a running gateway, over its public HTTP interface.
 //!
-//! Answers stay JSON values, so that `--json` passes on the fields of a newer gateway.
+//! Requests and answers are the types of [`api::model`](crate::api::model).
 
+mod answer;
 mod connection;
 mod counted;
 mod dead;

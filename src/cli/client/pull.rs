@@ -8,20 +8,26 @@ use std::{
 };
 
 use clap::{Args, builder::PossibleValuesParser, value_parser};
-use serde_json::{Value, json};
+use reqwest::Method;
+use serde::de::IgnoredAny;
 use tokio::time::Instant;
 
 use super::{
+    answer::Answer,
     connection::Connection,
     parse_duration,
-    remote::{RESPONSE_TIMEOUT, Remote, body_of, items, parse_name},
+    remote::{RESPONSE_TIMEOUT, Remote, body_of, parse_name},
 };
 use crate::{
+    api::model::{
+        consume::{ExtendBody, LeaseView, Messages, NackBody, PullBody, ReceiptView, ReceiptsBody, RejectBody},
+        content::MessageView,
+    },
     cli::{
         Exit, Failure, note,
         terminal::{counted, escape_lines, plain, print_json, short_time},
     },
-    message::duration::show,
+    message::duration::HumanDuration,
 };
 
 const SETTLE_FOR: Duration = Duration::from_secs(10);
@@ -101,14 +107,20 @@ pub struct SettleArgs {
 pub async fn run(arguments: PullArgs) -> Result<(), Failure> {
     let PullArgs { queue, max, max_per_group, wait, ack, keep, visibility, raw, json, connection } = arguments;
     let remote = connection.open()?;
-    let mut body = json!({ "max": max, "wait": show(wait), "visibility": visibility.map(show) });
-    max_per_group.into_iter().for_each(|most| body["max_per_group"] = most.into());
-    let answer = remote.post(&["queues", &queue, "pull"], &body).within(wait + RESPONSE_TIMEOUT).send().await?;
-    let messages = items(&answer["messages"]);
+    let body = PullBody {
+        max: Some(max),
+        max_per_group,
+        wait: Some(HumanDuration(wait)),
+        visibility: visibility.map(HumanDuration),
+        ..PullBody::default()
+    };
+    let call = remote.post(&["queues", &queue, "pull"], &body).within(wait + RESPONSE_TIMEOUT);
+    let messages: &[Answer<LeaseView>] = &call.send::<Messages<_>>().await?.messages;
     if messages.is_empty() {
         return Err(Exit::Empty.with(format!("no message is ready in {queue:?}")));
     }
-    let written = messages.iter().try_for_each(|it| if json { Ok(print_json(it)?) } else { print_body(it, raw) });
+    let written =
+        messages.iter().try_for_each(|it| if json { Ok(print_json(it)?) } else { print_body(&it.message, raw) });
     if let Err(failure) = written.and_then(|()| Ok(flush(ack)?)) {
         end_leases(&remote, &queue, "release", messages).await?;
         return Err(failure);
@@ -116,8 +128,7 @@ pub async fn run(arguments: PullArgs) -> Result<(), Failure> {
     let count = counted(messages.len() as u64, "message");
     if keep {
         for message in messages {
-            let (until, receipt) = (short_time(&message["lease_expires_at"]), plain(&message["receipt"]));
-            note!("leased until {until}, with receipt {receipt}");
+            note!("leased until {}, with receipt {}", short_time(message.lease_expires_at), plain(&message.receipt));
         }
     } else if ack {
         end_leases(&remote, &queue, "ack", messages).await?;
@@ -129,7 +140,7 @@ pub async fn run(arguments: PullArgs) -> Result<(), Failure> {
     Ok(())
 }
 
-fn print_body(message: &Value, raw: bool) -> Result<(), Failure> {
+fn print_body(message: &MessageView, raw: bool) -> Result<(), Failure> {
     let (body, mut out) = (body_of(message)?, io::stdout().lock());
     match str::from_utf8(&body) {
         _ if !out.is_terminal() => out.write_all(&body)?,
@@ -146,27 +157,45 @@ fn flush(to_disk: bool) -> io::Result<()> {
     if to_disk && out.metadata()?.is_file() { out.sync_data() } else { Ok(()) }
 }
 
-async fn end_leases(remote: &Remote, queue: &str, verb: &str, messages: &[Value]) -> Result<(), Failure> {
-    let body = json!({ "receipts": messages.iter().map(|it| &it["receipt"]).collect::<Vec<_>>() });
+async fn end_leases(
+    remote: &Remote,
+    queue: &str,
+    verb: &str,
+    messages: &[Answer<LeaseView<'_>>],
+) -> Result<(), Failure> {
+    let body = ReceiptsBody { receipts: messages.iter().map(|it| it.receipt.clone()).collect() };
     match remote.post(&["queues", queue, verb], &body).send_with_retries(Instant::now() + SETTLE_FOR).await {
-        Ok(_) => Ok(()),
+        Ok(IgnoredAny) => Ok(()),
         Err(fault) => Err(fault.exit().with(format!("the {verb} failed, so expect the messages again: {fault}"))),
     }
 }
 
 pub async fn settle(arguments: SettleArgs) -> Result<(), Failure> {
     let SettleArgs { queue, how, receipts, reason, delay, visibility, json, connection } = arguments;
-    let options = [("reason", reason), ("delay", delay.map(show)), ("visibility", visibility.map(show))];
-    let given = options.into_iter().filter_map(|(name, value)| Some((name, Value::from(value?))));
-    let body: Value = given.chain([("receipts", receipts.into())]).collect();
-    let result = connection.open()?.post(&["queues", &queue, &how], &body).send().await;
-    for item in items(&result.as_ref().unwrap_or_else(|fault| fault.problem())["results"]) {
-        let outcome = match (&item["error"]["code"], &item["lease_expires_at"]) {
-            (Value::Null, Value::Null) => "done".into(),
-            (Value::Null, ends) => format!("leased until {}", short_time(ends)),
-            (code, _) => plain(code),
-        };
-        if json { print_json(item) } else { writeln!(io::stdout(), "{} {outcome}", plain(&item["receipt"])) }?;
+    let options = [
+        ("reason", reason.is_some(), &["nack", "reject"][..]),
+        ("delay", delay.is_some(), &["nack"]),
+        ("visibility", visibility.is_some(), &["extend"]),
+    ];
+    if let Some((name, _, verbs)) = options.iter().find(|(_, is_given, verbs)| *is_given && !verbs.contains(&&*how)) {
+        return Err(Exit::Usage.with(format!("--{name} is only for {}", verbs.join(" and "))));
     }
-    Ok(result.map(drop)?)
+    let remote = connection.open()?;
+    let call = remote.call(Method::POST, &["queues", &queue, &how]);
+    let call = match &*how {
+        "nack" => call.json(&NackBody { receipts, delay: delay.map(HumanDuration), reason }),
+        "reject" => call.json(&RejectBody { receipts, reason }),
+        "extend" => call.json(&ExtendBody { receipts, visibility: visibility.map(HumanDuration) }),
+        _ => call.json(&ReceiptsBody { receipts }),
+    };
+    let (results, result) = call.send_batch::<Answer<ReceiptView>>().await;
+    for item in &results {
+        let outcome = match (&item.error, item.lease_expires_at) {
+            (None, None) => "done".into(),
+            (None, Some(ends)) => format!("leased until {}", short_time(ends)),
+            (Some(error), _) => plain(&error.code),
+        };
+        if json { print_json(item) } else { writeln!(io::stdout(), "{} {outcome}", plain(&item.receipt)) }?;
+    }
+    Ok(result?)
 }

@@ -7,15 +7,17 @@ use std::{
 
 use clap::{Args, Subcommand};
 use reqwest::Method;
+use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::{connection::Connection, parse_duration, policy::PolicyOptions, remote::parse_name};
+use super::{connection::Connection, error::RequestError, parse_duration, policy::PolicyOptions, remote::parse_name};
 use crate::{
+    api::model::{outcome::Count, queue_settings::QueueSettings, topology::BindingRequest},
     cli::{
         Exit, Failure,
         terminal::{confirm, counted, escape, print_json},
     },
-    message::duration::HumanDuration,
+    message::{ExchangeName, QueueName, ShortText, duration::HumanDuration},
 };
 
 /// Declare, change, pause, bind or delete one queue.
@@ -153,13 +155,15 @@ fn parse_typed_pair(text: &str) -> Result<(String, Value), &'static str> {
 }
 
 /// The body that sets these keys. One such as `backoff.max` or `tags.team` goes into its table.
-pub fn patch(keys: impl IntoIterator<Item = (String, Value)>) -> Value {
-    let mut body = json!({});
+pub fn patch(keys: impl IntoIterator<Item = (String, Value)>) -> Map<String, Value> {
+    let mut body = Map::new();
     for (key, value) in keys {
         match key.split_once('.') {
-            Some((table, name)) if body[table].is_object() => body[table][name] = value,
-            Some((table, name)) => body[table] = json!({ name: value }),
-            None => body[&key] = value,
+            Some((table, name)) => match body.entry(table).or_insert(Value::Null) {
+                Value::Object(table) => drop(table.insert(name.into(), value)),
+                other => *other = json!({ name: value }),
+            },
+            None => drop(body.insert(key, value)),
         }
     }
     body
@@ -167,7 +171,7 @@ pub fn patch(keys: impl IntoIterator<Item = (String, Value)>) -> Value {
 
 impl Policy {
     /// The body that sets the given keys and resets `reset`.
-    fn into_body(self, reset: Vec<String>) -> Result<Value, Failure> {
+    fn into_body(self, reset: Vec<String>) -> Result<Map<String, Value>, Failure> {
         let tags = self.tag.into_iter().map(|(name, value)| (format!("tags.{name}"), value.into()));
         let sqs = self.sqs.into_iter().map(|(name, value)| (format!("sqs.{name}"), value.into()));
         let reset = reset.into_iter().map(|key| match key.starts_with("tags.") {
@@ -187,10 +191,24 @@ impl Policy {
 }
 
 impl Binding {
-    fn body(&self) -> Value {
-        let Self { queue, exchange, routing_key, arguments } = self;
-        let arguments = Map::from_iter(arguments.pairs.clone());
-        json!({ "queue": queue.name, "exchange": exchange, "routing_key": routing_key, "arguments": arguments })
+    fn request(&self) -> Result<BindingRequest, RequestError> {
+        Ok(BindingRequest {
+            exchange: ExchangeName::new(&self.exchange).map_err(|error| error.at("exchange"))?,
+            queue: QueueName::new(&self.queue.name).map_err(|error| error.at("queue"))?,
+            routing_key: self
+                .routing_key
+                .as_deref()
+                .map(ShortText::new)
+                .transpose()
+                .map_err(|error| error.at("routing_key"))?,
+            arguments: self.arguments.to_map(),
+        })
+    }
+}
+
+impl Arguments {
+    fn to_map(&self) -> Option<Map<String, Value>> {
+        (!self.pairs.is_empty()).then(|| self.pairs.iter().cloned().collect())
     }
 }
 
@@ -198,23 +216,25 @@ pub async fn run(QueueArgs { action, json, connection }: QueueArgs) -> Result<()
     let remote = connection.open()?;
     let on_queue = |method, queue: &Name| remote.call(method, &["queues", &queue.name]);
     let post = |queue: &Name, verb| remote.post(&["queues", &queue.name, verb], &json!({}));
-    let on_binding = |method, binding: &Binding| remote.call(method, &["bindings"]).json(&binding.body());
+    let on_binding =
+        |method, binding: &Binding| binding.request().map(|request| remote.call(method, &["bindings"]).json(&request));
     let (call, queue, done) = match action {
         Action::Declare { queue, kind, ordered, max_length, message_ttl, arguments, policy } => {
             let mut body = policy.into_body(Vec::new())?;
-            let settings = [
-                ("type", json!(kind)),
-                ("ordered", json!(ordered.then_some(true))),
-                ("max_length", json!(max_length)),
-                ("message_ttl", json!(message_ttl.map(HumanDuration))),
-                ("arguments", json!((!arguments.pairs.is_empty()).then(|| Map::from_iter(arguments.pairs)))),
-            ];
-            settings.into_iter().filter(|(_, value)| !value.is_null()).for_each(|(key, value)| body[key] = value);
+            let settings = QueueSettings {
+                kind,
+                ordered: ordered.then_some(true),
+                max_length,
+                message_ttl: message_ttl.map(HumanDuration),
+                arguments: arguments.to_map(),
+                ..QueueSettings::default()
+            };
+            body.extend(json!(settings).as_object().cloned().unwrap_or_default());
             (on_queue(Method::PUT, &queue).json(&body), queue, "declared".into())
         }
         Action::Update { queue, reset, policy } => {
             let body = policy.into_body(reset)?;
-            if body == json!({}) {
+            if body.is_empty() {
                 return Err(Exit::Usage.with("say what to change: give a policy option, --tag or --reset"));
             }
             (on_queue(Method::PATCH, &queue).json(&body), queue, "updated".into())
@@ -229,13 +249,15 @@ pub async fn run(QueueArgs { action, json, connection }: QueueArgs) -> Result<()
         }
         Action::Pause(queue) => (post(&queue, "pause"), queue, "paused".into()),
         Action::Resume(queue) => (post(&queue, "resume"), queue, "resumed".into()),
-        Action::Bind(it) => (on_binding(Method::PUT, &it), it.queue, format!("bound to {}", it.exchange)),
-        Action::Unbind(it) => (on_binding(Method::DELETE, &it), it.queue, format!("unbound from {}", it.exchange)),
+        Action::Bind(it) => (on_binding(Method::PUT, &it)?, it.queue, format!("bound to {}", it.exchange)),
+        Action::Unbind(it) => (on_binding(Method::DELETE, &it)?, it.queue, format!("unbound from {}", it.exchange)),
     };
-    let answer = call.send().await?;
+    let answer: Value = call.send().await?;
     if json {
         return Ok(print_json(&answer)?);
     }
-    let removed = answer["count"].as_u64().map(|count| format!("; {} removed", counted(count, "ready message")));
+    let removed = Count::deserialize(&answer)
+        .ok()
+        .map(|Count { count }| format!("; {} removed", counted(count as u64, "ready message")));
     Ok(writeln!(io::stdout(), "{}{}", escape(&format!("{} {done}", queue.name)), removed.unwrap_or_default())?)
 }

@@ -3,14 +3,15 @@
 use std::time::Duration;
 
 use clap::Args;
-use serde_json::{Value, json};
 
 use super::{
+    answer::Answer,
     connection::Connection,
     listing::LARGEST_PAGE,
-    remote::{Remote, items, parse_name},
+    remote::{Remote, parse_name},
 };
 use crate::{
+    api::model::queue::{QueueList, QueueListQuery, QueueView},
     cli::{
         Exit, Failure, note,
         terminal::{plain, print_json, print_table},
@@ -36,7 +37,8 @@ pub struct QueuesArgs {
 }
 
 pub async fn run(QueuesArgs { names, prefix, json, connection }: QueuesArgs) -> Result<(), Failure> {
-    let (remote, mut queues) = (connection.open()?, Vec::new());
+    let remote = connection.open()?;
+    let mut queues = Vec::new();
     if names.is_empty() {
         queues = list(&remote, prefix.as_deref()).await?;
     }
@@ -62,56 +64,49 @@ pub async fn run(QueuesArgs { names, prefix, json, connection }: QueuesArgs) -> 
         "PAUSED",
         "SCHEDULED",
     ];
-    print_table(head, queues.iter().map(row))?;
-    if queues.iter().any(|queue| queue["dead_shared"] == true) {
+    print_table(head, queues.iter().map(|queue| row(queue)))?;
+    if queues.iter().any(|queue| queue.dead_shared == Some(true)) {
         note!("* includes the letters of other queues that have the same dead-letter queue");
     }
     Ok(())
 }
 
 /// The queues of every page.
-pub async fn list(remote: &Remote, prefix: Option<&str>) -> Result<Vec<Value>, Failure> {
-    let (mut queues, mut cursor, mut max) = (Vec::new(), Value::Null, LARGEST_PAGE);
+pub async fn list(remote: &Remote, prefix: Option<&str>) -> Result<Vec<Answer<QueueView<'static>>>, Failure> {
+    let mut queues = Vec::new();
+    let mut query = QueueListQuery {
+        prefix: prefix.unwrap_or_default().into(),
+        max: Some(LARGEST_PAGE as u32),
+        ..Default::default()
+    };
     loop {
-        match remote
-            .get(&["queues"])
-            .query(&json!({ "prefix": prefix, "cursor": cursor, "max": (max > 0).then_some(max) }))
-            .read()
-            .await
-        {
+        let page: QueueList<_> = match remote.get(&["queues"]).query(&query).read().await {
             // The gateway's limit on a page may be lower.
-            Err(failure) if max > 0 && failure.exit() == Exit::Usage => max /= 10,
-            page => {
-                let mut page = page?;
-                queues.extend_from_slice(items(&page["queues"]));
-                cursor = page["next"].take();
-                if cursor.is_null() {
-                    return Ok(queues);
-                }
+            Err(failure) if query.max.is_some() && failure.exit() == Exit::Usage => {
+                query.max = query.max.map(|max| max / 10).filter(|max| *max > 0);
+                continue;
             }
-        }
+            page => page?,
+        };
+        queues.extend(page.queues);
+        let Some(next) = page.next else { return Ok(queues) };
+        query.cursor = next;
     }
 }
 
-fn row(queue: &Value) -> [String; 10] {
-    let (field, policy) = (|name| plain(&queue[name]), |name| plain(&queue["policy"][name]));
-    let count = |name| if queue["uncounted"] == true { "?".into() } else { field(name) };
-    let ready = if queue["exists"] == false { "missing".into() } else { count("ready") };
-    let dead = field("dead") + if queue["dead_shared"] == true { "*" } else { "" };
-    let age = queue["oldest_age_seconds"].as_u64().map(Duration::from_secs);
-    let oldest = age.map_or("?".into(), |age| duration::show(age).replace(' ', ""));
-    let paused = if queue["paused"] == true { "yes" } else { "no" }.into();
-    let (visibility, attempts) = (policy("visibility"), policy("max_deliveries"));
+fn row(queue: &QueueView) -> [String; 10] {
+    let count = |count: usize| if queue.uncounted == Some(true) { "?".into() } else { count.to_string() };
+    let age = queue.oldest_age_seconds.map(Duration::from_secs);
     [
-        field("name"),
-        ready,
-        field("leased"),
-        dead,
-        count("consumers"),
-        visibility,
-        attempts,
-        oldest,
-        paused,
-        field("scheduled"),
+        plain(&queue.name),
+        if queue.exists { count(queue.ready) } else { "missing".into() },
+        queue.leased.to_string(),
+        format!("{}{}", queue.dead, if queue.dead_shared == Some(true) { "*" } else { "" }),
+        count(queue.consumers),
+        plain(&queue.policy.visibility),
+        queue.policy.max_deliveries.to_string(),
+        age.map_or("?".into(), |age| duration::show(age).replace(' ', "")),
+        if queue.paused { "yes" } else { "no" }.into(),
+        queue.scheduled.to_string(),
     ]
 }

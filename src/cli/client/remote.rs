@@ -5,16 +5,19 @@ use std::{
     time::Duration,
 };
 
-use base64::{Engine, prelude::BASE64_STANDARD};
 use bytes::Bytes;
 use http_body_util::{BodyExt, Limited};
 use reqwest::{Client, Method, RequestBuilder, StatusCode, Url, header};
-use serde::Serialize;
-use serde_json::{Value, json};
+use serde::{Serialize, de::DeserializeOwned};
 use tokio::time::{Instant, sleep};
 
 use super::error::{Backoff, RequestError};
-use crate::{cli::Failure, setting::DEFAULT_BROKER};
+use crate::{
+    api::model::{content::MessageView, outcome::Results},
+    cli::Failure,
+    error::Code,
+    setting::DEFAULT_BROKER,
+};
 
 /// How long an answer may take, beyond any wait that the request asks for.
 pub const RESPONSE_TIMEOUT: Duration = Duration::from_secs(30);
@@ -50,17 +53,8 @@ pub fn parse_name(text: &str) -> Result<String, &'static str> {
     }
 }
 
-/// A list in an answer; empty if it is absent.
-pub fn items(list: &Value) -> &[Value] {
-    list.as_array().map_or(&[], Vec::as_slice)
-}
-
-pub fn body_of(message: &Value) -> Result<Vec<u8>, Failure> {
-    let text = message["body"].as_str().unwrap_or_default();
-    match message["body_encoding"] == "base64" {
-        true => BASE64_STANDARD.decode(text).map_err(|error| Failure::Run(format!("a body is not base64: {error}"))),
-        false => Ok(text.into()),
-    }
+pub fn body_of(message: &MessageView) -> Result<Vec<u8>, Failure> {
+    message.body_bytes().map_err(|error| Failure::Run(format!("a body is not base64: {error}")))
 }
 
 impl Remote {
@@ -80,9 +74,10 @@ impl Remote {
     pub fn call(&self, method: Method, path: &[&str]) -> Call<'_> {
         let mut url = self.url.clone();
         url.path_segments_mut().expect("an HTTP URL has a path").pop_if_empty().push("v1").extend(path);
-        let call =
-            Call { remote: self, method, url, body: Bytes::new(), within: RESPONSE_TIMEOUT, respond_async: false };
-        call.query(&json!({ "broker": self.broker }))
+        if let Some(broker) = &self.broker {
+            url.query_pairs_mut().append_pair("broker", broker);
+        }
+        Call { remote: self, method, url, body: Bytes::new(), within: RESPONSE_TIMEOUT, respond_async: false }
     }
 
     pub fn get(&self, path: &[&str]) -> Call<'_> {
@@ -99,11 +94,10 @@ impl Call<'_> {
         Self { body: serde_json::to_vec(body).expect("requests have only string keys").into(), ..self }
     }
 
-    /// Adds an object's fields, apart from those that are null.
-    pub fn query(mut self, fields: &Value) -> Self {
-        for (name, value) in fields.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null()) {
-            self.url.query_pairs_mut().append_pair(name, &value.as_str().map_or_else(|| value.to_string(), Into::into));
-        }
+    pub fn query(mut self, query: &impl Serialize) -> Self {
+        query
+            .serialize(serde_urlencoded::Serializer::new(&mut self.url.query_pairs_mut()))
+            .expect("a query has no nested fields");
         self
     }
 
@@ -123,14 +117,14 @@ impl Call<'_> {
         request.header(header::CONTENT_TYPE, "application/json").body(self.body.clone())
     }
 
-    pub async fn send(&self) -> Result<Value, RequestError> {
+    pub async fn send<T: DeserializeOwned>(&self) -> Result<T, RequestError> {
         let answer = self.exchange().await;
-        let is_turned_away = answer.as_ref().is_err_and(|fault| fault.code() == "shutting-down");
+        let is_turned_away = answer.as_ref().is_err_and(|fault| fault.code() == Some(Code::ShuttingDown));
         self.remote.is_turned_away.store(is_turned_away, Ordering::Relaxed);
         answer
     }
 
-    async fn exchange(&self) -> Result<Value, RequestError> {
+    async fn exchange<T: DeserializeOwned>(&self) -> Result<T, RequestError> {
         let origin = self.url.origin().ascii_serialization();
         let response = self.request().send().await.map_err(|error| RequestError::of(&error, &origin))?;
         let (status, retry_after) = (response.status(), response.headers().get(header::RETRY_AFTER));
@@ -138,27 +132,39 @@ impl Call<'_> {
         let body = Limited::new(reqwest::Body::from(response), MAX_RESPONSE_BYTES).collect().await;
         let body = body.map_err(|error| RequestError::Unanswered(format!("half an answer from {origin}: {error}")))?;
         let foreign = || format!("{origin} answered {status}, and not as a gateway does");
-        match serde_json::from_slice::<Value>(&body.to_bytes()) {
-            Ok(json) if status.is_success() && json.is_object() => Ok(json),
-            Ok(json) if json["code"].is_string() && json["retryable"].is_boolean() => {
-                Err(RequestError::Problem(json, Duration::from_secs(MAX_RETRY_AFTER_SECONDS.min(seconds))))
+        let body = body.to_bytes();
+        if status.is_success() {
+            return serde_json::from_slice(&body)
+                .map_err(|error| RequestError::NotAGateway(format!("{}: {error}", foreign())));
+        }
+        match serde_json::from_slice(&body) {
+            Ok(problem) => {
+                Err(RequestError::Problem(problem, Duration::from_secs(MAX_RETRY_AFTER_SECONDS.min(seconds))))
             }
             // A proxy returns these when the gateway behind it is down.
             _ if status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS => {
                 Err(RequestError::Unanswered(foreign()))
             }
-            _ if status == StatusCode::PAYLOAD_TOO_LARGE => Err(RequestError::too_large(foreign())),
+            _ if status == StatusCode::PAYLOAD_TOO_LARGE => Err(Code::TooLarge.with(foreign()).into()),
             _ => Err(RequestError::NotAGateway(foreign())),
         }
     }
 
+    /// Sends a request with an outcome for each item, which its error may have too.
+    pub async fn send_batch<T: DeserializeOwned>(&self) -> (Vec<T>, Result<(), RequestError>) {
+        match self.send::<Results<T>>().await {
+            Ok(answer) => (answer.results, Ok(())),
+            Err(fault) => (fault.details::<Results<T>>().map(|it| it.results).unwrap_or_default(), Err(fault)),
+        }
+    }
+
     /// Sends a read-only request, for which a lost response is an ordinary failure.
-    pub async fn read(&self) -> Result<Value, Failure> {
+    pub async fn read<T: DeserializeOwned>(&self) -> Result<T, Failure> {
         self.send().await.map_err(RequestError::into_read_failure)
     }
 
     /// Sends a request that is safe to repeat, at least once, and retries it until `until`.
-    pub async fn send_with_retries(&self, until: Instant) -> Result<Value, RequestError> {
+    pub async fn send_with_retries<T: DeserializeOwned>(&self, until: Instant) -> Result<T, RequestError> {
         let mut backoff = Backoff::new();
         loop {
             match self.send().await {

@@ -4,12 +4,14 @@ use std::io::{self, Write};
 
 use bytesize::ByteSize;
 use clap::Args;
-use serde_json::Value;
 
-use super::{connection::Connection, remote::items};
-use crate::cli::{
-    Failure,
-    terminal::{escape, plain, print_json, print_rows, print_table, short_time},
+use super::{answer::Answer, connection::Connection};
+use crate::{
+    api::model::{BrokerStatus, Status},
+    cli::{
+        Failure,
+        terminal::{escape, plain, print_json, print_rows, print_table, short_time},
+    },
 };
 
 /// Show the gateway's brokers, journal, replicas and alerts.
@@ -24,40 +26,41 @@ pub struct StatusArgs {
 }
 
 pub async fn run(StatusArgs { json, connection }: StatusArgs) -> Result<(), Failure> {
-    let status = connection.open()?.get(&["status"]).read().await?;
+    let status: Answer<Status> = connection.open()?.get(&["status"]).read().await?;
     Ok(if json { print_json(&status) } else { print(&status) }?)
 }
 
-fn print(status: &Value) -> io::Result<()> {
-    let (journal, oldest) = (&status["journal"], &status["journal"]["oldest_pending_at"]);
-    let size = |name| ByteSize(journal[name].as_u64().unwrap_or(0));
-    let state = match (status["drained"] == true, status["draining"] == true) {
+fn print(status @ Status { journal, .. }: &Status) -> io::Result<()> {
+    let state = match (status.drained, status.draining) {
         (true, _) => "drained",
         (_, true) => "draining",
         _ => "up",
     };
-    let (version, started) = (plain(&status["version"]), short_time(&status["started_at"]));
+    let version = plain(&status.version);
+    let share = |used, limit| format!("{} of {}", ByteSize(used), ByteSize(limit));
     let summary = [
-        ("Gateway", format!("{state}, version {version}, started {started}")),
-        ("Clients", format!("connections {}, leases {}", plain(&status["connections"]), plain(&status["leases"]))),
-        ("Journal", format!("{} of {}, with {} free on disk", size("bytes"), size("max_bytes"), size("free_bytes"))),
-        ("Retained copies", format!("{} of {}", size("spare_bytes"), size("max_spare_bytes"))),
-        ("Keys", format!("{} of {}", plain(&journal["keys"]), plain(&journal["max_keys"]))),
-        ("Backlog", if oldest.is_null() { "none".into() } else { format!("since {}", short_time(oldest)) }),
+        ("Gateway", format!("{state}, version {version}, started {}", short_time(status.started_at))),
+        ("Clients", format!("connections {}, leases {}", status.connections, status.leases)),
+        (
+            "Journal",
+            format!("{}, with {} free on disk", share(journal.bytes, journal.max_bytes), ByteSize(journal.free_bytes)),
+        ),
+        ("Retained copies", share(journal.spare_bytes, journal.max_spare_bytes)),
+        ("Keys", format!("{} of {}", journal.keys, journal.max_keys)),
+        ("Backlog", journal.oldest_pending_at.map_or("none".into(), |oldest| format!("since {}", short_time(oldest)))),
     ];
     print_rows(&summary.map(|(name, value)| [name.into(), value]))?;
 
     let head = ["BROKER", "LINKS", "PENDING", "PARKED", "TRACKED", "OVERDUE", "PROBLEM"];
-    section(head, items(&status["brokers"]).iter().map(broker_row).collect())?;
-    let own =
-        status["node"].as_str().map(|node| [escape(node), "(this one)".into(), state.into(), version, "-".into()]);
-    let peers = cells(&status["peers"], ["node", "address", "state", "version", "problem"]);
+    section(head, status.brokers.iter().map(broker_row).collect())?;
+    let own = status.node.as_ref().map(|node| [escape(node), "(this one)".into(), state.into(), version, "-".into()]);
+    let peers = status
+        .peers
+        .iter()
+        .map(|it| [plain(&it.node), plain(&it.address), plain(&it.state), plain(&it.version), plain(&it.problem)]);
     section(["REPLICA", "ADDRESS", "STATE", "VERSION", "PROBLEM"], own.into_iter().chain(peers).collect())?;
-    section(["ALERT", "SUBJECT", "DETAIL"], cells(&status["alerts"], ["alert", "subject", "detail"]).collect())
-}
-
-fn cells<const N: usize>(list: &Value, fields: [&'static str; N]) -> impl Iterator<Item = [String; N]> {
-    items(list).iter().map(move |item| fields.map(|name| plain(&item[name])))
+    let alerts = status.alerts.iter().map(|it| [&it.alert, &it.subject, &it.detail].map(plain));
+    section(["ALERT", "SUBJECT", "DETAIL"], alerts.collect())
 }
 
 fn section<const N: usize>(head: [&str; N], rows: Vec<[String; N]>) -> io::Result<()> {
@@ -67,16 +70,13 @@ fn section<const N: usize>(head: [&str; N], rows: Vec<[String; N]>) -> io::Resul
     print_table(head, rows)
 }
 
-fn broker_row(broker: &Value) -> [String; 7] {
-    let links: Vec<_> = broker["links"].as_object().into_iter().flatten().collect();
-    let links = match links.first() {
+fn broker_row(broker @ BrokerStatus { links, .. }: &BrokerStatus) -> [String; 7] {
+    let links = match links.values().next() {
         None => "-".into(),
-        Some((_, first)) if links.iter().all(|(_, state)| state == first) => plain(first),
-        Some(_) => {
-            let each = links.iter().map(|(role, state)| format!("{} {}", escape(role), plain(state)));
-            each.collect::<Vec<_>>().join(", ")
-        }
+        Some(first) if links.values().all(|state| state == first) => escape(first),
+        Some(_) => links.iter().map(|(role, state)| escape(&format!("{role} {state}"))).collect::<Vec<_>>().join(", "),
     };
-    let field = |name| plain(&broker[name]);
-    [field("name"), links, field("pending"), field("parked"), field("tracked"), field("overdue"), field("problem")]
+    let [pending, parked, tracked, overdue] =
+        [broker.pending, broker.parked, broker.tracked, broker.overdue].map(|count| count.to_string());
+    [plain(&broker.name), links, pending, parked, tracked, overdue, plain(&broker.problem)]
 }

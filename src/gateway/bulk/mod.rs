@@ -1,14 +1,11 @@
 //! Retrying or cancelling all the messages that match, on one replica after another.
 
 mod replica;
-mod snapshots;
 
 use std::time::Duration;
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
-
-pub(super) use snapshots::Snapshots;
 
 use super::{BulkLimit, RequestContext, Search};
 use crate::{

@@ -5,11 +5,11 @@ use std::{collections::VecDeque, sync::Arc};
 use futures_util::future::join_all;
 use jiff::Timestamp;
 
-use super::{BulkAction, BulkOutcome, BulkPart, Step, snapshots::MAX_COUNTED};
+use super::{BulkAction, BulkOutcome, BulkPart, Step};
 use crate::{
     config::Right,
     error::{Code, Error, Result},
-    gateway::{RequestContext, Search, context::PartialAccess, messages::unfinished_state},
+    gateway::{RequestContext, Search, context::PartialAccess, dry_runs::MAX_COUNTED, messages::unfinished_state},
     journal::{Change, FoundMessage, Pages, Scope, State, Status},
     message::MessageId,
 };

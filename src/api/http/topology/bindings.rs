@@ -1,72 +1,16 @@
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
-
-use super::{CHANGE_ERRORS, arguments};
+use super::CHANGE_ERRORS;
 use crate::{
-    api::http::{BrokerQuery, input::Params, operation::Operation, output::Reply},
+    api::{
+        http::{BrokerQuery, input::Params, operation::Operation, output::Reply},
+        json::arguments,
+        model::topology::{BindingList, BindingQuery, BindingRequest, BindingView},
+    },
     error::{Code, Error, Result},
     gateway::{Listing, RequestContext},
-    message::{ExchangeName, QueueName, ShortText, headers_to_json},
     topology::Binding,
 };
 
-#[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-struct BindingRequest {
-    /// Where messages come from.
-    exchange: ExchangeName,
-    /// Where they go.
-    queue: QueueName,
-    /// The key or pattern that they must match; empty by default.
-    routing_key: Option<ShortText>,
-    /// What a headers exchange matches on.
-    arguments: Option<Map<String, Value>>,
-}
-
-/// Some clients cannot send a body with DELETE, so a binding without arguments can also be named here.
-#[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-struct BindingQuery {
-    /// The broker's name in the config; `default` if it is left out.
-    #[serde(default)]
-    broker: String,
-    /// Instead of a body: where messages come from.
-    exchange: Option<ExchangeName>,
-    /// Instead of a body: where they go.
-    queue: Option<QueueName>,
-    /// Instead of a body: the key or pattern that they must match.
-    routing_key: Option<ShortText>,
-}
-
-#[derive(Serialize, JsonSchema)]
-#[schemars(rename = "Binding")]
-pub(super) struct BindingView<'a> {
-    /// Where messages come from.
-    exchange: &'a str,
-    /// Where they go.
-    queue: &'a str,
-    /// The key or pattern that they must match.
-    routing_key: &'a str,
-    /// What a headers exchange matches on.
-    arguments: Map<String, Value>,
-}
-
-#[derive(Serialize, JsonSchema)]
-struct BindingList<'a> {
-    /// Those of which the token may inspect both ends.
-    bindings: Vec<BindingView<'a>>,
-    /// Why the list may be incomplete.
-    note: &'static str,
-}
-
 type Named = Params<BindingQuery, BindingRequest>;
-
-impl<'a> From<&'a Binding> for BindingView<'a> {
-    fn from(Binding { exchange, queue, routing_key, arguments, .. }: &'a Binding) -> Self {
-        Self { exchange, queue, routing_key, arguments: headers_to_json(arguments) }
-    }
-}
 
 pub fn operations() -> Vec<Operation> {
     let errors = &[Code::QueueNotFound, Code::ExchangeNotFound, Code::BrokerUnavailable];
@@ -95,7 +39,7 @@ pub fn operations() -> Vec<Operation> {
 
 async fn list(context: RequestContext, input: Params<BrokerQuery>) -> Result<Reply<BindingList<'static>>> {
     let Listing { items: bindings, note, .. } = context.bindings(&input.query()?.broker).await?;
-    Ok(Reply::ok(&BindingList { bindings: bindings.iter().map(Into::into).collect(), note }))
+    Ok(Reply::ok(&BindingList { bindings: bindings.iter().map(Into::into).collect(), note: note.into() }))
 }
 
 async fn declare(context: RequestContext, input: Named) -> Result<Reply<BindingView<'static>>> {

@@ -1,68 +1,20 @@
 use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
+use serde::Serialize;
 
-use super::{CHANGE_ERRORS, arguments, declared, subject};
+use super::{CHANGE_ERRORS, declared, subject};
 use crate::{
-    api::http::{BrokerQuery, input::Params, operation::Operation, output::Reply},
+    api::{
+        http::{BrokerQuery, input::Params, operation::Operation, output::Reply},
+        json::arguments,
+        model::topology::{ExchangeList, ExchangeSettings, ExchangeView},
+    },
     error::{Code, Result},
     gateway::{Listing, RequestContext, exchange_name},
-    message::{ExchangeName, headers_to_json},
     topology::Exchange,
 };
 
-#[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-struct ExchangeSettings {
-    /// `topic`, the default, `direct`, `fanout`, `headers`, or a plugin's `x-…`.
-    #[serde(rename = "type")]
-    #[schemars(example = &"topic")]
-    kind: Option<String>,
-    /// The exchange that gets what this one cannot route.
-    alternate: Option<ExchangeName>,
-    /// Further arguments for RabbitMQ.
-    arguments: Option<Map<String, Value>>,
-}
-
-/// One that the gateway did not declare has only a name, unless there is a `management_url`.
-#[derive(Serialize, JsonSchema)]
-#[schemars(rename = "Exchange")]
-pub(super) struct ExchangeView<'a> {
-    /// Its name.
-    name: &'a str,
-    #[serde(flatten)]
-    settings: Option<SettingsView<'a>>,
-}
-
-#[derive(Serialize, JsonSchema)]
-struct SettingsView<'a> {
-    /// How it routes, such as `topic`.
-    #[serde(rename = "type")]
-    kind: &'a str,
-    /// The exchange that gets what this one cannot route.
-    #[schemars(extend("nullable" = true))]
-    alternate: Option<&'a str>,
-    /// Its further arguments.
-    arguments: Map<String, Value>,
-}
-
-#[derive(Serialize, JsonSchema)]
-struct ExchangeList<'a> {
-    /// Those that the token may inspect.
-    exchanges: Vec<ExchangeView<'a>>,
-    /// Why the list may be incomplete.
-    note: &'static str,
-}
-
 #[derive(Serialize, JsonSchema)]
 struct Empty {}
-
-impl<'a> From<&'a Exchange> for ExchangeView<'a> {
-    fn from(Exchange { name, kind, alternate, arguments, .. }: &'a Exchange) -> Self {
-        let settings = || SettingsView { kind, alternate: alternate.as_deref(), arguments: headers_to_json(arguments) };
-        Self { name, settings: (!kind.is_empty()).then(settings) }
-    }
-}
 
 pub fn operations() -> Vec<Operation> {
     let errors = &[Code::ExchangeNotFound, Code::BrokerUnavailable];
@@ -92,7 +44,7 @@ pub fn operations() -> Vec<Operation> {
 
 async fn list(context: RequestContext, input: Params<BrokerQuery>) -> Result<Reply<ExchangeList<'static>>> {
     let Listing { items: exchanges, note, .. } = context.exchanges(&input.query()?.broker).await?;
-    Ok(Reply::ok(&ExchangeList { exchanges: exchanges.iter().map(Into::into).collect(), note }))
+    Ok(Reply::ok(&ExchangeList { exchanges: exchanges.iter().map(Into::into).collect(), note: note.into() }))
 }
 
 async fn get(context: RequestContext, input: Params<BrokerQuery>) -> Result<Reply<ExchangeView<'static>>> {

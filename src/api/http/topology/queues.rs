@@ -1,50 +1,17 @@
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
-
-use super::{
-    CHANGE_ERRORS, declared,
-    queue_settings::{QueuePatch, QueueSettings},
-    queue_view::QueueView,
-    subject,
-};
+use super::{CHANGE_ERRORS, declared, subject};
 use crate::{
-    api::http::{
-        BrokerQuery,
-        input::Params,
-        operation::Operation,
-        output::{Count, Reply},
+    api::{
+        http::{BrokerQuery, input::Params, operation::Operation, output::Reply},
+        model::{
+            outcome::Count,
+            queue::{QueueList, QueueListQuery, QueueView},
+            queue_settings::{QueuePatch, QueueSettings},
+        },
+        sqs_attributes,
     },
-    api::sqs_attributes,
     error::{Code, Result},
     gateway::{QueueFilter, RequestContext, queue_name},
 };
-
-#[derive(Default, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-struct ListQuery {
-    /// The broker's name in the config; `default` if it is left out.
-    broker: String,
-    /// Only those whose names start with this.
-    prefix: String,
-    /// The most in one page, up to `limits.batch`. By default all are listed.
-    #[schemars(range(min = 1))]
-    max: Option<u32>,
-    /// The `next` of the page before.
-    cursor: String,
-}
-
-#[serde_with::skip_serializing_none]
-#[derive(Serialize, JsonSchema)]
-struct QueueList<'a> {
-    /// Those that the token may inspect.
-    queues: Vec<QueueView<'a>>,
-    /// The `cursor` of the following page. The last has none.
-    next: Option<String>,
-    /// How many have the prefix, on all pages.
-    total: usize,
-    /// What the list covers.
-    note: &'static str,
-}
 
 pub fn operations() -> Vec<Operation> {
     let errors = &[Code::QueueNotFound, Code::BrokerUnavailable];
@@ -98,11 +65,11 @@ pub fn operations() -> Vec<Operation> {
     ]
 }
 
-async fn list(context: RequestContext, input: Params<ListQuery>) -> Result<Reply<QueueList<'static>>> {
-    let ListQuery { broker, prefix, max, cursor } = input.query()?;
+async fn list(context: RequestContext, input: Params<QueueListQuery>) -> Result<Reply<QueueList<QueueView<'static>>>> {
+    let QueueListQuery { broker, prefix, max, cursor } = input.query()?;
     let page = context.queues(&broker, QueueFilter { prefix, max, cursor }).await?;
-    let queues = page.items.iter().map(Into::into).collect();
-    Ok(Reply::ok(&QueueList { queues, next: page.next, total: page.total, note: page.note }))
+    let queues = page.items.iter().map(QueueView::from).collect();
+    Ok(Reply::ok(&QueueList { queues, next: page.next, total: page.total, note: page.note.into() }))
 }
 
 async fn get(context: RequestContext, input: Params<BrokerQuery>) -> Result<Reply<QueueView<'static>>> {

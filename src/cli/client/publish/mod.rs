@@ -5,6 +5,7 @@ mod report;
 mod send;
 
 use std::{
+    collections::BTreeMap,
     ffi::OsString,
     fs::File,
     io::{self, Cursor, IsTerminal, Read},
@@ -14,9 +15,6 @@ use std::{
 
 use clap::{ArgGroup, Args};
 use indicatif::{ProgressBar, ProgressStyle};
-use serde::Serialize;
-use serde_json::json;
-use serde_with::skip_serializing_none;
 
 use self::{
     report::Report,
@@ -28,7 +26,11 @@ use super::{
     listing::{Header, parse_header},
     parse_duration,
 };
-use crate::cli::{Exit, Failure, note, terminal::counted};
+use crate::{
+    api::model::batch::BatchMessage,
+    cli::{Exit, Failure, note, terminal::counted},
+    message::{duration::HumanDuration, time::Rfc3339Time},
+};
 
 /// Publish a message, or one for each line of the input.
 ///
@@ -71,8 +73,7 @@ pub struct PublishArgs {
     connection: Connection,
 }
 
-#[skip_serializing_none]
-#[derive(Args, Serialize)]
+#[derive(Args)]
 #[command(next_help_heading = "Message")]
 struct Message {
     /// Publish to this queue.
@@ -89,7 +90,6 @@ struct Message {
     group: Option<String>,
     /// A header with a text value. Repeat it for more.
     #[arg(long = "header", short = 'H', value_name = "NAME=VALUE", value_parser = parse_header)]
-    #[serde(skip)]
     headers: Vec<Header>,
     /// Such as application/json.
     #[arg(long, value_name = "TYPE")]
@@ -108,24 +108,43 @@ struct Message {
     reply_to: Option<String>,
     /// The AMQP type.
     #[arg(long = "type", value_name = "TEXT")]
-    #[serde(rename = "type")]
     kind: Option<String>,
     /// From 0 to 255.
     #[arg(long, value_name = "N")]
     priority: Option<u8>,
     /// Deliver it after this long.
-    #[arg(long, value_name = "DURATION", conflicts_with = "deliver_at", value_parser = checked_duration)]
-    delay: Option<String>,
+    #[arg(long, value_name = "DURATION", conflicts_with = "deliver_at", value_parser = parse_duration)]
+    delay: Option<Duration>,
     /// Deliver it at this RFC 3339 time.
     #[arg(long, value_name = "TIME")]
     deliver_at: Option<jiff::Timestamp>,
     /// Let it expire after this long.
-    #[arg(long, value_name = "DURATION", value_parser = checked_duration)]
-    ttl: Option<String>,
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    ttl: Option<Duration>,
 }
 
-fn checked_duration(text: &str) -> Result<String, String> {
-    parse_duration(text).map(|_| text.into())
+impl From<Message> for BatchMessage {
+    fn from(message: Message) -> Self {
+        let headers: BTreeMap<_, _> = message.headers.into_iter().map(|Header { name, value }| (name, value)).collect();
+        Self {
+            queue: message.queue,
+            exchange: message.exchange,
+            routing_key: message.routing_key,
+            group: message.group,
+            headers: Some(serde_json::value::to_raw_value(&headers).expect("it has only text")),
+            content_type: message.content_type,
+            content_encoding: message.content_encoding,
+            message_id: message.message_id,
+            correlation_id: message.correlation_id,
+            reply_to: message.reply_to,
+            kind: message.kind,
+            priority: message.priority.map(u32::from),
+            delay: message.delay.map(HumanDuration),
+            deliver_at: message.deliver_at.map(Rfc3339Time),
+            ttl: message.ttl.map(HumanDuration),
+            ..Self::default()
+        }
+    }
 }
 
 pub async fn run(arguments: PublishArgs) -> Result<(), Failure> {
@@ -140,8 +159,7 @@ pub async fn run(arguments: PublishArgs) -> Result<(), Failure> {
     }
     let may_be_empty = body.as_ref().is_some_and(|body| body.is_empty());
     let (remote, (source, size)) = (connection.open()?, open(body, file)?);
-    let mut template = json!(message);
-    template["headers"] = message.headers.into_iter().map(|Header { name, value }| (name, value)).collect();
+    let template = message.into();
     let key_is_random = key.is_none();
     let key = key.unwrap_or_else(|| format!("{:032x}", rand::random::<u128>()));
     // A terminal can go away in the middle of a run.

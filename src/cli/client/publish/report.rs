@@ -2,12 +2,16 @@
 
 use std::io::{self, Write};
 
+use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::send::{Entry, Outcome};
-use crate::cli::{
-    Exit, Failure, note,
-    terminal::{counted, plain, print_json},
+use crate::{
+    api::model::outcome::ItemError,
+    cli::{
+        Exit, Failure, note,
+        terminal::{counted, plain, print_json},
+    },
 };
 
 #[derive(Default)]
@@ -26,6 +30,15 @@ pub struct Report {
     first_failure: Option<Failure>,
 }
 
+/// One line of `--json`.
+#[derive(Serialize)]
+struct Line {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    line: Option<u64>,
+    #[serde(flatten)]
+    outcome: Value,
+}
+
 impl Outcome {
     fn failure_line(&self) -> Option<String> {
         match self {
@@ -38,16 +51,16 @@ impl Outcome {
 
     fn to_json(&self) -> Value {
         let (state, fault) = match self {
-            Self::Accepted(result) => return result.clone(),
+            Self::Accepted(result) => return result.json.clone(),
             Self::Unsent => return json!({ "state": "unsent" }),
             Self::Refused(fault) => ("refused", fault),
             Self::Unknown(fault) => ("unknown", fault),
         };
         let (code, detail) = match fault.problem() {
-            Value::Null => ("no-answer", fault.to_string().into()),
-            problem => (fault.code(), problem["detail"].clone()),
+            None => ("no-answer".into(), fault.to_string().into()),
+            Some(problem) => (problem.code.clone(), problem.detail.clone()),
         };
-        json!({ "state": state, "error": { "code": code, "detail": detail, "retryable": fault.is_retryable() } })
+        json!({ "state": state, "error": ItemError { code, detail, retryable: fault.is_retryable() } })
     }
 }
 
@@ -75,9 +88,9 @@ impl Report {
         match outcome {
             Outcome::Accepted(result) => {
                 self.accepted += 1;
-                self.pending += u64::from(result["state"] == "pending");
-                self.parked += u64::from(result["state"] == "parked");
-                self.duplicates += u64::from(result["duplicate"] == true);
+                self.pending += u64::from(result.state == "pending");
+                self.parked += u64::from(result.state == "parked");
+                self.duplicates += u64::from(result.duplicate == Some(true));
             }
             Outcome::Unknown(_) => self.unknown += 1,
             Outcome::Unsent | Outcome::Refused(_) => self.not_accepted += 1,
@@ -89,15 +102,13 @@ impl Report {
     }
 
     fn print(&self, Entry { item, outcome }: &Entry) -> io::Result<()> {
-        let mut result = outcome.to_json();
-        if self.by_line {
-            result["line"] = item.number.into();
-        }
         match outcome {
-            _ if self.json => print_json(&result),
-            Outcome::Accepted(_) if !self.by_line => {
-                let repeat = if result["duplicate"] == true { " duplicate" } else { "" };
-                writeln!(io::stdout(), "{} {}{repeat}", plain(&result["id"]), plain(&result["state"]))
+            _ if self.json => {
+                print_json(&Line { line: self.by_line.then_some(item.number), outcome: outcome.to_json() })
+            }
+            Outcome::Accepted(result) if !self.by_line => {
+                let repeat = if result.duplicate == Some(true) { " duplicate" } else { "" };
+                writeln!(io::stdout(), "{} {}{repeat}", plain(&result.id), plain(&result.state))
             }
             _ => Ok(()),
         }

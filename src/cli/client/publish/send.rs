@@ -5,19 +5,25 @@ use std::time::Duration;
 use base64::{Engine, prelude::BASE64_STANDARD};
 use bytesize::ByteSize;
 use indicatif::ProgressBar;
-use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
 use super::input::{Item, MAX_BODY_BYTES};
 use crate::{
+    api::model::{
+        batch::{Batch, BatchMessage},
+        content::BodyEncoding,
+        publish::{BatchQuery, PublishResult},
+    },
     cli::{
         client::{
+            answer::Answer,
             error::{Backoff, RequestError},
-            remote::{RESPONSE_TIMEOUT, Remote, items},
+            remote::{RESPONSE_TIMEOUT, Remote},
         },
         note,
     },
-    message::duration::show,
+    error::Code,
+    message::duration::{HumanDuration, show},
 };
 
 /// The gateway's default limit on the wait for a confirm.
@@ -26,7 +32,7 @@ const LONGEST_DEFAULT_WAIT: Duration = Duration::from_secs(10);
 pub struct Sender {
     pub remote: Remote,
     /// The fields that the messages share.
-    pub template: Value,
+    pub template: BatchMessage,
     pub key: String,
     pub by_line: bool,
     pub timeout: Option<Duration>,
@@ -43,7 +49,7 @@ pub struct Entry {
 pub enum Outcome {
     Unsent,
     /// With the gateway's result.
-    Accepted(Value),
+    Accepted(Box<Answer<PublishResult<'static>>>),
     Refused(RequestError),
     /// A request with this message got no response, and no later request revealed its outcome.
     Unknown(RequestError),
@@ -52,7 +58,9 @@ pub enum Outcome {
 impl From<Item> for Entry {
     fn from(item: Item) -> Self {
         let too_large = || {
-            Outcome::Refused(RequestError::too_large(format!("it is larger than {}", ByteSize(MAX_BODY_BYTES as u64))))
+            Outcome::Refused(
+                Code::TooLarge.with(format!("it is larger than {}", ByteSize(MAX_BODY_BYTES as u64))).into(),
+            )
         };
         Self { outcome: if item.body.is_some() { Outcome::Unsent } else { too_large() }, item }
     }
@@ -69,7 +77,7 @@ impl Outcome {
 
     /// Whether other messages would fail in the same way.
     pub fn is_fatal(&self) -> bool {
-        self.fault().is_some_and(|fault| !matches!(fault.code(), "too-large" | "idempotency-conflict"))
+        self.fault().is_some_and(|fault| !matches!(fault.code(), Some(Code::TooLarge | Code::IdempotencyConflict)))
     }
 
     /// The outcome after a failed attempt. A transient or request-wide failure may precede the key lookup, so it leaves
@@ -79,28 +87,26 @@ impl Outcome {
         if fault.is_in_doubt() || still_in_doubt { Self::Unknown(fault) } else { Self::Refused(fault) }
     }
 
-    fn with_result(&self, result: &Value, retry_after: Duration) -> Self {
+    fn with_result(&self, result: &Answer<PublishResult<'static>>, retry_after: Duration) -> Self {
         // The gateway keeps these, even though no confirm has come.
-        let kept = result["state"] == "pending" || result["state"] == "parked";
-        if result["id"].is_string() && (result["error"].is_null() || kept) {
-            return Self::Accepted(result.clone());
-        }
-        let mut error = result["error"].clone();
-        if let (Some(error), Some(id)) = (error.as_object_mut(), result["id"].as_str()) {
+        let is_kept = result.state == "pending" || result.state == "parked";
+        let fault = match (result.id, &result.error) {
+            (Some(_), error) if error.is_none() || is_kept => return Self::Accepted(result.clone().into()),
             // Its key belongs to a message that is cancelled or expired, and trying again changes nothing.
-            let state = result["state"].as_str().unwrap_or_default();
-            error.insert("detail".into(), format!("its key belongs to message {id}, which is {state}").into());
-            error.insert("code".into(), "idempotency-conflict".into());
-            error.insert("retryable".into(), false.into());
-        }
-        self.after(RequestError::Problem(error, retry_after), true)
+            (Some(id), _) => Code::IdempotencyConflict
+                .with(format!("its key belongs to message {id}, which is {}", result.state))
+                .into(),
+            (None, Some(error)) => RequestError::refused(error.clone(), retry_after),
+            (None, None) => RequestError::NotAGateway("a result has neither an id nor an error".into()),
+        };
+        self.after(fault, true)
     }
 }
 
 impl Sender {
     /// No message of a group may overtake one that has failed.
     pub fn holds_up_later(&self, entry: &Entry) -> bool {
-        self.template["group"].is_string() && entry.outcome.fault().is_some()
+        self.template.group.is_some() && entry.outcome.fault().is_some()
     }
 
     /// Returns early on a [fatal](Outcome::is_fatal) outcome. It is cancel-safe: the outcomes are accurate at every
@@ -142,21 +148,21 @@ impl Sender {
 
     /// Returns false if the batch must be split, to fit the gateway's limits or to isolate an invalid message.
     async fn attempt(&self, part: &mut [&mut Entry]) -> bool {
-        let body = json!({ "messages": part.iter().map(|it| self.message(&it.item)).collect::<Value>() });
-        let call = self.remote.post(&["publish"], &body).query(&json!({ "timeout": self.timeout.map(show) }));
+        let body = Batch::of(part.iter().map(|it| self.message(&it.item)).collect());
+        let query = BatchQuery { timeout: self.timeout.map(HumanDuration), ..BatchQuery::default() };
+        let call = self.remote.post(&["publish"], &body).query(&query);
         let call = call.within(self.timeout.unwrap_or(LONGEST_DEFAULT_WAIT) + RESPONSE_TIMEOUT);
         drop(body);
         let in_flight = || Outcome::Unknown(RequestError::Unanswered("interrupted before the answer came".into()));
         let before: Vec<Outcome> = part.iter_mut().map(|it| std::mem::replace(&mut it.outcome, in_flight())).collect();
-        let answer = call.respond_async(self.respond_async).send().await;
-        let results = items(&answer.as_ref().unwrap_or_else(|fault| fault.problem())["results"]);
+        let (results, answer) = call.respond_async(self.respond_async).send_batch().await;
         let retry_after = if let Err(RequestError::Problem(_, pause)) = &answer { *pause } else { Duration::ZERO };
         let fault = (results.len() != part.len()).then(|| match &answer {
-            Ok(_) => RequestError::NotAGateway("the answer has no results".into()),
+            Ok(()) => RequestError::NotAGateway("the answer has no results".into()),
             Err(fault) => without_position(fault),
         });
-        let split =
-            part.len() > 1 && fault.as_ref().is_some_and(|it| matches!(it.code(), "too-large" | "invalid-request"));
+        let split = part.len() > 1
+            && fault.as_ref().is_some_and(|it| matches!(it.code(), Some(Code::TooLarge | Code::InvalidRequest)));
         for (at, (entry, before)) in part.iter_mut().zip(before).enumerate() {
             entry.outcome = match &fault {
                 _ if split => before,
@@ -167,13 +173,17 @@ impl Sender {
         !split
     }
 
-    fn message(&self, item: &Item) -> Value {
-        let mut message = self.template.clone();
-        message["idempotency_key"] =
-            if self.by_line { format!("{}#{}", self.key, item.number) } else { self.key.clone() }.into();
-        message["body"] = BASE64_STANDARD.encode(item.body.as_deref().unwrap_or_default()).into();
-        message["body_encoding"] = "base64".into();
-        message
+    fn message(&self, item: &Item) -> BatchMessage {
+        BatchMessage {
+            idempotency_key: Some(if self.by_line {
+                format!("{}#{}", self.key, item.number)
+            } else {
+                self.key.clone()
+            }),
+            body: Some(BASE64_STANDARD.encode(item.body.as_deref().unwrap_or_default())),
+            body_encoding: Some(BodyEncoding::Base64),
+            ..self.template.clone()
+        }
     }
 }
 
@@ -181,9 +191,9 @@ impl Sender {
 fn without_position(fault: &RequestError) -> RequestError {
     let mut fault = fault.clone();
     if let RequestError::Problem(problem, _) = &mut fault
-        && let Some(detail) = problem["detail"].as_str().and_then(|it| it.strip_prefix("messages[0]: "))
+        && let Some(detail) = problem.detail.strip_prefix("messages[0]: ")
     {
-        problem["detail"] = detail.to_owned().into();
+        problem.value.detail = detail.to_owned().into();
     }
     fault
 }

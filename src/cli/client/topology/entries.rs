@@ -10,12 +10,10 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use crate::{
-    api::sqs_attributes,
+    api::{model::catalog::CatalogView, sqs_attributes},
     bom,
-    cli::{
-        client::remote::{items, parse_name},
-        terminal::json_line,
-    },
+    cli::{client::remote::parse_name, terminal::json_line},
+    error::Error,
     message::{ExchangeName, Headers, QueueName, check_text, duration::YEAR, headers_to_json},
     setting::DEFAULT_BROKER,
     topology::{Backoff, Binding, Exchange, PolicyLimits, PolicyOverrides, Queue, QueuePolicy, SqsAttributes},
@@ -159,19 +157,10 @@ impl Entries {
     }
 
     /// Reads the answer to `GET /v1/catalog`. An entry that holds only a pause is left out.
-    pub fn from_catalog(catalog: &Value) -> serde_json::Result<Self> {
-        let flatten = |entry: &Value| {
-            let mut queue = object(entry.clone());
-            queue.remove("sqs");
-            let policy = object(queue.remove("policy").unwrap_or_default());
-            Value::Object(queue.into_iter().chain(policy).collect())
-        };
-        let queues: Vec<_> = items(&catalog["queues"]).iter().map(flatten).collect();
-        let sections = json!({ "queues": queues, "exchanges": catalog["exchanges"], "bindings": catalog["bindings"] });
-        let mut sections = Sections::deserialize(sections)?;
-        for (queue, entry) in sections.queues.iter_mut().zip(items(&catalog["queues"])) {
-            queue.sqs = Option::deserialize(&entry["sqs"])?.unwrap_or_default();
-        }
+    pub fn from_catalog(catalog: CatalogView<Exchange, Binding>) -> Result<Self, Error> {
+        let CatalogView { queues, exchanges, bindings } = catalog;
+        let queues = queues.into_iter().map(Queue::try_from).collect::<Result<_, _>>()?;
+        let sections = Sections { queues, exchanges, bindings, without_sqs: Vec::new() };
         Ok(sections.into_items().filter(|item| !item.is_blank()).collect())
     }
 

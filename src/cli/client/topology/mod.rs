@@ -13,6 +13,7 @@ use std::{
 
 use clap::{Args, Subcommand};
 use reqwest::Method;
+use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
@@ -78,7 +79,9 @@ pub async fn run(TopologyArgs { action, connection }: TopologyArgs) -> Result<()
 }
 
 async fn catalog(remote: &Remote) -> Result<Entries, Failure> {
-    Entries::from_catalog(&remote.get(&["catalog"]).read().await?).map_err(|error| {
+    let answer: Value = remote.get(&["catalog"]).read().await?;
+    let catalog = serde_json::from_value(answer).map_err(|error| error.to_string());
+    catalog.and_then(|catalog| Entries::from_catalog(catalog).map_err(|error| error.detail)).map_err(|error| {
         Failure::Run(format!("cannot read the gateway's catalog, which may need a later release of consign: {error}"))
     })
 }
@@ -109,8 +112,8 @@ async fn configured(remote: &Remote, names: &[&QueueName]) -> Result<BTreeSet<Qu
     let (Some(first), Some(last)) = (names.iter().min(), names.iter().max()) else { return Ok(BTreeSet::new()) };
     let prefix: String = first.chars().zip(last.chars()).map_while(|(a, b)| (a == b).then_some(a)).collect();
     let queues = queues::list(remote, Some(&prefix)).await?;
-    let configured = queues.iter().filter(|queue| queue["configured"] == true);
-    Ok(configured.filter_map(|queue| QueueName::new(queue["name"].as_str()?).ok()).collect())
+    let configured = queues.iter().filter(|queue| queue.configured);
+    Ok(configured.filter_map(|queue| QueueName::new(&queue.name).ok()).collect())
 }
 
 impl Apply {
@@ -188,15 +191,15 @@ async fn make(remote: &Remote, change: &Change) -> Result<(), RequestError> {
             let keys = change.differences().into_iter().filter(|(key, ..)| key != "declare");
             let mut body = patch(keys.map(|(key, _, new)| (key, new.unwrap_or_default())));
             // Their timestamp must go too, or it would keep the entry in the catalog.
-            if body.get("sqs").is_some() && queue.sqs.is_empty() {
-                body["sqs"] = Value::Null;
+            if let Some(sqs) = body.get_mut("sqs").filter(|_| queue.sqs.is_empty()) {
+                *sqs = Value::Null;
             }
-            (Method::PATCH, body)
+            (Method::PATCH, body.into())
         }
         _ => (Method::PUT, item.declaration()),
     };
     let call = remote.call(method, &item.path()).json(&body);
-    match call.send_with_retries(Instant::now() + RETRY_FOR).await {
+    match call.send_with_retries::<IgnoredAny>(Instant::now() + RETRY_FOR).await {
         Err(fault) if matches!(change, Change::Delete(_)) && fault.exit() == Exit::NotFound => Ok(()),
         result => result.map(drop),
     }

@@ -12,33 +12,15 @@ use rustix::{
     fs::{MemfdFlags, memfd_create},
     process::{Pid, Signal, kill_process_group, test_kill_process_group},
 };
-use serde_json::Value;
+use serde_json::{Value, json};
 use tokio::{
     process::Command,
     time::{sleep, timeout},
 };
 
 use super::watchdog::{Watchdog, Watched};
+use crate::api::model::consume::LeaseView;
 
-/// Each is passed as `CONSIGN_` and its name in capitals.
-const FIELDS: [&str; 16] = [
-    "id",
-    "attempt",
-    "redelivered",
-    "message_id",
-    "correlation_id",
-    "idempotency_key",
-    "group",
-    "exchange",
-    "routing_key",
-    "reply_to",
-    "type",
-    "priority",
-    "content_type",
-    "content_encoding",
-    "published_at",
-    "headers",
-];
 /// Linux starts no program that has a variable of 128 KiB.
 const MAX_VARIABLE_BYTES: usize = 127 << 10;
 const CHECK_EVERY: Duration = Duration::from_millis(20);
@@ -55,7 +37,7 @@ impl Child {
         program: &OsStr,
         arguments: &[OsString],
         variables: &[(&str, OsString)],
-        message: &Value,
+        leased: &LeaseView,
         body: &[u8],
         watchdog: &Watchdog,
     ) -> io::Result<Self> {
@@ -65,9 +47,8 @@ impl Child {
         input.rewind()?;
         let mut command = Command::new(program);
         command.args(arguments).stdin(input).process_group(0).envs(variables.iter().cloned());
-        for field in FIELDS {
-            let name = format!("CONSIGN_{}", field.to_uppercase());
-            match variable(&message[field]) {
+        for (name, value) in description(leased) {
+            match variable(&value) {
                 Some(value) => command.env(name, value),
                 None => command.env_remove(name),
             };
@@ -95,6 +76,29 @@ impl Child {
             let _ = self.process.kill().await;
         }
     }
+}
+
+/// The variables that describe a message to its command.
+fn description(leased @ LeaseView { message, .. }: &LeaseView) -> [(&'static str, Value); 16] {
+    let properties = &message.properties;
+    [
+        ("CONSIGN_ID", json!(message.id)),
+        ("CONSIGN_ATTEMPT", json!(leased.attempt)),
+        ("CONSIGN_REDELIVERED", json!(leased.redelivered)),
+        ("CONSIGN_MESSAGE_ID", json!(properties.message_id)),
+        ("CONSIGN_CORRELATION_ID", json!(properties.correlation_id)),
+        ("CONSIGN_IDEMPOTENCY_KEY", json!(properties.idempotency_key)),
+        ("CONSIGN_GROUP", json!(properties.group)),
+        ("CONSIGN_EXCHANGE", json!(message.exchange)),
+        ("CONSIGN_ROUTING_KEY", json!(message.routing_key)),
+        ("CONSIGN_REPLY_TO", json!(properties.reply_to)),
+        ("CONSIGN_TYPE", json!(properties.kind)),
+        ("CONSIGN_PRIORITY", json!(properties.priority)),
+        ("CONSIGN_CONTENT_TYPE", json!(properties.content_type)),
+        ("CONSIGN_CONTENT_ENCODING", json!(properties.content_encoding)),
+        ("CONSIGN_PUBLISHED_AT", json!(message.published_at)),
+        ("CONSIGN_HEADERS", json!(properties.headers)),
+    ]
 }
 
 /// Omits a value that cannot be an environment variable, so that no message can keep the command from starting.

@@ -2,11 +2,11 @@
 
 use std::{future::pending, os::unix::process::ExitStatusExt, process::ExitStatus};
 
-use serde_json::Value;
 use tokio::time::sleep;
 
 use super::{Worker, child::Child, lease::Lease, log, with_grace};
 use crate::{
+    api::model::consume::LeaseView,
     cli::{Failure, client::remote::body_of, terminal::plain},
     message::duration::show,
 };
@@ -24,11 +24,11 @@ enum End {
 
 impl Worker {
     /// It fails only if the worker must stop.
-    pub(super) async fn handle(&self, message: Value) -> Result<(), Failure> {
-        let mut lease = Lease::new(&self.remote, &self.options.queue, &message, self.options.visibility);
-        let end = if self.stopping.is_cancelled() { End::Abandoned } else { self.execute(&message, &mut lease).await };
-        let id = if message["id"].is_null() { &message["message_id"] } else { &message["id"] };
-        let subject = format!("message {}, attempt {}", plain(id), plain(&message["attempt"]));
+    pub(super) async fn handle(&self, leased: LeaseView<'static>) -> Result<(), Failure> {
+        let mut lease = Lease::new(&self.remote, &self.options.queue, &leased, self.options.visibility);
+        let end = if self.stopping.is_cancelled() { End::Abandoned } else { self.execute(&leased, &mut lease).await };
+        let id = leased.message.id.as_ref().or(leased.message.properties.message_id.as_ref());
+        let subject = format!("message {}, attempt {}", plain(&id), leased.attempt);
         let (verb, reason) = match &end {
             End::Done => ("ack", None),
             End::Failed(reason) => ("nack", Some(reason.as_str())),
@@ -57,12 +57,12 @@ impl Worker {
         }
     }
 
-    async fn execute(&self, message: &Value, lease: &mut Lease<'_>) -> End {
+    async fn execute(&self, leased: &LeaseView<'_>, lease: &mut Lease<'_>) -> End {
         let options = &self.options;
         let (program, arguments) = options.command.split_first().expect("a command is required");
         let start =
-            |body: Vec<u8>| Ok(Child::start(program, arguments, &self.variables, message, &body, &self.watchdog)?);
-        let mut child = match body_of(message).and_then(start) {
+            |body: Vec<u8>| Ok(Child::start(program, arguments, &self.variables, leased, &body, &self.watchdog)?);
+        let mut child = match body_of(&leased.message).and_then(start) {
             Ok(child) => child,
             Err(failure) => return End::CannotStart(failure.to_string()),
         };

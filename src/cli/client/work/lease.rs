@@ -2,13 +2,18 @@
 
 use std::time::Duration;
 
-use jiff::Timestamp;
-use serde_json::{Value, json};
+use reqwest::Method;
+use serde::de::IgnoredAny;
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
 use crate::{
+    api::model::consume::{ExtendBody, LeaseView, ReceiptsBody, RejectBody},
     cli::client::{error::RequestError, remote::Remote},
-    message::{duration, until},
+    error::Code,
+    message::{
+        duration::{self, HumanDuration},
+        until,
+    },
 };
 
 /// An extension takes time to reach the gateway, and must not pass the lease's limit when it does.
@@ -21,13 +26,13 @@ const HOLDER_AWAY: Duration = Duration::from_secs(60);
 const LAST_TRY: Duration = Duration::from_millis(100);
 
 fn is_holder_away(fault: &RequestError) -> bool {
-    matches!(fault.code(), "peer-unavailable" | "shutting-down")
+    matches!(fault.code(), Some(Code::PeerUnavailable | Code::ShuttingDown))
 }
 
 pub struct Lease<'a> {
     remote: &'a Remote,
     queue: &'a str,
-    receipt: Value,
+    receipt: String,
     visibility: Duration,
     ends: Instant,
     /// It cannot be extended past this.
@@ -38,14 +43,12 @@ pub struct Lease<'a> {
 
 impl<'a> Lease<'a> {
     /// Call it as soon as the message arrives, because the lease is timed from now.
-    pub fn new(remote: &'a Remote, queue: &'a str, message: &Value, visibility: Duration) -> Self {
-        let time = |name| message[name].as_str()?.parse::<Timestamp>().ok();
-        let room = time("lease_extendable_until").zip(time("lease_expires_at")).map(|(limit, ends)| until(limit, ends));
+    pub fn new(remote: &'a Remote, queue: &'a str, lease: &LeaseView, visibility: Duration) -> Self {
         let ends = Instant::now() + visibility;
-        let limit = ends + room.unwrap_or(duration::YEAR).min(duration::YEAR);
+        let limit = ends + until(lease.lease_extendable_until, lease.lease_expires_at).min(duration::YEAR);
         // The leases of an ordered queue are not persisted.
-        let holder_away = if message["group"].is_string() { Duration::ZERO } else { HOLDER_AWAY };
-        Self { remote, queue, receipt: message["receipt"].clone(), visibility, ends, limit, holder_away }
+        let holder_away = if lease.message.properties.group.is_some() { Duration::ZERO } else { HOLDER_AWAY };
+        Self { remote, queue, receipt: lease.receipt.clone(), visibility, ends, limit, holder_away }
     }
 
     /// Extends the lease each time a third of it has passed. Returns only when the lease is lost, with the reason.
@@ -55,10 +58,11 @@ impl<'a> Lease<'a> {
             let mut asked_at = Instant::now();
             let length = self.visibility.min((self.limit - asked_at).saturating_sub(MARGIN));
             if asked_at + length > self.ends {
-                let body = json!({ "receipts": [self.receipt], "visibility": duration::show(length) });
+                let body = ExtendBody { receipts: vec![self.receipt.clone()], visibility: Some(HumanDuration(length)) };
                 // A request that hangs must leave time for another.
                 let call = self.remote.post(&["queues", self.queue, "extend"], &body).within(self.visibility / 3);
-                let mut extended = timeout_at(self.ends, call.send_with_retries(self.ends - LAST_TRY)).await;
+                let mut extended =
+                    timeout_at(self.ends, call.send_with_retries::<IgnoredAny>(self.ends - LAST_TRY)).await;
                 // The lease goes on while its holder restarts. Silence does not show that, so it ends the lease on time.
                 while Instant::now() < self.ends + self.holder_away
                     && extended.as_ref().is_ok_and(|it| it.as_ref().is_err_and(is_holder_away))
@@ -73,7 +77,7 @@ impl<'a> Lease<'a> {
                         continue;
                     }
                     Ok(Ok(_)) => self.ends = asked_at + length,
-                    Ok(Err(fault)) if fault.code() == "lease-too-long" => {}
+                    Ok(Err(fault)) if fault.code() == Some(Code::LeaseTooLong) => {}
                     Ok(Err(fault)) => return fault.to_string(),
                     Err(_) => return "it ran out while the gateway could not extend it".into(),
                 }
@@ -85,14 +89,13 @@ impl<'a> Lease<'a> {
 
     /// Settles the message, and retries for as long as the lease may last.
     pub async fn settle(self, verb: &str, reason: Option<&str>) -> Result<(), RequestError> {
-        let mut body = json!({ "receipts": [self.receipt] });
-        if let Some(reason) = reason {
-            body["reason"] = reason.into();
-        }
-        self.remote
-            .post(&["queues", self.queue, verb], &body)
-            .send_with_retries(self.ends + HOLDER_AWAY)
-            .await
-            .map(drop)
+        let receipts = vec![self.receipt];
+        let call = self.remote.call(Method::POST, &["queues", self.queue, verb]);
+        let call = match reason {
+            // A nack takes the same body.
+            Some(reason) => call.json(&RejectBody { receipts, reason: Some(reason.into()) }),
+            None => call.json(&ReceiptsBody { receipts }),
+        };
+        call.send_with_retries::<IgnoredAny>(self.ends + HOLDER_AWAY).await.map(drop)
     }
 }

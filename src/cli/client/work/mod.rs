@@ -8,7 +8,6 @@ pub mod watchdog;
 use std::{ffi::OsString, sync::Arc, time::Duration};
 
 use clap::{Args, value_parser};
-use serde_json::{Value, json};
 use tokio::{
     task::{JoinSet, spawn_blocking},
     time::{Instant, sleep},
@@ -20,11 +19,12 @@ use super::{
     connection::Connection,
     error::Backoff,
     parse_duration,
-    remote::{Remote, items, parse_name},
+    remote::{Remote, parse_name},
 };
 use crate::{
+    api::model::consume::{LeaseView, Messages, PullBody},
     cli::{Exit, Failure, note},
-    message::duration::show,
+    message::duration::{HumanDuration, show},
 };
 
 /// Short, because a stopping worker waits for its pull. Dropping the pull could abandon a lease and spend an attempt.
@@ -177,19 +177,24 @@ impl Worker {
     }
 
     /// Pulls, and retries while the gateway or the broker is unavailable.
-    async fn pull(&self, max: u64) -> Result<Vec<Value>, Failure> {
-        let body = json!({ "max": max, "wait": show(WAIT), "visibility": show(self.options.visibility) });
+    async fn pull(&self, max: u64) -> Result<Vec<LeaseView<'static>>, Failure> {
+        let body = PullBody {
+            max: Some(max as u32),
+            wait: Some(HumanDuration(WAIT)),
+            visibility: Some(HumanDuration(self.options.visibility)),
+            ..PullBody::default()
+        };
         let call = self.remote.post(&["queues", &self.options.queue, "pull"], &body);
         let (mut backoff, mut failure_line) = (Backoff::new(), None);
         let deadline = self.options.retry_for.map(|limit| Instant::now() + limit);
         while !self.stopping.is_cancelled() {
             let Some(answer) = with_grace(&self.stopping, call.send()).await else { break };
             match answer {
-                Ok(answer) => {
+                Ok(Messages { messages }) => {
                     if failure_line.is_some() {
                         tokio::spawn(log("pulling again".into()));
                     }
-                    return Ok(items(&answer["messages"]).into());
+                    return Ok(messages);
                 }
                 Err(fault) if fault.is_retryable() && deadline.is_none_or(|it| Instant::now() < it) => {
                     if failure_line.replace(fault.to_string()) != failure_line {

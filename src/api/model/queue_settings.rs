@@ -3,12 +3,11 @@
 use std::collections::BTreeMap;
 
 use schemars::JsonSchema;
-use serde::{Deserialize, de::IgnoredAny};
+use serde::{Deserialize, Serialize, de::IgnoredAny};
 use serde_json::{Map, Value};
 
-use super::arguments;
 use crate::{
-    api::sqs_attributes,
+    api::{json::arguments, sqs_attributes},
     catalog::QueueChange,
     error::{Error, Result},
     message::{QueueName, duration::HumanDuration},
@@ -19,25 +18,26 @@ use crate::{
 type Fields = Map<String, Value>;
 
 with_policy_overrides!(
-    #[derive(Deserialize, JsonSchema)]
+    #[serde_with::skip_serializing_none]
+    #[derive(Default, Serialize, Deserialize, JsonSchema)]
     #[serde(deny_unknown_fields)]
     pub struct QueueSettings {
         /// `quorum`, the default, or `classic`.
         #[serde(rename = "type")]
         #[schemars(example = &"quorum")]
-        kind: Option<String>,
+        pub kind: Option<String>,
         /// Whether the messages of one group are leased one at a time, in order. It cannot be changed later.
-        ordered: Option<bool>,
+        pub ordered: Option<bool>,
         /// Publishes are refused while it holds this many ready messages.
-        max_length: Option<u32>,
+        pub max_length: Option<u32>,
         /// A message that has waited this long in it expires.
-        message_ttl: Option<HumanDuration>,
+        pub message_ttl: Option<HumanDuration>,
         /// Further arguments for RabbitMQ, such as `x-max-priority`.
-        arguments: Option<Map<String, Value>>,
+        pub arguments: Option<Map<String, Value>>,
         /// Up to 50 labels of your own, such as the team that owns it.
-        tags: Option<Tags>,
+        pub tags: Option<Tags>,
         /// Its SQS attributes, such as `MaximumMessageSize`, with the values that SQS takes.
-        sqs: Option<BTreeMap<String, String>>,
+        pub sqs: Option<BTreeMap<String, String>>,
     }
 );
 

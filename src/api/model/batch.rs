@@ -6,14 +6,16 @@ use base64::{
 };
 use bytes::Bytes;
 use schemars::JsonSchema;
-use serde::{Deserialize, Deserializer};
+use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value as Json, value::RawValue};
+use serde_with::skip_serializing_none;
 
-use super::{
-    bounds::{Capped, depth},
-    input::{BodyEncoding, json_object},
-};
+use super::content::BodyEncoding;
 use crate::{
+    api::{
+        bounds::{Capped, depth},
+        json::json_object,
+    },
     error::{Code, Error, Result},
     message::{
         Draft, ExchangeName, Headers, QueueName, duration::HumanDuration, headers_from_json, with_message_options,
@@ -28,7 +30,8 @@ const BASE64: GeneralPurpose = GeneralPurpose::new(
     GeneralPurposeConfig::new().with_decode_padding_mode(DecodePaddingMode::Indifferent),
 );
 
-#[derive(Deserialize, JsonSchema)]
+#[skip_serializing_none]
+#[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 #[schemars(rename = "PublishRequest")]
 pub struct Batch {
@@ -41,43 +44,50 @@ pub struct Batch {
 
 with_message_options! {
     /// Give `queue` or `exchange`, and `body` or `json`.
-    #[derive(Deserialize, JsonSchema)]
+    #[skip_serializing_none]
+    #[derive(Clone, Default, Serialize, Deserialize, JsonSchema)]
     #[serde(deny_unknown_fields, expecting = "a message object")]
     pub struct BatchMessage {
         /// The queue to publish to.
         #[schemars(with = "Option<QueueName>")]
-        queue: Option<String>,
+        pub queue: Option<String>,
         /// The exchange to publish to.
         #[schemars(with = "Option<ExchangeName>")]
-        exchange: Option<String>,
+        pub exchange: Option<String>,
         /// For an exchange only; empty by default.
         #[schemars(length(max = 255))]
-        routing_key: Option<String>,
+        pub routing_key: Option<String>,
         /// The message's bytes, as `body_encoding` says.
-        body: Option<String>,
+        pub body: Option<String>,
         /// How `body` is written; `utf8` by default.
-        body_encoding: Option<BodyEncoding>,
+        pub body_encoding: Option<BodyEncoding>,
         /// Instead of `body`: any JSON value, even `null`, sent exactly as written.
         #[serde(default, deserialize_with = "even_null")]
         #[schemars(with = "Option<Json>")]
-        json: Option<Box<RawValue>>,
+        pub json: Option<Box<RawValue>>,
         /// The body's media type. With `json` it is `application/json` by default.
         #[schemars(length(max = 255))]
-        content_type: Option<String>,
+        pub content_type: Option<String>,
         /// The body's encoding, such as `gzip`.
         #[schemars(length(max = 255))]
-        content_encoding: Option<String>,
+        pub content_encoding: Option<String>,
         /// Its own headers, which override the request's. Any JSON value keeps its type.
         // Parsed only once its size is known to be sane.
         #[schemars(with = "Option<Map<String, Json>>")]
-        headers: Option<Box<RawValue>>,
+        pub headers: Option<Box<RawValue>>,
         /// The same key again publishes nothing, and gives the first `id`. It has at most 255 bytes.
-        idempotency_key: Option<String>,
+        pub idempotency_key: Option<String>,
     }
 }
 
 fn even_null<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Box<RawValue>>, D::Error> {
     Deserialize::deserialize(deserializer).map(Some)
+}
+
+impl Batch {
+    pub fn of(messages: Vec<BatchMessage>) -> Self {
+        Self { messages: Capped::of(messages), timeout: None }
+    }
 }
 
 impl BatchMessage {

@@ -3,7 +3,7 @@
 use std::{fmt, marker::PhantomData};
 
 use serde::{
-    Deserialize, Deserializer,
+    Deserialize, Deserializer, Serialize, Serializer,
     de::{IgnoredAny, SeqAccess, Visitor},
 };
 
@@ -16,8 +16,20 @@ pub struct Capped<T> {
 }
 
 impl<T> Capped<T> {
-    pub fn empty() -> Self {
-        Self { items: Vec::new(), count: 0 }
+    pub fn of(items: Vec<T>) -> Self {
+        Self { count: items.len(), items }
+    }
+}
+
+impl<T> Default for Capped<T> {
+    fn default() -> Self {
+        Self::of(Vec::new())
+    }
+}
+
+impl<T: Serialize> Serialize for Capped<T> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.items.serialize(serializer)
     }
 }
 
@@ -39,7 +51,7 @@ impl<'de, T: Deserialize<'de>> Visitor<'de> for Items<T> {
     fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Capped<T>, A::Error> {
         let mut items = Vec::new();
         while items.len() < MAX_BATCH {
-            let Some(item) = list.next_element()? else { return Ok(Capped { count: items.len(), items }) };
+            let Some(item) = list.next_element()? else { return Ok(Capped::of(items)) };
             items.push(item);
         }
         let mut count = items.len();
