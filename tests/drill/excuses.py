@@ -1,4 +1,29 @@
-"""Which faults explain what. docs/drills.md states the same rules."""
+"""Which faults excuse which violations. Each rule is a limit that docs/guarantees.md or docs/operating.md states.
+
+Only five counts have excuses:
+
+- Unexplained duplicates: `second_copy`.
+- Overlapping leases: `overlap`.
+- Repeats under a new id: `new_id`.
+- Out of order: `unannounced`.
+- Stuck: `overdue`, for the retained copy of an overdue message.
+
+A gateway is *disturbed* when it may lose a channel or a confirm. The broker may then requeue a message, or receive one
+twice. Each fault in faults.py names the gateways that it disturbs:
+
+- A gateway is disturbed by its own kill, pause, power cut or link fault, and by a full disk that makes it exit.
+- All three are disturbed by a broker's kill, loss, pause, restart or partition, and by a deleted exchange.
+- Alarms, a deleted binding, clock steps and consumer faults excuse nothing by themselves.
+
+A fault cannot repeat a message that was first published after its `harm_ends`. That is when the gateway died, when
+publishing resumed without a stopped broker node, or when a lasting or silent partition was healed.
+
+The checkers do not count these at all, because no promise covers them:
+
+- A message that was or may have been cancelled, and does not arrive.
+- A change to the catalog with no known outcome, whether it applied or not.
+- A queue that a refused `PUT` left in the broker alone.
+"""
 
 from bisect import bisect_left
 from collections.abc import Iterator
@@ -39,13 +64,20 @@ class Excuses:
                 yield fault
 
     def second_copy(self, story: Story, by: float) -> Fault | None:
-        """The first fault that can have requeued or repeated the message by then."""
+        """The first fault that can have requeued or repeated the message by then.
+
+        It must have disturbed a gateway that may have held the message, after the message's first publish.
+        """
         born = min(publish.start for publish, _ in story.attempts)
         faults = [fault for fault in self.during(born, by) if fault.disturbed and born <= fault.harm_ends]
         return next((fault for fault in faults if not self._handlers(story, by).isdisjoint(fault.disturbed)), None)
 
     def overlap(self, story: Story, first: Lease, second: Lease) -> bool:
-        """A persisted lease is excused only by a second copy that a fault made before it was persisted."""
+        """A persisted lease is excused only by a second copy that a fault made before it was persisted.
+
+        No later fault excuses it, because such a lease must outlast faults. A lease on the ordered queue is never
+        persisted, so any second copy excuses it, and so does a rolling restart that stopped its gateway.
+        """
         if (persisted_at := self._persisted_at(first)) is not None:
             return self.second_copy(story, min(persisted_at, second.delivery.at)) is not None
         # A gateway that stops hands such leases back, and cannot then settle them.
@@ -65,7 +97,10 @@ class Excuses:
         return (stopped or hit) and not self.second_copy(story, min(persisted_at, lease.end))
 
     def _persisted_at(self, lease: Lease) -> float | None:
-        """By when it is persisted, unless a fault disturbs its holder first. None if it never is."""
+        """By when it is persisted, unless a fault disturbs its holder first. None if it never is.
+
+        The time counts from the pull, or from the end of an alarm or a full disk that falls within it.
+        """
         if lease.delivery.queue == ORDERED:
             return None
         at = lease.delivery.at + PERSISTED_WITHIN
@@ -78,7 +113,11 @@ class Excuses:
         return at
 
     def new_id(self, story: Story) -> bool:
-        """Whether a request that was not refused can have missed the home of its key."""
+        """Whether a request that was not refused can have missed the home of its key.
+
+        A fallback replica may then have taken the key. That needs the key's owner to be down, paused or cut off during
+        the request, or the gateway that received the request to be cut off from the others.
+        """
         publish, sent = story.attempts[0]
         if not publish.keyed:
             return False
@@ -92,7 +131,12 @@ class Excuses:
         )
 
     def overdue(self, story: Story, leases: list[Lease]) -> bool:
-        """Whether a cancel may have dropped the tracked message, or a fault at the holder hid each of its acks."""
+        """Whether a cancel may have dropped the tracked message, or a fault at the holder hid each of its acks.
+
+        The cancel must have had an unknown outcome. Tracking can miss an ack during which the holder was disturbed, if
+        that ack got no response or was of a persisted lease. Any other ack must have been reported, so it voids the
+        excuse, except for an SQS delete whose lease may have ended first.
+        """
         if not story.leases:
             return any(cancel.outcome == "unknown" for cancel in story.cancels)
         acks = [lease for lease in leases if lease.verb == "ack" and lease.result != "gone"]
@@ -100,7 +144,10 @@ class Excuses:
         return bool(hidden) and all(lease in hidden or self._may_have_missed(lease) for lease in acks)
 
     def unannounced(self, earlier: Story, later: Story) -> bool:
-        """Whether the earlier message was answered as pending while the replicas could not tell each other of it."""
+        """Whether the earlier message was answered as pending while the replicas could not tell each other of it.
+
+        In a `peer-partition`, the later message can then go through another replica first.
+        """
         pending = [publish for publish, sent in earlier.attempts if sent.outcome == "pending"]
         is_confirmed = any(
             sent.outcome == "confirmed" and publish.end <= later.attempts[0][0].start
