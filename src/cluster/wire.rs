@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 /// Raise it with any change that an earlier release could misread or must not ignore: in a call, in a reply, or in what
 /// gateways share in the broker. The changelog must then say to stop every gateway.
-pub const PROTOCOL: u32 = 1;
+pub const PROTOCOL: u32 = 2;
 
 /// Keying material that only the two ends of one TLS session share (RFC 5705). It is all zeros without TLS.
 pub type ChannelBinding = [u8; 32];

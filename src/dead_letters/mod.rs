@@ -23,7 +23,7 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 pub use filter::{DeadFilter, Words};
 pub use listed::Listed;
-pub use moves::{Move, MoveState};
+pub use moves::{Move, MoveSource, MoveState};
 pub use page::{Page, PageRequest};
 pub use position::Position;
 pub use removal::{Disposal, Pace, Removal, RemovalRequest};
@@ -176,9 +176,14 @@ impl DeadLetters {
         .await
     }
 
-    pub async fn remove(&self, request: RemovalRequest) -> Result<Removal> {
+    fn holders_of(&self, request: &RemovalRequest) -> Result<Vec<QueueName>> {
         let mut holders = self.holders(&request.subject)?;
         holders.retain(|holder| request.kept_in.as_ref().is_none_or(|name| holder == name));
+        Ok(holders)
+    }
+
+    pub async fn remove(&self, request: RemovalRequest) -> Result<Removal> {
+        let holders = self.holders_of(&request)?;
         if matches!(request.disposal, Disposal::Redrive(_)) {
             self.0.broker.manager().depth(&request.subject).await?;
         }

@@ -19,16 +19,30 @@ const MAX_KEPT: usize = 1000;
 const MAX_RUNNING: usize = 32;
 const MAX_RUNNING_FOR_TOKEN: usize = 4;
 
+/// How a request names the dead letters of a move.
+#[derive(Clone, Serialize, Deserialize)]
+pub enum MoveSource {
+    /// Those of this queue, wherever they are kept.
+    Queue(QueueName),
+    /// Those in this dead-letter queue.
+    Holder(QueueName),
+}
+
 /// Replicas send this to each other.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Move {
     pub id: MessageId,
-    pub source: QueueName,
+    /// The queue whose dead letters it moves.
+    pub queue: QueueName,
+    /// The dead-letter queues that it keeps busy.
+    pub holders: Vec<QueueName>,
     /// Without one, each letter goes back to the queue that it died in.
     pub destination: Option<QueueName>,
     /// Messages a second.
     pub rate: Option<u32>,
     pub total: usize,
+    /// The count that gave `total` stopped before the end of the dead letters.
+    pub is_truncated: bool,
     pub moved: usize,
     pub state: MoveState,
     pub failure: Option<String>,
@@ -47,12 +61,45 @@ pub enum MoveState {
 #[derive(Default)]
 pub struct Moves(Mutex<VecDeque<(Move, Pace)>>);
 
-impl Move {
-    pub fn busy(source: &QueueName) -> Error {
-        Code::TopologyConflict.with(format!("the dead letters in {source} are being moved already"))
+impl MoveState {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Running => "running",
+            Self::Cancelling => "cancelling",
+            Self::Completed => "completed",
+            Self::Cancelled => "cancelled",
+            Self::Failed => "failed",
+        }
+    }
+}
+
+impl MoveSource {
+    pub fn name(&self) -> &QueueName {
+        let (Self::Queue(name) | Self::Holder(name)) = self;
+        name
     }
 
-    pub fn is_active(&self) -> bool {
+    /// Whether a request with this source may see and cancel the move.
+    pub fn covers(&self, task: &Move) -> bool {
+        match self {
+            Self::Queue(name) => task.queue == *name,
+            Self::Holder(name) => task.holders.contains(name),
+        }
+    }
+}
+
+impl Move {
+    /// Fails if it is active, and keeps one of `holders` busy.
+    pub fn check_leaves_free(&self, holders: &[QueueName]) -> Result<()> {
+        match holders.iter().find(|holder| self.is_active() && self.holders.contains(holder)) {
+            Some(holder) => {
+                Err(Code::TopologyConflict.with(format!("the dead letters in {holder} are being moved already")))
+            }
+            None => Ok(()),
+        }
+    }
+
+    fn is_active(&self) -> bool {
         matches!(self.state, MoveState::Running | MoveState::Cancelling)
     }
 }
@@ -61,9 +108,7 @@ impl Moves {
     fn add(&self, task: &Move, pace: &Pace) -> Result<()> {
         let mut all = self.0.lock();
         let active: Vec<_> = all.iter().filter(|(task, _)| task.is_active()).collect();
-        if active.iter().any(|(other, _)| other.source == task.source) {
-            return Err(Move::busy(&task.source));
-        }
+        active.iter().try_for_each(|(other, _)| other.check_leaves_free(&task.holders))?;
         let own = active.iter().filter(|(_, other)| other.scanner.tenant.id == pace.scanner.tenant.id);
         if own.count() >= MAX_RUNNING_FOR_TOKEN {
             let detail =
@@ -97,7 +142,7 @@ impl DeadLetters {
     pub fn start_move(
         &self,
         mut request: RemovalRequest,
-        source: QueueName,
+        is_truncated: bool,
         interrupted: impl Future<Output = Error> + Send + 'static,
         on_end: impl FnOnce(Result<usize>) -> Result<usize> + Send + 'static,
     ) -> Result<Move> {
@@ -106,10 +151,12 @@ impl DeadLetters {
         let id = MessageId::new(Timestamp::now());
         let task = Move {
             id,
-            source,
+            queue: request.subject.clone(),
+            holders: self.holders_of(&request)?,
             destination: if let Disposal::RedriveTo(queue) = &request.disposal { Some(queue.clone()) } else { None },
             rate: pace.rate,
             total: request.max,
+            is_truncated,
             moved: 0,
             state: MoveState::Running,
             failure: None,
@@ -143,16 +190,27 @@ impl DeadLetters {
         if pace.scanner.stop.is_cancelled() && moved < *total { Err(Error::shutting_down()) } else { Ok(moved) }
     }
 
-    /// This replica's moves from `source`. The one with the id `cancel` is cancelled first.
-    pub fn moves(&self, source: &QueueName, cancel: Option<MessageId>) -> Vec<Move> {
+    /// The dead-letter queues that a move from `source` would keep busy.
+    pub fn holders_of_source(&self, source: &MoveSource) -> Result<Vec<QueueName>> {
+        match source {
+            MoveSource::Queue(queue) => self.holders(queue),
+            MoveSource::Holder(holder) => Ok(vec![holder.clone()]),
+        }
+    }
+
+    /// This replica's moves that `source` covers, or shares a dead-letter queue with. If it covers the one with the id
+    /// `cancel`, that is cancelled first.
+    pub fn moves(&self, source: &MoveSource, cancel: Option<MessageId>) -> Result<Vec<Move>> {
+        let holders = self.holders_of_source(source)?;
+        let is_related = |task: &Move| source.covers(task) || holders.iter().any(|it| task.holders.contains(it));
         let mut found = Vec::new();
-        for (task, pace) in self.0.moves.0.lock().iter_mut().filter(|(task, _)| task.source == *source) {
-            if Some(task.id) == cancel && task.state == MoveState::Running {
+        for (task, pace) in self.0.moves.0.lock().iter_mut().filter(|(task, _)| is_related(task)) {
+            if Some(task.id) == cancel && source.covers(task) && task.state == MoveState::Running {
                 task.state = MoveState::Cancelling;
                 pace.scanner.stop.cancel();
             }
             found.push(Move { moved: pace.removed.load(Ordering::Relaxed), ..task.clone() });
         }
-        found
+        Ok(found)
     }
 }

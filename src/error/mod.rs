@@ -49,6 +49,7 @@ codes! {
     QueueNotFound = "queue-not-found", NOT_FOUND, NotFound;
     ExchangeNotFound = "exchange-not-found", NOT_FOUND, NotFound;
     MessageNotFound = "message-not-found", NOT_FOUND, NotFound;
+    RedriveNotFound = "redrive-not-found", NOT_FOUND, NotFound;
     TopologyConflict = "topology-conflict", CONFLICT, FailedPrecondition;
     MessageInFlight = "message-in-flight", CONFLICT, FailedPrecondition;
     MessageDecided = "message-decided", CONFLICT, FailedPrecondition;

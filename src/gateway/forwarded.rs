@@ -74,7 +74,9 @@ impl RequestContext {
             CountScheduled { broker, queue } => self.scheduled_here(&broker, queue.as_deref()).await,
             CountScanned { broker } => self.scanned_here(&broker),
             GetAgeBounds { broker } => self.authorize_monitor().and_then(|monitor| monitor.age_bounds(&broker)),
-            ListMoves { broker, source, cancel } => self.moves(&broker, &source, cancel).await,
+            ListMoves { broker, source, cancel } => {
+                self.related_moves(&broker, &source, cancel).await.map(|found| found.moves)
+            },
 
             QueueEmptied { broker, queue, deleted, at } => self.emptied(&broker, &queue, deleted, at).await,
             CatalogChanged { broker, changes } => self.apply_catalog_changes(&broker, &changes).await,

@@ -32,6 +32,7 @@ pub use context::{RequestContext, RequestInfo};
 pub use dead::DeadPaging;
 pub use find::{FindRequest, Findings, FoundLease, Place};
 pub use listing::Listing;
+pub use moves::{MoveOptions, Moves};
 pub use publish::{InFlightPublish, PublishOptions};
 pub use queues::{QueueFilter, QueueSettings, QueueState, queue_name};
 pub use selection::{BulkLimit, Paging, Search};

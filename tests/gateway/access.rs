@@ -85,6 +85,9 @@ async fn every_route_needs_its_grant() {
         ("GET /v1/queues/{queue}/dead", &none, "inspect", 200),
         ("POST /v1/queues/{queue}/dead/redrive", &all, "manage", 200),
         ("POST /v1/queues/{queue}/dead/discard", &all, "manage", 200),
+        ("POST /v1/queues/{queue}/dead/redrives", &all, "manage", 201),
+        ("GET /v1/queues/{queue}/dead/redrives", &none, "inspect", 200),
+        ("DELETE /v1/queues/{queue}/dead/redrives/{redrive}", &none, "manage", 404),
         ("GET /v1/messages?state=parked", &none, "list messages", 200),
         ("GET /v1/find?q=x&timeout=1s", &none, "list messages", 200),
         ("GET /v1/access", &none, "any", 200),
@@ -110,7 +113,9 @@ async fn every_route_needs_its_grant() {
         ("POST /v1/queues/{queue}/purge", &none, "manage", 200),
         ("DELETE /v1/queues/{queue}", &none, "manage", 200),
     ];
-    let fill = |path: &str| path.replace("{queue}", &name).replace("{exchange}", &name).replace("{id}", &id);
+    let fill = |path: &str| {
+        path.replace("{queue}", &name).replace("{exchange}", &name).replace("{id}", &id).replace("{redrive}", &id)
+    };
 
     // The paths are in the OpenAPI document, and the gateway says which methods each takes.
     let (document, mut served) = (gateway.get("/openapi.json").await.expect(200), BTreeSet::new());
@@ -179,6 +184,9 @@ async fn every_rpc_needs_its_grant() {
         (rpc!(ListDeadLettersRequest { queue: name }), "inspect", ok),
         (rpc!(RedriveDeadLettersRequest { queue: name, all: true }), "manage", ok),
         (rpc!(DiscardDeadLettersRequest { queue: name, all: true }), "manage", ok),
+        (rpc!(StartRedriveRequest { queue: name, all: true }), "manage", ok),
+        (rpc!(ListRedrivesRequest { queue: name }), "inspect", ok),
+        (rpc!(CancelRedriveRequest { queue: name, id: id }), "manage", Code::NotFound),
         (rpc!(ListMessagesRequest { state: parked }), "list messages", ok),
         (rpc!(FindMessagesRequest { q: id }), "list messages", ok),
         (rpc!(CancelMessageRequest { id: id }), "manage", ok),

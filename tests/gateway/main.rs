@@ -42,6 +42,7 @@ mod persisted_leases;
 mod policies;
 mod protocol;
 mod publishing;
+mod queue_times;
 mod replicas;
 mod retention;
 mod retries;

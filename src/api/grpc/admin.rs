@@ -2,7 +2,7 @@ use tonic::{Request, Status};
 
 use super::{
     MAX_RESPONSE_BYTES, Reply, Service,
-    dead::{findings_message, page_message, removed},
+    dead::{findings_message, page_message, redrive_message, removed},
     messages::{changed, dead_filter, message_status, search},
     nonzero,
     topology::{self, binding, binding_message, definition_message, exchange_message, given, queue_message},
@@ -12,8 +12,8 @@ use crate::{
     api::sqs_attributes,
     error::Result,
     gateway::{
-        self, BulkAction, BulkLimit, BulkRequest, DeadPaging, FindRequest, Listing, Paging, QueueFilter, Search,
-        exchange_name,
+        self, BulkAction, BulkLimit, BulkRequest, DeadPaging, FindRequest, Listing, MoveOptions, Moves, Paging,
+        QueueFilter, Search, exchange_name,
     },
     journal::FoundMessage,
     monitor,
@@ -173,6 +173,27 @@ impl v1::admin_service_server::AdminService for Service {
         let (which, limit) = (dead_filter(filter)?, BulkLimit { all, max: nonzero(max) });
         let removal = context.remove_dead_letters(&broker, &queue, which, snapshot.as_deref(), limit, false).await?;
         removed(&removal).map(|(count, truncated)| DiscardDeadLettersResponse { count, truncated }.into())
+    }
+
+    async fn start_redrive(&self, request: Request<StartRedriveRequest>) -> Reply<StartRedriveResponse> {
+        let (context, StartRedriveRequest { queue, broker, filter, all, max, rate, destination }) = unpack(request);
+        let (which, limit) = (dead_filter(filter)?, BulkLimit { all, max: nonzero(max) });
+        let options = MoveOptions::new(given(&destination), nonzero(rate))?;
+        let task = context.start_redrive(&broker, &queue, which, limit, options).await?;
+        Ok(StartRedriveResponse { redrive: Some(redrive_message(task)) }.into())
+    }
+
+    async fn list_redrives(&self, request: Request<ListRedrivesRequest>) -> Reply<ListRedrivesResponse> {
+        let (context, ListRedrivesRequest { queue, broker }) = &unpack(request);
+        let Moves { moves, unanswered } = context.redrives(broker, queue).await?;
+        let redrives = moves.into_iter().map(redrive_message).collect();
+        Ok(ListRedrivesResponse { redrives, complete: unanswered.is_none() }.into())
+    }
+
+    async fn cancel_redrive(&self, request: Request<CancelRedriveRequest>) -> Reply<CancelRedriveResponse> {
+        let (context, CancelRedriveRequest { queue, broker, id }) = &unpack(request);
+        let task = context.cancel_redrive(broker, queue, id).await?;
+        Ok(CancelRedriveResponse { redrive: Some(redrive_message(task)) }.into())
     }
 
     async fn list_messages(&self, request: Request<ListMessagesRequest>) -> Reply<ListMessagesResponse> {

@@ -4,7 +4,7 @@ use tonic::Status;
 
 use super::{consume::received, messages::message_status, status};
 use crate::{
-    dead_letters::{DeadLetter, Page, Position, Removal},
+    dead_letters::{DeadLetter, Move, Page, Position, Removal},
     gateway::{Findings, RequestContext},
     proto::{self, v1},
 };
@@ -40,6 +40,21 @@ pub fn removed(Removal { count, failed, may_repeat, truncated, error }: &Removal
     let Some(error) = error else { return Ok((*count as u64, *truncated)) };
     let more = [("count", count.to_string()), ("failed", failed.to_string()), ("may_repeat", may_repeat.to_string())];
     Err(status::with_metadata(error, more.map(|(name, value)| (name.into(), value))))
+}
+
+pub fn redrive_message(task: Move) -> v1::Redrive {
+    v1::Redrive {
+        id: task.id.to_string(),
+        queue: String::from(&*task.queue),
+        destination: task.destination.as_deref().unwrap_or_default().into(),
+        rate: task.rate.unwrap_or_default(),
+        state: task.state.name().into(),
+        total: task.total as u64,
+        count: task.moved as u64,
+        truncated: task.is_truncated,
+        error: task.failure.unwrap_or_default(),
+        started_at: Some(proto::timestamp(task.id.time())),
+    }
 }
 
 pub fn findings_message(context: &RequestContext, findings: Findings) -> v1::FindMessagesResponse {

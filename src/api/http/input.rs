@@ -110,9 +110,14 @@ impl<const KIND: u8, Q, B> Input<KIND, Q, B> {
 
     /// The one name in the route's path.
     pub fn name(&mut self) -> Result<String> {
-        let path = Path::<String>::from_request_parts(&mut self.parts, &()).now_or_never();
+        self.path()
+    }
+
+    /// The parameters in the route's path, as one value or a tuple.
+    pub fn path<T: DeserializeOwned + Send>(&mut self) -> Result<T> {
+        let path = Path::<T>::from_request_parts(&mut self.parts, &()).now_or_never();
         let path = path.expect("a path is read without waiting");
-        path.map(|Path(name)| name).map_err(|rejection| Error::invalid(rejection.body_text()))
+        path.map(|Path(values)| values).map_err(|rejection| Error::invalid(rejection.body_text()))
     }
 
     pub fn query(&self) -> Result<Q>

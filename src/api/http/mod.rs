@@ -9,6 +9,7 @@ mod openapi;
 mod operation;
 mod output;
 mod publish;
+mod redrives;
 mod status;
 mod topology;
 
@@ -64,7 +65,11 @@ const GROUPS: [Group; 9] = [
         description: "Messages in the journal.",
         operations: || find::operations().into_iter().chain(messages::operations()).collect(),
     },
-    Group { name: "dead-letters", description: "Messages that have been given up on.", operations: dead::operations },
+    Group {
+        name: "dead-letters",
+        description: "Messages that have been given up on.",
+        operations: || dead::operations().into_iter().chain(redrives::operations()).collect(),
+    },
     Group { name: "queues", description: "Where messages wait.", operations: topology::queues::operations },
     Group { name: "exchanges", description: "What routes messages.", operations: topology::exchanges::operations },
     Group { name: "bindings", description: "Which queues get what.", operations: topology::bindings::operations },

@@ -16,6 +16,7 @@ pub mod outcome;
 pub mod publish;
 pub mod queue;
 pub mod queue_settings;
+pub mod redrives;
 pub mod topology;
 
 pub use crate::monitor::{BrokerStatus, Status};

@@ -7,8 +7,9 @@ use serde_with::skip_serializing_none;
 
 use super::{Call, Fault, Kind, Result, reply, required, within};
 use crate::{
-    dead_letters::{Move, MoveState},
+    dead_letters::{Move, MoveSource, MoveState},
     error::{Code, Error},
+    gateway::MoveOptions,
 };
 
 /// The fields of all three actions.
@@ -27,7 +28,7 @@ pub struct Input {
 #[serde(rename_all = "PascalCase")]
 struct TaskView {
     task_handle: Option<String>,
-    status: &'static str,
+    status: String,
     source_arn: String,
     destination_arn: Option<String>,
     max_number_of_messages_per_second: Option<u32>,
@@ -38,13 +39,18 @@ struct TaskView {
 }
 
 /// It names the source too, which is what a grant is checked for.
-fn handle_of(task: &Move) -> String {
-    format!("{}/{}", task.id, &*task.source)
+fn handle_of(task: &Move, source: &str) -> String {
+    format!("{}/{source}", task.id)
+}
+
+fn no_such_task() -> Fault {
+    Kind::ResourceNotFoundException.with("There is no such task.")
 }
 
 fn fault(error: Error) -> Fault {
     match error.code {
         Code::QueueNotFound | Code::MessageNotFound => Kind::ResourceNotFoundException.with(error.detail),
+        Code::RedriveNotFound => no_such_task(),
         Code::TopologyConflict => Kind::UnsupportedOperation.with(error.detail),
         _ => error.into(),
     }
@@ -56,25 +62,21 @@ impl Call<'_> {
         let destination = input.destination_arn.as_deref().filter(|arn| !arn.is_empty());
         let destination = destination.map(|arn| Self::name_in("DestinationArn", Some(arn))).transpose()?;
         let rate = within("MaxNumberOfMessagesPerSecond", input.max_number_of_messages_per_second, 1, 500)?;
-        let task = self.context.start_move(self.broker(), source, destination, rate).await.map_err(fault)?;
-        reply(&json!({ "TaskHandle": handle_of(&task) }))
+        let options = MoveOptions { destination, rate };
+        let task = self.context.start_move(self.broker(), source.clone(), options).await.map_err(fault)?;
+        reply(&json!({ "TaskHandle": handle_of(&task, &source) }))
     }
 
     pub(super) async fn list_moves(&self, input: Input) -> Result<Response> {
         let source = Self::name_in("SourceArn", input.source_arn.as_deref())?;
         let max = within("MaxResults", input.max_results, 1, 10)?.unwrap_or(1);
         self.context.find_queue(self.broker(), &source).await.map_err(fault)?;
-        let tasks = self.context.moves(self.broker(), &source, None).await.map_err(fault)?;
+        let tasks =
+            self.context.moves(self.broker(), &MoveSource::Holder(source.clone()), None).await.map_err(fault)?.moves;
         let view = |task: Move| TaskView {
-            task_handle: (task.state == MoveState::Running).then(|| handle_of(&task)),
-            status: match task.state {
-                MoveState::Running => "RUNNING",
-                MoveState::Completed => "COMPLETED",
-                MoveState::Cancelling => "CANCELLING",
-                MoveState::Cancelled => "CANCELLED",
-                MoveState::Failed => "FAILED",
-            },
-            source_arn: self.arn_of(&task.source),
+            task_handle: (task.state == MoveState::Running).then(|| handle_of(&task, &source)),
+            status: task.state.name().to_uppercase(),
+            source_arn: self.arn_of(&source),
             destination_arn: task.destination.map(|name| self.arn_of(&name)),
             max_number_of_messages_per_second: task.rate,
             approximate_number_of_messages_moved: task.moved,
@@ -86,15 +88,12 @@ impl Call<'_> {
     }
 
     pub(super) async fn cancel_move(&self, input: Input) -> Result<Response> {
-        let (handle, unknown) = (required("TaskHandle", input.task_handle)?, || {
-            Kind::ResourceNotFoundException.with("There is no such task.")
-        });
+        let handle = required("TaskHandle", input.task_handle)?;
         let parsed = handle
             .split_once('/')
             .and_then(|(id, source)| Some((id.parse().ok()?, crate::message::QueueName::new(source).ok()?)));
-        let (id, source) = parsed.ok_or_else(unknown)?;
-        let tasks = self.context.moves(self.broker(), &source, Some(id)).await.map_err(fault)?;
-        let task = tasks.into_iter().find(|task| task.id == id).ok_or_else(unknown)?;
+        let (id, source) = parsed.ok_or_else(no_such_task)?;
+        let task = self.context.cancel_move(self.broker(), &MoveSource::Holder(source), id).await.map_err(fault)?;
         match task.state {
             MoveState::Cancelling | MoveState::Cancelled => {
                 reply(&json!({ "ApproximateNumberOfMessagesMoved": task.moved }))

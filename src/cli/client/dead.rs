@@ -1,6 +1,9 @@
 //! `consign dead …`.
 
-use std::io::{self, Write};
+use std::{
+    collections::BTreeSet,
+    io::{self, Write},
+};
 
 use clap::{Args, Subcommand, value_parser};
 use futures_util::TryFutureExt;
@@ -12,6 +15,7 @@ use super::{
     counted::{Tally, confirm_counted},
     error::RequestError,
     listing::{FilterOptions, ListPrinter, ListQuery, Page, all_or_filtered},
+    redrives::{self, Background},
     remote::{Remote, SEARCH_TIMEOUT, parse_name},
 };
 use crate::{
@@ -84,8 +88,25 @@ enum Action {
         search: Search,
     },
     /// Put each back in the queue that it died in, with no attempts spent.
-    #[command(after_help = "Example:\n  consign dead redrive orders --all --max 10")]
-    Redrive(Removal),
+    #[command(after_help = "Examples:
+  consign dead redrive orders --all --max 10
+  consign dead redrive orders --all --background --rate 50")]
+    Redrive {
+        #[command(flatten)]
+        removal: Removal,
+        #[command(flatten)]
+        background: Background,
+    },
+    /// List the redrives that run, or ran, in the background, or cancel one.
+    #[command(after_help = "Example:\n  consign dead redrives orders --cancel 01a…")]
+    Redrives {
+        /// The queue whose dead letters they redrive.
+        #[arg(value_parser = parse_name)]
+        queue: String,
+        /// Cancel the one with this id. What it has redriven stays so.
+        #[arg(long, value_name = "ID", value_parser = parse_name)]
+        cancel: Option<String>,
+    },
     /// Delete them for good. It counts them before it asks, and spares those that die meanwhile.
     #[command(after_help = "Example:\n  consign dead discard orders --until 30d --yes")]
     Discard {
@@ -190,7 +211,13 @@ pub async fn run(DeadArgs { action, json, connection }: DeadArgs) -> Result<(), 
         Action::Count { queue, search } => {
             print_count(&search.count(&remote, &queue).await.map_err(RequestError::into_read_failure)?, json)
         }
-        Action::Redrive(removal) => removal.run(&remote, ("redrive", "redriven"), true, json).await,
+        Action::Redrive { removal, background } if background.background => {
+            let selection = RemoveBody { max: removal.max, ..removal.selection()? };
+            background.start(&remote, &removal.queue, selection, json).await
+        }
+        Action::Redrive { removal, .. } => removal.run(&remote, ("redrive", "redriven"), true, json).await,
+        Action::Redrives { queue, cancel: None } => redrives::list(&remote, &queue, json).await,
+        Action::Redrives { queue, cancel: Some(id) } => redrives::cancel(&remote, &queue, &id, json).await,
         Action::Discard { yes, removal } => removal.run(&remote, ("discard", "discarded"), yes, json).await,
     }
 }
@@ -222,22 +249,30 @@ fn print_reasons(page: &Letters, json: bool) -> Result<(), Failure> {
 }
 
 impl Removal {
-    async fn run(self, remote: &Remote, (verb, done): (&str, &str), yes: bool, json: bool) -> Result<(), Failure> {
-        let Self { queue, mut ids, positions, all, mut snapshot, max, search } = self;
-        ids.sort();
-        ids.dedup();
-        let named = ids.len().max(positions.len());
-        let is_filtered = named > 0 || !search.is_empty();
-        let Search { cause, reason, text, filter } = search.clone();
-        let selection = RemoveBody {
-            all: all_or_filtered(all || (snapshot.is_some() && !is_filtered), is_filtered)?,
-            ids: Some(ids).filter(|ids| !ids.is_empty()),
-            positions: Some(positions).filter(|positions| !positions.is_empty()),
+    fn is_filtered(&self) -> bool {
+        !self.ids.is_empty() || !self.positions.is_empty() || !self.search.is_empty()
+    }
+
+    /// Which letters, apart from `max` and the snapshot.
+    fn selection(&self) -> Result<RemoveBody, Failure> {
+        let is_filtered = self.is_filtered();
+        let ids: BTreeSet<String> = self.ids.iter().cloned().collect();
+        let Search { cause, reason, text, filter } = self.search.clone();
+        Ok(RemoveBody {
+            all: all_or_filtered(self.all || (self.snapshot.is_some() && !is_filtered), is_filtered)?,
+            ids: (!ids.is_empty()).then(|| ids.into_iter().collect()),
+            positions: Some(self.positions.clone()).filter(|positions| !positions.is_empty()),
             cause,
             reason,
             text,
             ..RemoveBody::with_filter(filter.into())
-        };
+        })
+    }
+
+    async fn run(self, remote: &Remote, (verb, done): (&str, &str), yes: bool, json: bool) -> Result<(), Failure> {
+        let (selection, is_filtered) = (self.selection()?, self.is_filtered());
+        let Self { queue, positions, mut snapshot, max, search, .. } = self;
+        let named = selection.ids.as_ref().map_or(0, Vec::len).max(positions.len());
         let action = |letters: &str| {
             let matching = if is_filtered { format!(" matching {}", json!(selection)) } else { String::new() };
             let limit = max.map(|max| format!(", up to {max}")).unwrap_or_default();

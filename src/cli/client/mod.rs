@@ -16,6 +16,7 @@ mod publish;
 mod pull;
 mod queue;
 mod queues;
+mod redrives;
 mod remote;
 mod status;
 mod topology;

@@ -78,3 +78,34 @@ async fn a_dead_letter_from_another_queue_names_it() {
     let table = cli(&gateway, "dead list failed").ok().await;
     assert!(table.contains("DIED IN") && cells(&table)[0].ends_with(&["body", "a"]), "{table}");
 }
+
+#[tokio::test]
+async fn a_redrive_is_started_in_the_background_listed_and_cancelled() {
+    let (gateway, _amqp) = isolated("[[queues]]\nname = 'q'\n[[queues]]\nname = 'other'").await;
+    gateway.fill("q.dlq", 200).await;
+    let dead = |words: &str| cli(&gateway, &format!("dead {words}"));
+    dead("redrive q --all --rate 1").exits(2, "--background").await;
+    dead("redrive q --background").exits(2, "--all").await;
+    let started =
+        json_lines(&dead("redrive q --all --max 150 --background --rate 1 --to other --json").ok().await).remove(0);
+    assert_eq!(
+        (&started["total"], &started["rate"], &started["destination"]),
+        (&json!(150), &json!(1), &json!("other"))
+    );
+    let table = dead("redrives q").ok().await;
+    assert!(cells(&table)[0].starts_with(&[text(&started["id"])]) && table.contains("running"), "{table}");
+    assert!(dead(&format!("redrives q --cancel {}", text(&started["id"]))).ok().await.contains("cancelling"));
+    let unknown = gateway.publish("q", "x").await;
+    dead(&format!("redrives q --cancel {unknown}")).exits(4, "redrive-not-found").await;
+}
+
+#[tokio::test]
+async fn retention_and_delay_are_options_like_any_other() {
+    let gateway = Setup::isolated().await.start().await;
+    let policy = async |words: &str| {
+        let policy = json_lines(&cli(&gateway, &format!("queue {words} --json")).ok().await).remove(0)["policy"].take();
+        json!([policy["retention"], policy["delay"]])
+    };
+    assert_eq!(policy("declare q --retention 2h --delay 30s").await, json!(["2h", "30s"]));
+    assert_eq!(policy("update q --reset delay --set retention=3h").await, json!(["3h", null]));
+}

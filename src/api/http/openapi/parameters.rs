@@ -15,7 +15,8 @@ const REQUEST_ID: Header = Header {
 };
 
 pub fn of(operation: &Operation, components: &mut Components) -> Vec<Value> {
-    let mut parameters: Vec<Value> = in_path(operation.path, components).into_iter().collect();
+    let names = operation.path.split(['{', '}']).skip(1).step_by(2);
+    let mut parameters: Vec<Value> = names.map(|name| in_path(name, components)).collect();
     let query = components.schemas.query(operation.query);
     for (name, schema) in query["properties"].as_object().into_iter().flatten() {
         let required = query["required"].as_array().is_some_and(|names| names.contains(&json!(name)));
@@ -28,16 +29,16 @@ pub fn of(operation: &Operation, components: &mut Components) -> Vec<Value> {
     parameters
 }
 
-fn in_path(path: &str, components: &mut Components) -> Option<Value> {
-    let name = path.split(['{', '}']).nth(1)?;
+fn in_path(name: &str, components: &mut Components) -> Value {
     let (mut schema, description) = match name {
         "queue" => (components.schemas.read(|it| it.subschema_for::<QueueName>()), "The queue's name."),
         "exchange" => (components.schemas.read(|it| it.subschema_for::<ExchangeName>()), "The exchange's name."),
         "id" => (components.schemas.read(|it| it.subschema_for::<MessageId>()), "The `id` that a publish returned."),
-        _ => panic!("{path} has a parameter that is not described"),
+        "redrive" => (components.schemas.read(|it| it.subschema_for::<String>()), "The redrive's `id`."),
+        _ => panic!("the path parameter {name} is not described"),
     };
     schema["description"] = description.into();
-    Some(components.refer("parameters", name, parameter(name, "path", true, schema)))
+    components.refer("parameters", name, parameter(name, "path", true, schema))
 }
 
 fn parameter(name: &str, place: &str, required: bool, mut schema: Value) -> Value {

@@ -63,6 +63,7 @@ fn cause(code: Code) -> &'static str {
         Code::QueueNotFound => "the queue does not exist.",
         Code::ExchangeNotFound => "the exchange does not exist.",
         Code::MessageNotFound => "the journal has no record of the message.",
+        Code::RedriveNotFound => "no replica knows the background redrive.",
         Code::TopologyConflict => "the queue or exchange exists with other settings.",
         Code::MessageInFlight => "it is too late to cancel the message.",
         Code::MessageDecided => "the message is no longer pending, parked or overdue.",

@@ -1,0 +1,55 @@
+//! The policy keys `retention` and `delay`.
+
+use crate::support::*;
+
+#[tokio::test]
+async fn a_queues_delay_applies_to_a_message_that_has_none() {
+    let (gateway, _amqp) = isolated("[[queues]]\nname = 'q'\ndelay = '1h'").await;
+    let publish =
+        async |query: &str| gateway.post(&format!("/v1/queues/q/messages{query}"), &[], query.to_owned()).await;
+    let before = jiff::Timestamp::now();
+    let minutes = |answer: Value| time(&answer["deliver_at"]).duration_since(before).as_mins();
+    assert!((59..65).contains(&minutes(publish("").await.expect(201))));
+    assert!((9..15).contains(&minutes(publish("?delay=10m").await.expect(201))));
+    publish("?group=a").await.problem(400, "invalid-request", "the queue has a delay");
+    publish("?delay=0s").await.expect(201);
+    assert_eq!(gateway.pull_one("q", "1m").await["body"], "?delay=0s");
+    assert_eq!(gateway.listed("state=scheduled").await.len(), 2);
+}
+
+#[tokio::test]
+async fn a_message_past_its_queues_retention_is_deleted() {
+    let gateway = Setup::isolated().await.start().await;
+    gateway.put("/v1/queues/q", json!({"retention": "200ms"})).await.expect(201);
+    gateway.publish("q", "expires").await;
+    gateway.post("/v1/queues/q/messages?ttl=1h", &[], "stays").await.expect(201);
+    gateway.reaches("q", [1, 0, 0]).await;
+    assert_eq!(gateway.pull_one("q", "1m").await["body"], "stays");
+}
+
+#[tokio::test]
+async fn every_api_shows_the_same_retention_and_delay() {
+    let gateway = Setup::isolated().await.start().await;
+    let attributes = json!({"DelaySeconds": "5", "MessageRetentionPeriod": "120"});
+    let made = gateway.sqs("CreateQueue", json!({"QueueName": "q", "Attributes": attributes})).await.expect(200);
+    let policy = &gateway.get("/v1/queues/q").await.expect(200)["policy"];
+    assert_eq!((&policy["delay"], &policy["retention"]), (&json!("5s"), &json!("2m")));
+
+    gateway.patch("/v1/queues/q", json!({"delay": "7s", "retention": "3m"})).await.expect(200);
+    let asked = json!({"QueueUrl": made["QueueUrl"], "AttributeNames": ["DelaySeconds", "MessageRetentionPeriod"]});
+    let shown = gateway.sqs("GetQueueAttributes", asked).await.expect(200);
+    assert_eq!(shown["Attributes"], json!({"DelaySeconds": "7", "MessageRetentionPeriod": "180"}));
+    let request = pb::GetQueueRequest { queue: "q".into(), ..Default::default() };
+    let policy = gateway.admin().await.get_queue(request).await.unwrap().into_inner().queue.unwrap().policy.unwrap();
+    assert_eq!((policy.delay, policy.retention), (seconds(7.0), seconds(180.0)));
+}
+
+#[tokio::test]
+async fn a_delay_past_its_limit_and_a_default_for_all_queues_are_refused() {
+    let gateway = Setup::isolated().await.start().await;
+    gateway.put("/v1/queues/q", json!({"ordered": true, "delay": "16m"})).await.problem(400, "invalid-request", "15m");
+    gateway.put("/v1/queues/q", json!({"delay": "400d"})).await.problem(400, "invalid-request", "limits.delay");
+    for key in ["delay", "retention"] {
+        assert!(Setup::new().set(&format!("queue_defaults.{key}"), "1m").refusal().await.contains(key));
+    }
+}
