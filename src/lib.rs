@@ -1,44 +1,48 @@
 //! Consign, a reliable-messaging gateway in front of RabbitMQ.
 //!
 //! The product is the `consign` binary and its HTTP and gRPC interfaces; [`run`] is all that this library exports.
-//! A module uses only the groups above its own.
+//!
+//! The modules below are in layers, with a blank line between two. A module uses only the layers above its own.
 
 // Proving a request's future `Send` walks from the API down into lapin's types.
 #![recursion_limit = "256"]
 
 mod bom;
-mod config;
-mod error;
-mod message;
-mod setting;
-mod topology;
-
-mod console;
 mod crash;
-mod failure;
-mod forward;
+mod error;
 mod gate;
 mod keyed_semaphore;
+
+mod message;
+
 mod proto;
 mod quota;
+mod setting;
 mod state_file;
+
+mod topology;
+
+mod config;
+mod console;
+mod failure;
+
+mod access;
 mod telemetry;
 mod tls;
 
-mod access;
+mod broker;
 mod journal;
 
-mod broker;
+mod forward;
+mod publish;
 
 mod cluster;
 
 mod dead_letters;
 mod delay;
 
-mod consume;
-mod publish;
-
 mod catalog;
+mod consume;
 
 mod components;
 
@@ -48,8 +52,9 @@ mod gateway;
 
 mod api;
 
-mod cli;
 mod server;
+
+mod cli;
 
 pub use cli::run;
 
