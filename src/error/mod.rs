@@ -20,16 +20,21 @@ pub struct Error {
     pub retry_after: u32,
 }
 
-/// Defines [`Code`] from a table of each code's name, HTTP status and gRPC code.
+/// Defines [`Code`] from a table of each code's cause, name, HTTP status and gRPC code. The causes go into the OpenAPI
+/// document and `docs/reference.md`.
 macro_rules! codes {
-    ($($(#[$doc:meta])* $code:ident = $name:literal, $http:ident, $grpc:ident;)*) => {
+    ($($(#[doc = $doc:literal])+ $code:ident = $name:literal, $http:ident, $grpc:ident;)*) => {
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
         pub enum Code {
-            $($(#[$doc])* #[serde(rename = $name)] $code,)*
+            $($(#[doc = $doc])+ #[serde(rename = $name)] $code,)*
         }
 
         impl Code {
             pub const ALL: &[Self] = &[$(Self::$code),*];
+
+            pub fn cause(self) -> &'static str {
+                match self { $(Self::$code => concat!($($doc),+).trim_start(),)* }
+            }
         }
 
         fn row(code: Code) -> (&'static str, StatusCode, tonic::Code) {
@@ -39,36 +44,73 @@ macro_rules! codes {
 }
 
 codes! {
+    /// A field is wrong. `detail` names it.
     InvalidRequest = "invalid-request", BAD_REQUEST, InvalidArgument;
+    /// The lease would pass a limit. `detail` names it.
     LeaseTooLong = "lease-too-long", BAD_REQUEST, InvalidArgument;
+    /// The request has no token, or an unknown one.
     Unauthenticated = "unauthenticated", UNAUTHORIZED, Unauthenticated;
+    /// The token has no grant for this, the name is reserved, the request came from a web page, or the broker refused
+    /// the gateway access.
     Forbidden = "forbidden", FORBIDDEN, PermissionDenied;
+    /// The upload was too slow. Nothing was accepted.
     RequestTimeout = "request-timeout", REQUEST_TIMEOUT, DeadlineExceeded;
+    /// There is no such route.
     RouteNotFound = "route-not-found", NOT_FOUND, Unimplemented;
+    /// The route does not take this method.
     MethodNotAllowed = "method-not-allowed", METHOD_NOT_ALLOWED, Unimplemented;
+    /// The queue does not exist.
     QueueNotFound = "queue-not-found", NOT_FOUND, NotFound;
+    /// The exchange does not exist.
     ExchangeNotFound = "exchange-not-found", NOT_FOUND, NotFound;
+    /// The journal has no record of the message.
     MessageNotFound = "message-not-found", NOT_FOUND, NotFound;
+    /// No replica knows the background redrive.
     RedriveNotFound = "redrive-not-found", NOT_FOUND, NotFound;
+    /// The queue or exchange exists with other settings, the config file sets that key, the queue is another's
+    /// `dead_letter_queue`, its catalog entry cannot be read, or its dead letters are being redriven. `detail` says which.
     TopologyConflict = "topology-conflict", CONFLICT, FailedPrecondition;
+    /// It is too late to cancel the message: it is on its way to the broker, is due within `publish.cancel_margin`, or
+    /// is past its due time.
     MessageInFlight = "message-in-flight", CONFLICT, FailedPrecondition;
+    /// The message is not pending, parked or overdue, so there is nothing to retry.
     MessageDecided = "message-decided", CONFLICT, FailedPrecondition;
+    /// What the `snapshot` counted cannot be found again. Nothing was changed. Count again.
     SnapshotOutdated = "snapshot-outdated", CONFLICT, FailedPrecondition;
+    /// The lease has ended. The message will be, or was, delivered again.
     LeaseExpired = "lease-expired", GONE, FailedPrecondition;
+    /// The request passes a size limit, or the catalog is full. `detail` names the limit.
     TooLarge = "too-large", PAYLOAD_TOO_LARGE, InvalidArgument;
+    /// No binding matches the message.
     Unroutable = "unroutable", UNPROCESSABLE_ENTITY, FailedPrecondition;
+    /// The key was used for another message.
     IdempotencyConflict = "idempotency-conflict", UNPROCESSABLE_ENTITY, FailedPrecondition;
+    /// The message's `ttl` ran out. If the error has an `id`, an earlier send may have been delivered.
     MessageExpired = "message-expired", UNPROCESSABLE_ENTITY, FailedPrecondition;
+    /// The message was cancelled. If the error has an `id`, an earlier send may have been delivered.
     MessageCancelled = "message-cancelled", UNPROCESSABLE_ENTITY, FailedPrecondition;
+    /// The token is over its rate.
     RateLimited = "rate-limited", TOO_MANY_REQUESTS, ResourceExhausted;
+    /// Too many messages are leased. Settle some first.
     TooManyLeases = "too-many-leases", TOO_MANY_REQUESTS, ResourceExhausted;
+    /// It may have taken effect; send a message again with the same key. The journal failed, or did not answer within
+    /// 10 s of the request's deadline. Or the key's replica did not answer, or the gateway was too overloaded to look the
+    /// key up. Or the broker did not confirm a change to the catalog, or a cancellation, in time.
     OutcomeUnknown = "outcome-unknown", BAD_GATEWAY, Unknown;
+    /// A queue nacked the message, usually because it is full.
     BrokerRefused = "broker-refused", SERVICE_UNAVAILABLE, Unavailable;
+    /// The broker cannot be used now. A publish never gets this, because the journal keeps the message.
     BrokerUnavailable = "broker-unavailable", SERVICE_UNAVAILABLE, Unavailable;
+    /// The request needs another replica, which does not answer. Or another gateway owns the ordered queue.
     PeerUnavailable = "peer-unavailable", SERVICE_UNAVAILABLE, Unavailable;
+    /// The journal or its disk is at a size limit, or at `limits.pending_in_groups`.
     JournalFull = "journal-full", SERVICE_UNAVAILABLE, Unavailable;
+    /// The gateway, or the token's share of it, is at a limit.
     Overloaded = "overloaded", SERVICE_UNAVAILABLE, Unavailable;
+    /// The gateway is draining or stopping.
     ShuttingDown = "shutting-down", SERVICE_UNAVAILABLE, Unavailable;
+    /// The broker did not confirm in time. The gateway keeps the message and will send it, so send it again only with an
+    /// idempotency key.
     ConfirmTimeout = "confirm-timeout", GATEWAY_TIMEOUT, DeadlineExceeded;
 }
 

@@ -73,3 +73,36 @@ async fn public_metrics_need_no_token_and_open_nothing_else() {
     assert_eq!(gateway.metric("leases").await, Some(0.0));
     gateway.get("/v1/status").await.expect(401);
 }
+
+#[tokio::test]
+async fn the_table_in_the_docs_is_current() {
+    let [gateway, _b, _c] = replicas(Setup::isolated().await.toml("[[queues]]\nname = 'q'\nordered = true")).await;
+    gateway.publish("q", "x").await;
+    gateway.pull_one("q", "1m").await;
+    let series = r#"window_messages{broker="default",queue="q"}"#;
+    eventually("the queue has been polled", async || gateway.metric(series).await.is_some()).await;
+
+    let scrape = gateway.get("/metrics").await.expect(200);
+    let mut rows = Vec::new();
+    for family in text(&scrape).split("# HELP consign_").skip(1) {
+        let mut lines = family.lines();
+        let (name, help) = lines.next().unwrap().split_once(' ').unwrap();
+        let kind = lines.next().unwrap().rsplit(' ').next().unwrap();
+        let sample = lines.find(|line| !line.starts_with('#')).unwrap_or_else(|| panic!("{name} shows no labels"));
+        let labels = sample.split(['{', ',']).skip(1).filter_map(|pair| pair.split_once('='));
+        let labels: Vec<_> = labels.map(|(label, _)| format!("`{label}`")).collect();
+        let suffix = if kind == "counter" { "_total" } else { "" };
+        let histogram = if kind == "histogram" { " A histogram." } else { "" };
+        rows.push(format!("| `{name}{suffix}` | {} | {help}{histogram} |\n", labels.join(", ")));
+    }
+    rows.sort();
+    let head = "# Metrics
+
+This table is [generated](development.md#generated-docs) from a scrape. Each name begins with `consign_`.
+[Monitoring](monitoring.md#metrics) says how to read them.
+
+| Metric | Labels | Meaning |
+| --- | --- | --- |
+";
+    assert_generated("docs/metrics.md", (head.to_owned() + &rows.concat()).as_bytes());
+}

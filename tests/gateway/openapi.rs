@@ -1,6 +1,6 @@
 //! The OpenAPI document, and the faults that `tests/python/test_openapi.py` found by sending requests made from it.
 
-use std::{collections::BTreeSet, env, fs};
+use std::{collections::BTreeSet, fs};
 
 use crate::support::*;
 
@@ -11,19 +11,13 @@ fn copy() -> Value {
 }
 
 #[tokio::test]
-async fn the_copy_in_the_docs_is_what_the_gateway_serves() {
+async fn the_copy_in_the_docs_is_current() {
     let gateway = Setup::new().launch().await;
     let url = format!("http://{}/openapi.json", gateway.address);
     let curl = tokio::process::Command::new("curl").args(["--silent", "--fail", "--noproxy", "*", &url]).output();
     let served = curl.await.unwrap();
     assert!(served.status.success());
-    if env::var_os("UPDATE_OPENAPI").is_some() {
-        fs::write(COPY, &served.stdout).unwrap();
-    }
-    assert!(
-        fs::read(COPY).is_ok_and(|copy| copy == served.stdout),
-        "docs/openapi.json is out of date; rewrite it with: UPDATE_OPENAPI=1 scripts/test openapi::the_copy"
-    );
+    assert_generated("docs/openapi.json", &served.stdout);
 }
 
 #[test]

@@ -10,6 +10,8 @@ mod operation;
 mod output;
 mod publish;
 mod redrives;
+#[cfg(test)]
+mod reference;
 mod status;
 mod topology;
 

@@ -25,6 +25,18 @@ pub use sink::Sink;
 /// Only a failing test waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(90);
 
+/// Checks that a file of the repository has this content. With `UPDATE_DOCS` set, it writes the file first.
+pub fn assert_generated(path: &str, content: &[u8]) {
+    let file = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join(path);
+    if std::env::var_os("UPDATE_DOCS").is_some() {
+        std::fs::write(&file, content).unwrap();
+    }
+    assert!(
+        std::fs::read(file).is_ok_and(|copy| copy == content),
+        "{path} is out of date; rewrite it with: UPDATE_DOCS=1 scripts/test is_current"
+    );
+}
+
 /// A name that no other test uses on the shared broker.
 pub fn unique(stem: &str) -> String {
     static NEXT: AtomicUsize = AtomicUsize::new(0);
