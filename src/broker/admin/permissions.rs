@@ -89,6 +89,6 @@ impl BrokerPermission {
             }
         };
         let is_about_name = |text: &str| text.contains("access to") && !text.contains(&format!("'{other_name}'"));
-        matches!(answer, Err(AmqpError { code: Some(ACCESS_REFUSED), text }) if is_about_name(&text))
+        matches!(answer, Err(AmqpError { code: Some(ACCESS_REFUSED), text, .. }) if is_about_name(&text))
     }
 }

@@ -111,7 +111,7 @@ pub async fn ping_on(channel: &Channel, queue: &QueueName, id: &str) -> Result<P
     let confirmation = call(send).await?.ok_or_else(|| AmqpError::new("the gateway is shutting down"))??;
     if confirmation.is_nack() {
         // The broker says this when it reaches no member of the queue.
-        return Err(AmqpError { code: Some(NACKED), text: format!("{queue} refused a ping") });
+        return Err(AmqpError::with_code(NACKED, format!("{queue} refused a ping")));
     }
     Ok(if confirmation.take_message().is_some() { Pinged::Returned } else { Pinged::Confirmed })
 }

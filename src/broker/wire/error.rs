@@ -9,8 +9,6 @@ use crate::error::{Code, Error};
 
 /// How long the broker may take over any one request.
 pub const CALL_TIMEOUT: Duration = Duration::from_secs(10);
-const NO_ANSWER: &str = "no answer";
-const UNDECODABLE: &str = "a frame could not be decoded";
 
 /// Not a code of AMQP: lapin could not encode the request.
 pub const UNSENDABLE: u16 = 0;
@@ -29,12 +27,29 @@ pub const INTERNAL_ERROR: u16 = 541;
 pub struct AmqpError {
     /// The AMQP reply code, when the broker closed the channel or the connection.
     pub code: Option<u16>,
+    /// RabbitMQ tells many refusals apart only by this.
     pub text: String,
+    failure: Option<LocalFailure>,
+}
+
+/// Why the gateway itself gave up on a request.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum LocalFailure {
+    NoAnswer,
+    Undecodable,
 }
 
 impl AmqpError {
     pub fn new(text: impl Into<String>) -> Self {
-        Self { code: None, text: text.into() }
+        Self { code: None, text: text.into(), failure: None }
+    }
+
+    pub fn with_code(code: u16, text: impl Into<String>) -> Self {
+        Self { code: Some(code), ..Self::new(text) }
+    }
+
+    fn local(failure: LocalFailure, text: impl Into<String>) -> Self {
+        Self { failure: Some(failure), ..Self::new(text) }
     }
 
     /// What a caller is told.
@@ -81,11 +96,11 @@ impl AmqpError {
 
     /// Whether the request failed for want of a connection, and so says nothing about what was asked.
     pub fn is_connection_lost(&self) -> bool {
-        matches!(self.code, None | Some(CONNECTION_FORCED)) && !self.text.starts_with(NO_ANSWER)
+        matches!(self.code, None | Some(CONNECTION_FORCED)) && self.failure != Some(LocalFailure::NoAnswer)
     }
 
     pub fn is_undecodable(&self) -> bool {
-        self.code.is_none() && self.text == UNDECODABLE
+        self.failure == Some(LocalFailure::Undecodable)
     }
 
     /// The setting in which a refused declaration differs from what exists.
@@ -103,13 +118,11 @@ impl AmqpError {
 impl From<lapin::Error> for AmqpError {
     fn from(error: lapin::Error) -> Self {
         match error.kind() {
-            ErrorKind::ProtocolError(reply) => {
-                Self { code: Some(reply.get_id()), ..Self::new(reply.get_message().as_str()) }
-            }
+            ErrorKind::ProtocolError(reply) => Self::with_code(reply.get_id(), reply.get_message().as_str()),
             // Its text would quote the frame, body and all.
-            ErrorKind::ParsingError(_) => Self::new(UNDECODABLE),
+            ErrorKind::ParsingError(_) => Self::local(LocalFailure::Undecodable, "a frame could not be decoded"),
             // Nothing was sent, and the same would happen again.
-            ErrorKind::SerialisationError(_) => Self { code: Some(UNSENDABLE), ..Self::new(error.to_string()) },
+            ErrorKind::SerialisationError(_) => Self::with_code(UNSENDABLE, error.to_string()),
             ErrorKind::InvalidChannelState(..) | ErrorKind::InvalidConnectionState(..) => {
                 Self::new("the connection or its channel was closed")
             }
@@ -125,7 +138,7 @@ pub async fn call<T>(request: impl Future<Output = lapin::Result<T>>) -> Result<
 pub async fn within<T>(limit: Duration, request: impl Future<Output = lapin::Result<T>>) -> Result<T, AmqpError> {
     match timeout(limit, request).await {
         Ok(result) => Ok(result?),
-        Err(_) => Err(AmqpError::new(format!("{NO_ANSWER} in {} s", limit.as_secs()))),
+        Err(_) => Err(AmqpError::local(LocalFailure::NoAnswer, format!("no answer in {} s", limit.as_secs()))),
     }
 }
 
@@ -138,7 +151,7 @@ mod tests {
         let code_for = |queue: &str| {
             let text =
                 format!("RESOURCE_LOCKED - cannot obtain exclusive access to locked queue '{queue}' in vhost '/'");
-            AmqpError { code: Some(RESOURCE_LOCKED), text }.explain("default").code
+            AmqpError::with_code(RESOURCE_LOCKED, text).explain("default").code
         };
         assert_eq!(
             [code_for("consign.lock.catalog.claim"), code_for("theirs")],

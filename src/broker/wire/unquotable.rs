@@ -48,7 +48,7 @@ impl Quoting<'_> {
             Self::Declaration(_) => (PRECONDITION_FAILED, UNNAMED_CONFLICT.into()),
             Self::Route { .. } => return error,
         };
-        AmqpError { code: Some(code), text }
+        AmqpError::with_code(code, text)
     }
 }
 
