@@ -16,7 +16,7 @@ use super::{
     link::{
         connection::Connection,
         nodes::Node,
-        ping::{Pinged, Pinger, confirming, ping_on, until_blocked},
+        ping::{Pinged, Pinger, ping_on, unless_blocked},
         selection::NodeSelection,
     },
     wire::error::AmqpError,
@@ -145,13 +145,10 @@ pub async fn try_node(node: &Node) -> Trial {
     let node = node.anew();
     let trial = async {
         let connection = Connection::connect(&node, "node check").await?;
-        let channel = confirming(connection.first_channel().await?).await?;
+        let channel = connection.first_channel().await?.confirming().await?;
         let queue = QueueName::ping();
-        let pinged = tokio::select! {
-            pinged = ping_on(&channel, &queue, "") => pinged?,
-            () = until_blocked(&connection) => return Ok(None),
-        };
-        if pinged == Pinged::Returned {
+        let Some(pinged) = unless_blocked(&connection, ping_on(&channel, &queue, "")).await else { return Ok(None) };
+        if pinged? == Pinged::Returned {
             topology::ping_declaration().run(&channel).await?;
         }
         Ok::<_, AmqpError>(Some(connection))

@@ -35,7 +35,7 @@ pub use wire::waits::LONGEST_WAIT;
 
 use self::{
     admin::{declarer::Declarer, policies::PolicyCheck, renew},
-    consume::{expiry::ExpiryCheck, node_loss::LastTrial, pool::ConsumerPool, streams::StreamCheck},
+    consume::{expiry::ExpiryCheck, pool::ConsumerPool, streams::StreamCheck},
     failover::Failover,
     link::{Link, Prepare, Role, budget::ConnectionBudget, ping::Pinger, selection::NodeSelection},
     publish::{full::FullQueues, oversized::OversizedMessages, publisher::Publisher},
@@ -72,7 +72,8 @@ pub struct Broker {
     publisher: Publisher,
     pinger: Arc<Pinger>,
     failover: Failover,
-    last_trial: LastTrial,
+    /// Whether a node that the gateway has left is silent, by its address.
+    silent_nodes: recent::Answers<String, bool>,
     full: FullQueues,
     oversized: OversizedMessages,
     pool: ConsumerPool,
@@ -137,7 +138,7 @@ impl Broker {
             management: management.clone(),
             publisher: Publisher::spawn(publishing.clone(), &config.publish),
             failover: Failover::new(selection, pinger.clone(), manager.clone()),
-            last_trial: LastTrial::default(),
+            silent_nodes: recent::Answers::default(),
             pinger,
             expiries: ExpiryCheck::default(),
             full: FullQueues::new(config.publish.backoff, longest_gap),

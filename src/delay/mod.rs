@@ -356,8 +356,7 @@ impl Mover {
         };
         timeout(SHUTDOWN_COPY_TIMEOUT, forwarding).await.unwrap_or(Ok(()))?;
         if self.is_holder {
-            // The usual close takes a ready message and requeues it, which a delivery limit counts.
-            self.channel.close_in_order(false).await;
+            self.channel.close_without_flush().await;
         } else {
             self.channel.close().await;
         }

@@ -68,6 +68,31 @@ pub struct Tracking {
 }
 
 impl Message {
+    /// One that the gateway keeps for its own ends, with no times and no tracking. `owner` stands for a token's name.
+    pub fn internal(
+        owner: &str,
+        destination: Destination,
+        properties: Properties,
+        body: Bytes,
+        now: Timestamp,
+    ) -> Self {
+        Self {
+            owner: owner.into(),
+            destination,
+            routing_key: ShortText::default(),
+            properties,
+            ttl: None,
+            accepted_at: now,
+            deliver_at: None,
+            key_scope: None,
+            tracking: None,
+            tracked_queues: Vec::new(),
+            is_retained_copy: false,
+            owed: None,
+            body,
+        }
+    }
+
     /// Whom its idempotency key belongs to.
     pub fn key_owner(&self) -> &str {
         self.key_scope.as_deref().unwrap_or(&self.owner)

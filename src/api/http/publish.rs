@@ -187,7 +187,8 @@ fn options<const KIND: u8, Q, B>(
     broker: String,
     timeout: Option<HumanDuration>,
 ) -> Result<PublishOptions> {
-    let key = values(input.headers(), "idempotency-key").next().map(|_| input.header("Idempotency-Key")).transpose()?;
+    let mut keys = values(input.headers(), "idempotency-key").peekable();
+    let key = keys.peek().is_some().then(|| header_text("Idempotency-Key", keys)).transpose()?;
     let lists = values(input.headers(), "prefer").filter_map(|value| value.to_str().ok());
     let respond_async =
         lists.flat_map(|list| list.split([',', ';'])).any(|it| it.trim().eq_ignore_ascii_case("respond-async"));

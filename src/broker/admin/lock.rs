@@ -19,7 +19,7 @@ use futures_util::{FutureExt, StreamExt};
 use lapin::{
     Consumer,
     message::Delivery,
-    options::{BasicAckOptions, QueueDeclareOptions, QueueDeleteOptions},
+    options::{BasicAckOptions, QueueDeclareOptions},
     types::FieldTable,
 };
 use tokio::time::{Instant, sleep};
@@ -111,11 +111,11 @@ impl Broker {
     async fn take_without_token(&self, name: QueueName, channel: Channel) -> Result<Option<Lock>, AmqpError> {
         claim(&channel, &name).await?;
         if inspect(&channel, &name).await?.consumers > 0 {
-            return delete(&channel, &name.claim()).await.map(|()| None);
+            return channel.delete_queue(&name.claim()).await.map(|()| None);
         }
         // The channel deletes only after the queue has registered the consumer.
         let lock = self.consume_tokens(name, channel).await?;
-        delete(&lock.channel, &lock.name.claim()).await.map(|()| Some(lock))
+        lock.channel.delete_queue(&lock.name.claim()).await.map(|()| Some(lock))
     }
 
     async fn consume_tokens(&self, name: QueueName, channel: Channel) -> Result<Lock, AmqpError> {
@@ -127,7 +127,7 @@ impl Broker {
     pub async fn delete_locks(&self, queue: &QueueName) {
         for name in [queue.owner_lock(), queue.scan_lock()] {
             if let Err(error) =
-                self.manager.on_channel(false, |channel| async move { delete(&channel, &name).await }).await
+                self.manager.on_channel(false, |channel| async move { channel.delete_queue(&name).await }).await
             {
                 tracing::debug!(%error, "a lock could not be deleted");
             }
@@ -156,10 +156,6 @@ async fn claim(channel: &Channel, lock: &QueueName) -> Result<(), AmqpError> {
     call(channel.queue_declare((*lock.claim()).into(), options, arguments)).await.map(drop)
 }
 
-async fn delete(channel: &Channel, queue: &QueueName) -> Result<(), AmqpError> {
-    call(channel.queue_delete((**queue).into(), QueueDeleteOptions::default())).await.map(drop)
-}
-
 impl Manager {
     /// Returns when the queue can be consumed. The broker answers a second declaration before the first has started the
     /// queue, and a consume at that time closes its connection. So declarations take turns by the claim.
@@ -177,7 +173,7 @@ impl Manager {
         };
         let declared = self.run(&topology::lock_declaration(name.clone())).await;
         if is_claimed {
-            let _ = self.on_channel(false, |channel| async move { delete(&channel, &name.claim()).await }).await;
+            let _ = self.on_channel(false, |channel| async move { channel.delete_queue(&name.claim()).await }).await;
         }
         declared.map_err(|error| self.explain(&error))
     }

@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use lapin::options::{ExchangeDeleteOptions, QueueDeleteOptions, QueuePurgeOptions};
+use lapin::options::{ExchangeDeleteOptions, QueuePurgeOptions};
 use parking_lot::Mutex;
 use tokio::{sync::Semaphore, time::timeout};
 
@@ -149,8 +149,7 @@ impl Manager {
     /// Returns how many messages were ready in it.
     pub async fn delete_queue(&self, queue: &QueueName) -> Result<usize> {
         let ready = self.depth(queue).await?.ready;
-        let (name, options) = ((**queue).into(), QueueDeleteOptions::default());
-        self.request(false, |channel| async move { call(channel.queue_delete(name, options)).await }).await?;
+        self.request(false, |channel| async move { channel.delete_queue(queue).await }).await?;
         Ok(ready)
     }
 

@@ -42,12 +42,7 @@ impl Broker {
             || format!("{queue} is to be `ordered`, but has other settings in the broker. {}", Queue::TO_ORDER);
         let arguments = arguments.ok_or_else(|| Code::TopologyConflict.with(conflict()))?;
         let channel = self.pool.open(queue).await.map_err(|error| error.explain(&self.name))?;
-        let beside = async {
-            match channel.connection.open_channel().await {
-                Some(opened) => opened,
-                None => self.consuming.open().await,
-            }
-        };
+        let beside = self.pool.open_on(&channel.connection);
         let Some(lock) = self.try_lock_on(queue.owner_lock(), beside).await? else {
             return Err(Code::PeerUnavailable.with(format!(
                 "{queue} is ordered, and another gateway owns it, which is not a replica that answers; try again shortly"

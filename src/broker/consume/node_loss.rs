@@ -5,15 +5,11 @@
 
 use std::{sync::Arc, time::Duration};
 
-use tokio::{
-    sync::Mutex,
-    time::{Instant, sleep},
-};
+use tokio::time::{Instant, sleep};
 
 use crate::broker::{
     Broker, ConsumerChannel,
     failover::{Trial, try_node},
-    link::nodes::Node,
 };
 
 const CHECK_EVERY: Duration = Duration::from_millis(250);
@@ -21,20 +17,6 @@ const CHECK_EVERY: Duration = Duration::from_millis(250);
 const LONGEST_DOUBT: Duration = Duration::from_secs(60);
 /// How long the gateway may take to notice a channel that has gone with its connection.
 const NOTICING: Duration = Duration::from_secs(5);
-
-/// The latest try at a node that the gateway has left. All the queues that were in use ask about that node at once.
-#[derive(Default)]
-pub struct LastTrial(Mutex<Option<(Node, Instant, Trial)>>);
-
-impl LastTrial {
-    async fn is_silent(&self, node: &Node, since: Instant) -> bool {
-        let mut last = self.0.lock().await;
-        if !last.as_ref().is_some_and(|(tried, began, _)| tried.is_same(node) && *began >= since) {
-            *last = Some((node.clone(), Instant::now(), try_node(node).await));
-        }
-        matches!(*last, Some((_, _, Trial::Silent)))
-    }
-}
 
 impl Broker {
     /// Whether the gateway has another node to go to.
@@ -53,7 +35,9 @@ impl Broker {
                 if node.is_left() {
                     let has_stopped_cleanly =
                         || node.forced_close_at().is_some_and(|at| at + NOTICING >= since.into_std());
-                    return broker.last_trial.is_silent(&node, since).await && !has_stopped_cleanly();
+                    // All the queues that were in use ask about that node at once.
+                    let is_silent = async { try_node(&node).await == Trial::Silent };
+                    return broker.silent_nodes.get(&node.address(), since, is_silent).await && !has_stopped_cleanly();
                 }
                 if is_confirmed || since.elapsed() >= LONGEST_DOUBT {
                     return false;

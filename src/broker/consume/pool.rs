@@ -41,7 +41,11 @@ impl ConsumerPool {
 
     /// A channel for consuming `queue`.
     pub async fn open(&self, queue: &str) -> Result<Channel, AmqpError> {
-        let connection = self.choose(queue).await?;
+        self.open_on(&self.choose(queue).await?).await
+    }
+
+    /// A channel on `connection`, or on the link's own if that one has been retired.
+    pub async fn open_on(&self, connection: &Arc<Connection>) -> Result<Channel, AmqpError> {
         match connection.open_channel().await {
             Some(opened) => opened,
             None => self.link.open().await,

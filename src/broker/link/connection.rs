@@ -15,7 +15,10 @@ use std::{
 };
 
 use futures_util::FutureExt;
-use lapin::{options::BasicConsumeOptions, types::FieldTable};
+use lapin::{
+    options::{BasicConsumeOptions, ConfirmSelectOptions, QueueDeleteOptions},
+    types::FieldTable,
+};
 use parking_lot::Mutex;
 use tokio::{runtime::Handle, sync::OwnedSemaphorePermit, time::timeout};
 
@@ -168,6 +171,15 @@ impl Channel {
 
     pub async fn close(&self) -> Result<(), AmqpError> {
         call(self.amqp.close(200, "done".into())).await
+    }
+
+    /// Turns on publisher confirms.
+    pub async fn confirming(self) -> Result<Self, AmqpError> {
+        call(self.confirm_select(ConfirmSelectOptions::default())).await.map(|()| self)
+    }
+
+    pub async fn delete_queue(&self, queue: &str) -> Result<(), AmqpError> {
+        call(self.queue_delete(queue.into(), QueueDeleteOptions::default())).await.map(drop)
     }
 
     /// Begins to close it, and does not wait.

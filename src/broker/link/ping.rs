@@ -5,10 +5,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use lapin::{
-    BasicProperties,
-    options::{BasicPublishOptions, ConfirmSelectOptions},
-};
+use lapin::{BasicProperties, options::BasicPublishOptions};
 use tokio::{sync::Mutex, time::sleep};
 
 use super::{
@@ -71,12 +68,7 @@ impl Pinger {
                     None => Ok(None),
                 }
             };
-            let pinged = tokio::select! {
-                biased;
-                () = until_blocked(&connection) => Some(Pinged::Blocked),
-                pinged = send => pinged?,
-            };
-            if let Some(pinged) = pinged {
+            if let Some(pinged) = unless_blocked(&connection, send).await.unwrap_or(Ok(Some(Pinged::Blocked)))? {
                 return Ok(pinged);
             }
         }
@@ -89,14 +81,10 @@ impl Pinger {
         if kept.is_none()
             && let Some(opened) = connection.open_channel().await
         {
-            *kept = Some(confirming(opened?).await?.into());
+            *kept = Some(opened?.confirming().await?.into());
         }
         Ok(kept.clone())
     }
-}
-
-pub async fn confirming(channel: Channel) -> Result<Channel, AmqpError> {
-    call(channel.confirm_select(ConfirmSelectOptions::default())).await.map(|()| channel)
 }
 
 /// It gets no answer during an alarm.
@@ -116,8 +104,16 @@ pub async fn ping_on(channel: &Channel, queue: &QueueName, id: &str) -> Result<P
     Ok(if confirmation.take_message().is_some() { Pinged::Returned } else { Pinged::Confirmed })
 }
 
-pub async fn until_blocked(connection: &Connection) {
-    while !connection.is_blocked() {
-        sleep(CHECK_FOR_ALARM_EVERY).await;
+/// `None` if an alarm blocks the connection before `request` ends.
+pub async fn unless_blocked<T>(connection: &Connection, request: impl Future<Output = T>) -> Option<T> {
+    let blocked = async {
+        while !connection.is_blocked() {
+            sleep(CHECK_FOR_ALARM_EVERY).await;
+        }
+    };
+    tokio::select! {
+        biased;
+        () = blocked => None,
+        answer = request => Some(answer),
     }
 }

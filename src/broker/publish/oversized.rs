@@ -16,7 +16,7 @@ use crate::{
         wire::outgoing::{Kept, OwnQueue, header},
     },
     error::{Code, Error},
-    message::{Headers, Message, MessageId, Properties, QueueName, ShortText, Value},
+    message::{Headers, Message, MessageId, Properties, QueueName, Value},
 };
 
 /// In place of a token's name.
@@ -48,21 +48,8 @@ impl Delivery {
     /// What the journal stores for this due message. `copy` is its copy for a wait queue.
     pub fn for_journal(&self, copy: Outgoing) -> Option<Message> {
         let headers = Headers::from([(header::OVERSIZED.into(), Value::Text(self.id().unwrap_or_default()))]);
-        Some(Message {
-            owner: OWNER.into(),
-            destination: self.as_due()?.destination,
-            routing_key: ShortText::default(),
-            properties: Properties { headers, group: None, idempotency_key: None, ..self.received().properties },
-            ttl: None,
-            accepted_at: Timestamp::now(),
-            deliver_at: None,
-            key_scope: None,
-            tracking: None,
-            tracked_queues: Vec::new(),
-            is_retained_copy: false,
-            owed: None,
-            body: copy.into_stored()?,
-        })
+        let properties = Properties { headers, group: None, idempotency_key: None, ..self.received().properties };
+        Some(Message::internal(OWNER, self.as_due()?.destination, properties, copy.into_stored()?, Timestamp::now()))
     }
 }
 

@@ -37,7 +37,7 @@ use crate::{
     error::Result,
     forward::{self, OnFailure},
     journal::{Append, AppendItem, Change, Journal, Lease, Scope, State, Status},
-    message::{Destination, Headers, Message, MessageId, Properties, QueueName, ShortText, later, until},
+    message::{Destination, Headers, Message, MessageId, Properties, QueueName, later, until},
     quota::Tenant,
 };
 
@@ -224,21 +224,8 @@ impl Persisted {
                 is_tracked: delivery.tracked().is_some(),
                 ..Lease::default()
             };
-            let message = Message {
-                owner: OWNER.into(),
-                destination: Destination::Queue(queue.clone()),
-                routing_key: ShortText::default(),
-                properties: Properties { headers: Headers::new(), group: None, ..shown.properties },
-                ttl: None,
-                accepted_at: now,
-                deliver_at: None,
-                key_scope: None,
-                tracking: None,
-                tracked_queues: Vec::new(),
-                is_retained_copy: false,
-                owed: None,
-                body,
-            };
+            let properties = Properties { headers: Headers::new(), group: None, ..shown.properties };
+            let message = Message::internal(OWNER, Destination::Queue(queue.clone()), properties, body, now);
             let ends = Instant::now() + until(ends_at, Timestamp::now());
             let entry = Entry::new(queue.clone(), receipt, record.clone(), ends, message.weight());
             items.push(AppendItem::leased(self.broker.name(), message, record));

@@ -52,6 +52,7 @@ impl Persisted {
         at: Instant,
     ) {
         self.loaded().await;
+        // The other receipts keep the result that the engine gave them.
         let is_persisted = |(receipt, _): &(Receipt, _)| self.ledger.lock().find(queue, *receipt).is_some();
         let (receipts, results): (Vec<_>, Vec<_>) = unknown.into_iter().filter(is_persisted).unzip();
         let (persisted, queue, how) = (self.clone(), queue.clone(), how.clone());

@@ -228,8 +228,20 @@ impl ConsumerChannel {
     /// Hands every unacked delivery of an ordered queue back at once. Its consumer must stay live until then: a delivery
     /// that raced with a cancel would be requeued by itself, ahead of the earlier ones.
     pub async fn close_in_order(self, has_consumer: bool) {
+        if !has_consumer {
+            return self.close_without_flush().await;
+        }
         // Beside a live consumer, the one that a flush starts is not the active one, and takes no message.
-        let flushed = if has_consumer { self.flush_acks().await } else { self.pause_after_acks().await.map(drop) };
+        self.close_after(self.flush_acks().await).await;
+    }
+
+    /// Unlike [`Self::close`], it takes no ready message to flush the acks. That would requeue the message by itself,
+    /// which changes the order and counts towards a delivery limit.
+    pub async fn close_without_flush(self) {
+        self.close_after(self.pause_after_acks().await.map(drop)).await;
+    }
+
+    async fn close_after(&self, flushed: Result<()>) {
         if let Err(error) = flushed.and(self.explained(self.0.channel.close().await)) {
             tracing::debug!(%error, "a consuming channel did not close cleanly");
         }

@@ -12,7 +12,7 @@ use crate::{
     broker::{
         Outgoing,
         admin::lookup::find_exchange,
-        link::{Link, LinkState, connection::Channel, ping::confirming},
+        link::{Link, LinkState, connection::Channel},
         wire::{
             error::{AmqpError, INTERNAL_ERROR},
             unquotable::Quoting,
@@ -47,7 +47,7 @@ impl From<Outcome> for Ended {
 }
 
 impl IsolatedSend {
-    pub async fn send(self, message: Outgoing, route: &Route) -> Ended {
+    pub async fn send(self, message: Box<Outgoing>, route: &Route) -> Ended {
         if let Some(missing) = self.find_unquotable_exchange(route).await {
             return classify(Reply::Failed(missing), route, true).0.into();
         }
@@ -63,7 +63,7 @@ impl IsolatedSend {
             return Outcome::Refused(error).into();
         }
         let mut confirms = Confirms::default();
-        confirms.send(own.clone(), message.into(), self.token);
+        confirms.send(own.clone(), message, self.token);
         let (_, mut reply) = tokio::select! {
             mut replies = confirms.next() => replies.swap_remove(0),
             () = self.time_out(&own) => return Outcome::Unknown { suspect: true }.into(),
@@ -95,11 +95,11 @@ impl IsolatedSend {
     async fn open(&self, own_connection: bool) -> Result<(Arc<Channel>, Arc<Channel>), AmqpError> {
         let shared = match &self.idle {
             Some(channel) => channel.clone(),
-            None => confirming(self.link.open().await?).await?.into(),
+            None => self.link.open().await?.confirming().await?.into(),
         };
         let own = if own_connection { self.link.open_isolated("isolated publish").await? } else { None };
         Ok(match own {
-            Some(channel) => (shared, confirming(channel).await?.into()),
+            Some(channel) => (shared, channel.confirming().await?.into()),
             None => (shared.clone(), shared),
         })
     }

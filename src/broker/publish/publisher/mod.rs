@@ -218,7 +218,7 @@ impl Sender {
                     let sent =
                         IsolatedInFlight { route, body_bytes: message.body.len(), last_token: self.last_token, done };
                     let ended = async move {
-                        let ended = send.send(*message, &sent.route).await;
+                        let ended = send.send(message, &sent.route).await;
                         (sent, ended)
                     };
                     self.isolated.push(ended.boxed());
