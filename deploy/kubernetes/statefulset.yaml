@@ -16,7 +16,7 @@ spec:
       labels:
         app.kubernetes.io/name: consign
     spec:
-      # A stop takes shutdown_grace, 20 s, and up to 12 s more.
+      # A stop takes shutdown_grace, 20 s, and up to 13 s more.
       terminationGracePeriodSeconds: 40
       automountServiceAccountToken: false
       enableServiceLinks: false
