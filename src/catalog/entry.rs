@@ -205,6 +205,7 @@ impl StoredQueue {
         {
             if let Some(seconds) = sqs.0.remove(name) {
                 *key = Some(HumanDuration(Duration::from_secs(seconds.parse().ok()?)));
+                sqs.0.entry(SqsAttributes::MAX_SIZE.into()).or_insert(SqsAttributes::DEFAULT_MAX_SIZE.to_string());
             }
         }
         Some(Queue {
@@ -254,7 +255,7 @@ mod tests {
         let Entry { key, item, .. } = Entry::parse(line).unwrap();
         assert_eq!(
             Entry::new(key, 1, "", item.as_ref()).unwrap().line,
-            r#"{"key":"queue/q","version":1,"queue":{"name":"q","type":"quorum","policy":{"visibility":"30s","retention":"4d","delay":"5s"},"sqs":{"CreatedTimestamp":"7"}}}"#
+            r#"{"key":"queue/q","version":1,"queue":{"name":"q","type":"quorum","policy":{"visibility":"30s","retention":"4d","delay":"5s"},"sqs":{"CreatedTimestamp":"7","MaximumMessageSize":"1048576"}}}"#
         );
     }
 

@@ -11,6 +11,9 @@ pub struct SqsAttributes(pub BTreeMap<String, String>);
 impl SqsAttributes {
     pub const DELAY: &str = "DelaySeconds";
     pub const RETENTION: &str = "MessageRetentionPeriod";
+    /// SQS gives each new queue this attribute. A queue with none would be exported as one that SQS did not make.
+    pub const MAX_SIZE: &str = "MaximumMessageSize";
+    pub const DEFAULT_MAX_SIZE: u32 = 1 << 20;
 
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()

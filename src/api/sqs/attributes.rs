@@ -19,7 +19,7 @@ use crate::{
 pub const MAX_DELAY: u32 = 900;
 pub const MAX_WAIT: u32 = 20;
 pub const MAX_VISIBILITY: u32 = 43_200;
-pub const MAX_MESSAGE: u32 = 1 << 20;
+pub const MAX_MESSAGE: u32 = SqsAttributes::DEFAULT_MAX_SIZE;
 pub const FIFO_SUFFIX: &str = ".fifo";
 /// In microseconds, which tell a queue from an earlier one of its name.
 pub const CREATED: &str = QueueChange::SQS_CREATED;
@@ -34,7 +34,7 @@ const UNLIMITED: u32 = u32::MAX;
 const NUMBERS: [(&str, u32, u32, Option<u32>); 6] = [
     (SqsAttributes::DELAY, 0, MAX_DELAY, Some(0)),
     (SqsAttributes::RETENTION, 1, 1_209_600, None),
-    ("MaximumMessageSize", 1024, MAX_MESSAGE, Some(MAX_MESSAGE)),
+    (SqsAttributes::MAX_SIZE, 1024, MAX_MESSAGE, Some(MAX_MESSAGE)),
     ("ReceiveMessageWaitTimeSeconds", 0, MAX_WAIT, Some(0)),
     ("KmsDataKeyReusePeriodSeconds", 60, 86_400, None),
     (VISIBILITY, 0, MAX_VISIBILITY, None),
@@ -124,7 +124,8 @@ pub fn parse_redrive(text: &str) -> Result<Option<(QueueName, u32)>> {
 
 /// What a new queue has where its creator says nothing.
 pub fn defaults() -> Values {
-    [(VISIBILITY, "30"), (SqsAttributes::RETENTION, "345600"), (REDRIVE, "")]
+    let max_size = MAX_MESSAGE.to_string();
+    [(VISIBILITY, "30"), (SqsAttributes::RETENTION, "345600"), (SqsAttributes::MAX_SIZE, &max_size), (REDRIVE, "")]
         .map(|(name, value)| (name.into(), value.into()))
         .into()
 }
