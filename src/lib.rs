@@ -10,9 +10,9 @@
 mod bom;
 mod crash;
 mod error;
-mod gate;
 mod keyed_semaphore;
 
+mod gate;
 mod message;
 
 mod proto;
