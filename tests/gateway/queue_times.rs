@@ -46,9 +46,9 @@ async fn every_api_shows_the_same_retention_and_delay() {
 
 #[tokio::test]
 async fn a_delay_past_its_limit_and_a_default_for_all_queues_are_refused() {
-    let gateway = Setup::isolated().await.start().await;
+    let gateway = Setup::isolated().await.set("limits.delay", "1d").start().await;
     gateway.put("/v1/queues/q", json!({"ordered": true, "delay": "16m"})).await.problem(400, "invalid-request", "15m");
-    gateway.put("/v1/queues/q", json!({"delay": "400d"})).await.problem(400, "invalid-request", "limits.delay");
+    gateway.put("/v1/queues/q", json!({"delay": "2d"})).await.problem(400, "invalid-request", "limits.delay");
     for key in ["delay", "retention"] {
         assert!(Setup::new().set(&format!("queue_defaults.{key}"), "1m").refusal().await.contains(key));
     }
