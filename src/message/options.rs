@@ -41,7 +41,7 @@ macro_rules! with_message_options {
             #[serde(rename = "type")]
             #[schemars(length(max = 255))]
             kind: Option<String>,
-            /// The AMQP priority.
+            /// The AMQP priority, from 0 to 255.
             #[schemars(range(max = 255))]
             priority: Option<u32>,
             /// On an ordered queue, the messages of one group are leased one at a time, in order. It has up to 128 bytes.

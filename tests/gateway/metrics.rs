@@ -95,7 +95,7 @@ async fn the_table_in_the_docs_is_current() {
         let histogram = if kind == "histogram" { " A histogram." } else { "" };
         rows.push(format!("| `{name}{suffix}` | {} | {help}{histogram} |\n", labels.join(", ")));
     }
-    rows.sort();
+    rows.sort_by_key(|row| row.replace('`', ""));
     let head = "# Metrics
 
 This table is [generated](development.md#generated-docs) from a scrape. Each name begins with `consign_`.

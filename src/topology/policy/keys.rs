@@ -42,7 +42,7 @@ macro_rules! policy_keys {
             /// not kept as a dead letter. `0` turns it off.
             retention: Option<std::time::Duration> { default: None, label: "Retention", hint: "none", in_defaults: false }
             /// The `delay` of a message that is published to the queue without one. On an ordered queue it applies to every
-            /// message of the gateway's, and is at most 15 minutes. `0` turns it off.
+            /// message that was published through the gateway, and is at most 15 minutes. `0` turns it off.
             delay: Option<std::time::Duration> { default: None, label: "Delay", hint: "none", in_defaults: false }
         }
     };

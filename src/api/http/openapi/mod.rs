@@ -46,7 +46,7 @@ impl Components {
 pub fn operation() -> Operation {
     Operation::new("GET /openapi.json", "getOpenApi", serve)
         .class(Class::Public)
-        .summary("Get this document", "It describes the version that is running.")
+        .summary("Get the OpenAPI document", "It describes the version that is running.")
         .success(200, "An OpenAPI 3.1 document.")
 }
 
