@@ -3,7 +3,7 @@ use crate::{
     api::model::dead::{DeadListQuery, DeadPage, LetterView, ReasonCount, RemovalView, RemoveBody},
     dead_letters::DeadFilter,
     error::{Code, Result},
-    gateway::{BulkLimit, DeadPaging, Paging, RequestContext},
+    gateway::{DeadPaging, Paging, RequestContext},
 };
 
 pub fn operations() -> Vec<Operation> {
@@ -79,12 +79,9 @@ async fn remove(
 ) -> Result<Reply<RemovalView, RemovalView>> {
     let BrokerQuery { broker } = input.query()?;
     let body = input.json()?;
-    let extent = BulkLimit { all: body.all.unwrap_or_default(), max: body.max };
-    let common = body.filter(body.ids.clone());
-    let RemoveBody { cause, reason, text, positions, snapshot, .. } = body;
-    let which = DeadFilter::new(common, cause, reason, text, positions)?;
+    let (which, extent) = body.selection()?;
     let removal =
-        context.remove_dead_letters(&broker, &input.name()?, which, snapshot.as_deref(), extent, redrive).await?;
+        context.remove_dead_letters(&broker, &input.name()?, which, body.snapshot.as_deref(), extent, redrive).await?;
     let count = RemovalView {
         count: removal.count,
         failed: Some(removal.failed).filter(|failed| *failed > 0),

@@ -5,9 +5,8 @@ use axum::http::StatusCode;
 use super::{BrokerQuery, input::Params, operation::Operation, output::Reply};
 use crate::{
     api::model::redrives::{RedriveBody, RedriveList, RedriveView},
-    dead_letters::DeadFilter,
     error::{Code, Result},
-    gateway::{BulkLimit, MoveOptions, Moves, RequestContext},
+    gateway::{MoveOptions, Moves, RequestContext},
 };
 
 pub fn operations() -> Vec<Operation> {
@@ -33,10 +32,8 @@ pub fn operations() -> Vec<Operation> {
 async fn start(context: RequestContext, mut input: Params<BrokerQuery, RedriveBody>) -> Result<Reply<RedriveView>> {
     let BrokerQuery { broker } = input.query()?;
     let body = input.json()?;
-    let extent = BulkLimit { all: body.all.unwrap_or_default(), max: body.max };
+    let (which, extent) = body.selection()?;
     let options = MoveOptions::new(body.destination.as_deref(), body.rate)?;
-    let common = body.filter(body.ids.clone());
-    let which = DeadFilter::new(common, body.cause, body.reason, body.text, body.positions)?;
     let task = context.start_redrive(&broker, &input.name()?, which, extent, options).await?;
     Ok(Reply::new(StatusCode::CREATED, &task.into()))
 }

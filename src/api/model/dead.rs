@@ -43,29 +43,50 @@ filtered!(
     }
 );
 
-filtered!(
+/// Declares a body with its own fields and those that select dead letters.
+macro_rules! selecting_dead_letters {
+    ($(#[$outer:meta])* pub struct $name:ident { $($own:tt)* }) => {
+        $crate::api::model::filter::filtered!(
+            $(#[$outer])*
+            pub struct $name {
+                $($own)*
+                /// True for every dead letter. It cannot go with `ids` or a filter.
+                pub all: Option<bool>,
+                /// The most to act on.
+                #[schemars(range(min = 1))]
+                pub max: Option<u32>,
+                /// Only those with one of these ids.
+                #[schemars(length(min = 1))]
+                pub ids: Option<Vec<String>>,
+                /// Only the letters with these `position`s. Unlike an id, a position is not shared by the repeats of a message.
+                #[schemars(length(min = 1))]
+                pub positions: Option<Vec<String>>,
+                /// Only those with this `death.cause`.
+                pub cause: Option<String>,
+                /// Only those with this `death.reason`, or with this entry of a page's `reasons`.
+                pub reason: Option<String>,
+                /// Only those in which each of these words occurs, in the body, the reason, an id or a header. Letter case is ignored.
+                pub text: Option<String>,
+            }
+        );
+
+        impl $name {
+            pub fn selection(&self) -> $crate::error::Result<($crate::dead_letters::DeadFilter, $crate::gateway::BulkLimit)> {
+                let Self { all, max, ids, positions, cause, reason, text, .. } = self.clone();
+                let filter = $crate::dead_letters::DeadFilter::new(self.filter(ids), cause, reason, text, positions)?;
+                Ok((filter, $crate::gateway::BulkLimit { all: all.unwrap_or_default(), max }))
+            }
+        }
+    };
+}
+pub(super) use selecting_dead_letters;
+
+selecting_dead_letters!(
     /// Give `ids`, filters, a `snapshot` or `all`. A dead letter must pass all that are given.
     #[schemars(rename = "DeadLetterSelection")]
     pub struct RemoveBody {
-        /// True for every dead letter. It cannot go with `ids` or a filter.
-        pub all: Option<bool>,
         /// Only those that the listing with this `snapshot` counted in its `total`.
         pub snapshot: Option<String>,
-        /// The most to act on.
-        #[schemars(range(min = 1))]
-        pub max: Option<u32>,
-        /// Only those with one of these ids.
-        #[schemars(length(min = 1))]
-        pub ids: Option<Vec<String>>,
-        /// Only the letters with these `position`s. Unlike an id, a position is not shared by the repeats of a message.
-        #[schemars(length(min = 1))]
-        pub positions: Option<Vec<String>>,
-        /// Only those with this `death.cause`.
-        pub cause: Option<String>,
-        /// Only those with this `death.reason`, or with this entry of a page's `reasons`.
-        pub reason: Option<String>,
-        /// Only those in which each of these words occurs, in the body, the reason, an id or a header. Letter case is ignored.
-        pub text: Option<String>,
     }
 );
 

@@ -5,35 +5,18 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
-use super::filter::filtered;
+use super::dead::selecting_dead_letters;
 use crate::{dead_letters::Move, message::time::Rfc3339Time};
 
-filtered!(
+selecting_dead_letters!(
     /// Give `ids`, filters or `all`. A dead letter must pass all that are given.
     #[schemars(rename = "RedriveRequest")]
     pub struct RedriveBody {
-        /// True for every dead letter. It cannot go with `ids` or a filter.
-        pub all: Option<bool>,
-        /// The most to redrive.
-        #[schemars(range(min = 1))]
-        pub max: Option<u32>,
         /// The most to redrive in a second. There is no limit if it is left out.
         #[schemars(range(min = 1))]
         pub rate: Option<u32>,
         /// The queue that they go to, which takes `manage` too. If it is left out, each goes to the one that it died in.
         pub destination: Option<String>,
-        /// Only those with one of these ids.
-        #[schemars(length(min = 1))]
-        pub ids: Option<Vec<String>>,
-        /// Only the letters with these `position`s.
-        #[schemars(length(min = 1))]
-        pub positions: Option<Vec<String>>,
-        /// Only those with this `death.cause`.
-        pub cause: Option<String>,
-        /// Only those with this `death.reason`, or with this entry of a page's `reasons`.
-        pub reason: Option<String>,
-        /// Only those in which each of these words occurs, in the body, the reason, an id or a header. Letter case is ignored.
-        pub text: Option<String>,
     }
 );
 
