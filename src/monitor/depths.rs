@@ -1,4 +1,8 @@
 //! Counts the known queues in the background, for the alerts and the metrics.
+//!
+//! When it finds letters in a `QUEUE.dlq` that do not belong there, it has [`DeadLetters::collect`] move or delete them.
+//!
+//! [`DeadLetters::collect`]: crate::dead_letters::DeadLetters::collect
 
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap},
@@ -179,12 +183,15 @@ impl DepthPoller {
         let before = self.monitor.depths_of(&backend).get(queue).map_or(0, |depths| depths.dead);
         let count = self.with_scans(&holder, count, before).await;
         self.record(queue, Task::CountDead, count, |depths| depths.dead = count.unwrap_or(0));
+        if count > Some(0) && backend.dead_letters.scanned(&holder) == 0 {
+            self.collect_dead(queue).await;
+        }
+    }
+
+    async fn collect_dead(&mut self, queue: &QueueName) {
+        let backend = self.backend.clone();
         let (task, policy) = ((queue.clone(), Task::CollectDead), backend.broker.policy(queue));
-        if (policy.dead_letter_queue.is_some() || policy.retention.is_some())
-            && count > Some(0)
-            && backend.dead_letters.scanned(&holder) == 0
-            && !self.skipped.contains_key(&task)
-        {
+        if (policy.dead_letter_queue.is_some() || policy.retention.is_some()) && !self.skipped.contains_key(&task) {
             // A long move goes on by itself.
             match timeout(ROUND_EVERY, backend.dead_letters.collect(queue.clone(), policy)).await {
                 Ok(Ok(0) | Err(_)) => _ = self.skipped.insert(task, Instant::now()),
