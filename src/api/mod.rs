@@ -12,14 +12,13 @@ mod peer;
 mod response;
 mod retry_signals;
 mod routes;
-mod sqs;
+pub mod sqs;
 mod upload;
 
 use bytesize::ByteSize;
 
 pub use admission::Admission;
 pub use connection::{Connection, Health};
-pub use sqs::native as sqs_attributes;
 
 use crate::{
     config::Limits,

@@ -9,7 +9,7 @@ use super::{
     unpack,
 };
 use crate::{
-    api::sqs_attributes,
+    api::sqs::native_attributes,
     error::Result,
     gateway::{
         self, BulkAction, BulkLimit, BulkRequest, DeadPaging, FindRequest, Listing, MoveOptions, Moves, Paging,
@@ -54,7 +54,7 @@ impl v1::admin_service_server::AdminService for Service {
     async fn declare_queue(&self, request: Request<DeclareQueueRequest>) -> Reply<DeclareQueueResponse> {
         let (context, request) = unpack(request);
         let (queue, change) = topology::declaration(&request)?;
-        let change = sqs_attributes::checked_declaration(&context, &request.broker, &queue, change)?;
+        let change = native_attributes::checked_declaration(&context, &request.broker, &queue, change)?;
         let (state, created) = context.declare_queue(&request.broker, &queue, &change).await?;
         Ok(DeclareQueueResponse { queue: Some(queue_message(&state)), created }.into())
     }
@@ -62,7 +62,7 @@ impl v1::admin_service_server::AdminService for Service {
     async fn update_queue(&self, request: Request<UpdateQueueRequest>) -> Reply<UpdateQueueResponse> {
         let (context, request) = unpack(request);
         let change =
-            sqs_attributes::checked_update(&context, &request.broker, &request.queue, topology::change(&request)?)?;
+            native_attributes::checked_update(&context, &request.broker, &request.queue, topology::change(&request)?)?;
         let state = context.update_queue(&request.broker, &request.queue, &change).await?;
         Ok(UpdateQueueResponse { queue: Some(queue_message(&state)) }.into())
     }

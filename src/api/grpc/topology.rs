@@ -2,7 +2,7 @@
 
 use super::policy::{overrides, policy_message, settings_message};
 use crate::{
-    api::sqs_attributes,
+    api::sqs::native_attributes,
     catalog::QueueChange,
     consume::{BusyGroup, WindowStatus},
     error::Result,
@@ -38,7 +38,7 @@ pub fn declaration(request: &v1::DeclareQueueRequest) -> Result<(Queue, QueueCha
         replaces_policy: request.policy.is_some(),
         tags: request.tags.iter().map(|(name, value)| (name.clone(), Some(value.clone()))).collect(),
         replaces_tags: !request.tags.is_empty(),
-        sqs: sqs_attributes::to_set(request.sqs.clone()),
+        sqs: native_attributes::to_set(request.sqs.clone()),
         replaces_sqs: !request.sqs.is_empty(),
         ..QueueChange::default()
     };
@@ -49,7 +49,7 @@ pub fn change(request: &v1::UpdateQueueRequest) -> Result<QueueChange> {
     let removed = request.remove_tags.iter().map(|name| (name.clone(), None));
     let removed_sqs = request.remove_sqs.iter().map(|name| (name.clone(), None));
     Ok(QueueChange {
-        sqs: removed_sqs.chain(sqs_attributes::to_set(request.sqs.clone())).collect(),
+        sqs: removed_sqs.chain(native_attributes::to_set(request.sqs.clone())).collect(),
         set: overrides(request.policy.as_ref())?,
         reset: request.reset_keys.clone(),
         tags: removed.chain(request.tags.iter().map(|(name, value)| (name.clone(), Some(value.clone())))).collect(),
@@ -80,7 +80,7 @@ pub fn queue_message(queue @ QueueState { settings, .. }: &QueueState) -> v1::Qu
         message_ttl: duration_message(settings.message_ttl),
         arguments: proto::fields(&arguments),
         tags: settings.tags.clone(),
-        sqs: sqs_attributes::shown(settings),
+        sqs: native_attributes::shown(settings),
         cataloged: queue.is_cataloged,
         configured_keys: queue.configured_keys.clone().unwrap_or_default(),
         paused: settings.pause.is_some(),
@@ -130,7 +130,7 @@ pub fn definition_message(queue @ Queue { overrides, .. }: &Queue, broker: &str)
         arguments: proto::fields(&queue.arguments),
         policy: Some(settings_message(overrides)),
         tags: queue.tags.clone(),
-        sqs: sqs_attributes::shown(queue),
+        sqs: native_attributes::shown(queue),
         ordered: queue.ordered,
     }
 }

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::{
-    api::{json::arguments, sqs_attributes},
+    api::{json::arguments, sqs::native_attributes},
     error::{Error, Result},
     message::{QueueName, duration::HumanDuration, headers_to_json},
     topology::{PolicyOverrides, Queue, QueueType, SqsAttributes, Tags},
@@ -66,7 +66,7 @@ impl From<&Queue> for QueueEntry {
             arguments: headers_to_json(&queue.arguments),
             policy: queue.overrides.clone(),
             tags: queue.tags.clone(),
-            sqs: Some(sqs_attributes::shown(queue)).filter(|sqs| !sqs.is_empty()),
+            sqs: Some(native_attributes::shown(queue)).filter(|sqs| !sqs.is_empty()),
         }
     }
 }

@@ -10,7 +10,7 @@ use serde_with::skip_serializing_none;
 
 use super::topology::BindingView;
 use crate::{
-    api::sqs_attributes,
+    api::sqs::native_attributes,
     consume::{BusyGroup, WindowStatus},
     gateway::QueueState,
     message::{duration::HumanDuration, headers_to_json, time::Rfc3339Time},
@@ -180,7 +180,7 @@ impl<'a> From<&'a QueueState> for QueueView<'a> {
             paused_at: settings.pause.as_ref().map(|pause| pause.at),
             policy: queue.policy.shown(),
             tags: Cow::Borrowed(&settings.tags),
-            sqs: Some(sqs_attributes::shown(settings)).filter(|sqs| !sqs.is_empty()),
+            sqs: Some(native_attributes::shown(settings)).filter(|sqs| !sqs.is_empty()),
             kind: declaration.as_ref().map(|(kind, _)| Cow::from(kind)),
             max_length: settings.max_length,
             message_ttl: settings.message_ttl,

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize, de::IgnoredAny};
 use serde_json::{Map, Value};
 
 use crate::{
-    api::{json::arguments, sqs_attributes},
+    api::{json::arguments, sqs::native_attributes},
     catalog::QueueChange,
     error::{Error, Result},
     message::{QueueName, duration::HumanDuration},
@@ -75,7 +75,7 @@ impl QueueSettings {
             replaces_tags: fields.contains_key("tags"),
             tags: self.tags.into_iter().flatten().map(|(name, value)| (name, Some(value))).collect(),
             replaces_sqs: fields.contains_key("sqs"),
-            sqs: sqs_attributes::to_set(self.sqs.unwrap_or_default()),
+            sqs: native_attributes::to_set(self.sqs.unwrap_or_default()),
             ..QueueChange::default()
         };
         let queue = Queue {

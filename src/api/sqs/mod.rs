@@ -7,7 +7,7 @@ mod batch;
 mod content;
 mod fault;
 mod moves;
-pub mod native;
+pub mod native_attributes;
 mod queues;
 mod receive;
 mod send;

@@ -7,7 +7,7 @@ use crate::{
             queue::{QueueList, QueueListQuery, QueueView},
             queue_settings::{QueuePatch, QueueSettings},
         },
-        sqs_attributes,
+        sqs::native_attributes,
     },
     error::{Code, Result},
     gateway::{QueueFilter, RequestContext, queue_name},
@@ -83,7 +83,7 @@ async fn declare(
 ) -> Result<Reply<QueueView<'static>>> {
     let (BrokerQuery { broker }, body) = (input.query()?, input.json()?);
     let (queue, change) = body.into_declaration(queue_name(&input.name()?)?, &input.json_as()?)?;
-    let change = sqs_attributes::checked_declaration(&context, &broker, &queue, change)?;
+    let change = native_attributes::checked_declaration(&context, &broker, &queue, change)?;
     let (state, created) = context.declare_queue(&broker, &queue, &change).await?;
     declared(created, &QueueView::from(&state))
 }
@@ -94,7 +94,7 @@ async fn update(
 ) -> Result<Reply<QueueView<'static>>> {
     let (BrokerQuery { broker }, change) = (input.query()?, input.json()?.into_change(&input.json_as()?)?);
     let name = input.name()?;
-    let change = sqs_attributes::checked_update(&context, &broker, &name, change)?;
+    let change = native_attributes::checked_update(&context, &broker, &name, change)?;
     Ok(Reply::ok(&QueueView::from(&context.update_queue(&broker, &name, &change).await?)))
 }
 

@@ -10,7 +10,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use crate::{
-    api::{model::catalog::CatalogView, sqs_attributes},
+    api::{model::catalog::CatalogView, sqs::native_attributes},
     bom,
     cli::{client::remote::parse_name, terminal::json_line},
     error::Error,
@@ -53,7 +53,7 @@ impl File {
                 (self.entries.0.get_mut(key), current.0.get(key))
             {
                 wanted.sqs = now.sqs.clone();
-                wanted.sqs = SqsAttributes(sqs_attributes::shown(wanted));
+                wanted.sqs = SqsAttributes(native_attributes::shown(wanted));
             }
         }
         self.entries
@@ -97,7 +97,7 @@ impl Sections {
                 continue;
             };
             queue.sqs = sqs_values(table).map_err(|why| format!("queues[{index}].sqs: {why}"))?;
-            *queue = sqs_attributes::normalized(queue.clone())
+            *queue = native_attributes::normalized(queue.clone())
                 .map_err(|error| format!("{}: {}", queue.name, error.detail))?;
         }
         Ok(sections)
