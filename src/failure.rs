@@ -81,8 +81,8 @@ pub fn decide(
 }
 
 fn dead_letter(death: Death, queue: &QueueName, policy: &QueuePolicy) -> RetryDecision {
-    // One that is to be deleted joins those that the broker has put into `QUEUE.dlq`, which are deleted from there.
-    let to_delete = queue.dead_letters().ok().filter(|_| policy.deletes(&death));
+    // One that may have to be deleted joins those that the broker has put into `QUEUE.dlq`, which are sorted out there.
+    let to_delete = queue.dead_letters().ok().filter(|_| policy.may_delete(&death));
     let route = match to_delete.or_else(|| policy.dead_letters_of(queue)) {
         _ if policy.dead_letter == DeadLetter::Broker => DeadLetterRoute::Broker,
         Some(target) => DeadLetterRoute::CopyTo(target),

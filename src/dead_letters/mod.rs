@@ -215,7 +215,11 @@ impl DeadLetters {
             disposal: Disposal::Collect(policy.into()),
             pace: Pace::new(self.scanner(Tenant::WHOLE), None),
         };
+        let queue = request.subject.clone();
         let removal = self.remove(request).await?;
+        if removal.count > 0 {
+            tracing::info!(%queue, count = removal.count, "deleted messages past their retention, or moved dead letters");
+        }
         removal.error.map_or(Ok(removal.count), Err)
     }
 

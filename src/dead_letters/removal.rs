@@ -94,10 +94,10 @@ pub struct RemovalRequest {
 type Copy = (Outgoing, Delivery, QueueName);
 
 impl Disposal {
-    fn step<'a>(&'a self, death: &'a Death) -> Step<'a> {
+    fn step<'a>(&'a self, death: &'a Death, letter: &Delivery) -> Step<'a> {
         let destination = match self {
             Self::Discard => return Step::Discard,
-            Self::Collect(policy) if policy.deletes(death) => return Step::Discard,
+            Self::Collect(policy) if policy.deletes(death, letter.lifetime(death)) => return Step::Discard,
             Self::Collect(policy) => policy.dead_letter_queue.as_ref(),
             Self::Redrive(allows) => death.queue.as_ref().filter(|queue| allows(queue)),
             Self::RedriveTo(queue) => Some(queue),
@@ -141,7 +141,7 @@ impl Shared {
                     let letter = letter.filter(|it| has_room && holder.covers(subject, it) && filter.admits(it));
                     let letter = letter.filter(|it| listed.as_ref().is_none_or(|listed| listed.may_include(it)));
                     let letter = letter.filter(|it| counted.as_mut().is_none_or(|left| left.take(Identity::of(it))));
-                    match letter.as_ref().map(|letter| (&letter.death, disposal.step(&letter.death))) {
+                    match letter.as_ref().map(|letter| (&letter.death, disposal.step(&letter.death, &delivery))) {
                         Some((_, Step::Discard)) => done.push(delivery),
                         Some((_, Step::SendTo(queue))) if refusing.contains(queue) => {
                             removal.failed += 1;

@@ -53,3 +53,16 @@ async fn a_delay_past_its_limit_and_a_default_for_all_queues_are_refused() {
         assert!(Setup::new().set(&format!("queue_defaults.{key}"), "1m").refusal().await.contains(key));
     }
 }
+
+#[tokio::test]
+async fn a_retention_spares_the_dead_letters_that_expired_sooner() {
+    let gateway = Setup::isolated().await.start().await;
+    gateway.put("/v1/queues/q", json!({})).await.expect(201);
+    for (ttl, dead) in [("200ms", 1), ("3s", 2)] {
+        gateway.post(&format!("/v1/queues/q/messages?ttl={ttl}"), &[], ttl).await.expect(201);
+        gateway.reaches("q", [0, 0, dead]).await;
+    }
+    gateway.patch("/v1/queues/q", json!({"retention": "3s"})).await.expect(200);
+    gateway.logged("past their retention").await;
+    assert_eq!(bodies(&gateway.dead("q", "").await), ["200ms"]);
+}

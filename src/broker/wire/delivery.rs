@@ -20,7 +20,7 @@ use super::{
 };
 use crate::message::{
     Death, Destination, ExchangeName, Headers, MessageId, Properties, QueueName, ShortText, Value, duration,
-    is_gateway_header, later,
+    is_gateway_header, later, until,
 };
 
 /// The properties stay in AMQP's own types, so that a copy keeps a foreign publisher's exactly.
@@ -265,6 +265,13 @@ impl Delivery {
     fn route(&self) -> (String, String) {
         let original = self.text_header(header::EXCHANGE).zip(self.text_header(header::ROUTING_KEY));
         original.unwrap_or_else(|| (self.exchange.clone(), self.routing_key.clone()))
+    }
+
+    /// For an expired dead letter, the time from its publish to its expiry. It can be up to a second too long. The header
+    /// comes first, because the time of a death that the broker recorded is by another clock.
+    pub fn lifetime(&self, death: &Death) -> Option<Duration> {
+        let published_at = self.properties.timestamp().and_then(fields::time)?;
+        Some(until(self.time_header(header::EXPIRES_AT).or(death.time())?, published_at))
     }
 
     /// When its own `ttl`, or its queue's, ends. A foreign message does not say when it was queued, so for it both

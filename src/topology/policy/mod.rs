@@ -130,9 +130,13 @@ impl QueuePolicy {
         self.dead_letter_queue.clone().or_else(|| queue.dead_letters().ok())
     }
 
-    /// On a queue with a retention period, a message that expires is deleted.
-    pub fn deletes(&self, death: &Death) -> bool {
+    pub fn may_delete(&self, death: &Death) -> bool {
         self.retention.is_some() && death.cause == "expired"
+    }
+
+    /// An expired message is deleted only if its `lifetime` was the whole retention. Any other is a dead letter.
+    pub fn deletes(&self, death: &Death, lifetime: Option<Duration>) -> bool {
+        self.may_delete(death) && lifetime >= self.retention
     }
 
     pub fn check(&self, limits: PolicyLimits) -> Result<(), ConfigError> {
