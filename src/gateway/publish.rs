@@ -43,10 +43,23 @@ pub struct InFlightPublish {
     spans: Vec<Span>,
 }
 
+/// Where a message spends its queue's delay.
+enum QueueDelay {
+    InWaitQueues(Duration),
+    /// On an ordered queue, because a wait would change the order.
+    InWindow(Duration),
+}
+
 impl PublishOptions {
     fn key(&self) -> Result<Option<String>> {
         self.key.as_deref().map(idempotency_key).transpose().map_err(|error| error.at("Idempotency-Key"))
     }
+}
+
+/// Only its queue's policy can have delayed a message that has a group.
+fn refuse_delayed_group(message: &Message) -> Option<Error> {
+    let detail = "group: the queue has a delay, which changes the order; give delay=0s, or use an ordered queue";
+    (message.deliver_at.is_some() && message.properties.group.is_some()).then(|| Error::invalid(detail))
 }
 
 fn metric_label(outcome: &PublishOutcome) -> &'static str {
@@ -133,20 +146,20 @@ impl RequestContext {
         let has_own_time = draft.options.delay.is_some() || draft.options.deliver_at.is_some();
         let mut message = draft.validate(self.limits().message(), now)?;
         let (backend, queue_delay) = self.authorize_message(&mut message, broker)?;
-        if let Some(delay) = queue_delay.filter(|_| !has_own_time) {
-            if message.properties.group.is_some() {
-                return Err(Error::invalid(
-                    "group: the queue has a delay, which changes the order; give delay=0, or use an ordered queue",
-                ));
+        match queue_delay {
+            // A `ttl` counts from the end of a delay.
+            Some(QueueDelay::InWindow(delay)) => message.ttl = message.ttl.map(|ttl| ttl + delay),
+            Some(QueueDelay::InWaitQueues(delay)) if !has_own_time => {
+                message.deliver_at = Some(whole_millis(later(now, at_most("delay", delay, self.limits().delay)?)));
             }
-            message.deliver_at = Some(whole_millis(later(now, at_most("delay", delay, self.limits().delay)?)));
+            _ => {}
         }
         Ok((message, backend))
     }
 
     /// Checks the grant to publish the message, and sets its owning token and what its queue's policy decides. Also returns
-    /// the delay of that queue, unless it is ordered: a wait would change the order, so its owner serves the delay.
-    fn authorize_message(&self, message: &mut Message, broker: &str) -> Result<(&Arc<Backend>, Option<Duration>)> {
+    /// the delay of that queue.
+    fn authorize_message(&self, message: &mut Message, broker: &str) -> Result<(&Arc<Backend>, Option<QueueDelay>)> {
         let target = match &message.destination {
             Destination::Queue(queue) => Target::Queue(queue),
             Destination::Exchange(exchange) => Target::Exchange(exchange, Keys::One(&message.routing_key)),
@@ -158,7 +171,8 @@ impl RequestContext {
                 let policy = backend.broker.policy(queue);
                 message.tracking = policy.tracking();
                 message.ttl = message.ttl.or(policy.retention);
-                queue_delay = policy.delay.filter(|_| !policy.is_ordered);
+                queue_delay =
+                    policy.delay.map(if policy.is_ordered { QueueDelay::InWindow } else { QueueDelay::InWaitQueues });
             }
             Destination::Exchange(exchange) => {
                 message.tracked_queues = backend.broker.known().tracked_queues(exchange, message);
@@ -195,6 +209,7 @@ impl RequestContext {
         let spans = messages.iter_mut().filter_map(Span::sending).collect();
         let with_refusal = |message: Message| {
             let refusal = rate_limited.as_ref().or(message.deliver_at.and(missing.get(&message.destination))).cloned();
+            let refusal = refusal.or_else(|| refuse_delayed_group(&message));
             (message, refusal)
         };
         let messages = messages.into_iter().map(with_refusal).collect();

@@ -66,3 +66,26 @@ async fn a_retention_spares_the_dead_letters_that_expired_sooner() {
     gateway.logged("past their retention").await;
     assert_eq!(bodies(&gateway.dead("q", "").await), ["200ms"]);
 }
+
+#[tokio::test]
+async fn an_ordered_queues_delay_does_not_use_up_a_ttl() {
+    let gateway = Setup::isolated().await.start().await;
+    gateway.put("/v1/queues/q", json!({"ordered": true, "delay": "6s", "retention": "5s"})).await.expect(201);
+    gateway.publish("q", "x").await;
+    assert_eq!(bodies(&gateway.pull("q", json!({"wait": "20s"})).await), ["x"]);
+}
+
+#[tokio::test]
+async fn a_new_delay_does_not_refuse_the_repeat_of_a_message_with_a_group() {
+    let [a, b, c] = replicas(Setup::isolated().await).await;
+    a.put("/v1/queues/q", json!({})).await.expect(201);
+    let publish =
+        async |at: &Http, key| at.post("/v1/queues/q/messages?group=a", &[("Idempotency-Key", key)], "x").await;
+    let first = publish(&a, "one").await.expect(201);
+    a.patch("/v1/queues/q", json!({"delay": "1h"})).await.expect(200);
+    for replica in [&a, &b, &c] {
+        assert_eq!(publish(replica, "one").await.expect(201)["id"], first["id"]);
+        publish(replica, "two").await.problem(400, "invalid-request", "the queue has a delay");
+    }
+    assert_eq!(a.depths("q").await, [1, 0, 0]);
+}
