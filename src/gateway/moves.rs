@@ -161,11 +161,15 @@ impl RequestContext {
     /// If a replica that does not answer runs a move, its lock on the dead-letter queue keeps the two apart.
     async fn check_move(&self, backend: &Backend, source: &MoveSource, options: &MoveOptions) -> Result<()> {
         let broker = backend.broker.name();
+        let holders = backend.dead_letters.holders_of_source(source)?;
         if let Some(destination) = &options.destination {
             self.require(Right::Manage, broker, Target::Queue(destination))?;
+            // They would stay where they are, and lose the record of their deaths.
+            if holders.contains(destination) {
+                return Err(Error::invalid(format!("destination: {destination} is where these dead letters are")));
+            }
             backend.broker.manager().find_queue(destination).await?;
         }
-        let holders = backend.dead_letters.holders_of_source(source)?;
         self.related_moves(broker, source, None).await?.moves.iter().try_for_each(|it| it.check_leaves_free(&holders))
     }
 

@@ -87,6 +87,7 @@ async fn a_redrive_takes_what_its_filter_and_max_select() {
         (json!({}), 400, "invalid-request", "all"),
         (json!({"all": true, "rate": 0}), 400, "invalid-request", "rate"),
         (json!({"all": true, "destination": ""}), 400, "invalid-request", "destination"),
+        (json!({"all": true, "destination": "q.dlq"}), 400, "invalid-request", "where these dead letters are"),
         (json!({"all": true, "destination": "absent"}), 404, "queue-not-found", "absent"),
     ] {
         gateway.json(&redrives("q"), body).await.problem(status, code, naming);

@@ -37,7 +37,8 @@ pub struct RedriveView {
     pub state: String,
     /// How many dead letters it is for. They were counted when it started.
     pub total: usize,
-    /// How many it has redriven. It can end below `total`, as when another request has taken some.
+    /// How many it has redriven. It can end below `total`: another request may have taken some, or the token may not
+    /// manage their queue.
     pub count: usize,
     /// True if the count stopped, after 1,000,000 messages or 5 minutes, before the end of the queue.
     pub truncated: Option<bool>,
