@@ -205,7 +205,7 @@ impl StoredQueue {
         {
             if let Some(seconds) = sqs.0.remove(name) {
                 *key = Some(HumanDuration(Duration::from_secs(seconds.parse().ok()?)));
-                sqs.0.entry(SqsAttributes::MAX_SIZE.into()).or_insert(SqsAttributes::DEFAULT_MAX_SIZE.to_string());
+                sqs.ensure_max_size();
             }
         }
         Some(Queue {

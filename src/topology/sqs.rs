@@ -23,6 +23,11 @@ impl SqsAttributes {
         self.0.get(name).map(String::as_str)
     }
 
+    /// For a queue whose only attributes may be those that have become policy keys.
+    pub fn ensure_max_size(&mut self) {
+        self.0.entry(Self::MAX_SIZE.into()).or_insert(Self::DEFAULT_MAX_SIZE.to_string());
+    }
+
     pub fn is_true(&self, name: &str) -> bool {
         self.get(name) == Some("true")
     }

@@ -10,7 +10,7 @@ use crate::{
     catalog::QueueChange,
     error::{Error, Result},
     gateway::{RequestContext, queue_name},
-    topology::Queue,
+    topology::{Queue, SqsAttributes},
 };
 
 /// It leaves out the timestamps, which a copy of the queue must not share, and what the policy has since overridden.
@@ -77,7 +77,10 @@ pub fn checked_declaration(
 }
 
 /// The queue as a gateway will record it.
-pub fn normalized(queue: Queue) -> Result<Queue> {
+pub fn normalized(mut queue: Queue) -> Result<Queue> {
+    if queue.sqs.get(SqsAttributes::DELAY).or(queue.sqs.get(SqsAttributes::RETENTION)).is_some() {
+        queue.sqs.ensure_max_size();
+    }
     let change =
         QueueChange { set: queue.overrides.clone(), sqs: to_set(queue.sqs.0.clone()), ..QueueChange::default() };
     // The gateway's config file may declare it as ordered.

@@ -39,7 +39,7 @@ pub struct QueueArgs {
 #[derive(Subcommand)]
 enum Action {
     /// Declare a queue. If it exists, any policy option replaces its whole policy, any --tag all its tags, and any
-    /// --sqs all its SQS attributes.
+    /// --sqs all its SQS attributes that are not policy keys.
     #[command(after_help = "Example:\n  consign queue declare orders --max-deliveries 3 --backoff-initial 10s")]
     Declare {
         #[command(flatten)]

@@ -199,6 +199,11 @@ async fn sqs_attributes_and_tags_reach_another_broker_through_an_export() {
     assert_eq!(export(&copy).await, exported);
     apply(&source, "--prune", &exported).exits(0, "nothing to change").await;
 
+    let typed = "queues = [{ name = 'typed', sqs = { MessageRetentionPeriod = 60 } }]";
+    apply(&copy, "", typed).exits(0, "1 change made").await;
+    assert_eq!(sqs_attributes(&copy, "typed").await["MessageRetentionPeriod"], "60");
+    copy.send("DELETE", "/v1/queues/typed", json!({})).await.expect(200);
+
     let without = exported.lines().filter(|line| !line.starts_with("sqs =")).collect::<Vec<_>>().join("\n");
     apply(&copy, "--prune", &without).exits(0, "nothing to change").await;
     apply(&copy, "", &without.replace("max_deliveries = 3", "max_deliveries = 4")).exits(0, "1 change made").await;
