@@ -16,7 +16,7 @@ MARKUP = """<img id=planted src=/x onerror=alert(1)>"'><script>alert(2)</script>
 def test_the_files_need_no_token_and_nothing_beside_them_is_open(api):
     files = {f"/console/{it.name}": it for it in (ROOT / "src/console/assets").iterdir()}
     files["/console"] = files.pop("/console/index.html")
-    del files["/console/types.js"]
+    del files["/console/types.js"], files["/console/policy-fields.d.ts"]
     for path, file in files.items():
         with urlopen(f"http://{api.address}{path}") as answer:
             assert answer.read() == file.read_bytes(), f"{path} is not as built"
