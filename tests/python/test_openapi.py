@@ -79,6 +79,14 @@ schemathesis.openapi.format(
 )
 
 
+@schemathesis.hook
+def before_call(_context, case, _kwargs):
+    """Its stateful phase can make a header's value a list, which its HTTP client then refuses to send."""
+    for name, value in list((case.headers or {}).items()):
+        if not isinstance(value, str | bytes):
+            case.headers[name] = json.dumps(value)
+
+
 @schemathesis.check
 def no_fault(_context, response, case):
     """With a healthy broker, a 5xx is right only for a `timeout` that was short or a queue that was made full."""
@@ -158,6 +166,9 @@ def test_every_success_and_every_shape_of_problem_conforms(own_gateway):
         wait_for("a dead letter", lambda: call(200, "listDeadLetters")["messages"])
         assert call(200, "findMessages", q="no", queue="walk")["dead_letters"]
         call(200, removal, {"all": True})
+    names["redrive"] = call(201, "startRedrive", {"all": True, "rate": 5, "destination": "walk"})["id"]
+    assert call(200, "listRedrives")["redrives"]
+    call(200, "cancelRedrive")
     call(200, "getAccess", queue="walk")
 
     call(200, "deleteBinding", **binding)
