@@ -14,8 +14,8 @@
 //! | dead | confirmed, with no retained copy | a redrive |
 //!
 //! A message that needs nothing more from the gateway is *finished*. Its content is deleted at once, its idempotency
-//! key after `publish.key_window`, and its status after `journal.retention`. The key of a scheduled message that is not
-//! tracked counts from its confirm. The record of a [`Lease`] changes only as its holder says.
+//! key after `publish.key_window`, and its status after `journal.retention`. The record of a [`Lease`] changes only as its
+//! holder says.
 
 use std::time::Duration;
 
@@ -94,7 +94,7 @@ impl Status {
                 next.progress.attempts = next.progress.attempts.saturating_add(1);
                 next.progress.confirmed_at = Some(now);
                 match state {
-                    Pending if self.metadata.deliver_at > Some(now) => next.schedule(lifetimes, now),
+                    Pending if self.metadata.deliver_at > Some(now) => next.schedule(),
                     Pending => next.enter_destination(lifetimes, now),
                     // The ttl can expire while a send is in flight. The confirm then wins.
                     Expired => next.finish(Confirmed, lifetimes, now),
@@ -193,13 +193,10 @@ impl Status {
         self.metadata.fingerprint.as_ref().and(ends_at)
     }
 
-    fn schedule(&mut self, lifetimes: Lifetimes, now: Time) {
+    fn schedule(&mut self) {
         self.decide(State::Scheduled);
         let tracked = self.metadata.deliver_at.zip(self.metadata.track_ms);
         self.progress.overdue_at = tracked.map(|(due, within)| due.plus(Duration::from_millis(within)));
-        if self.metadata.fingerprint.is_some() && self.metadata.track_ms.is_none() {
-            self.progress.key_until = Some(now.plus(lifetimes.key_window));
-        }
     }
 
     fn enter_destination(&mut self, lifetimes: Lifetimes, now: Time) {
@@ -352,7 +349,7 @@ mod tests {
                     _ => {}
                 }
                 prop_assert!(next.is_held() || next.timer().is_some(), "it would stay for ever");
-                if !next.is_held() || (next.state() == State::Scheduled && max_resends.is_none()) {
+                if !next.is_held() {
                     decided_at.get_or_insert(now);
                 }
                 status = next;

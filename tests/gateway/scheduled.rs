@@ -195,3 +195,16 @@ async fn a_broker_user_that_may_not_cancel_is_told_so_and_still_gets_its_delayed
     }
     gateway.reaches("q", [10, 0, 0]).await;
 }
+
+#[tokio::test]
+async fn a_key_lasts_while_its_message_is_scheduled() {
+    let gateway = Setup::isolated().await.toml(QUEUE).set("publish.key_window", "100ms").start().await;
+    let publish = async |query: &str, key| {
+        gateway.post(&format!("/v1/queues/q/messages?{query}"), &[("Idempotency-Key", key)], "x").await.expect(201)
+    };
+    let first = publish("delay=2h", "scheduled").await;
+    let later = publish("", "plain").await;
+    eventually("a later key is forgotten", async || publish("", "plain").await["id"] != later["id"]).await;
+    assert_eq!(publish("delay=2h", "scheduled").await["id"], first["id"]);
+    assert_eq!(scheduled(&gateway).await, 1);
+}
