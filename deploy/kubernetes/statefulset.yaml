@@ -3,8 +3,7 @@ kind: StatefulSet
 metadata:
   name: consign
 spec:
-  # Drain the last pod before you lower this; see docs/deploying.md.
-  replicas: 3
+  # It has no `replicas`, because each apply would undo `kubectl scale`.
   # By default, one pod that is draining or recovering its journal keeps the others from being replaced.
   podManagementPolicy: Parallel
   serviceName: consign
@@ -16,8 +15,8 @@ spec:
       labels:
         app.kubernetes.io/name: consign
     spec:
-      # A stop takes shutdown_grace, 20 s, and up to 13 s more.
-      terminationGracePeriodSeconds: 40
+      # A stop takes the preStop pause, shutdown_grace, 20 s, and up to 13 s more.
+      terminationGracePeriodSeconds: 45
       automountServiceAccountToken: false
       enableServiceLinks: false
       topologySpreadConstraints:
@@ -47,6 +46,11 @@ spec:
           ports:
             - name: api
               containerPort: 8470
+          # Requests keep coming until every node has taken the pod out of the Service.
+          lifecycle:
+            preStop:
+              exec:
+                command: [sleep, "5"]
           # The port opens once the journal is recovered, which takes longer with a backlog.
           startupProbe:
             httpGet:

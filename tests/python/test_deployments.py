@@ -69,6 +69,9 @@ def test_kubernetes(tmp_path):
     assert spec["podManagementPolicy"] == "Parallel"
     pod = spec["template"]["spec"]
     [container], [claim] = pod["containers"], spec["volumeClaimTemplates"]
+    assert "replicas" not in spec
+    program, seconds = container["lifecycle"]["preStop"]["exec"]["command"]
+    assert program == "sleep" and pod["terminationGracePeriodSeconds"] - int(seconds) >= 40
     mounts = {mount["name"]: mount["mountPath"] for mount in container["volumeMounts"]}
     assert holds_journal(mounts[claim["metadata"]["name"]])
     files = {}
@@ -84,7 +87,7 @@ def test_kubernetes(tmp_path):
 
     name, port = tomllib.loads(files[IMAGE_CONFIG])["cluster"]["dns"].split(":")
     [peers] = [it["spec"] for it in built if (it["kind"], it["metadata"]["name"]) == ("Service", name)]
-    assert (spec["replicas"], peers["clusterIP"], peers["publishNotReadyAddresses"]) == (3, "None", True)
+    assert (peers["clusterIP"], peers["publishNotReadyAddresses"]) == ("None", True)
     assert peers["selector"] == spec["template"]["metadata"]["labels"]
     assert int(port) == container["ports"][0]["containerPort"]
 
