@@ -15,7 +15,7 @@ use crate::{
             error::{AmqpError, call},
             fields,
             transport::Version,
-            unquotable::{Quoting, UNNAMED_CONFLICT},
+            unquotable::Quoting,
             waits,
         },
     },
@@ -251,7 +251,7 @@ impl Declaration<'_> {
 
     /// The setting in which what exists differs, if that is why the broker refused.
     pub fn difference(&self, error: &AmqpError) -> Option<String> {
-        if error.text == UNNAMED_CONFLICT {
+        if error.is_unnamed_conflict() {
             return Some(format!("{} most likely exists with other settings ({error})", self.subject()));
         }
         let argument = error.inequivalent_setting()?;

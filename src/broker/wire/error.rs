@@ -32,11 +32,12 @@ pub struct AmqpError {
     failure: Option<LocalFailure>,
 }
 
-/// Why the gateway itself gave up on a request.
+/// What the gateway itself has concluded about a request.
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum LocalFailure {
     NoAnswer,
     Undecodable,
+    UnnamedConflict,
 }
 
 impl AmqpError {
@@ -46,6 +47,14 @@ impl AmqpError {
 
     pub fn with_code(code: u16, text: impl Into<String>) -> Self {
         Self { code: Some(code), ..Self::new(text) }
+    }
+
+    /// A declaration that most likely conflicts with what exists, although the broker could not say so.
+    pub fn unnamed_conflict() -> Self {
+        Self {
+            code: Some(PRECONDITION_FAILED),
+            ..Self::local(LocalFailure::UnnamedConflict, "the broker gave no cause")
+        }
     }
 
     fn local(failure: LocalFailure, text: impl Into<String>) -> Self {
@@ -97,6 +106,10 @@ impl AmqpError {
     /// Whether the request failed for want of a connection, and so says nothing about what was asked.
     pub fn is_connection_lost(&self) -> bool {
         matches!(self.code, None | Some(CONNECTION_FORCED)) && self.failure != Some(LocalFailure::NoAnswer)
+    }
+
+    pub fn is_unnamed_conflict(&self) -> bool {
+        self.failure == Some(LocalFailure::UnnamedConflict)
     }
 
     pub fn is_undecodable(&self) -> bool {

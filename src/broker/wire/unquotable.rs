@@ -4,7 +4,7 @@
 //! long name that is not ASCII closes the whole connection, as an internal error with no cause. A request that could be
 //! refused in that way goes on a connection of its own, and this module works out what the refusal was.
 
-use super::error::{AmqpError, INTERNAL_ERROR, NOT_FOUND, PRECONDITION_FAILED};
+use super::error::{AmqpError, INTERNAL_ERROR, NOT_FOUND};
 
 /// The rest of the frame is left for the broker's own words, the vhost and the user.
 const QUOTABLE_BYTES: usize = 128;
@@ -41,15 +41,13 @@ impl Quoting<'_> {
     pub fn recover(self, error: AmqpError) -> AmqpError {
         // RabbitMQ 3.10 cuts the text to 255 bytes instead, which can leave half a character.
         let is_garbled = error.code == Some(INTERNAL_ERROR) || error.is_undecodable();
-        let (code, text) = match self {
+        let text = match self {
             _ if !is_garbled || !self.is_unquotable() => return error,
-            Self::Queue(name) => (NOT_FOUND, format!("NOT_FOUND - no queue '{name}' in vhost")),
-            Self::Exchange(name) => (NOT_FOUND, format!("NOT_FOUND - no exchange '{name}' in vhost")),
-            Self::Declaration(_) => (PRECONDITION_FAILED, UNNAMED_CONFLICT.into()),
+            Self::Queue(name) => format!("NOT_FOUND - no queue '{name}' in vhost"),
+            Self::Exchange(name) => format!("NOT_FOUND - no exchange '{name}' in vhost"),
+            Self::Declaration(_) => return AmqpError::unnamed_conflict(),
             Self::Route { .. } => return error,
         };
-        AmqpError::with_code(code, text)
+        AmqpError::with_code(NOT_FOUND, text)
     }
 }
-
-pub const UNNAMED_CONFLICT: &str = "the broker gave no cause";
