@@ -200,7 +200,7 @@ pub fn to_change(values: &Values, is_fifo: bool, is_sqs_queue: bool) -> Result<Q
 pub fn difference<'a>(values: &'a Values, queue: &QueueSettings, current: &Values) -> Result<Option<&'a str>> {
     let wanted = to_change(values, is_fifo(queue), true)?;
     let differs = |name: &&String| match (name.as_str(), current.get(*name)) {
-        (VISIBILITY | SqsAttributes::DELAY | SqsAttributes::RETENTION, now) => {
+        (attribute, now) if policy_key(attribute).is_some() => {
             now.and_then(|it| it.parse::<u32>().ok()) != values[*name].trim().parse().ok()
         }
         (REDRIVE, now) => parse_redrive(now.map_or("", String::as_str)).ok() != parse_redrive(&values[*name]).ok(),

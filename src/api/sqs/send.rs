@@ -21,6 +21,7 @@ use crate::{
     journal::State,
     message::{Deduplication, Draft, Headers, MessageId, Value, duration::HumanDuration},
     publish::PublishOutcome,
+    topology::SqsAttributes,
 };
 
 pub const TRACE: &str = "AWSTraceHeader";
@@ -104,7 +105,7 @@ impl Outbound {
 
     /// The message, and its answer with no id yet.
     fn into_draft(self, settings @ QueueSettings { queue, .. }: &QueueSettings) -> Result<(Draft, Sent)> {
-        let most = queue.sqs.number("MaximumMessageSize").unwrap_or(MAX_MESSAGE);
+        let most = queue.sqs.number(SqsAttributes::MAX_SIZE).unwrap_or(MAX_MESSAGE);
         if self.size() > most as usize {
             let cause =
                 format!("One or more parameters are invalid. Reason: Message must be shorter than {most} bytes.");
