@@ -340,7 +340,7 @@ impl RequestContext {
 
     /// Answers another replica's handshake, which the cluster's secret authenticates.
     pub async fn answer_hello(&self, hello: Option<Hello>, binding: &ChannelBinding) -> Result<HelloReply> {
-        self.cluster().ok_or_else(not_a_peer)?.answer_hello(hello, binding, self.gate().check().is_err()).await
+        self.cluster().ok_or_else(not_a_peer)?.answer_hello(hello, binding, self.0.gateway.is_draining()).await
     }
 }
 
