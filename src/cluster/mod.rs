@@ -8,6 +8,7 @@ mod call;
 mod group_turns;
 pub mod key_routing;
 mod lease;
+pub mod log;
 mod member;
 mod ownership;
 pub mod pending_groups;
