@@ -144,8 +144,12 @@ impl Admission {
             bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, it)| digest_of(it.trim()));
         let head = Head { headers, uri, class: self.classes.of(uri.path()), credentials: Credentials::Secret(secret) };
         let outlives_caller = head.class.outlives_caller(request.method());
+        let needs_catalogs = matches!(head.class, Class::Standard | Class::Interruptible);
         match self.admit(&head, connection, active, id) {
             Ok(admitted) => {
+                if needs_catalogs {
+                    self.gateway.until_catalogs_are_known().await;
+                }
                 request.extensions_mut().insert(admitted.context.clone());
                 let handled = self.router.call(request).map(|Ok(response)| admitted.respond(response));
                 if outlives_caller { self.gateway.run_to_end(handled).await } else { handled.await }
@@ -201,6 +205,7 @@ impl Admission {
             let credentials = Credentials::Secret(Some(digest_of(&secret.0)));
             admitted = self.admit(&Head { headers, uri, class, credentials }, connection, active, id)?;
         }
+        self.gateway.until_catalogs_are_known().await;
         let outlives_caller = class.outlives_caller(&input.parts.method);
         let region = signature.ok().map(|signature| signature.region);
         let handled = async move {

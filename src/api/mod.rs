@@ -43,8 +43,8 @@ impl BodyLimit {
         Self { size: limits.request, field: "request", source: "limits.request" }
     }
 
-    /// A forwarded batch is already expanded, so its limit is the most that a batch may take in memory.
-    fn forwarded(limits: &Limits) -> Self {
+    /// A batch that is forwarded or exported is already expanded, so its limit is the most that a batch may take in memory.
+    fn expanded(limits: &Limits) -> Self {
         Self { size: limits.request * 2_u64 + ByteSize::kib(4 * limits.batch as u64), ..Self::batch(limits) }
     }
 

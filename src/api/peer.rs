@@ -6,7 +6,7 @@ use axum::{Extension, http::HeaderMap, routing::post};
 
 use super::{
     connection::ActiveRequest,
-    http::{FORWARDED, Input},
+    http::{EXPANDED, Input},
     routes::{Class, Routes},
 };
 use crate::{
@@ -28,6 +28,6 @@ async fn hello(context: RequestContext, active: Extension<Arc<ActiveRequest>>, h
     context.answer_hello(wire::from_headers(&headers), &active.binding()).await.map(|reply| wire::encode(&reply))
 }
 
-async fn call(context: RequestContext, input: Input<FORWARDED>) -> Result<Vec<u8>> {
+async fn call(context: RequestContext, input: Input<EXPANDED>) -> Result<Vec<u8>> {
     context.handle_peer_call(&input.body).await
 }

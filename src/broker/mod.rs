@@ -3,9 +3,12 @@
 mod admin;
 mod consume;
 mod failover;
+mod format_2;
 mod link;
+mod log;
 mod publish;
 mod recent;
+mod store;
 mod wire;
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
@@ -27,11 +30,13 @@ pub use admin::management::{ListedQueue, ManagementApi};
 pub use consume::consumer::{Consumer, ConsumerChannel, ConsumerId, QueueTraits, Unsettled};
 pub use link::LinkState;
 pub use link::nodes::Nodes;
+pub use log::LogQueue;
 pub use publish::publisher::Outcome;
+pub use store::{QueueStore, Taken};
 pub use wire::delivery::{Delivery, DueMessage, Received, Tag, Tracked};
-pub use wire::due::{LeaseCopy, Note};
+pub use wire::due::LeaseCopy;
 pub use wire::outgoing::Outgoing;
-pub use wire::waits::LONGEST_WAIT;
+pub use wire::waits::{LONGEST_WAIT, wait_within};
 
 use self::{
     admin::{declarer::Declarer, policies::PolicyCheck, renew},

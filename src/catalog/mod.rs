@@ -17,7 +17,6 @@ mod change;
 mod entry;
 mod repair;
 mod snapshot;
-mod store;
 mod transaction;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
@@ -35,12 +34,10 @@ pub use transaction::{Author, Transaction};
 use self::{
     entry::{Key, queue_key},
     snapshot::{Snapshot, UnreadableLine},
-    store::Store,
 };
 use crate::{
-    broker::Broker,
+    broker::{Broker, QueueStore},
     config::{Config, Limits},
-    error::{Error, Result},
     message::QueueName,
     state_file::StateFile,
     topology::{Cataloged, LeaseRules},
@@ -86,7 +83,7 @@ impl Catalog {
             lease_rules: config.lease_rules(),
             current: watch::Sender::new(stored.clone()),
             saved: watch::Sender::new(stored),
-            session: transaction::Session::new(Store::new(broker.clone())).into(),
+            session: transaction::Session::new(QueueStore::catalog(broker.clone())).into(),
             findings: Mutex::default(),
             broker,
             file,
@@ -132,13 +129,21 @@ impl Catalog {
         });
     }
 
-    /// Puts in force the changes that another replica's [`Transaction::commit`] returned.
-    pub async fn apply(&self, changes: &Bytes) -> Result<()> {
-        let decoded = Snapshot::decode(changes, &Snapshot::default());
-        let (changes, _) = decoded.ok_or_else(|| Error::invalid("its release cannot read this catalog"))?;
-        self.merge(&changes, &[]);
-        self.until_saved().await;
-        Ok(())
+    /// Puts in force what other gateways' [`Transaction::commit`] returned. The next sync reports what cannot be read.
+    pub async fn apply(&self, changes: Vec<Bytes>) {
+        let mut all = Snapshot::default();
+        for (changes, _) in changes.iter().filter_map(|changes| Snapshot::decode(changes, &Snapshot::default())) {
+            changes.entries.into_values().for_each(|entry| _ = all.insert(entry));
+        }
+        if !all.entries.is_empty() {
+            self.merge(&all, &[]);
+            self.until_saved().await;
+        }
+    }
+
+    /// The whole copy, for another gateway to [apply](Self::apply).
+    pub fn encoded(&self) -> Bytes {
+        self.snapshot().encode(&[]).into()
     }
 
     /// The entries by themselves, without the config file.

@@ -10,10 +10,9 @@ use super::{
     Catalog,
     entry::{Entry, Item, Key},
     snapshot::{MAX_ITEM_BYTES, Snapshot, UnreadableLine},
-    store::{Store, Taken},
 };
 use crate::{
-    broker::{Broker, LinkState, Lock},
+    broker::{Broker, LinkState, Lock, QueueStore, Taken},
     error::{Code, Error, Result, quoted},
     quota::Tenant,
     topology::Binding,
@@ -26,7 +25,7 @@ const LINK_WAIT: Duration = Duration::from_secs(3);
 
 /// What one sync leaves for the next.
 pub struct Session {
-    pub store: Store,
+    pub store: QueueStore,
     /// The copy that was last published, and its stored form. Finding that again saves decoding it.
     published: (Arc<Snapshot>, Bytes),
     /// Set when the broker turns out to have lost the catalog, until a repair has begun.
@@ -57,7 +56,7 @@ pub struct Transaction<'a> {
 }
 
 impl Session {
-    pub fn new(store: Store) -> Self {
+    pub fn new(store: QueueStore) -> Self {
         Self { store, published: Default::default(), was_lost: false }
     }
 }
@@ -269,7 +268,7 @@ impl<'a> Transaction<'a> {
         Ok(())
     }
 
-    /// Records what is staged, and puts it in force. Returns it for the other replicas, unless nothing is staged.
+    /// Records what is staged, and puts it in force. Returns it for the other gateways, unless nothing is staged.
     pub async fn commit(mut self) -> Result<Option<Bytes>> {
         let changes = (!self.changes.entries.is_empty()).then(|| self.changes.encode(&[]));
         if let Some(changes) = changes.clone() {

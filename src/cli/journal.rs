@@ -1,4 +1,4 @@
-//! `consign journal …`, for a gateway that is stopped.
+//! `consign journal …`.
 
 use std::{
     fs::File,
@@ -12,16 +12,24 @@ use bytesize::ByteSize;
 use clap::{Args, Subcommand};
 use indicatif::{ProgressBar, ProgressStyle};
 
-use super::{ConfigFile, Failure, note};
+use super::{
+    ConfigFile, Exit, Failure,
+    client::{self, Connection},
+    note,
+};
 use crate::{
-    config,
+    api::model::journal::ImportCounts,
+    config::Config,
     journal::tools::{self, Inspection},
     telemetry,
 };
 
+const URL_HELP: &str = "Export or import through the running replica at this address, for all its brokers. An admin token is read from CONSIGN_TOKEN";
 const REPORT_EVERY: Duration = Duration::from_secs(5);
 
+/// Without --url, it opens the journal's folder, so the gateway must be stopped. It does not read CONSIGN_URL.
 #[derive(Args)]
+#[command(mut_arg("url", |url| url.env(None).default_value(None).conflicts_with_all(["dir", "config"]).help(URL_HELP)))]
 pub struct JournalArgs {
     #[command(subcommand)]
     tool: JournalCommand,
@@ -30,6 +38,8 @@ pub struct JournalArgs {
     dir: Option<PathBuf>,
     #[command(flatten)]
     config: ConfigFile,
+    #[command(flatten)]
+    connection: Connection,
 }
 
 #[derive(Subcommand)]
@@ -71,34 +81,34 @@ fn with_progress<T>(work: impl FnOnce(tools::OnProgress) -> T) -> T {
     result
 }
 
-pub fn run(JournalArgs { tool, dir, config }: JournalArgs) -> Result<(), Failure> {
-    let config = config.load()?;
+pub fn run(JournalArgs { tool, dir, config, connection }: JournalArgs) -> Result<(), Failure> {
+    if connection.url.is_some() {
+        return through_gateway(tool, connection);
+    }
+    let mut config = config.load()?;
     telemetry::init(&config.log);
-    let settings = config::Journal { dir: dir.unwrap_or_else(|| config.journal.dir.clone()), ..config.journal };
-    let dir = &settings.dir;
+    config.journal.dir = dir.unwrap_or(config.journal.dir);
+    let (settings, dir) = (&config.journal, &config.journal.dir);
     let unreadable = |error: io::Error| Failure::Run(format!("the journal in {}: {error}", dir.display()));
     // sled prints to standard output when a file is cut short.
     let mut out = File::from(io::stdout().as_fd().try_clone_to_owned()?);
     rustix::stdio::dup2_stdout(io::stderr()).map_err(io::Error::from)?;
     let inspection = match tool {
-        JournalCommand::Import { file } => return import(&settings, named(file).as_deref()),
+        JournalCommand::Import { file } => return import(&config, file),
         JournalCommand::Inspect { json } => {
-            let inspection = with_progress(|on_progress| tools::inspect(&settings, on_progress)).map_err(unreadable)?;
+            let inspection = with_progress(|on_progress| tools::inspect(settings, on_progress)).map_err(unreadable)?;
             print(out, &inspection, json)?;
             inspection
         }
         JournalCommand::Verify => {
-            let inspection = with_progress(|on_progress| tools::verify(&settings, on_progress)).map_err(unreadable)?;
+            let inspection = with_progress(|on_progress| tools::verify(settings, on_progress)).map_err(unreadable)?;
             writeln!(out, "{} messages are intact", inspection.messages)?;
             inspection
         }
         JournalCommand::Export { file } => {
-            let inspection = match named(file) {
-                None => with_progress(|on_progress| tools::export(&settings, BufWriter::new(out), on_progress)),
-                Some(path) => export_to(&settings, &path),
-            };
+            let failed = |error| Failure::Run(format!("cannot export {}: {error}", dir.display()));
             let inspection =
-                inspection.map_err(|error| Failure::Run(format!("cannot export {}: {error}", dir.display())))?;
+                export_to(file, out, |out, on_progress| tools::export(settings, out, on_progress).map_err(failed))?;
             note!("{} messages exported", inspection.messages);
             inspection
         }
@@ -119,27 +129,70 @@ fn named(file: Option<PathBuf>) -> Option<PathBuf> {
     file.filter(|path| path != Path::new("-"))
 }
 
-fn export_to(settings: &config::Journal, path: &Path) -> io::Result<Inspection> {
-    let file = File::options().write(true).create_new(true).mode(0o600).open(path);
-    let file = file.map_err(|error| io::Error::other(format!("{}: {error}", path.display())))?;
-    let inspection = with_progress(|on_progress| tools::export(settings, BufWriter::new(&file), on_progress));
-    if inspection.is_err() && file.metadata()?.len() == 0 {
-        std::fs::remove_file(path)?;
+fn through_gateway(tool: JournalCommand, connection: Connection) -> Result<(), Failure> {
+    match tool {
+        JournalCommand::Export { file } => {
+            let out = File::from(io::stdout().as_fd().try_clone_to_owned()?);
+            let messages = export_to(file, out, |out, on_progress| {
+                client::block_on(client::journal::export(connection, out, on_progress))
+            })?;
+            note!("{messages} messages exported");
+            Ok(())
+        }
+        JournalCommand::Import { file } => {
+            let (input, mut counts) = (open_export(file)?, ImportCounts::default());
+            let result = with_progress(|on_progress| {
+                client::block_on(client::journal::import(connection, input, &mut counts, on_progress))
+            });
+            note_imported(&counts);
+            result
+        }
+        _ => {
+            Err(Exit::Usage.with("--url: only export and import go through a gateway; `consign status` has its counts"))
+        }
     }
-    file.sync_all().and(inspection)
 }
 
-fn import(settings: &config::Journal, file: Option<&Path>) -> Result<(), Failure> {
-    let input: Box<dyn Read> = match file {
-        None => Box::new(io::stdin()),
-        Some(path) => Box::new(File::open(path).map_err(|error| Failure::Run(format!("{}: {error}", path.display())))?),
+fn export_to<T>(
+    file: Option<PathBuf>,
+    stdout: File,
+    export: impl FnOnce(BufWriter<&File>, tools::OnProgress) -> Result<T, Failure>,
+) -> Result<T, Failure> {
+    let Some(path) = named(file) else {
+        return with_progress(|on_progress| export(BufWriter::new(&stdout), on_progress));
     };
-    let (imported, result) = with_progress(|on_progress| tools::import(settings, BufReader::new(input), on_progress));
-    note!("{} messages imported; {} were there already", imported.added, imported.present);
-    if imported.keys_taken > 0 {
-        note!("{} of them have idempotency keys that this journal already had for other messages", imported.keys_taken);
+    let file = File::options().write(true).create_new(true).mode(0o600).open(&path);
+    let file = file.map_err(|error| Failure::Run(format!("{}: {error}", path.display())))?;
+    let exported = with_progress(|on_progress| export(BufWriter::new(&file), on_progress));
+    if exported.is_err() && file.metadata()?.len() == 0 {
+        std::fs::remove_file(path)?;
     }
-    result.map_err(|error| Failure::Run(format!("cannot import into {}: {error}", settings.dir.display())))
+    file.sync_all()?;
+    exported
+}
+
+fn open_export(file: Option<PathBuf>) -> Result<BufReader<Box<dyn Read>>, Failure> {
+    Ok(BufReader::new(match named(file) {
+        None => Box::new(io::stdin()),
+        Some(path) => {
+            Box::new(File::open(&path).map_err(|error| Failure::Run(format!("{}: {error}", path.display())))?)
+        }
+    }))
+}
+
+fn import(config: &Config, file: Option<PathBuf>) -> Result<(), Failure> {
+    let input = open_export(file)?;
+    note!("importing into the folder {}; --url would import into a running gateway", config.journal.dir.display());
+    let (imported, result) = with_progress(|on_progress| tools::import(config, input, on_progress));
+    note_imported(&ImportCounts { added: imported.added, present: imported.present, keys_taken: imported.keys_taken });
+    result.map_err(|error| Failure::Run(format!("cannot import into {}: {error}", config.journal.dir.display())))
+}
+
+fn note_imported(ImportCounts { added, present, keys_taken }: &ImportCounts) {
+    note!("{added} messages imported; {present} were there already");
+    if *keys_taken > 0 {
+        note!("{keys_taken} of them have idempotency keys that this journal already had for other messages");
+    }
 }
 
 fn print(mut out: File, inspection: &Inspection, json: bool) -> io::Result<()> {

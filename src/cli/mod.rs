@@ -51,8 +51,8 @@ enum Command {
     /// Make tokens.
     #[command(subcommand)]
     Token(token::TokenCommand),
-    /// Inspect, verify, export or import the journal of a gateway that is stopped.
-    Journal(journal::JournalArgs),
+    /// Inspect, verify, export or import a journal.
+    Journal(Box<journal::JournalArgs>),
     /// Print a script that completes these commands in a shell.
     #[command(after_help = "Example:\n  source <(consign completions bash)")]
     Completions { shell: clap_complete::Shell },
@@ -99,7 +99,7 @@ fn run_command(command: Command) -> Result<(), Failure> {
         Command::Serve(file) => Ok(server::serve(file.config.as_deref())?),
         Command::Check(arguments) => check::run(arguments),
         Command::Token(command) => token::run(command),
-        Command::Journal(arguments) => journal::run(arguments),
+        Command::Journal(arguments) => journal::run(*arguments),
         Command::Client(command) => client::run(*command),
         Command::Completions { shell } => {
             // The generator panics if it cannot write.

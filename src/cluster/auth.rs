@@ -18,6 +18,7 @@ use super::wire::{Signature, Signed, encode};
 use crate::{
     access::read_secrets,
     config::{self, Discovery, ListenerTls},
+    journal::ClusterTags,
     setting::ConfigError,
     tls::{Pem, provider},
 };
@@ -48,6 +49,12 @@ impl PeerSettings {
 
     pub(super) fn signing_secret(&self) -> &Secret {
         &self.secrets[0]
+    }
+
+    pub(super) fn tags(&self) -> ClusterTags {
+        let tag =
+            |secret: &Secret| u64::from_be_bytes(*secret.sign(&Signed::Tag).first_chunk().expect("it has 32 bytes"));
+        ClusterTags(self.secrets.iter().map(tag).collect())
     }
 
     pub(super) fn signer(&self, data: &Signed, proof: &Signature) -> Option<&Secret> {

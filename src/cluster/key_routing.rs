@@ -1,29 +1,25 @@
 //! Routes each message that has a group or an idempotency key to the replica that owns it.
 //!
 //! Rendezvous hashing ranks the replicas for each key. The first is the owner and the rest are fallbacks. The message
-//! goes to the first that is reachable and not draining. For `publish.key_window` after any replica was unavailable,
-//! the first two fallbacks are asked beforehand whether they have the key, so that a retry is not published twice.
+//! goes to the first that is reachable and not draining, which [checks its key](super::key_check).
 //!
 //! A message with a group is ranked by that, and its key goes with it. While a replica has
-//! [pending messages](super::pending_groups) in the group's bucket, no other may take it.
-//!
-//! A key that belongs to a queue can come with any group, so every replica is asked about it, at all times.
+//! [pending messages](super::holdings) in the group's bucket, no other may take it.
 
 use std::{cmp::Reverse, collections::BTreeMap, sync::Arc, time::Duration};
 
 use futures_util::future::join_all;
 use tokio::time::Instant;
 
-use super::{CallError, Cluster, GroupTurns, PROMPT, Peer, Placement, Relay, call, pending_groups::PendingGroups};
+use super::{
+    CallError, Cluster, GroupTurns, PROMPT, Peer, Placement, Relay, call,
+    holdings::{Holder, Holdings},
+};
 use crate::{
-    error::{Code, Error, Result},
-    journal::Journal,
-    message::Message,
+    error::{Code, Error},
     publish::{Candidate, PublishOutcome, refuse_all},
     quota::{Permit, Quota, Tenant},
 };
-
-const FALLBACKS: usize = 2;
 
 /// An index among the other replicas, or `None` for this one.
 type ReplicaIndex = Option<usize>;
@@ -31,25 +27,17 @@ type ReplicaIndex = Option<usize>;
 call! {
     Publish { broker: String, messages: Vec<Candidate>, wait: bool, timeout: Duration } -> Vec<PublishOutcome>, Publish,
     |call| {
-        let has_groups = call.messages.iter().any(|(message, _)| message.properties.group.is_some());
-        // It may have to announce a pending group before it answers.
-        call.timeout + if has_groups { 3 * PROMPT } else { PROMPT }
+        // It may have to ask for keys first, and to announce what is pending before it answers.
+        call.timeout + 5 * PROMPT
     }
-}
-call! {
-    /// Each key comes with whom it belongs to.
-    HoldsKeys { keys: Vec<(String, String)> } -> Vec<bool>, Control, |_| PROMPT
 }
 
 /// Routes the messages of one request.
 pub struct KeyRouter<F> {
     /// It must have a cluster.
     pub relay: Relay,
-    pub pending_groups: Arc<PendingGroups>,
-    pub journal: Journal,
+    pub holdings: Arc<Holdings>,
     pub broker: Arc<str>,
-    /// The name of the caller's token.
-    pub token: Arc<str>,
     pub tenant: Tenant,
     /// `limits.in_flight_size`, which a message counts against while it is on its way to another replica.
     pub in_flight: Quota,
@@ -73,7 +61,7 @@ struct Routed {
 /// Ranks the replicas for each message. One with no group and no key stays on this replica.
 fn route(
     cluster: &Cluster,
-    pending: &PendingGroups,
+    pending: &Holdings,
     others: &[Arc<Peer>],
     messages: Vec<Candidate>,
     mut permit: Permit,
@@ -89,14 +77,19 @@ fn route(
             route = ranked.into_iter().map(|(_, replica)| replica).collect();
         }
         if let Some(Placement::Group(bucket)) = placement {
-            let find = |name: &String| nodes.iter().find(|(_, node)| node == name).map(|(at, _)| *at);
+            let find = |holder: &Holder| match holder.is_this_replica {
+                true => Some(None),
+                false => others.iter().position(|peer| holder.is(peer)).map(Some),
+            };
             match &pending.holders(bucket)[..] {
                 [] => {}
-                [name] if let Some(replica) = find(name) => {
+                [only] if let Some(replica) = find(only) => {
                     route.sort_by_key(|other| *other != replica);
                     holder = Some(replica);
                 }
-                [.., name] => _ = candidate.1.get_or_insert_with(|| held_elsewhere(format_args!("replica {name:?}"))),
+                [first, ..] => {
+                    _ = candidate.1.get_or_insert_with(|| held_elsewhere(format_args!("replica {:?}", first.node)))
+                }
             }
         }
         let _permit = permit.split_off(permit.amount().min(candidate.0.weight() as u64));
@@ -107,7 +100,7 @@ fn route(
 
 fn held_elsewhere(holder: impl std::fmt::Display) -> Error {
     Code::PeerUnavailable.with(format!(
-        "group: {holder} may have earlier messages of it pending, and cannot take this one now; try again shortly"
+        "group: {holder} may have earlier messages of it pending, and cannot take this one now; try again shortly, or see /v1/status if it is away"
     ))
 }
 
@@ -134,15 +127,11 @@ impl<F: Fn(Vec<Candidate>) -> Published, Published: Future<Output = Vec<PublishO
 
     async fn route_and_send(&self, messages: Vec<Candidate>, permit: Permit) -> Vec<PublishOutcome> {
         if messages.iter().any(|(message, _)| message.properties.group.is_some()) {
-            self.pending_groups.started().await;
+            self.holdings.started().await;
         }
         let cluster = self.relay.cluster().expect("it is made only in a cluster");
         let others = cluster.others().await;
-        let mut remaining = route(cluster, &self.pending_groups, &others, messages, permit);
-        let has_scoped_keys = remaining.iter().any(|message| message.candidate.0.key_scope.is_some());
-        if has_scoped_keys || cluster.stable_for(&others) < cluster.key_window {
-            self.prefer_holders(cluster, &others, &mut remaining).await;
-        }
+        let mut remaining = route(cluster, &self.holdings, &others, messages, permit);
         let mut outcomes = BTreeMap::new();
         while !remaining.is_empty() {
             let mut groups: BTreeMap<ReplicaIndex, Vec<Routed>> = BTreeMap::new();
@@ -159,52 +148,6 @@ impl<F: Fn(Vec<Candidate>) -> Published, Published: Future<Output = Vec<PublishO
             }
         }
         outcomes.into_values().collect()
-    }
-
-    async fn prefer_holders(&self, cluster: &Cluster, others: &[Arc<Peer>], messages: &mut [Routed]) {
-        let mut questions: BTreeMap<ReplicaIndex, Vec<usize>> = BTreeMap::new();
-        for message in messages.iter().filter(|message| message.candidate.0.properties.idempotency_key.is_some()) {
-            let asked = if message.candidate.0.key_scope.is_some() { usize::MAX } else { FALLBACKS };
-            for replica in message.route.iter().skip(1).take(asked) {
-                questions.entry(*replica).or_default().push(message.index);
-            }
-        }
-        let asked = questions.into_iter().map(async |(replica, indexes)| {
-            let key =
-                |message: &Message| Some((message.key_owner().into(), message.properties.idempotency_key.clone()?));
-            let keys: Vec<_> = indexes.iter().filter_map(|index| key(&messages[*index].candidate.0)).collect();
-            let held = match replica {
-                None => Ok(self.journal.has_keys(&keys).await.unwrap_or_default()),
-                Some(index) => self.holds(cluster, &others[index], keys).await,
-            };
-            (replica, indexes, held)
-        });
-        for (replica, indexes, held) in join_all(asked).await {
-            for (at, index) in indexes.into_iter().enumerate() {
-                match &held {
-                    Ok(held) if held.get(at) == Some(&true) => messages[index].route.insert(0, replica),
-                    Ok(_) => {}
-                    // The fallback may have the key, so the message can be reported as a duplicate but not accepted.
-                    Err(error) => _ = messages[index].candidate.1.get_or_insert_with(|| error.clone()),
-                }
-            }
-        }
-    }
-
-    /// Asks which of `keys` a peer has. Fails if the peer may be running and may have some, but does not answer.
-    async fn holds(&self, cluster: &Cluster, peer: &Peer, keys: Vec<(String, String)>) -> Result<Vec<bool>> {
-        let are_own = keys.iter().all(|(owner, _)| *owner == *self.token);
-        let matters = !are_own || peer.may_hold_fallback_keys(cluster.key_window);
-        if !matters && !peer.is_answering() {
-            return Ok(Vec::new());
-        }
-        match self.relay.call(peer, &HoldsKeys { keys }).await {
-            Ok(Ok(held)) => Ok(held),
-            Err(error @ (CallError::Unresponsive(_) | CallError::OutcomeUnknown(_))) if matters => {
-                Err(peer.unavailable(&error))
-            }
-            _ => Ok(Vec::new()),
-        }
     }
 
     /// Returns the outcomes by index. The outbox meters the messages from here on, so no copy is kept.

@@ -6,13 +6,16 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, timeout_at};
 
 use super::{
-    Call, CallError, Identity,
+    Call, CallError, Identity, SETTLED_AFTER,
     session::Session,
     wire::{self, Caller, HelloReply, Lane, PROTOCOL},
 };
-use crate::error::{Code, Error, Result};
+use crate::{
+    error::{Code, Error, Result},
+    message::MessageId,
+};
 
-/// A peer that accepts connections but does not answer may only be slow, so it keeps its keys for this long.
+/// A peer that does not answer may only be slow, or be starting again, so it keeps its keys for this long.
 const FAILOVER_AFTER: Duration = Duration::from_secs(10);
 /// A gap this long between two successful probes means that this replica itself was stalled.
 const STALL_GAP: Duration = Duration::from_secs(5);
@@ -63,6 +66,21 @@ impl Peer {
         self.state.lock().reply.as_ref().map(|reply| reply.node.clone())
     }
 
+    pub fn journal(&self) -> Option<MessageId> {
+        self.state.lock().reply.as_ref()?.journal
+    }
+
+    /// Whether it takes new work.
+    pub fn is_serving(&self) -> bool {
+        self.is_answering() && !self.last_reply_has(|reply| reply.draining)
+    }
+
+    /// Whether it has answered so lately that it may be back at any moment.
+    pub fn was_heard_lately(&self) -> bool {
+        let state = self.state.lock();
+        state.reply.is_some() && state.heard_at.elapsed() < FAILOVER_AFTER
+    }
+
     pub fn is_answering(&self) -> bool {
         let state = self.state.lock();
         state.reply.is_some() && state.failure.is_none()
@@ -84,9 +102,9 @@ impl Peer {
         self.last_reply_has(|reply| reply.knows_caller)
     }
 
-    /// Whether it may have accepted a key as a fallback within `window` of its last hello reply.
-    pub fn may_hold_fallback_keys(&self, window: Duration) -> bool {
-        self.last_reply_has(|reply| reply.stable_for < window)
+    /// Whether, by its last hello reply, it may have a key that another replica owns and has not heard of.
+    pub(super) fn may_hold_fallback_keys(&self) -> bool {
+        self.last_reply_has(|reply| reply.stable_for < SETTLED_AFTER)
     }
 
     /// How long it has been responsive, not draining, and not acting as a fallback.

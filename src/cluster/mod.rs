@@ -6,16 +6,18 @@
 mod auth;
 mod call;
 mod group_turns;
+pub mod holdings;
+pub mod key_check;
 pub mod key_routing;
 mod lease;
 pub mod log;
 mod member;
 mod ownership;
-pub mod pending_groups;
 mod relay;
 mod rendezvous;
 mod session;
 pub mod tracking;
+pub mod upgrade;
 pub mod wire;
 
 use std::{
@@ -23,7 +25,7 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     sync::{
         Arc, Weak,
-        atomic::{AtomicBool, Ordering},
+        atomic::{AtomicBool, AtomicUsize, Ordering},
     },
     time::Duration,
 };
@@ -51,6 +53,8 @@ use self::wire::{CallCredentials, Caller, Hello, HelloReply, PROTOCOL, Signed};
 use crate::{
     config::{Discovery, MAX_PEERS},
     error::{Code, Error, Result},
+    journal::ClusterTags,
+    message::MessageId,
     telemetry::spawn_vital,
 };
 
@@ -60,6 +64,10 @@ const RESOLVE_EVERY: Duration = Duration::from_secs(2);
 const LINGER: Duration = Duration::from_secs(60);
 /// How long the reply to a new replica's first hello waits while this replica connects back to it.
 const CALL_BACK: Duration = Duration::from_secs(1);
+
+/// Once every key has gone to its owner for this long, and the shared log has worked, no replica has a key that its owner
+/// has not heard of.
+const SETTLED_AFTER: Duration = Duration::from_secs(10);
 
 /// Why a call has no answer.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -85,8 +93,7 @@ struct Identity {
 }
 
 pub struct Cluster {
-    /// How long a replica remembers an idempotency key (`publish.key_window`).
-    pub key_window: Duration,
+    journal: MessageId,
     own: Arc<Identity>,
     /// The peers by address, each with the time that discovery last listed it. This replica may be among them.
     members: Mutex<BTreeMap<String, (Arc<Peer>, Instant)>>,
@@ -94,10 +101,22 @@ pub struct Cluster {
     probed: watch::Sender<bool>,
     known_to_peers: AtomicBool,
     stable_since: Mutex<Instant>,
+    /// The publishes in progress that have a key which another replica owns.
+    fallbacks: AtomicUsize,
+}
+
+/// Keeps the cluster unstable while a publish that this replica takes as a fallback is in progress.
+pub struct Fallback(Arc<Cluster>);
+
+impl Drop for Fallback {
+    fn drop(&mut self) {
+        self.0.mark_unstable();
+        self.0.fallbacks.fetch_sub(1, Ordering::SeqCst);
+    }
 }
 
 impl Cluster {
-    pub fn new(node: &str, settings: PeerSettings, key_window: Duration) -> Arc<Self> {
+    pub fn new(node: &str, settings: PeerSettings, journal: MessageId) -> Arc<Self> {
         Arc::new(Self {
             own: Arc::new(Identity {
                 node: node.into(),
@@ -106,7 +125,8 @@ impl Cluster {
                 settings: RwLock::new(settings.into()),
                 conflict: watch::Sender::default(),
             }),
-            key_window,
+            journal,
+            fallbacks: AtomicUsize::new(0),
             members: Mutex::default(),
             probed: watch::Sender::new(false),
             known_to_peers: AtomicBool::new(false),
@@ -179,17 +199,26 @@ impl Cluster {
         *self.stable_since.lock() = Instant::now();
     }
 
-    /// Marks the cluster unstable if this replica is about to accept a key as a fallback.
-    pub fn note_accepted_keys<'a>(&self, mut keys: impl Iterator<Item = Placement<'a>>) {
+    /// Call it before accepting keys, and keep what it returns until their messages have their outcomes.
+    pub fn note_accepted_keys<'a>(self: &Arc<Self>, mut keys: impl Iterator<Item = Placement<'a>>) -> Option<Fallback> {
         let others = LazyCell::new(|| self.known().iter().filter_map(|peer| peer.node()).collect::<Vec<_>>());
-        if keys.any(|key| others.iter().any(|node| key.score(node) > key.score(self.node()))) {
-            self.mark_unstable();
-        }
+        keys.any(|key| others.iter().any(|node| key.score(node) > key.score(self.node()))).then(|| {
+            self.fallbacks.fetch_add(1, Ordering::SeqCst);
+            Fallback(self.clone())
+        })
     }
 
-    /// How long every key has been going to its current owner.
-    pub fn stable_for(&self, others: &[Arc<Peer>]) -> Duration {
-        others.iter().map(|peer| peer.stable_for()).fold(self.stable_since.lock().elapsed(), Duration::min)
+    fn own_stable_for(&self) -> Duration {
+        if self.fallbacks.load(Ordering::SeqCst) > 0 { Duration::ZERO } else { self.stable_since.lock().elapsed() }
+    }
+
+    /// Whether each key's owner is sure to know of every use of it.
+    pub fn is_settled(&self, others: &[Arc<Peer>]) -> bool {
+        self.own_stable_for() >= SETTLED_AFTER && others.iter().all(|peer| peer.stable_for() >= SETTLED_AFTER)
+    }
+
+    pub fn tags(&self) -> ClusterTags {
+        self.own.settings.read().tags()
     }
 
     pub async fn answer_hello(
@@ -204,7 +233,7 @@ impl Cluster {
         if first && protocol == PROTOCOL {
             let _ = timeout(CALL_BACK, self.refresh(false)).await;
         }
-        let (Identity { node, boot, .. }, stable_for) = (&*self.own, self.stable_since.lock().elapsed());
+        let (Identity { node, boot, .. }, stable_for) = (&*self.own, self.own_stable_for());
         Ok(HelloReply {
             protocol: PROTOCOL,
             // One that is giving way must stop no other meanwhile.
@@ -215,6 +244,7 @@ impl Cluster {
             }),
             node: String::from(&**node),
             boot: *boot,
+            journal: Some(self.journal),
             version: env!("CARGO_PKG_VERSION").into(),
             draining,
             stable_for,

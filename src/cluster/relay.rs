@@ -22,9 +22,16 @@ pub enum Reach {
 pub struct Replies<T>(pub Vec<(Arc<Peer>, Result<T>)>);
 
 impl<T> Replies<T> {
-    /// Fails unless every replica has answered.
-    pub fn complete(self) -> Result<Vec<T>> {
-        self.0.into_iter().map(|(_, reply)| reply).collect()
+    /// The answers, and the replicas that gave none.
+    pub fn split(self) -> (Vec<T>, Vec<(Arc<Peer>, Error)>) {
+        let (mut answers, mut failures) = (Vec::new(), Vec::new());
+        for (peer, reply) in self.0 {
+            match reply {
+                Ok(answer) => answers.push(answer),
+                Err(error) => failures.push((peer, error)),
+            }
+        }
+        (answers, failures)
     }
 
     /// Leaves out the replicas that did not answer, so nothing that follows from these can be reported as complete.
@@ -96,11 +103,15 @@ impl Relay {
         self.others().await.into_iter().map(ask).collect()
     }
 
+    pub async fn ask<C: Call>(&self, call: &C, reach: Reach) -> Replies<C::Reply> {
+        Replies(join_all(self.fan_out(call, reach).await).await)
+    }
+
     pub async fn ask_all<C: Call>(&self, call: &C) -> Replies<C::Reply> {
-        Replies(join_all(self.fan_out(call, Reach::All).await).await)
+        self.ask(call, Reach::All).await
     }
 
     pub async fn ask_answering<C: Call>(&self, call: &C) -> Replies<C::Reply> {
-        Replies(join_all(self.fan_out(call, Reach::Answering).await).await)
+        self.ask(call, Reach::Answering).await
     }
 }

@@ -9,9 +9,11 @@ use axum::http::{HeaderMap, HeaderValue};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
+use crate::message::MessageId;
+
 /// Raise it with any change that an earlier release could misread or must not ignore: in a call, in a reply, or in what
 /// gateways share in the broker. The changelog must then say to stop every gateway.
-pub const PROTOCOL: u32 = 2;
+pub const PROTOCOL: u32 = 3;
 
 /// Keying material that only the two ends of one TLS session share (RFC 5705). It is all zeros without TLS.
 pub type ChannelBinding = [u8; 32];
@@ -54,9 +56,11 @@ pub struct HelloReply {
     pub node: String,
     /// A random id of the process, new with each start.
     pub boot: u64,
+    /// Its journal's id.
+    pub journal: Option<MessageId>,
     pub version: String,
     pub draining: bool,
-    /// The time since it last may have accepted a key that another replica owns.
+    /// The time since it last may have had a key that another replica owns, and has not heard of.
     #[serde(rename = "calm")]
     pub stable_for: Duration,
     /// Whether it has discovered the sender of the hello.
@@ -85,6 +89,8 @@ pub enum Signed<'a> {
     Greeting(&'a ChannelBinding, u64, &'a str, u64),
     /// Authorizes calls to the process with this boot id.
     Pass(&'a ChannelBinding, u64),
+    /// Tells the cluster's events in the shared log from those of other gateways.
+    Tag,
 }
 
 impl Lane {

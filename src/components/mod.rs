@@ -1,13 +1,18 @@
 //! The parts of a running gateway, and how they are put together. Nothing here checks a grant.
 
 mod backend;
+pub mod catalogs;
 pub mod counts;
-pub mod holders;
+pub mod handover;
 pub mod ordered;
+mod split_groups;
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use tokio::{sync::watch, time::Instant};
+use tokio::{
+    sync::{RwLock, SetOnce, watch},
+    time::Instant,
+};
 use tokio_util::sync::CancellationToken;
 
 pub use backend::Backend;
@@ -15,7 +20,7 @@ pub use backend::Backend;
 use crate::{
     access::Access,
     broker::{Broker, Nodes},
-    cluster::{Cluster, PeerSettings, Placement, Relay, pending_groups::PendingGroups},
+    cluster::{Cluster, PeerSettings, Placement, Relay, holdings::Holdings, key_check::KeyCheck},
     config::{Config, Limits},
     consume::Budget,
     error::{Code, Error, Result, quoted},
@@ -49,7 +54,12 @@ pub struct Components {
     pub backends: BTreeMap<String, Arc<Backend>>,
     pub cluster: Option<Arc<Cluster>>,
     /// Set with `cluster`.
-    pub pending_groups: Option<Arc<PendingGroups>>,
+    pub holdings: Option<Arc<Holdings>>,
+    /// A handover takes this for writing, and a cancel for reading. So no message is sent after it was cancelled.
+    pub handing_over: RwLock<()>,
+    split_groups: split_groups::SplitGroups,
+    /// Set once a replica has asked the others for their catalogs, and at once on a lone gateway.
+    pub has_catalogs: SetOnce<()>,
     pub gate: Gate,
     /// It is cancelled when the shutdown begins.
     pub stopping: CancellationToken,
@@ -79,8 +89,7 @@ impl Components {
             }
         }
         let limits = config.limits;
-        let cluster =
-            config.node().zip(peers).map(|(node, peers)| Cluster::new(node, peers, config.publish.key_window));
+        let cluster = config.node().zip(peers).map(|(node, peers)| Cluster::new(node, peers, journal.origin()));
         let mut components = Self {
             quotas: Quotas {
                 connections: Quota::count(connections, Code::Overloaded, "connections (limits.connections)"),
@@ -97,7 +106,10 @@ impl Components {
                     "of publishes in flight (limits.in_flight_size)",
                 ),
             },
-            pending_groups: cluster.as_ref().map(|cluster| PendingGroups::new(cluster, journal.clone(), config).into()),
+            holdings: cluster.as_ref().map(|cluster| Holdings::new(cluster, journal.clone(), config).into()),
+            handing_over: RwLock::default(),
+            split_groups: split_groups::SplitGroups::open(journal.clone(), config),
+            has_catalogs: SetOnce::new_with(cluster.is_none().then_some(())),
             access: watch::Sender::new(access),
             budget: Budget::new(&limits),
             backends: BTreeMap::new(),
@@ -110,7 +122,7 @@ impl Components {
         for (name, nodes) in nodes {
             let has_pending = recovered.brokers.get(&name).is_some_and(|counts| counts.pending > 0);
             let backend = Backend::new(Broker::start(&name, nodes, config), &components, config, has_pending);
-            components.backends.insert(name, backend.into());
+            components.backends.insert(name, backend);
         }
         components
     }
@@ -146,6 +158,34 @@ impl Components {
         Relay::of_replica(self.cluster.as_ref())
     }
 
+    /// Whether another replica takes new work.
+    pub fn has_serving_peer(&self) -> bool {
+        self.cluster.iter().flat_map(|cluster| cluster.known()).any(|peer| peer.is_serving())
+    }
+
+    /// `None` on a lone gateway.
+    pub fn key_check<'a>(&'a self, backend: &'a Backend) -> Option<KeyCheck<'a>> {
+        Some(KeyCheck { cluster: self.cluster.as_ref()?, holdings: self.holdings.as_ref()?, log: &backend.log })
+    }
+
+    /// Publishes messages that have been routed to this replica by their keys and groups.
+    pub async fn publish_routed(
+        self: Arc<Self>,
+        backend: Arc<Backend>,
+        mut messages: Vec<Candidate>,
+        tenant: Tenant,
+        wait: bool,
+        deadline: Instant,
+    ) -> Vec<PublishOutcome> {
+        let keyed = messages.iter().filter(|(message, _)| message.properties.idempotency_key.is_some());
+        let keys = keyed.filter_map(|(message, _)| Placement::of(message));
+        let fallback = self.cluster.as_ref().and_then(|cluster| cluster.note_accepted_keys(keys));
+        if let Some(check) = self.key_check(&backend) {
+            check.run(&mut messages, fallback.is_some()).await;
+        }
+        self.enqueue(&backend, messages, tenant, wait, deadline).await
+    }
+
     /// Hands messages to the outbox at once. The future ends with their outcomes. While the gateway drains, it still
     /// reports duplicates but accepts no new message.
     pub fn enqueue(
@@ -157,23 +197,24 @@ impl Components {
         deadline: Instant,
     ) -> impl Future<Output = Vec<PublishOutcome>> + use<> {
         let bucket = |(message, _): &Candidate| message.properties.group.as_deref().map(group::bucket);
-        let buckets: Vec<_> = self.pending_groups.iter().flat_map(|_| messages.iter().map(bucket)).collect();
-        let pending_groups = self.pending_groups.as_ref().filter(|_| buckets.iter().any(Option::is_some)).cloned();
-        let keyed = messages.iter().filter(|(message, _)| message.properties.idempotency_key.is_some());
-        let keys = keyed.filter_map(|(message, _)| Placement::of(message));
-        self.cluster.as_ref().inspect(|cluster| cluster.note_accepted_keys(keys));
+        let holdings =
+            self.holdings.clone().map(|holdings| (holdings, messages.iter().map(bucket).collect::<Vec<_>>()));
+        let log = messages.iter().any(|(message, _)| wait && message.deliver_at.is_some()).then(|| backend.log.clone());
         let submission = self.gate.pass(|open| {
             refuse_all(&mut messages, open.as_ref().err());
             backend.outbox.submit(messages, tenant, wait)
         });
         async move {
             let outcomes = submission.outcomes(deadline).await;
-            if let Some(pending_groups) = pending_groups
-                && outcomes.iter().any(PublishOutcome::is_with_gateway)
+            if let Some((holdings, buckets)) = holdings.filter(|_| outcomes.iter().any(PublishOutcome::is_with_gateway))
             {
                 let pending = outcomes.iter().zip(buckets).filter(|(outcome, _)| outcome.is_with_gateway());
-                let pending: Vec<_> = pending.filter_map(|(_, bucket)| bucket).collect();
-                pending_groups.announce(pending.into_iter()).await;
+                let pending: Vec<_> = pending.map(|(_, bucket)| bucket).collect();
+                Box::pin(holdings.announce(pending.len() as u64, pending.into_iter().flatten())).await;
+            }
+            // From the answer on, any gateway must be able to list and cancel a scheduled message.
+            if let Some(log) = log {
+                Box::pin(log.try_flush()).await;
             }
             outcomes
         }

@@ -26,8 +26,10 @@ use super::{
 };
 use crate::{
     broker::{Consumer, ConsumerChannel, ConsumerId, Outcome, Tag},
+    cluster::log::SharedLog,
     error::{Code, Result},
     forward::{Forwarder, OnFailure},
+    journal::{Attempts, Facts},
     message::QueueName,
     telemetry::metrics::{METRICS, QueueCounters},
 };
@@ -44,7 +46,11 @@ pub enum Command {
     Leases(oneshot::Sender<Vec<OpenLease>>),
     Window(oneshot::Sender<Option<WindowStatus>>),
     /// The answer is how many buffered messages were discarded.
-    Emptied(Event, oneshot::Sender<usize>),
+    Emptied {
+        deleted: bool,
+        at: Timestamp,
+        reply: oneshot::Sender<usize>,
+    },
     /// The sender is dropped when no more leases can be persisted.
     PersistAll(oneshot::Sender<()>),
     /// The sender is dropped when the task has ended.
@@ -53,7 +59,8 @@ pub enum Command {
 
 /// How a request to the broker ended.
 enum Response {
-    Opened(ConsumerChannel),
+    /// With the failed attempts of an ordered queue's messages.
+    Opened(ConsumerChannel, Vec<(u64, Attempts)>),
     Consuming(ConsumerId, Box<Consumer>),
     Other(Event),
 }
@@ -66,6 +73,7 @@ pub struct Driver {
     pulls: HashMap<RequestId, oneshot::Sender<Result<Vec<Leased>>>>,
     settles: HashMap<RequestId, oneshot::Sender<Vec<SettleResult>>>,
     channel: Option<ConsumerChannel>,
+    opened_at: Timestamp,
     consumers: Vec<(ConsumerId, Consumer)>,
     closing_consumers: Vec<Consumer>,
     requests: FuturesUnordered<BoxFuture<'static, Result<Response>>>,
@@ -108,6 +116,7 @@ impl Driver {
             pulls: HashMap::new(),
             settles: HashMap::new(),
             channel: None,
+            opened_at: now.wall,
             consumers: Vec::new(),
             closing_consumers: Vec::new(),
             requests: FuturesUnordered::new(),
@@ -169,10 +178,12 @@ impl Driver {
             }
             Command::Leases(reply) => _ = reply.send(self.engine.open_leases(self.now)),
             Command::Window(reply) => _ = reply.send(self.engine.window_status(self.now)),
-            Command::Emptied(event, reply) => {
+            // A deletion can be heard of late, when there is a new queue of that name.
+            Command::Emptied { deleted: true, at, .. } if self.opened_at > at => {}
+            Command::Emptied { deleted, at, reply } => {
                 self.stranded.clear();
                 let before = self.engine.buffered();
-                self.handle(event);
+                self.handle(Event::Emptied { deleted, at });
                 let _ = reply.send(before - self.engine.buffered());
             }
             Command::PersistAll(done) => {
@@ -257,7 +268,11 @@ impl Driver {
         }
         let Poll::Ready(Some(response)) = self.requests.poll_next_unpin(context) else { return None };
         Some(match response {
-            Ok(Response::Opened(channel)) => Event::ChannelOpened(self.channel.insert(channel).traits()),
+            Ok(Response::Opened(channel, attempts)) => {
+                self.opened_at = self.now.wall;
+                self.handle(Event::EarlierAttempts(attempts));
+                Event::ChannelOpened(self.channel.insert(channel).traits())
+            }
             Ok(Response::Consuming(id, consumer)) => {
                 self.consumers.push((id, *consumer));
                 Event::ConsumerStarted
@@ -282,8 +297,12 @@ impl Driver {
             }
             Action::AnswerSettle(id, results) => _ = self.settles.remove(&id).map(|reply| reply.send(results)),
             Action::OpenChannel => {
-                let (broker, queue) = (self.shared.broker.clone(), self.queue.clone());
-                self.requests.push(async move { broker.pull_channel(&queue).await.map(Response::Opened) }.boxed());
+                self.requests.push(open_channel(self.shared.log.clone(), self.queue.clone()).boxed())
+            }
+            Action::RecordAttempts(fingerprint, attempts) => {
+                let facts =
+                    Facts::of_attempts(self.shared.broker.name(), &self.queue, fingerprint, attempts, self.now.wall);
+                self.shared.log.journal().report_later(facts);
             }
             Action::DropChannel => {
                 // Dropping a consumer cancels it, which must not come before the close of an ordered queue's channel.
@@ -303,7 +322,7 @@ impl Driver {
             Action::Copy(tag, copy) => self.forwarder.start(tag, *copy),
             Action::AbortCopies => self.forwarder.clear(),
             Action::Report(completions, receipts) => {
-                self.reports.push(self.shared.tracker.report(completions).map(|()| receipts).boxed());
+                self.reports.push(self.shared.log.report_completions(completions).map(|()| receipts).boxed());
             }
             Action::Persist(leases) => self.preparing.push(self.shared.persisted.prepare(&self.queue, leases)),
             Action::HandOver { receipt, ends, claim } => {
@@ -314,7 +333,8 @@ impl Driver {
                 let closes = matches!(request, ChannelRequest::CloseInOrder { .. });
                 // Their streams end with an error at the close, and are kept unread until then.
                 self.closing_consumers.extend(self.consumers.extract_if(.., |_| closes).map(|(_, consumer)| consumer));
-                self.requests.extend(self.channel.clone().map(|channel| ask(channel, request).boxed()))
+                self.requests
+                    .extend(self.channel.clone().map(|channel| ask(channel, self.shared.log.clone(), request).boxed()))
             }
         }
     }
@@ -333,7 +353,17 @@ impl Driver {
     }
 }
 
-async fn ask(channel: ConsumerChannel, request: ChannelRequest) -> Result<Response> {
+async fn open_channel(log: Arc<SharedLog>, queue: QueueName) -> Result<Response> {
+    let channel = log.broker().pull_channel(&queue).await?;
+    if !channel.traits().is_ordered {
+        return Ok(Response::Opened(channel, Vec::new()));
+    }
+    // The last owner has sent its attempts before it let go. One that is missed only gives a message another try.
+    let _ = log.catch_up().await;
+    Ok(Response::Opened(channel, log.journal().attempts(&queue).await?))
+}
+
+async fn ask(channel: ConsumerChannel, log: Arc<SharedLog>, request: ChannelRequest) -> Result<Response> {
     Ok(Response::Other(match request {
         ChannelRequest::Consume { id, prefetch } => {
             return Ok(Response::Consuming(id, channel.consume(id, prefetch).await?.into()));
@@ -350,6 +380,7 @@ async fn ask(channel: ConsumerChannel, request: ChannelRequest) -> Result<Respon
             Event::FramesSent
         }
         ChannelRequest::CloseInOrder { has_consumer } => {
+            log.try_flush().await;
             channel.close_in_order(has_consumer).await;
             Event::ChannelClosed
         }

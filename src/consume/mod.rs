@@ -42,7 +42,7 @@ use self::{
 };
 use crate::{
     broker::{Broker, Received},
-    cluster::tracking::Tracker,
+    cluster::log::SharedLog,
     config::Limits,
     error::{Code, Error, Result},
     gate::Gate,
@@ -138,7 +138,7 @@ pub struct Consumers(Arc<Shared>);
 
 struct Shared {
     broker: Arc<Broker>,
-    tracker: Tracker,
+    log: Arc<SharedLog>,
     persisted: Arc<Persisted>,
     ages: Ages,
     subscriptions: Subscriptions,
@@ -179,7 +179,7 @@ async fn command_all(tasks: Vec<mpsc::UnboundedSender<Command>>, command: fn(one
 impl Consumers {
     pub fn new(
         broker: Arc<Broker>,
-        tracker: Tracker,
+        log: Arc<SharedLog>,
         persisted: Arc<Persisted>,
         budget: Budget,
         limits: Limits,
@@ -189,7 +189,7 @@ impl Consumers {
         let (ages, subscriptions, queues, last_request) = Default::default();
         Self(Arc::new(Shared {
             broker,
-            tracker,
+            log,
             persisted,
             ages,
             subscriptions,
@@ -244,9 +244,15 @@ impl Consumers {
         // The engine is asked first. A lease that it has handed over is then among the persisted ones.
         let is_unknown =
             |(_, result): &(Receipt, &mut SettleResult)| result.as_ref().is_err_and(|it| it.code == Code::LeaseExpired);
-        let unknown: Vec<_> = receipts.into_iter().zip(&mut results).filter(is_unknown).collect();
+        let (unknown, places): (Vec<_>, Vec<_>) = receipts.into_iter().zip(&mut results).filter(is_unknown).unzip();
         if !unknown.is_empty() {
-            self.0.persisted.settle(queue, unknown, &how, at).await;
+            let settled = self.0.persisted.settle(queue, unknown, &how, at).await;
+            // The other receipts keep the result that the engine gave them.
+            places
+                .into_iter()
+                .zip(settled)
+                .filter_map(|(place, it)| Some((place, it?)))
+                .for_each(|(place, it)| *place = it);
         }
         results
     }
@@ -283,13 +289,21 @@ impl Consumers {
         queues
     }
 
-    /// Call it after purging or deleting a queue. Leases on a deleted one end. Returns how many fetched messages went.
-    pub async fn emptied(&self, queue: &QueueName, deleted: bool, at: Timestamp) -> usize {
-        let fetched = self.ask(queue, |reply| Command::Emptied(Event::Emptied { deleted, at }, reply)).await;
-        if deleted {
-            self.0.persisted.queue_deleted(queue, at).await;
-        }
-        fetched.unwrap_or(0)
+    /// Whether a pull from the queue has been made lately.
+    pub fn is_pulling(&self, queue: &QueueName) -> bool {
+        self.0.queues.lock().contains_key(queue)
+    }
+
+    /// Call it after purging or deleting a queue at this time. Returns how many fetched messages went.
+    pub async fn discard_fetched(&self, queue: &QueueName, at: Timestamp) -> usize {
+        self.ask(queue, |reply| Command::Emptied { deleted: false, at, reply }).await.unwrap_or(0)
+    }
+
+    /// Ends the leases on a queue that was deleted at this time.
+    pub async fn queue_deleted(&self, queue: &QueueName, at: Timestamp) {
+        self.ask(queue, |reply| Command::Emptied { deleted: true, at, reply }).await;
+        // It fails only if the journal has closed.
+        let _ = self.0.persisted.queue_deleted(queue, at).await;
     }
 
     async fn ask<T>(&self, queue: &QueueName, command: impl FnOnce(oneshot::Sender<T>) -> Command) -> Option<T> {

@@ -26,6 +26,10 @@ impl Receipt {
         number.map(|number| (Self { number, holder: holder.id }, replica.map(str::to_lowercase))).ok_or_else(cause)
     }
 
+    pub(super) fn number(self) -> u128 {
+        self.number
+    }
+
     /// The id of the tenant that it is valid for.
     pub(super) fn holder(self) -> u64 {
         self.holder

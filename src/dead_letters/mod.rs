@@ -38,7 +38,7 @@ use self::{
 };
 use crate::{
     broker::{Broker, Lock, Received, if_present},
-    cluster::tracking::Tracker,
+    cluster::log::SharedLog,
     error::{Code, Error, Result},
     keyed_semaphore::KeyedSemaphore,
     message::{Death, QueueName},
@@ -80,7 +80,7 @@ pub struct DeadLetters(Arc<Shared>);
 
 struct Shared {
     broker: Arc<Broker>,
-    tracker: Tracker,
+    log: Arc<SharedLog>,
     queues: KeyedSemaphore<QueueName>,
     slots: Arc<Semaphore>,
     /// Each tenant's share of the slots.
@@ -92,10 +92,10 @@ struct Shared {
 }
 
 impl DeadLetters {
-    pub fn new(broker: Arc<Broker>, tracker: Tracker, draining: CancellationToken) -> Self {
+    pub fn new(broker: Arc<Broker>, log: Arc<SharedLog>, draining: CancellationToken) -> Self {
         Self(Arc::new(Shared {
             broker,
-            tracker,
+            log,
             queues: KeyedSemaphore::default(),
             slots: Arc::new(Semaphore::new(SLOTS as usize)),
             shares: KeyedSemaphore::default(),

@@ -192,8 +192,10 @@ impl Shared {
         };
         // This comes first, so that its time is before that of the message's next death.
         let now = Timestamp::now();
-        self.tracker
-            .report(copies.iter().filter_map(|(_, it, queue)| completion(it, queue, Progress::Redriven(now))).collect())
+        self.log
+            .report_completions(
+                copies.iter().filter_map(|(_, it, queue)| completion(it, queue, Progress::Redriven(now))).collect(),
+            )
             .await;
         let (mut sent, mut still_dead) = (Vec::new(), Vec::new());
         for ((letter, queue), outcome) in scan.forward(copies).await {
@@ -207,7 +209,7 @@ impl Shared {
             removal.may_repeat |= !matches!(outcome, Outcome::Refused(_) | Outcome::NotSent);
             refusing.insert(queue);
         }
-        self.tracker.report(still_dead).await;
+        self.log.report_completions(still_dead).await;
         sent
     }
 }

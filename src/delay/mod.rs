@@ -8,10 +8,12 @@
 
 mod cancellations;
 mod check;
+mod deadlines;
 mod held;
 mod keepalive;
 mod oversized;
 mod route;
+mod waits;
 mod window;
 
 use std::{sync::Arc, time::Duration};
@@ -26,10 +28,11 @@ use tokio::time::{Instant, MissedTickBehavior, interval, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 pub use cancellations::{Cancellations, may_be_cancelled};
-pub use check::{AskHolder, Checker, LeaseState, next_round};
+pub use check::{CheckCopy, Checked, Checker, WaitingCopy};
+pub use deadlines::pass_deadlines;
+pub use waits::WaitWatch;
 
 use self::{
-    check::Checked,
     held::Held,
     keepalive::Keepalives,
     route::{Hop, Next, Router, Target},
@@ -37,10 +40,14 @@ use self::{
 };
 use crate::{
     broker::{Broker, Consumer, ConsumerChannel, ConsumerId, Delivery, Outcome, Tag},
-    cluster::tracking::{Completion, Progress, Tracker},
+    cluster::{
+        log::SharedLog,
+        tracking::{Completion, Progress},
+    },
     config::Publish,
     error::{Code, Result},
     forward::{Forwarder, OnFailure},
+    journal::{Facts, Report},
     message::{Destination, QueueName, until},
     publish::Outbox,
 };
@@ -56,7 +63,7 @@ const LONGEST_HOLD: Duration = Duration::from_secs(300);
 
 /// Forwards what one channel delivers.
 struct Mover {
-    tracker: Tracker,
+    log: Arc<SharedLog>,
     router: Router,
     checker: Checker,
     checks: FuturesUnordered<BoxFuture<'static, (Delivery, Checked)>>,
@@ -77,16 +84,17 @@ struct Mover {
 /// Moves due messages until `draining`. It ends when those that it was forwarding are settled.
 pub async fn move_due_messages(
     broker: Arc<Broker>,
-    tracker: Tracker,
+    log: Arc<SharedLog>,
     checker: Checker,
     settings: Publish,
     outbox: Arc<Outbox>,
     draining: CancellationToken,
 ) {
+    // A gateway that is catching up would only hold up the messages that others can forward.
+    draining.run_until_cancelled(log.until_started()).await;
     let move_from = async move |queue: QueueName| {
         while let Some(opened) = draining.run_until_cancelled(broker.due_channel(&queue)).await {
-            let mover =
-                opened.map(|channel| Mover::new(channel, &queue, &broker, &tracker, &checker, settings, &outbox));
+            let mover = opened.map(|channel| Mover::new(channel, &queue, &broker, &log, &checker, settings, &outbox));
             let Err(error) = async { mover?.run(&draining).await }.await else { continue };
             let is_passing = matches!(error.code, Code::BrokerUnavailable | Code::QueueNotFound);
             if !is_passing {
@@ -111,13 +119,13 @@ impl Mover {
         channel: ConsumerChannel,
         queue: &QueueName,
         broker: &Arc<Broker>,
-        tracker: &Tracker,
+        log: &Arc<SharedLog>,
         checker: &Checker,
         settings: Publish,
         outbox: &Arc<Outbox>,
     ) -> Self {
         Self {
-            tracker: tracker.clone(),
+            log: log.clone(),
             router: Router::new(broker.clone(), settings),
             checker: checker.clone(),
             checks: FuturesUnordered::new(),
@@ -242,7 +250,6 @@ impl Mover {
                     let hop = route::wait(&delivery, pause);
                     self.forward(Duration::ZERO, delivery, hop);
                 }
-                Checked::Failed => self.begin(TRY_EVERY, delivery),
                 Checked::Drop => {
                     self.window.remove(delivery.weight());
                     dropped.push(delivery.tag());
@@ -269,10 +276,13 @@ impl Mover {
     }
 
     async fn conclude(&mut self, outcomes: Vec<((Delivery, Target), Outcome)>) -> Result<()> {
-        let (mut moved, mut completions, now) = (Vec::new(), Vec::new(), Timestamp::now());
+        let (mut moved, mut completions, mut forwarded, now) = (Vec::new(), Vec::new(), Vec::new(), Timestamp::now());
         for ((delivery, target), outcome) in outcomes {
             match self.router.after(&delivery, &target, outcome, now) {
                 Next::Ack => {
+                    if !matches!(target, Target::Wait) {
+                        forwarded.extend(self.facts(&delivery, Report::Forwarded(())));
+                    }
                     match target {
                         Target::Destination(destination) => self.held.accepted(&destination),
                         Target::Wait | Target::Held { .. } => {}
@@ -299,8 +309,15 @@ impl Mover {
                 }
             }
         }
-        drop(self.tracker.report(completions));
+        drop(self.log.report(forwarded));
+        drop(self.log.report_completions(completions));
         self.ack(&moved).await
+    }
+
+    /// A report for the journal of a scheduled message that leaves the wait queues.
+    fn facts(&self, delivery: &Delivery, report: Report) -> Option<Facts> {
+        let id = delivery.cancellable_id().filter(|_| !self.is_holder)?;
+        Some(Facts::of_message(self.log.broker().name(), id, None, report, Timestamp::now()))
     }
 
     fn copy_to_held(&mut self, delivery: Delivery) {
@@ -323,6 +340,7 @@ impl Mover {
 
     async fn conclude_oversized(&mut self, delivery: &Delivery, is_kept: bool) -> Result<()> {
         if is_kept {
+            drop(self.log.report(Vec::from_iter(self.facts(delivery, Report::Kept(())))));
             self.window.remove(delivery.weight());
             return self.ack(&[delivery.tag()]).await;
         }

@@ -65,8 +65,7 @@ impl Router {
         let Some(DueMessage { outgoing, destination, due, expires_at, .. }) = delivery.as_due() else {
             return undeliverable(delivery, Cause::Undeliverable, "it names no destination", now);
         };
-        // A waiting copy gets here only when its holder has stayed away.
-        if due > now && delivery.lease_copy().is_none() {
+        if due > now {
             return wait(delivery, until(due, now));
         }
         let has_expired = expires_at.is_some_and(|expiry| expiry <= now);
@@ -160,7 +159,7 @@ fn unchanged_copy(delivery: &Delivery) -> Outgoing {
         None => delivery.copy(&QueueName::due()),
     };
     match delivery.lease_copy() {
-        Some(mark) => copy.for_lease(&mark, Duration::ZERO),
+        Some(mark) => copy.for_lease(&mark),
         None => copy,
     }
 }

@@ -67,6 +67,8 @@ codes! {
     MessageNotFound = "message-not-found", NOT_FOUND, NotFound;
     /// No replica knows the background redrive.
     RedriveNotFound = "redrive-not-found", NOT_FOUND, NotFound;
+    /// No replica of this name is away with messages.
+    ReplicaNotFound = "replica-not-found", NOT_FOUND, NotFound;
     /// The queue or exchange exists with other settings, the config file sets that key, the queue is another's
     /// `dead_letter_queue`, its catalog entry cannot be read, or its dead letters are being redriven. `detail` says which.
     TopologyConflict = "topology-conflict", CONFLICT, FailedPrecondition;

@@ -11,7 +11,7 @@ use crate::{
     config::Right,
     delay::may_be_cancelled,
     error::{Code, Result},
-    journal::{Change, Metadata, Progress, State, Status, Time},
+    journal::{Change, FoundMessage, Metadata, Progress, State, Status, Time},
     message::MessageId,
 };
 
@@ -24,12 +24,13 @@ call! { CancelMessage { broker: String, id: String } -> Status, Change, |_| JOUR
 impl RequestContext {
     pub async fn cancel_message(&self, broker: &str, id: &str) -> Result<Status> {
         let access = self.authorize_any(&[Right::Manage, Right::Publish])?;
-        let here = async {
-            let status = self.find(access, Right::Manage, broker, id, |it| self.may_cancel(it)).await?.status;
+        let find = || self.find(access, Right::Manage, broker, id, |it| self.may_cancel(it));
+        let here = async |FoundMessage { status, .. }| {
             let audit = self.audit("cancel", &status.metadata.broker, format_args!("message {}", status.id));
             audit.finish(self.cancel(access, status).await)
         };
-        self.or_from_peers(here.await, CancelMessage { broker: broker.into(), id: id.into() }).await
+        let is_scheduled = |status: &Status| status.state() == State::Scheduled;
+        self.on_message(access, find, is_scheduled, here, CancelMessage { broker: broker.into(), id: id.into() }).await
     }
 
     /// Besides those who manage its destination, the token that published a delayed message may cancel it.
@@ -57,9 +58,17 @@ impl RequestContext {
 
     pub(super) async fn cancel(&self, access: PartialAccess<'_>, status: Status) -> Result<Status> {
         let Status { id, metadata, .. } = &status;
+        let _stays = access.hold_handovers().await;
         let Ok(backend) = access.backend(&metadata.broker) else {
             return access.journal().change(*id, Change::Cancelled).await;
         };
+        // A repeat is sure of the message's fate only once the cancellation has reached the broker.
+        if status.progress.cancellation_until.is_some() {
+            backend.log.flush().await.map_err(|error| may_be_cancelled(&error.detail))?;
+        }
+        if status.is_remote() && status.state() != State::Scheduled {
+            return access.journal().change(*id, Change::Cancelled).await;
+        }
         let is_waiting = matches!(status.state(), State::Pending | State::Parked | State::Scheduled);
         let due = metadata.deliver_at.map(Time::get).filter(|due| is_waiting && backend.cancellations.is_in_time(*due));
         // A pending message may have reached the broker too, by a send whose confirm was lost.
@@ -73,15 +82,14 @@ impl RequestContext {
         let Some(due) = due.filter(|_| !is_unsent) else { return backend.outbox.cancel(*id).await };
         self.check_can_cancel(access, &metadata.broker, &metadata.owner).await?;
         tracing::debug!(%id, "storing a cancellation");
-        let until = backend.cancellations.add(*id, due).await?;
-        let recorded = async {
-            if status.state() != State::Scheduled {
-                stop_sending(access, backend, *id).await?;
-            }
-            access.journal().change(*id, Change::CancelledInBroker(until.into())).await
+        let stop = async {
+            if status.state() == State::Scheduled { Ok(()) } else { stop_sending(access, backend, *id).await }
         };
-        // The broker has the cancellation by now, so no error may say that nothing was done.
-        recorded.await.map_err(|error| may_be_cancelled(&error.detail))
+        backend.cancellations.add(&status, due, stop).await?;
+        let cancelled = access.journal().look_up(*id).await.ok().and_then(|known| known.status);
+        cancelled
+            .filter(|it| it.state() == State::Cancelled)
+            .ok_or_else(|| may_be_cancelled("its record has changed meanwhile"))
     }
 }
 

@@ -10,13 +10,12 @@ use tokio::time::{Instant, sleep};
 use super::{RequestContext, at_most, queue_name};
 use crate::{
     access::Target,
-    cluster::{CallError, LeaseFrame, call},
+    cluster::{CallError, LeaseFrame, Peer, call},
     components::{Backend, ordered::PullFrame},
     config::Right,
     consume::{Leased, Pull, Receipt, SettleResult, Settlement, Subscription, WindowStatus, lease_ended_error},
-    delay::LeaseState,
     error::{Code, Error, Result, quoted},
-    message::{Death, MessageId, QueueName},
+    message::{Death, QueueName},
 };
 
 const DEFAULT_OUTSTANDING: usize = 10;
@@ -153,6 +152,10 @@ impl RequestContext {
 
     /// Leases from any queue, here or on its owner.
     async fn lease(&self, backend: &Backend, queue: &QueueName, pull: Pull) -> Result<Vec<Leased>> {
+        // Another gateway may have just declared it, as an ordered queue.
+        if !backend.consumers.is_pulling(queue) && !backend.broker.known().is_ordered(queue) {
+            Box::pin(backend.log.read_latest()).await;
+        }
         match backend.broker.known().is_ordered(queue) {
             true => backend.lease_from_owner(&self.relay(), self.gate(), queue, pull).await,
             false => backend.consumers.pull(queue, pull).await,
@@ -169,15 +172,6 @@ impl RequestContext {
     /// The replica that asks has checked its caller's grant, which may be to consume, inspect or manage.
     pub(super) async fn window_here(&self, broker: &str, queue: &str) -> Result<Option<WindowStatus>> {
         Ok(self.authorize_replica()?.backend(broker)?.consumers.window(&queue_name(queue)?).await)
-    }
-
-    pub(super) async fn lease_state(
-        &self,
-        broker: &str,
-        origin: MessageId,
-        id: MessageId,
-    ) -> Result<Option<LeaseState>> {
-        Ok(self.authorize_replica()?.backend(broker)?.consumers.persisted().answer_for(origin, id).await)
     }
 
     /// Waits for room in a subscription's window, and then for at least one message.
@@ -229,13 +223,7 @@ impl RequestContext {
             let (indexes, receipts): (Vec<usize>, Vec<Receipt>) = held.into_iter().unzip();
             let answers = match holder {
                 None => backend.consumers.settle(queue, receipts, how.clone()).await,
-                Some(holder) => {
-                    let (broker, queue) = (String::from(&**backend.broker.name()), String::from(&**queue));
-                    let receipts = receipts.iter().map(Receipt::to_string).collect();
-                    let answers =
-                        self.settle_on_peer(&holder, &Settle { broker, queue, receipts, how: how.clone() }).await;
-                    answers.unwrap_or_else(|error| vec![Err(error); indexes.len()])
-                }
+                Some(holder) => self.settle_elsewhere(backend, queue, &holder, receipts, &how).await,
             };
             indexes.into_iter().zip(answers)
         });
@@ -245,19 +233,60 @@ impl RequestContext {
         results
     }
 
+    /// The holder comes first, because only that knows a lease which is not persisted.
+    async fn settle_elsewhere(
+        &self,
+        backend: &Backend,
+        queue: &QueueName,
+        holder: &str,
+        receipts: Vec<Receipt>,
+        how: &Settlement,
+    ) -> Vec<SettleResult> {
+        let (at, texts) = (Instant::now().into_std(), receipts.iter().map(Receipt::to_string).collect());
+        let call = Settle {
+            broker: String::from(&**backend.broker.name()),
+            queue: String::from(&**queue),
+            receipts: texts,
+            how: how.clone(),
+        };
+        let mut results =
+            self.settle_on_peer(holder, &call).await.unwrap_or_else(|error| vec![Err(error); receipts.len()]);
+        let is_unsettled = |(_, result): &(Receipt, &mut SettleResult)| {
+            matches!(result, Err(Error { code: Code::PeerUnavailable | Code::ShuttingDown, .. }))
+        };
+        let (receipts, unsettled): (Vec<_>, Vec<_>) =
+            receipts.into_iter().zip(&mut results).filter(is_unsettled).unzip();
+        if !receipts.is_empty() {
+            let settled = backend.consumers.persisted().settle(queue, receipts, how, at).await;
+            let is_gone = self.holdings().is_some_and(|holdings| holdings.has_stopped_by_name(holder))
+                || self.is_not_listed(holder);
+            for (result, settled) in unsettled.into_iter().zip(settled) {
+                settled.or(is_gone.then(|| Err(lease_ended_error()))).into_iter().for_each(|settled| *result = settled);
+            }
+        }
+        results
+    }
+
+    /// Whether the config lists the replicas, and this one is not among them. A replica leaves DNS while it is replaced.
+    fn is_not_listed(&self, node: &str) -> bool {
+        let is_other = |peer: &Arc<Peer>| peer.node().is_some_and(|name| name != node);
+        self.cluster().is_none_or(|cluster| !cluster.uses_dns() && cluster.known().iter().all(is_other))
+    }
+
     /// A receipt holds a replica's name and no address, so a forged one cannot direct a call outside the cluster.
     async fn settle_on_peer(&self, holder: &str, call: &Settle) -> Result<Vec<SettleResult>> {
         let others = self.relay().others().await;
         if let Some(peer) = others.iter().find(|peer| peer.node().as_deref() == Some(holder)) {
-            return self.relay().call_idempotent(peer, call).await;
+            // A silent one would use up the lease.
+            return match peer.is_answering() {
+                true => self.relay().call_idempotent(peer, call).await,
+                false => {
+                    Err(peer.unavailable(&CallError::Unresponsive("it holds the lease, and does not answer".into())))
+                }
+            };
         }
-        Err(match others.iter().find(|peer| peer.node().is_none()) {
-            Some(unknown) => unknown.unavailable(&CallError::Unreachable("it may hold the lease".into())),
-            // A replica leaves DNS while it is replaced.
-            None if self.cluster().is_some_and(|cluster| cluster.uses_dns()) => Code::PeerUnavailable
-                .with(format!("replica {} holds the lease, and is not in DNS; try again shortly", quoted(holder))),
-            None => lease_ended_error(),
-        })
+        Err(Code::PeerUnavailable
+            .with(format!("replica {} holds the lease, and has not been found; try again shortly", quoted(holder))))
     }
 }
 

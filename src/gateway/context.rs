@@ -5,8 +5,11 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use futures_util::{FutureExt, future::BoxFuture};
-use tokio::time::Instant;
+use futures_util::{
+    FutureExt,
+    future::{BoxFuture, try_join_all},
+};
+use tokio::{sync::RwLockReadGuard, time::Instant};
 use tokio_util::sync::CancellationToken;
 
 use super::{Gateway, dry_runs::Snapshots};
@@ -15,6 +18,7 @@ use crate::{
     broker::LinkState,
     cluster::{
         ChannelBinding, Cluster, GroupTurns, Placement, Relay,
+        holdings::Holdings,
         key_routing::KeyRouter,
         not_a_peer,
         wire::{CallCredentials, Caller, Hello, HelloReply},
@@ -67,6 +71,24 @@ impl<'a> PartialAccess<'a> {
 
     pub fn backends(self) -> impl Iterator<Item = &'a Backend> {
         self.0.components.backends.values().map(Arc::as_ref)
+    }
+
+    /// `None` on a lone gateway.
+    pub fn holdings(self) -> Option<&'a Holdings> {
+        self.0.components.holdings.as_deref()
+    }
+
+    /// Keeps this replica from handing messages over.
+    pub async fn hold_handovers(self) -> RwLockReadGuard<'a, ()> {
+        self.0.components.handing_over.read().await
+    }
+
+    /// Reads what the other gateways have done, on one broker or on all. See [`SharedLog::catch_up`].
+    ///
+    /// [`SharedLog::catch_up`]: crate::cluster::log::SharedLog::catch_up
+    pub async fn catch_up(self, broker: Option<&str>) -> Result<()> {
+        let chosen = self.backends().filter(|it| broker.is_none_or(|name| name == &**it.broker.name()));
+        try_join_all(chosen.map(|backend| backend.log.catch_up())).await.map(drop)
     }
 
     pub fn snapshots(self) -> &'a Snapshots {
@@ -189,9 +211,19 @@ impl RequestContext {
         &self.0.gateway.components
     }
 
+    /// Whether another replica has forwarded the request. That one answers for the remote records.
+    pub(super) fn is_forwarded(&self) -> bool {
+        self.0.forwarded
+    }
+
     /// `None` if the request may not be forwarded.
     pub(super) fn cluster(&self) -> Option<&Arc<Cluster>> {
         self.components().cluster.as_ref().filter(|_| !self.0.forwarded)
+    }
+
+    /// What the other replicas hold. `None` on a lone gateway.
+    pub(super) fn holdings(&self) -> Option<&Holdings> {
+        self.components().holdings.as_deref()
     }
 
     /// The replicas that this request may go to.
@@ -254,6 +286,9 @@ impl RequestContext {
         if !matches!(status.state(), State::Pending | State::Parked | State::Overdue) {
             return None;
         }
+        if status.is_remote() {
+            return Some("the replica that has it does not answer");
+        }
         let Ok(backend) = self.components().backend(&status.metadata.broker) else {
             return Some("its broker is no longer in the config");
         };
@@ -274,11 +309,6 @@ impl RequestContext {
 
     pub(super) fn is_stopping(&self) -> bool {
         self.components().stopping.is_cancelled()
-    }
-
-    /// Which idempotency keys this replica has. Each is the caller's own, or belongs to a queue that it may publish to.
-    pub(super) async fn holds_keys(&self, keys: &[(String, String)]) -> Result<Vec<bool>> {
-        self.components().journal.has_keys(keys).await
     }
 
     /// The caller must show only the counts of queues that it has checked a grant for.
@@ -302,23 +332,24 @@ impl RequestContext {
         let components = self.components();
         let tenant = self.tenant();
         let is_placed =
-            self.cluster().is_some() && messages.iter().any(|(message, _)| Placement::of(message).is_some());
-        let Some(pending_groups) = components.pending_groups.as_ref().filter(|_| is_placed) else {
+            components.cluster.is_some() && messages.iter().any(|(message, _)| Placement::of(message).is_some());
+        let Some(holdings) = components.holdings.as_ref().filter(|_| is_placed) else {
             return components.enqueue(backend, messages, tenant, wait, deadline).boxed();
         };
+        let publish_here = {
+            let (components, backend) = (components.clone(), backend.clone());
+            move |messages| components.clone().publish_routed(backend.clone(), messages, tenant, wait, deadline)
+        };
+        if self.0.forwarded {
+            return publish_here(messages).boxed();
+        }
         let permit = self.charge_request_memory(messages.iter().map(|(message, _)| message));
         let router = KeyRouter {
             relay: self.relay(),
-            pending_groups: pending_groups.clone(),
-            journal: components.journal.clone(),
+            holdings: holdings.clone(),
             broker: backend.broker.name().clone(),
-            token: self.token().name.clone(),
             in_flight: components.quotas.in_flight.clone(),
-            publish_here: {
-                let components = components.clone();
-                let backend = backend.clone();
-                move |messages| components.enqueue(&backend, messages, tenant, wait, deadline)
-            },
+            publish_here,
             tenant,
             wait,
             deadline,

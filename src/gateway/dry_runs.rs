@@ -1,6 +1,7 @@
 //! The messages that each dry run has counted in this replica's journal.
 //!
-//! Only this replica can change those messages, so they are remembered here, and a restart forgets them.
+//! Each replica counts the messages that only it has, and the one that took the request also counts all scheduled messages.
+//! A restart forgets them.
 
 use std::{
     collections::{HashMap, VecDeque},
@@ -31,8 +32,15 @@ struct Snapshot {
     id: MessageId,
     tenant: u64,
     made_at: Instant,
+    counted: Counted,
+}
+
+#[derive(Clone)]
+pub struct Counted {
     /// Sorted.
-    messages: Arc<[MessageId]>,
+    pub messages: Arc<[MessageId]>,
+    /// This replica took the request.
+    pub has_scheduled: bool,
 }
 
 impl Snapshots {
@@ -42,10 +50,10 @@ impl Snapshots {
     }
 
     /// Makes room at the cost of the tenant that has the most.
-    pub fn insert(&self, id: MessageId, tenant: Tenant, messages: Arc<[MessageId]>) {
+    pub fn insert(&self, id: MessageId, tenant: Tenant, counted: Counted) {
         let mut kept = self.kept.lock();
         kept.retain(|snapshot| snapshot.made_at.elapsed() < LIFETIME);
-        kept.push_back(Snapshot { id, tenant: tenant.id, made_at: Instant::now(), messages });
+        kept.push_back(Snapshot { id, tenant: tenant.id, made_at: Instant::now(), counted });
         while let Some(oldest) = Self::to_evict(&kept) {
             kept.remove(oldest);
         }
@@ -54,7 +62,7 @@ impl Snapshots {
     fn to_evict(kept: &VecDeque<Snapshot>) -> Option<usize> {
         let mut used = HashMap::<u64, usize>::new();
         for snapshot in kept {
-            *used.entry(snapshot.tenant).or_default() += OVERHEAD + snapshot.messages.len();
+            *used.entry(snapshot.tenant).or_default() += OVERHEAD + snapshot.counted.messages.len();
         }
         if used.values().sum::<usize>() <= CAPACITY {
             return None;
@@ -63,10 +71,10 @@ impl Snapshots {
         kept.iter().position(|snapshot| snapshot.tenant == largest)
     }
 
-    pub fn get(&self, id: MessageId) -> Option<Arc<[MessageId]>> {
+    pub fn get(&self, id: MessageId) -> Option<Counted> {
         let kept = self.kept.lock();
         let snapshot = kept.iter().find(|snapshot| snapshot.id == id && snapshot.made_at.elapsed() < LIFETIME)?;
-        Some(snapshot.messages.clone())
+        Some(snapshot.counted.clone())
     }
 }
 
@@ -78,9 +86,9 @@ mod tests {
     fn a_tenant_that_fills_the_memory_loses_its_own_oldest_snapshots() {
         let snapshots = Snapshots::default();
         let id = |n: u128| MessageId::from_bytes(&n.to_be_bytes()).unwrap();
-        let large: Arc<[MessageId]> = vec![MessageId::MIN; MAX_COUNTED].into();
-        snapshots.insert(id(0), Tenant { id: 7, share: 0.5 }, [].into());
-        (1..=5).for_each(|n| snapshots.insert(id(n), Tenant::WHOLE, large.clone()));
+        let counted = |count| Counted { messages: vec![MessageId::MIN; count].into(), has_scheduled: true };
+        snapshots.insert(id(0), Tenant { id: 7, share: 0.5 }, counted(0));
+        (1..=5).for_each(|n| snapshots.insert(id(n), Tenant::WHOLE, counted(MAX_COUNTED)));
         assert_eq!((0..=5).filter(|n| snapshots.get(id(*n)).is_some()).collect::<Vec<_>>(), [0, 3, 4, 5]);
     }
 }

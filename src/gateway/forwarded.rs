@@ -8,19 +8,22 @@ use super::{
     find::SearchReplica,
     messages::{GetMessage, ListMessages, RetryMessage},
     moves::ListMoves,
-    queues::{CountLeased, CountScheduled},
-    topology::{CatalogChanged, QueueEmptied},
+    queues::CountLeased,
+    topology::DiscardFetched,
 };
 use crate::{
     cluster::{
         Call,
-        key_routing::{HoldsKeys, Publish},
-        pending_groups::ExchangePendingGroups,
+        holdings::ExchangeHoldings,
+        key_check::FindKeys,
+        key_routing::Publish,
+        log::{HasEverything, ShareEvents},
         split_call, wire,
     },
     components::{
+        catalogs::CopyCatalog,
         counts::CountScanned,
-        holders::GetLeaseState,
+        handover::HandOver,
         ordered::{GetWindow, PullFromOwner},
     },
     error::{Error, Result},
@@ -51,15 +54,16 @@ impl RequestContext {
     pub async fn handle_peer_call(&self, call: &[u8]) -> Result<Vec<u8>> {
         answer!(call, {
             Publish { broker, messages, wait, timeout } => self.publish_forwarded(&broker, messages, wait, timeout).await,
-            HoldsKeys { keys } => self.holds_keys(&keys).await,
-            ExchangePendingGroups { reports } => self.authorize_replica().map(|components| {
-                components.pending_groups.as_ref().map(|pending| pending.answer(reports)).unwrap_or_default()
-            }),
+            FindKeys { broker, keys, as_fallback } => self.find_keys(&broker, &keys, as_fallback).await,
+            ExchangeHoldings { reports } => self.exchange_holdings(reports).await,
+            CopyCatalog { broker } => self.authorize_replica().and_then(|it| Ok(it.backend(&broker)?.catalog.encoded())),
+            HasEverything { broker } => self.authorize_replica().map(|it| Some(it.backends.get(&broker)?.log.has_everything())),
+            HandOver { messages } => self.take_over(&messages).await,
+            ShareEvents { broker, events, passes_on } => self.take_events(&broker, &events, passes_on).await,
 
             PullFromOwner { broker, queue, pull } => self.pull_forwarded(&broker, &queue, pull).await,
             GetWindow { broker, queue } => self.window_here(&broker, &queue).await,
             Settle { broker, queue, receipts, how } => self.settle(&broker, &queue, &receipts, how).await,
-            GetLeaseState { broker, origin, id } => self.lease_state(&broker, origin, id).await,
 
             GetMessage { broker, id } => self.message(&broker, &id).await,
             RetryMessage { broker, id } => self.retry_message(&broker, &id).await,
@@ -71,15 +75,13 @@ impl RequestContext {
             SearchReplica { query } => self.find_here(&query).await,
 
             CountLeased { broker, queue } => self.leased_here(&broker, queue.as_deref()).await,
-            CountScheduled { broker, queue } => self.scheduled_here(&broker, queue.as_deref()).await,
             CountScanned { broker } => self.scanned_here(&broker),
             GetAgeBounds { broker } => self.authorize_monitor().and_then(|monitor| monitor.age_bounds(&broker)),
             ListMoves { broker, source, cancel } => {
                 self.related_moves(&broker, &source, cancel).await.map(|found| found.moves)
             },
 
-            QueueEmptied { broker, queue, deleted, at } => self.emptied(&broker, &queue, deleted, at).await,
-            CatalogChanged { broker, changes } => self.apply_catalog_changes(&broker, &changes).await,
+            DiscardFetched { broker, queue, at } => self.discard_fetched(&broker, &queue, at).await,
         })
     }
 }

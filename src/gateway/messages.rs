@@ -1,11 +1,11 @@
 //! Looking up, listing and retrying the messages in the journal.
 
-use std::time::Duration;
+use std::{future::ready, time::Duration};
 
 use futures_util::{StreamExt, stream::FuturesUnordered};
 use tokio::time::{Instant, sleep};
 
-use super::{Paging, RequestContext, Search, context::PartialAccess};
+use super::{Paging, RequestContext, Search, context::PartialAccess, replicas::Needed};
 use crate::{
     access::{Keys, Target},
     cluster::{Call, Reach, call},
@@ -63,12 +63,14 @@ fn size(FoundMessage { status, .. }: &FoundMessage) -> usize {
     2048 + status.metadata.weight.saturating_sub(status.metadata.body_bytes) as usize
 }
 
-/// Merges the replicas' pages. The result ends at the lowest of their cursors, so that no message is skipped.
+/// Merges the replicas' pages. The result ends at the lowest of their cursors, so that no message is skipped. A
+/// holder's own record comes before a remote one.
 fn merge(pages: Vec<Page<FoundMessage>>, max: usize, max_bytes: usize) -> Page<FoundMessage> {
     let end = pages.iter().filter_map(|page| page.next).min();
     let mut items: Vec<FoundMessage> = pages.into_iter().flat_map(|page| page.items).collect();
     items.retain(|found| end.is_none_or(|end| found.status.id < end));
-    items.sort_by_key(|found| found.status.id);
+    items.sort_by_key(|found| (found.status.id, found.status.is_remote()));
+    items.dedup_by_key(|found| found.status.id);
     let totals = items.iter().scan(0, |bytes, found| {
         *bytes += size(found);
         Some(*bytes)
@@ -80,19 +82,48 @@ fn merge(pages: Vec<Page<FoundMessage>>, max: usize, max_bytes: usize) -> Page<F
 }
 
 impl RequestContext {
-    /// Returns `here`, or asks the peers if that is "not found". A message is missing only if every replica says so.
-    pub(super) async fn or_from_peers<C: Call>(&self, here: Result<C::Reply>, call: C) -> Result<C::Reply> {
-        let Err(mut failure @ Error { code: Code::MessageNotFound, .. }) = here else { return here };
-        let relay = self.relay();
-        let mut answers = FuturesUnordered::from_iter(relay.fan_out(&call, Reach::All).await);
-        while let Some((_, answer)) = answers.next().await {
-            match answer {
-                Err(Error { code: Code::MessageNotFound, .. }) => {}
-                Err(unavailable @ Error { code: Code::PeerUnavailable, .. }) => failure = unavailable,
-                answer => return answer,
-            }
+    /// Acts on a message wherever it is. `here` is given its record, and `call` does the same on another replica.
+    ///
+    /// The journal that has the message comes first. A remote record stands in for that if it does not answer, or if
+    /// `suffices` says so. A message is missing only if no replica can have it.
+    pub(super) async fn on_message<
+        C: Call,
+        Found: Future<Output = Result<FoundMessage>>,
+        Done: Future<Output = Result<C::Reply>>,
+    >(
+        &self,
+        access: PartialAccess<'_>,
+        find: impl Fn() -> Found,
+        suffices: impl Fn(&Status) -> bool,
+        here: impl FnOnce(FoundMessage) -> Done,
+        call: C,
+    ) -> Result<C::Reply> {
+        let is_missing = |found: &Result<_>| matches!(found, Err(Error { code: Code::MessageNotFound, .. }));
+        let (mut found, mut complete) = (find().await, Ok(()));
+        if !self.is_forwarded() && (is_missing(&found) || found.as_ref().is_ok_and(|it| it.status.is_remote())) {
+            complete = access.catch_up(None).await;
+            found = find().await;
         }
-        Err(failure)
+        let needs_holder =
+            is_missing(&found) || found.as_ref().is_ok_and(|it| it.status.is_remote() && !suffices(&it.status));
+        if needs_holder && !self.is_forwarded() {
+            let (relay, reach) = (self.relay(), if found.is_ok() { Reach::Answering } else { Reach::All });
+            let (mut answers, mut failures) =
+                (FuturesUnordered::from_iter(relay.fan_out(&call, reach).await), Vec::new());
+            while let Some((peer, answer)) = answers.next().await {
+                match answer {
+                    Err(Error { code: Code::MessageNotFound, .. }) => {}
+                    Err(unavailable @ Error { code: Code::PeerUnavailable, .. }) => failures.push((peer, unavailable)),
+                    answer => return answer,
+                }
+            }
+            complete = complete.and(access.check_complete(failures, Needed::All));
+        }
+        match found {
+            Ok(found) => here(found).await,
+            Err(missing @ Error { code: Code::MessageNotFound, .. }) => complete.and(Err(missing)),
+            Err(error) => Err(error),
+        }
     }
 
     pub async fn message(&self, broker: &str, id: &str) -> Result<FoundMessage> {
@@ -120,8 +151,22 @@ impl RequestContext {
 
     async fn look_up(&self, broker: &str, id: &str) -> Result<FoundMessage> {
         let access = self.require_any(&[Right::Inspect, Right::Publish])?;
-        let here = self.find(access, Right::Inspect, broker, id, |it| self.may_access(Right::Inspect, it)).await;
-        self.or_from_peers(here, GetMessage { broker: broker.into(), id: id.into() }).await
+        let find = || self.find(access, Right::Inspect, broker, id, |it| self.may_access(Right::Inspect, it));
+        self.on_message(
+            access,
+            find,
+            |_| false,
+            |found| ready(Ok(found)),
+            GetMessage { broker: broker.into(), id: id.into() },
+        )
+        .await
+    }
+
+    /// Whether a record is part of this replica's answer. The replica that took the request adds the remote ones, but
+    /// for those that other clusters have shared only for their keys.
+    pub(super) fn answers_for(&self, status: &Status) -> bool {
+        let is_foreign_key = status.progress.foreign_cluster.is_some() && status.metadata.deliver_at.is_none();
+        !status.is_remote() || (!self.is_forwarded() && !is_foreign_key)
     }
 
     /// Besides its grants, a token may inspect its own messages.
@@ -147,8 +192,11 @@ impl RequestContext {
         let hint = "; a search (GET /v1/find) also takes a publisher's own ids";
         let id = id.parse().map_err(|error: Error| Error::invalid(error.detail + hint).at("id"))?;
         let broker = self.named_broker(broker)?;
-        let is_wanted =
-            |status: &Status| status.state() != State::Leased && passes(&broker, Some(&status.metadata.broker));
+        let is_wanted = |status: &Status| {
+            status.state() != State::Leased
+                && self.answers_for(status)
+                && passes(&broker, Some(&status.metadata.broker))
+        };
         let found = access.journal().find(id).await?.filter(|found| is_wanted(&found.status));
         if found.as_ref().is_some_and(|found| !is_allowed(&found.status.metadata)) {
             return Err(self.token().forbidden(format_args!("{} the destination of message {id}", right.name())));
@@ -164,15 +212,27 @@ impl RequestContext {
     /// Lists messages in the order in which they were accepted.
     pub async fn messages(&self, search: Search, paging: Paging<'_>) -> Result<Page<FoundMessage>> {
         let access = self.authorize_any(&[Right::Inspect, Right::Publish])?;
-        let here = self.messages_here(access, &search, &paging).await?;
+        let needed = Needed::of(listed_state(&search)?);
+        self.check_search(&search)?;
+        let is_whole = !search.local && !self.is_forwarded();
+        if is_whole && matches!(needed, Needed::Scheduled | Needed::All) {
+            access.catch_up(self.named_broker(&search.broker)?.as_deref()).await?;
+        }
+        let mut pages = vec![self.messages_here(access, &search, &paging).await?];
         let Paging { max, max_bytes, cursor } = paging;
         let call = ListMessages { search, max, max_bytes, cursor: cursor.into() };
-        let pages = if call.search.local { Ok(Vec::new()) } else { self.relay().ask_all(&call).await.complete() };
-        let pages = pages.map_err(|error| match error.code {
-            Code::PeerUnavailable => Error { detail: error.detail + ", or list one replica with local=true", ..error },
-            _ => error,
-        })?;
-        let pages = pages.into_iter().chain([here]).collect();
+        if is_whole {
+            // While the broker is down, a replica may have scheduled messages that the log has yet to bring.
+            let reach = if needed == Needed::Scheduled { Reach::Answering } else { Reach::All };
+            let (answers, failures) = self.relay().ask(&call, reach).await.split();
+            pages.extend(answers);
+            access.check_complete(failures, needed).map_err(|error| match error.code {
+                Code::PeerUnavailable => {
+                    Error { detail: error.detail + ", or list one replica with local=true (--local)", ..error }
+                }
+                _ => error,
+            })?;
+        }
         Ok(merge(pages, self.page_size(&paging)?, max_bytes))
     }
 
@@ -183,14 +243,15 @@ impl RequestContext {
         paging: &Paging<'_>,
     ) -> Result<Page<FoundMessage>> {
         let state = listed_state(search)?;
-        self.check_search(search)?;
         let max = self.page_size(paging)?;
         let give_up_at = Instant::now() + SEARCH_TIMEOUT;
         let first = match paging.cursor {
             "" => MessageId::MIN,
             cursor => cursor.parse().map_err(|_| Error::invalid("cursor: it is not the `next` of an earlier page"))?,
         };
-        let is_in_state = move |status: &Status| state.is_none_or(|state| status.state() == state);
+        let is_local = search.local || self.is_forwarded();
+        let is_in_state =
+            move |it: &Status| state.is_none_or(|state| it.state() == state) && !(is_local && it.is_remote());
         let pages = access.journal().pages(state.map_or(Scope::Messages, Scope::In));
         let mut pages = pages.starting_at(first).matching(is_in_state).for_tenant(self.tenant());
         let mut items = Vec::new();
@@ -198,8 +259,11 @@ impl RequestContext {
         while Instant::now() < give_up_at
             && let Some(page) = pages.next().await?
         {
-            let visible =
-                |it: &FoundMessage| self.may_access(Right::Inspect, &it.status.metadata) && search.matches(it);
+            let visible = |it: &FoundMessage| {
+                self.answers_for(&it.status)
+                    && self.may_access(Right::Inspect, &it.status.metadata)
+                    && search.matches(it)
+            };
             for found in page.into_iter().filter(visible) {
                 bytes += size(&found);
                 if items.len() == max || (bytes > paging.max_bytes && !items.is_empty()) {
@@ -213,14 +277,14 @@ impl RequestContext {
 
     pub async fn retry_message(&self, broker: &str, id: &str) -> Result<Status> {
         let access = self.authorize_any(&[Right::Manage])?;
-        let here = async {
-            let found = self.find(access, Right::Manage, broker, id, |it| self.may_access(Right::Manage, it)).await?;
+        let find = || self.find(access, Right::Manage, broker, id, |it| self.may_access(Right::Manage, it));
+        let here = async |found: FoundMessage| {
             let Status { id, metadata, .. } = found.status;
             access.backend(&metadata.broker)?;
             let audit = self.audit("retry", &metadata.broker, format_args!("message {id}"));
             audit.finish(access.journal().change(id, Change::Retried).await)
         };
-        self.or_from_peers(here.await, RetryMessage { broker: broker.into(), id: id.into() }).await
+        self.on_message(access, find, |_| false, here, RetryMessage { broker: broker.into(), id: id.into() }).await
     }
 }
 

@@ -12,11 +12,13 @@ mod dry_runs;
 mod find;
 mod forwarded;
 mod indirect_routes;
+mod journal;
 mod listing;
 mod messages;
 mod moves;
 mod publish;
 mod queues;
+mod replicas;
 mod selection;
 mod status;
 mod topology;
@@ -31,6 +33,7 @@ pub use consume::{PullRequest, Pulled};
 pub use context::{RequestContext, RequestInfo};
 pub use dead::DeadPaging;
 pub use find::{FindRequest, Findings, FoundLease, Place};
+pub use journal::{ExportPage, MAX_IMPORTED_LINES};
 pub use listing::Listing;
 pub use moves::{MoveOptions, Moves};
 pub use publish::{InFlightPublish, PublishOptions};
@@ -86,6 +89,11 @@ impl Gateway {
 
     pub fn is_draining(&self) -> bool {
         self.components.gate.check().is_err()
+    }
+
+    /// Returns when it knows the queues' settings as well as the other replicas do.
+    pub async fn until_catalogs_are_known(&self) {
+        self.components.has_catalogs.wait().await;
     }
 
     pub fn has_tokens(&self) -> bool {

@@ -89,7 +89,6 @@ pub(super) fn inspectable_queue(name: &str) -> Result<QueueName> {
 }
 
 call! { CountLeased { broker: String, queue: Option<String> } -> Counts, Control, |_| PROMPT }
-call! { CountScheduled { broker: String, queue: Option<String> } -> Counts, Control, |_| PROMPT }
 
 impl RequestContext {
     pub async fn queues(&self, broker: &str, filter: QueueFilter) -> Result<Listing<QueueState>> {
@@ -99,6 +98,7 @@ impl RequestContext {
             self.replica_counts(backend, None),
             listed(backend.broker.management().map(|api| api.queues()))
         );
+        let elsewhere = elsewhere?;
         let all: BTreeMap<String, ListedQueue> = all.into_iter().flatten().map(|it| (it.name.clone(), it)).collect();
 
         let mut known = backend.known_queues();
@@ -186,7 +186,7 @@ impl RequestContext {
             listed(api.map(|api| api.queue(name))),
             self.visible_bindings(backend, Some(name)),
         );
-        let state = self.counted_queue(backend, backend.uncounted_queue(name, real.as_ref()), &elsewhere).await?;
+        let state = self.counted_queue(backend, backend.uncounted_queue(name, real.as_ref()), &elsewhere?).await?;
         Ok(QueueState { bindings: Some(bindings.items), ..state })
     }
 
@@ -246,7 +246,7 @@ impl RequestContext {
         Ok(state)
     }
 
-    async fn replica_counts(&self, backend: &Backend, queue: Option<&str>) -> ReplicaCounts {
+    async fn replica_counts(&self, backend: &Backend, queue: Option<&str>) -> Result<ReplicaCounts> {
         let broker = &**backend.broker.name();
         let relay = self.relay();
         let sum = |all: Vec<Counts>| {
@@ -255,21 +255,13 @@ impl RequestContext {
             sums
         };
         let leased = CountLeased { broker: broker.into(), queue: queue.map(String::from) };
-        let scheduled = CountScheduled { broker: broker.into(), queue: queue.map(String::from) };
-        let (leased, scheduled, here, scanned) = tokio::join!(
-            relay.ask_answering(&leased),
-            relay.ask_answering(&scheduled),
-            self.scheduled_in_journal(broker, queue),
-            backend.scanned_elsewhere(&relay)
-        );
-        let scheduled = scheduled.partial().into_iter().chain(here).collect();
-        ReplicaCounts { leased_elsewhere: sum(leased.partial()), scheduled: sum(scheduled), scanned }
-    }
-
-    /// Counts the messages that this replica has scheduled for one queue, or for each.
-    pub(super) async fn scheduled_here(&self, broker: &str, queue: Option<&str>) -> Result<Counts> {
-        self.authorize_replica()?;
-        self.scheduled_in_journal(broker, queue).await
+        let scheduled = async {
+            backend.log.catch_up().await?;
+            self.scheduled_in_journal(broker, queue).await
+        };
+        let (leased, scheduled, scanned) =
+            tokio::join!(relay.ask_answering(&leased), scheduled, backend.scanned_elsewhere(&relay));
+        Ok(ReplicaCounts { leased_elsewhere: sum(leased.partial()), scheduled: scheduled?, scanned })
     }
 
     /// Counts this replica's leases on one queue, or on every queue that it is consuming.
@@ -315,8 +307,9 @@ impl Backend {
         let (name, known) = (&state.settings.name, self.broker.known());
         let age = state.depth.map(|depth| self.consumers.ages().oldest(name, depth.ready, Timestamp::now()));
         state.oldest_age = age.filter(|age| matches!(age, Age::AtMost(_))).map(Age::duration);
-        state.leased =
-            self.consumers.holding(name).await.leased + elsewhere.leased_elsewhere.get(&**name).unwrap_or(&0);
+        state.leased = self.consumers.holding(name).await.leased
+            + elsewhere.leased_elsewhere.get(&**name).unwrap_or(&0)
+            + self.consumers.persisted().leased_by_absent(name);
         state.scheduled = elsewhere.scheduled.get(&**name).copied().unwrap_or(0);
         let scanned = |holder: &QueueName| elsewhere.scanned.get(holder).copied().unwrap_or(0);
         state.depth.iter_mut().for_each(|depth| depth.ready = depth.ready.max(scanned(name)));

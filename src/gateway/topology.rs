@@ -2,7 +2,6 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use bytes::Bytes;
 use futures_util::future::join;
 use jiff::Timestamp;
 use tokio::time::sleep;
@@ -16,9 +15,9 @@ use crate::{
     components::Backend,
     config::Right,
     error::{Code, Error, Result},
+    journal::Facts,
     message::{ExchangeName, QueueName, check_table, check_text},
     setting::ConfigError,
-    telemetry::metrics::METRICS,
     topology::{Binding, Cataloged, Exchange, Pause, Queue},
 };
 
@@ -50,26 +49,19 @@ async fn begin(backend: &Backend) -> Result<Transaction<'_>> {
     }
 }
 
-call! { CatalogChanged { broker: String, changes: Bytes } -> (), Change, |_| PROMPT }
-call! { QueueEmptied { broker: String, queue: String, deleted: bool, at: Timestamp } -> usize, Change, |_| PROMPT }
+call! { DiscardFetched { broker: String, queue: String, at: Timestamp } -> usize, Change, |_| PROMPT }
 
 impl RequestContext {
     fn author(&self) -> Author<'_> {
         Author { name: &self.token().name, tenant: self.tenant() }
     }
 
-    /// Commits a change, and puts it in force on the replicas that answer. The others find it at their next sync.
+    /// Commits a change, and puts it in force on the other gateways.
     async fn commit(&self, backend: &Backend, transaction: Transaction<'_>) -> Result<()> {
         if let Some(changes) = transaction.commit().await? {
-            self.relay()
-                .ask_answering(&CatalogChanged { broker: String::from(&**backend.broker.name()), changes })
-                .await;
+            backend.log.put_in_force(Facts::of_catalog(backend.broker.name(), changes, Timestamp::now())).await;
         }
         Ok(())
-    }
-
-    pub(super) async fn apply_catalog_changes(&self, broker: &str, changes: &Bytes) -> Result<()> {
-        self.authorize_any(&[Right::Manage, Right::Bind])?.backend(broker)?.catalog.apply(changes).await
     }
 
     /// The catalog's entries that the caller may inspect.
@@ -149,7 +141,10 @@ impl RequestContext {
         };
         let deleted = delete.await;
         let count = audit.finish_with_count(deleted.clone().map(|(count, _)| count))?;
-        let fetched = self.emptied(broker, &name, true, deleted?.1).await?;
+        let at = deleted?.1;
+        let fetched = self.discard_fetched(broker, &name, at).await?;
+        backend.queue_deleted(&name, at).await;
+        backend.log.put_in_force(Facts::of_deleted_queue(backend.broker.name(), &name, at)).await;
         if let Err(error) = backend.dead_letters.delete_if_none(&name).await {
             tracing::warn!(queue = &*name, %error, "the queue is deleted, but its dead-letter queue may be left");
         }
@@ -161,19 +156,16 @@ impl RequestContext {
         let backend = self.authorize(Right::Manage, broker, Target::Queue(&name))?;
         let audit = self.audit("purge", backend.broker.name(), &name);
         let count = audit.finish_with_count(backend.broker.manager().purge(&name).await)?;
-        Ok(count + self.emptied(broker, &name, false, Timestamp::now()).await?)
+        Ok(count + self.discard_fetched(broker, &name, Timestamp::now()).await?)
     }
 
     /// After a purge or a delete, drops the queue's prefetched messages on every replica. Returns how many there were.
-    pub(super) async fn emptied(&self, broker: &str, queue: &str, deleted: bool, at: Timestamp) -> Result<usize> {
+    pub(super) async fn discard_fetched(&self, broker: &str, queue: &str, at: Timestamp) -> Result<usize> {
         let name = queue_name(queue)?;
-        let backend = self.require(Right::Manage, broker, Target::Queue(&name))?;
-        let fetched = backend.consumers.emptied(&name, deleted, at).await;
-        if deleted && backend.broker.known().configured(&name).is_none() {
-            METRICS.forget_queue(backend.broker.name(), &name);
-        }
+        let fetched =
+            self.require(Right::Manage, broker, Target::Queue(&name))?.consumers.discard_fetched(&name, at).await;
         let elsewhere =
-            self.relay().ask_answering(&QueueEmptied { broker: broker.into(), queue: queue.into(), deleted, at }).await;
+            self.relay().ask_answering(&DiscardFetched { broker: broker.into(), queue: queue.into(), at }).await;
         Ok(fetched + elsewhere.partial().iter().sum::<usize>())
     }
 

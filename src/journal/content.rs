@@ -89,6 +89,11 @@ impl Content {
         }
     }
 
+    #[must_use]
+    pub fn without_body(self) -> Self {
+        Self { body: Bytes::new(), ..self }
+    }
+
     /// See [`Message::owed`].
     pub fn owed(&self) -> io::Result<Option<Vec<QueueName>>> {
         let parse = |owed: &QueueNames| owed.names.iter().map(|name| QueueName::new(name).map_err(damaged)).collect();

@@ -21,6 +21,9 @@ pub enum Tree {
     Cancelled,
     Leases,
     Counts,
+    Facts,
+    Unsent,
+    Logs,
 }
 
 /// Part of a range. `next` is the first key that was left out.
@@ -50,7 +53,7 @@ pub fn damaged(cause: impl std::fmt::Display) -> io::Error {
 
 impl Tree {
     /// Their order is part of the disk format.
-    pub const ALL: [Self; 14] = [
+    pub const ALL: [Self; 17] = [
         Self::Untried,
         Self::Retrying,
         Self::Parked,
@@ -65,6 +68,9 @@ impl Tree {
         Self::Cancelled,
         Self::Leases,
         Self::Counts,
+        Self::Facts,
+        Self::Unsent,
+        Self::Logs,
     ];
     /// The trees that hold statuses. Each message is in exactly one of them.
     pub const STATUS_TREES: [Self; 9] = [
@@ -81,7 +87,7 @@ impl Tree {
 
     /// The first format version that has it.
     pub fn since_version(self) -> u32 {
-        if self < Self::Scheduled { 1 } else { 2 }
+        1 + u32::from(self >= Self::Scheduled) + u32::from(self >= Self::Facts)
     }
 
     pub fn name(self) -> &'static str {
@@ -100,6 +106,9 @@ impl Tree {
             Self::Cancelled => "cancelled",
             Self::Leases => "leases",
             Self::Counts => "counts",
+            Self::Facts => "facts",
+            Self::Unsent => "unsent",
+            Self::Logs => "logs",
         }
     }
 }

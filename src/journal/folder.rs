@@ -62,7 +62,7 @@ impl Folder {
         File::try_lock(&lock).map_err(|error| match error {
             TryLockError::WouldBlock => io::Error::new(
                 ErrorKind::ResourceBusy,
-                "another process is using it; stop that gateway first, or use another folder",
+                "another process is using it; stop that gateway first, or use another folder. An export or an import can also go through it, with --url",
             ),
             TryLockError::Error(error) => error,
         })?;

@@ -21,6 +21,8 @@ pub struct Groups {
     buckets: BTreeMap<Bucket, usize>,
     /// The parked messages, each with its group and its broker.
     parked: BTreeMap<MessageId, (keys::Digest, String)>,
+    /// The buckets whose groups have earlier messages with another replica.
+    held: BTreeSet<Bucket>,
     /// The messages that have become the first of their groups.
     pub unblocked: Vec<MessageId>,
 }
@@ -37,9 +39,9 @@ pub(super) fn digest_of(broker: &str, queue: &str, exchange: &str, group: &str) 
 
 impl Status {
     /// Whether it has a group, and the broker has yet to confirm it for the first time.
-    pub(super) fn holds_up_its_group(&self) -> bool {
+    pub fn holds_up_its_group(&self) -> bool {
         let is_unsent = matches!(self.state(), State::Pending | State::Parked) && self.progress.confirmed_at.is_none();
-        self.metadata.group.is_some() && is_unsent
+        self.metadata.group.is_some() && is_unsent && !self.is_remote()
     }
 }
 
@@ -112,7 +114,7 @@ impl Groups {
 
     /// Whether a new message would have to wait for another.
     pub fn has_unsent(&self, metadata: &Metadata) -> bool {
-        metadata.group.is_some() && self.unsent.contains_key(&digest(metadata))
+        metadata.group.is_some() && (self.unsent.contains_key(&digest(metadata)) || self.is_held(metadata))
     }
 
     /// Whether an earlier message of its group has to be sent first.
@@ -120,9 +122,24 @@ impl Groups {
         if !status.holds_up_its_group() {
             return false;
         }
+        if self.is_held(&status.metadata) {
+            return true;
+        }
         let key = digest(&status.metadata);
         let is_first_unsent = self.unsent.get(&key).and_then(VecDeque::front) == Some(&status.id);
         !is_first_unsent && self.owed.followers(&key, status.id).is_none()
+    }
+
+    pub fn is_held(&self, metadata: &Metadata) -> bool {
+        !self.held.is_empty()
+            && metadata.group.as_deref().is_some_and(|group| self.held.contains(&group::bucket(group)))
+    }
+
+    pub fn hold(&mut self, buckets: BTreeSet<Bucket>) {
+        if !self.held.is_subset(&buckets) {
+            self.unblocked.extend(self.unsent.values().filter_map(VecDeque::front).copied().chain(self.owed.firsts()));
+        }
+        self.held = buckets;
     }
 
     pub fn buckets(&self) -> BTreeSet<Bucket> {

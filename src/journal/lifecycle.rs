@@ -4,8 +4,9 @@
 //! | --- | --- | --- |
 //! | pending | confirmed | the broker's confirm |
 //! | pending | scheduled | the broker's confirm, before its due time |
-//! | scheduled | confirmed | its due time |
-//! | scheduled | cancelled | a cancellation that the broker has |
+//! | scheduled | confirmed | a gateway's report that it has forwarded the message |
+//! | scheduled | pending again, or overdue | [no such report](super::deadline) in time |
+//! | scheduled | cancelled | a cancellation by any gateway |
 //! | pending | parked | the last failed attempt; a full queue fails none |
 //! | confirmed, with a retained copy | overdue, or pending again | its tracking deadline |
 //! | parked, overdue | pending | a retry |
@@ -14,24 +15,27 @@
 //! | dead | confirmed, with no retained copy | a redrive |
 //!
 //! A message that needs nothing more from the gateway is *finished*. Its content is deleted at once, its idempotency
-//! key after `publish.key_window`, and its status after `journal.retention`. The record of a [`Lease`] changes only as its
-//! holder says.
+//! key after `publish.key_window`, and its status after `journal.retention`. A remote record changes only by what other
+//! gateways report.
 
 use std::time::Duration;
 
 use super::{
     Time,
+    deadline::Circumstances,
     disk::Tree,
     lease::Lease,
-    status::{State, Status},
+    status::{Progress, State, Status},
 };
 use crate::{
     error::{Code, Error, Result},
-    message::QueueName,
+    message::{MessageId, QueueName},
 };
 
-/// After an outage, consumers get up to this long to catch up before anything is overdue.
-const CATCH_UP: Duration = Duration::from_secs(300);
+/// A scheduled message should have been forwarded this long after it is due.
+pub(super) const FORWARD_WITHIN: Duration = Duration::from_secs(10);
+/// For how long an oversized message is expected to stay in the journal that has kept it.
+const KEEP_WITHIN: Duration = Duration::from_secs(30 * 24 * 3600);
 /// For how long a key that belongs to a queue is remembered, as in SQS.
 const DEDUPLICATION_WINDOW: Duration = Duration::from_secs(300);
 
@@ -55,18 +59,26 @@ pub enum Change {
     Refused(Error),
     Expired,
     Cancelled,
-    /// The broker has its cancellation, and must keep that until this time.
+    /// It is to be dropped when it comes out of the wait queue that it is in, which is by this time.
     CancelledInBroker(Time),
+    /// A gateway has taken it from the wait queues, and sent it on.
+    Forwarded,
+    /// It had become too large for the broker, so a gateway has taken it from the wait queues into its journal.
+    Kept,
+    /// An operator has given up on the journal that had it. If it was not sent, its key is free again.
+    HolderForgotten,
+    /// This journal has taken it over.
+    HandedOver(MessageId),
     Retried,
     /// A message to an exchange is consumed, or dead, in one queue. Without a queue, it is dead in all of them, or
     /// consumed in the one that is left.
     Consumed(Option<QueueName>),
     Dead(Option<QueueName>),
     Redriven(Option<QueueName>, Time),
-    /// Replaces the lease of a lease's record, or deletes the record.
-    Lease(Option<Box<Lease>>),
-    /// [`Status::deadline`] has passed. The value is the time since which consumers have been able to ack.
-    DeadlinePassed(Time),
+    /// Merges this into the lease of a lease's record.
+    Lease(Box<Lease>),
+    /// [`Status::deadline`] has passed.
+    DeadlinePassed(Circumstances),
     /// [`Status::timer`] has passed.
     TimerFired,
 }
@@ -75,6 +87,8 @@ pub enum Change {
 pub struct Lifetimes {
     pub key_window: Duration,
     pub retention: Duration,
+    /// When this process opened the journal.
+    pub started_at: Time,
 }
 
 impl Status {
@@ -86,10 +100,25 @@ impl Status {
         let waiting = matches!(state, Pending | Parked | Overdue);
         let expired = self.metadata.expires_at().is_some_and(|expiry| expiry <= now);
         match change {
-            Change::Lease(Some(lease)) if state == Leased => next.progress.lease = Some(Lease::clone(lease)),
-            Change::Lease(None) if state == Leased => return Ok(None),
+            Change::Lease(lease) if state == Leased => next.merge_lease(lease, now),
+            Change::DeadlinePassed(circumstances) if self.deadline().is_some_and(|(_, deadline)| deadline <= now) => {
+                return Ok(self.after_deadline(*circumstances, lifetimes, now));
+            }
             _ if state == Leased => {}
+            Change::Cancelled | Change::Retried if self.is_remote() && !self.is_finished() && state != Scheduled => {
+                return Err(
+                    Code::PeerUnavailable.with("the replica that has the message does not answer; try again shortly")
+                );
+            }
+            Change::Refused(_)
+            | Change::Confirmed
+            | Change::Failed { .. }
+            | Change::Waits { .. }
+            | Change::Expired
+            | Change::HandedOver(_)
+                if self.is_remote() => {}
             Change::Refused(_) => return Ok(None),
+            Change::HolderForgotten if self.is_remote() && matches!(state, Pending | Parked) => return Ok(None),
             Change::Confirmed => {
                 next.progress.attempts = next.progress.attempts.saturating_add(1);
                 next.progress.confirmed_at = Some(now);
@@ -122,10 +151,29 @@ impl Status {
                 return Err(Code::MessageInFlight.with(format!("it is too late to cancel: the message is {state}")));
             }
             Change::CancelledInBroker(until) => {
-                if state != Cancelled {
+                if self.awaits_forwarding() {
                     next.finish(Cancelled, lifetimes, now);
                 }
-                next.progress.cancellation_until = Some(*until);
+                if next.state() == Cancelled && next.progress.cancellation_until < Some(*until) {
+                    next.keep_cancellation(*until, lifetimes);
+                }
+            }
+            // A cancel that came too late has said that its outcome is unknown.
+            Change::Forwarded if self.awaits_forwarding() || self.is_cancelled_in_time() => {
+                next.progress.confirmed_at.get_or_insert(now);
+                if self.is_finished() {
+                    // Its body is gone, so it cannot be tracked.
+                    next.finish(Confirmed, lifetimes, now);
+                } else {
+                    next.enter_destination(lifetimes, now);
+                }
+            }
+            Change::Kept if state == Scheduled => {
+                next.progress.expected_by = next.progress.expected_by.max(Some(now.plus(KEEP_WITHIN)))
+            }
+            Change::HandedOver(holder) => {
+                next.progress.handovers = next.progress.handovers.saturating_add(1);
+                next.progress.holder = (!self.is_finished()).then_some((*holder).into());
             }
             Change::Retried if !waiting => {
                 let detail = format!("the message is {state}; only a pending, parked or overdue one can be retried");
@@ -133,28 +181,18 @@ impl Status {
             }
             Change::Retried if self.tree() != Tree::Untried => next.send_again(now),
             Change::Consumed(queue) => next.complete(queue.as_ref(), Consumed, lifetimes, now),
+            Change::Dead(_) if self.progress.finished_at > Some(now) => {}
             Change::Dead(queue) => next.complete(queue.as_ref(), Dead, lifetimes, now),
             // A report from another replica can arrive after the message has died again.
             Change::Redriven(_, at) if state == Dead && self.progress.finished_at > Some(*at) => {}
             Change::Redriven(queue, _) => next.redrive(queue.as_ref(), lifetimes, now),
-            Change::DeadlinePassed(serving_since) if self.deadline().is_some_and(|deadline| deadline <= now) => {
-                let caught_up =
-                    serving_since.plus(Duration::from_millis(self.metadata.track_ms.unwrap_or(0)).min(CATCH_UP));
-                match expired {
-                    _ if caught_up > now => next.progress.overdue_at = Some(caught_up),
-                    true => next.finish(Expired, lifetimes, now),
-                    false if self.progress.resends < self.metadata.max_resends => next.send_again(now),
-                    false => next.progress.state = Overdue,
-                }
-            }
             Change::TimerFired => {
-                if waiting && expired {
+                if waiting && expired && !self.is_remote() {
                     next.finish(Expired, lifetimes, now);
                 }
-                if state == Scheduled && self.metadata.deliver_at <= Some(now) {
-                    next.enter_destination(lifetimes, now);
+                if self.progress.expected_by.is_none() {
+                    next.pass_format_2_timer(lifetimes, now);
                 }
-                next.progress.cancellation_until.take_if(|until| *until <= now);
                 if next.key_ends_at().is_some_and(|end| end <= now) {
                     next.metadata.fingerprint = None;
                 }
@@ -167,19 +205,56 @@ impl Status {
             }
             _ => {}
         }
+        if next.is_remote() && next.progress.forget_at.is_none() {
+            next.limit_remote_lifetime(lifetimes, now);
+        }
         Ok(Some(next))
     }
 
-    /// When a tracked message becomes overdue, unless it is acked first.
-    pub(super) fn deadline(&self) -> Option<Time> {
-        (self.tree() == Tree::Tracked).then(|| self.progress.overdue_at.unwrap_or_default())
+    /// Whether it is delayed, and may be in the wait queues as far as this record knows.
+    fn awaits_forwarding(&self) -> bool {
+        let Progress { expected_by, is_in_doubt, confirmed_at, .. } = self.progress;
+        self.metadata.deliver_at.is_some()
+            && match self.state() {
+                State::Scheduled => true,
+                State::Pending | State::Parked | State::Overdue => expected_by.is_some() || confirmed_at.is_none(),
+                _ => is_in_doubt,
+            }
     }
 
-    /// The next time at which the message is due, or its ttl, key window, cancellation or retention ends.
+    /// The record outlasts the message's due time, so that no journal from an old backup sends it.
+    fn keep_cancellation(&mut self, until: Time, lifetimes: Lifetimes) {
+        let progress = &mut self.progress;
+        (progress.cancellation_until, progress.expected_by) = (Some(until), Some(until.plus(lifetimes.key_window)));
+        progress.forget_at = progress.forget_at.max(self.metadata.deliver_at);
+    }
+
+    /// The gateways of format 2 reported nothing of what they forwarded, and kept cancellations by themselves.
+    fn pass_format_2_timer(&mut self, lifetimes: Lifetimes, now: Time) {
+        self.progress.cancellation_until.take_if(|until| *until <= now);
+        let due = self.metadata.deliver_at.unwrap_or_default();
+        if self.state() == State::Scheduled && due <= lifetimes.started_at {
+            self.enter_destination(lifetimes, now);
+        } else if self.state() == State::Scheduled {
+            self.progress.expected_by = Some(due.plus(FORWARD_WITHIN));
+        }
+    }
+
+    /// A remote record of a message that is on its way lasts for one key window, unless its holder renews it.
+    pub(super) fn limit_remote_lifetime(&mut self, lifetimes: Lifetimes, now: Time) {
+        self.progress.next_attempt_at = None;
+        if self.tree() == Tree::Finished && !self.is_finished() {
+            let end = Some(now.plus(lifetimes.key_window));
+            (self.progress.key_until, self.progress.forget_at) = (end, end);
+        }
+    }
+
+    /// The next time at which its ttl, key window or retention ends.
     pub(super) fn timer(&self) -> Option<Time> {
         let own = match self.tree() {
             Tree::Finished if self.metadata.fingerprint.is_some() => None,
             Tree::Finished => Some(self.progress.forget_at.unwrap_or_default()),
+            Tree::Scheduled | Tree::Cancelled if self.progress.expected_by.is_some() => None,
             Tree::Scheduled => Some(self.metadata.deliver_at.unwrap_or_default()),
             Tree::Cancelled => self.progress.cancellation_until,
             Tree::Tracked | Tree::Leases => None,
@@ -189,17 +264,20 @@ impl Status {
     }
 
     fn key_ends_at(&self) -> Option<Time> {
-        let ends_at = self.progress.key_until.or((!self.is_held()).then(Time::default));
+        let ends_at = self.progress.key_until.or(self.is_finished().then(Time::default));
         self.metadata.fingerprint.as_ref().and(ends_at)
     }
 
     fn schedule(&mut self) {
         self.decide(State::Scheduled);
+        self.progress.expected_by = self.metadata.deliver_at.map(|due| due.plus(FORWARD_WITHIN));
+        // A remote record no longer needs renewing.
+        (self.progress.key_until, self.progress.forget_at) = (None, None);
         let tracked = self.metadata.deliver_at.zip(self.metadata.track_ms);
         self.progress.overdue_at = tracked.map(|(due, within)| due.plus(Duration::from_millis(within)));
     }
 
-    fn enter_destination(&mut self, lifetimes: Lifetimes, now: Time) {
+    pub(super) fn enter_destination(&mut self, lifetimes: Lifetimes, now: Time) {
         let Some(within) = self.metadata.track_ms else { return self.finish(State::Confirmed, lifetimes, now) };
         let queues = &self.metadata.tracked_queues;
         if !queues.is_empty() && self.metadata.awaited_queues().next().is_none() {
@@ -255,20 +333,23 @@ impl Status {
         self.progress.overdue_at = self.progress.overdue_at.map(|at| at.max(allowed));
     }
 
-    fn send_again(&mut self, now: Time) {
-        let is_resend = matches!(self.state(), State::Confirmed | State::Overdue);
+    pub(super) fn send_again(&mut self, now: Time) {
+        let is_resend = matches!(self.state(), State::Confirmed | State::Overdue | State::Scheduled);
         let progress = &mut self.progress;
         progress.resends = progress.resends.saturating_add(is_resend.into());
         (progress.failures, progress.next_attempt_at, progress.overdue_at) = (0, Some(now), None);
-        progress.state = State::Pending;
+        (progress.state, progress.is_in_doubt) = (State::Pending, false);
     }
 
     fn decide(&mut self, state: State) {
-        (self.progress.state, self.progress.next_attempt_at) = (state, None);
+        let progress = &mut self.progress;
+        (progress.state, progress.next_attempt_at, progress.expected_by, progress.is_in_doubt) =
+            (state, None, None, false);
     }
 
-    fn finish(&mut self, state: State, lifetimes: Lifetimes, now: Time) {
+    pub(super) fn finish(&mut self, state: State, lifetimes: Lifetimes, now: Time) {
         self.decide(state);
+        self.progress.cancellation_until = None;
         if self.metadata.fingerprint.is_some() {
             let window = if self.metadata.key_scope.is_some() { DEDUPLICATION_WINDOW } else { lifetimes.key_window };
             self.progress.key_until = Some(now.plus(window));
@@ -285,11 +366,12 @@ mod tests {
 
     use super::*;
     use crate::{
-        journal::status::{Metadata, Progress},
+        journal::{Lane, status::Metadata},
         message::{MessageId, Tracking, tests::sample},
     };
 
-    const LIFETIMES: Lifetimes = Lifetimes { key_window: Duration::from_secs(20), retention: Duration::from_secs(10) };
+    const LIFETIMES: Lifetimes =
+        Lifetimes { key_window: Duration::from_secs(20), retention: Duration::from_secs(10), started_at: Time::EPOCH };
 
     fn accepted(ttl: Option<u64>, max_resends: Option<u32>) -> Status {
         let mut message = sample("orders", vec![]);
@@ -310,10 +392,12 @@ mod tests {
             Cancelled,
             Retried,
             CancelledInBroker(Time::default()),
+            Forwarded,
+            Kept,
             Consumed(None),
             Dead(None),
             Redriven(None, Time::from(jiff::Timestamp::MAX)),
-            DeadlinePassed(Time::default()),
+            DeadlinePassed(Circumstances::default()),
             TimerFired,
             TimerFired,
         ])
@@ -342,13 +426,13 @@ mod tests {
                     prop_assert!(status.progress.finished_at.is_some_and(|at| at.plus(LIFETIMES.retention) <= now));
                     break;
                 };
-                prop_assert!(status.is_held() || !next.is_held());
+                prop_assert!(status.is_held() || !next.is_held(), "its body is gone");
                 match change {
                     Change::TimerFired => prop_assert!(next.timer().is_none_or(|at| at > now)),
-                    Change::DeadlinePassed(_) => prop_assert!(next.deadline().is_none_or(|at| at > now)),
+                    Change::DeadlinePassed(_) => prop_assert!(next.deadline().is_none_or(|(_, at)| at > now)),
                     _ => {}
                 }
-                prop_assert!(next.is_held() || next.timer().is_some(), "it would stay for ever");
+                prop_assert!(next.is_held() || next.timer().is_some() || next.deadline().is_some(), "it would stay for ever");
                 if !next.is_held() {
                     decided_at.get_or_insert(now);
                 }
@@ -372,9 +456,9 @@ mod tests {
             let mut now = status.metadata.accepted_at;
             while status.state() == State::Pending {
                 status = status.after(&Change::Confirmed, LIFETIMES, now).unwrap().unwrap();
-                prop_assert_eq!(&status.after(&Change::DeadlinePassed(Time::default()), LIFETIMES, now).unwrap().unwrap(), &status);
+                prop_assert_eq!(&status.after(&Change::DeadlinePassed(Circumstances::default()), LIFETIMES, now).unwrap().unwrap(), &status);
                 now = now.plus(Duration::from_secs(5));
-                status = status.after(&Change::DeadlinePassed(Time::default()), LIFETIMES, now).unwrap().unwrap();
+                status = status.after(&Change::DeadlinePassed(Circumstances::default()), LIFETIMES, now).unwrap().unwrap();
             }
             prop_assert_eq!((status.state(), status.progress.attempts), (State::Overdue, max_resends + 1));
         }
@@ -385,8 +469,22 @@ mod tests {
         let status = accepted(None, Some(1));
         let confirmed = status.after(&Change::Confirmed, LIFETIMES, status.metadata.accepted_at).unwrap().unwrap();
         let back = status.metadata.accepted_at.plus(Duration::from_secs(3600));
-        let waiting = confirmed.after(&Change::DeadlinePassed(back), LIFETIMES, back).unwrap().unwrap();
-        assert_eq!((waiting.state(), waiting.deadline()), (State::Confirmed, Some(back.plus(Duration::from_secs(5)))));
+        let waiting = confirmed
+            .after(
+                &Change::DeadlinePassed(Circumstances {
+                    hearing_since: back,
+                    is_holder_present: true,
+                    ..Default::default()
+                }),
+                LIFETIMES,
+                back,
+            )
+            .unwrap()
+            .unwrap();
+        assert_eq!(
+            (waiting.state(), waiting.deadline()),
+            (State::Confirmed, Some((Lane::Tracking, back.plus(Duration::from_secs(5)))))
+        );
     }
 
     #[test]

@@ -18,17 +18,21 @@
 //! a request or to a message that a dispatcher holds in bounded memory.
 
 mod content;
+mod deadline;
 mod disk;
 mod folder;
 mod groups;
+mod id;
 mod keys;
 mod lease;
+mod lease_index;
 mod lifecycle;
 mod outcome;
 mod owed;
 mod pages;
 mod record;
 mod scheduled;
+mod sharing;
 #[cfg(test)]
 pub mod simulated;
 mod sled;
@@ -38,6 +42,7 @@ mod thread;
 mod time;
 pub mod tools;
 mod totals;
+mod transfer;
 mod watchdog;
 mod writer;
 
@@ -51,21 +56,33 @@ use std::{
 
 use bytesize::ByteSize;
 use jiff::Timestamp;
+use parking_lot::RwLock;
 use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 
-pub use lease::Lease;
+pub use deadline::Lane;
+pub use id::StoredId;
+pub use lease::{Lease, UnsentSettlement};
+pub use lease_index::LeaseIndex;
 pub use lifecycle::Change;
 pub use outcome::{JournalOutcome, OutcomeSlot, Waiter, WakeOnDrop};
 pub use pages::Pages;
+pub use sharing::{Attempts, ClusterTags, Deadlines, Event, Fact, Facts, Known, Merged, Report, UnsentEvents};
 pub use sled::host_sync::disable_host_sync;
 pub use status::{Metadata, Progress, State, Status, TrackedQueue};
 pub use time::Time;
 pub use totals::Totals;
+pub use transfer::{Exported, Import, ImportKind, Imported};
 
 use self::{
-    folder::Folder, lifecycle::Lifetimes, owed::OwedMessages, sled::database::Database, store::Store,
-    watchdog::Heartbeat, writer::Writer,
+    folder::Folder,
+    lifecycle::Lifetimes,
+    owed::OwedMessages,
+    sharing::{SharingCommand, SharingRead},
+    sled::database::Database,
+    store::Store,
+    watchdog::Heartbeat,
+    writer::Writer,
 };
 use crate::{
     config::Config,
@@ -81,7 +98,8 @@ type Listener = Box<dyn Fn(Notice) + Send>;
 #[derive(Clone)]
 pub struct Journal {
     commands: mpsc::Sender<Command>,
-    origins: Arc<[MessageId]>,
+    origins: Arc<RwLock<Vec<MessageId>>>,
+    leases: LeaseIndex,
     owed: OwedMessages,
     stalled: tokio::sync::watch::Receiver<bool>,
     turns: Arc<pages::Turns>,
@@ -144,6 +162,8 @@ pub enum Notice {
     /// No earlier message of its group is left to send, to one of its queues at least. Until then, scans and loads leave
     /// it out.
     Unblocked(MessageSummary),
+    /// It has come from another journal, and no send has had an outcome yet.
+    Added(MessageId),
 }
 
 /// Part of a scan or a list. `next` is where it resumes, if it has more.
@@ -172,14 +192,15 @@ pub enum Scope {
     Finished,
     /// Every message, and no lease.
     Messages,
-    /// The cancelled messages whose cancellation is in the broker.
+    /// The cancelled messages that may still be in a wait queue.
     Cancellations,
+    All,
 }
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub struct FoundMessage {
     pub status: Status,
-    /// `None` once the message is finished and its content deleted.
+    /// `None` once the message is finished and its content deleted. A remote record has at most the headers.
     pub message: Option<Message>,
 }
 
@@ -189,7 +210,7 @@ pub struct Usage {
     /// The bytes free on the volume, and the minimum that must stay free.
     pub free: u64,
     pub min_free: u64,
-    /// The messages that became parked or overdue on each broker since the process started.
+    /// The messages that became parked or overdue, or were [lost](Self::lost_scheduled), on each broker since the process started.
     pub incidents: HashMap<(String, State), Incidents>,
     /// For each broker, how many messages wait behind a parked one of their group.
     pub behind_parked: BTreeMap<String, usize>,
@@ -199,12 +220,25 @@ pub struct Usage {
 pub struct Incidents {
     pub count: u64,
     pub latest: MessageId,
+    /// When that finished, if it has.
+    pub at: Option<Time>,
+}
+
+impl Usage {
+    /// For each broker, the scheduled messages of absent journals that never came out of the wait queues.
+    pub fn lost_scheduled(&self) -> impl Iterator<Item = (&String, &Incidents)> {
+        self.incidents.iter().filter(|((_, state), _)| *state == State::Expired).map(|((broker, _), it)| (broker, it))
+    }
 }
 
 pub enum Command {
     Append(Append, Callback<Vec<Result<Entry>>>),
     Change(MessageId, Change, Option<Callback<Result<Status>>>),
+    Sharing(SharingCommand),
+    Import(Import, Callback<Result<Imported>>),
     Read(Read),
+    HoldGroups(BTreeSet<Bucket>),
+    ReleaseWaiters(Callback<()>),
     Listen(Arc<str>, Listener),
     Close(Callback<()>),
 }
@@ -213,12 +247,22 @@ pub enum Read {
     Scan { broker: Arc<str>, index: PendingIndex, ids: RangeInclusive<MessageId>, done: Callback<Page> },
     Load(Vec<MessageId>, Callback<Vec<(MessageId, Option<FoundMessage>)>>),
     Find(MessageId, Callback<Option<FoundMessage>>),
-    HasKeys(Vec<keys::Digest>, Callback<Vec<bool>>),
+    Sharing(SharingRead),
     List { scope: Scope, first: MessageId, is_wanted: Predicate, done: Callback<Page<FoundMessage>> },
-    Deadlines { broker: Arc<str>, since: Time, until: Time, done: Callback<usize> },
+    Export { selection: (Scope, Predicate), first: MessageId, max_bytes: usize, done: Callback<Page<Exported>> },
     Usage(Callback<Usage>),
     Scheduled { broker: Arc<str>, queue: Option<String>, done: Callback<BTreeMap<String, usize>> },
     UnsentBuckets(Callback<BTreeSet<Bucket>>),
+}
+
+impl Read {
+    fn needs_flush(&self) -> bool {
+        match self {
+            Self::Load(..) => false,
+            Self::Sharing(read) => read.needs_flush(),
+            _ => true,
+        }
+    }
 }
 
 impl MessageSummary {
@@ -259,7 +303,11 @@ impl From<&Config> for JournalLimits {
             max_keys: config.limits.keys,
             max_unsent_in_groups: config.limits.pending_in_groups,
             has_replicas: config.cluster.is_some(),
-            lifetimes: Lifetimes { key_window: config.publish.key_window, retention: config.journal.retention },
+            lifetimes: Lifetimes {
+                key_window: config.publish.key_window,
+                retention: config.journal.retention,
+                started_at: Timestamp::now().into(),
+            },
         }
     }
 }
@@ -288,9 +336,12 @@ impl Journal {
         let (totals, (commands, inbox)) = (store.totals().clone(), mpsc::channel());
         let (dir, max_size) = (config.journal.dir.clone(), config.journal.max_size.as_u64());
         let stalled = store.disk.heartbeat.stalled();
-        let owed = store.groups.owed.clone();
+        let (owed, leases) = (store.groups.owed.clone(), store.leases.clone());
         thread::spawn(Writer::new(store, config.into()), dir, max_size, inbox)?;
-        Ok((Self { commands, origins: totals.origins().into(), owed, stalled, turns: Arc::default() }, totals))
+        Ok((
+            Self { commands, origins: Arc::new(totals.origins().into()), leases, owed, stalled, turns: Arc::default() },
+            totals,
+        ))
     }
 
     /// True while the journal's thread has made no progress for a sixth of `journal.stall_after`.
@@ -298,9 +349,18 @@ impl Journal {
         self.stalled.clone()
     }
 
-    /// The ids under which consumers report tracked messages to this journal. New messages carry the first.
-    pub fn origins(&self) -> &[MessageId] {
-        &self.origins
+    /// The journal's id, by which tracked messages, leases and remote records name it.
+    pub fn origin(&self) -> MessageId {
+        self.origins.read()[0]
+    }
+
+    /// Its id, and then those of the journals that were imported into it.
+    pub fn origins(&self) -> Vec<MessageId> {
+        self.origins.read().clone()
+    }
+
+    pub fn leases(&self) -> &LeaseIndex {
+        &self.leases
     }
 
     /// The queues of a message's exchange that still lack an earlier message of its group.
@@ -354,21 +414,14 @@ impl Journal {
         self.ask(|done| Command::Read(Read::Find(id, done))).await
     }
 
-    /// Whether the journal has each idempotency key. They are given with whom they belong to.
-    pub async fn has_keys(&self, keys: &[(String, String)]) -> Result<Vec<bool>> {
-        let digests = keys.iter().map(|(owner, key)| keys::digest(owner, key)).collect();
-        self.ask(|done| Command::Read(Read::HasKeys(digests, done))).await
-    }
-
-    /// Applies a batch of a broker's tracking deadlines up to `until`, and returns how many. `since` is the time from
-    /// which consumers have been able to ack.
-    pub async fn pass_deadlines(&self, broker: Arc<str>, since: Timestamp, until: Timestamp) -> Result<usize> {
-        self.ask(|done| Command::Read(Read::Deadlines { broker, since: since.into(), until: until.into(), done })).await
-    }
-
     /// The buckets of the grouped messages that the broker has yet to confirm.
     pub async fn unsent_buckets(&self) -> Result<BTreeSet<Bucket>> {
         self.ask(|done| Command::Read(Read::UnsentBuckets(done))).await
+    }
+
+    /// Sends no message of the groups in these buckets, until the next call.
+    pub fn hold_groups(&self, buckets: BTreeSet<Bucket>) {
+        self.request(Command::HoldGroups(buckets));
     }
 
     /// How many messages are scheduled for one queue, or for each queue that has any.
@@ -379,6 +432,11 @@ impl Journal {
 
     pub async fn usage(&self) -> Result<Usage> {
         self.ask(|done| Command::Read(Read::Usage(done))).await
+    }
+
+    /// Tells those who wait for the broker that their messages are pending. Call it once nothing more is sent.
+    pub async fn release_waiters(&self) {
+        let _ = self.ask(Command::ReleaseWaiters).await;
     }
 
     /// Flushes everything requested so far, tells those who still wait that their messages are pending, and stops.

@@ -70,6 +70,11 @@ impl OutcomeSlot {
         matches!(*self.0.0.lock(), Stage::Open(_) | Stage::Refusing)
     }
 
+    /// Makes sure that the message will not be refused. False if it is being refused.
+    pub(super) fn close(&self) -> bool {
+        self.join().leave() || !self.is_with_dispatcher()
+    }
+
     pub(super) fn is_abandoned(&self) -> bool {
         Arc::strong_count(&self.0) == 1
     }

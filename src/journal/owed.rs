@@ -58,6 +58,11 @@ impl OwedMessages {
         advance
     }
 
+    /// The first message of each line.
+    pub fn firsts(&self) -> BTreeSet<MessageId> {
+        self.0.lock().values().flat_map(|lines| lines.values()).filter_map(|line| line.first().copied()).collect()
+    }
+
     /// The queues that lack an earlier message of the group.
     pub fn behind(&self, group: &Digest, id: MessageId) -> Vec<QueueName> {
         let groups = self.0.lock();

@@ -1,6 +1,7 @@
-//! The disk format, version 2. A *record* is the byte 1 followed by a protobuf message.
+//! The disk format, version 3. A *record* is the byte 1 followed by a protobuf message.
 //!
-//! Version 1 lacks the last three rows, and the fields that only those use. So it opens as it is.
+//! Each version adds trees and fields, so an earlier one opens as it is. Version 2 begins at the row `scheduled`, and
+//! version 3 at `facts`.
 //!
 //! | Tree | Key | Value |
 //! | --- | --- | --- |
@@ -14,13 +15,19 @@
 //! | `scheduled`, `cancelled`, `leases` | id | a [`Record`] with its progress |
 //! | `counts` | [`count_key`] | how many messages are scheduled for that queue, as a big-endian `u64` |
 //! | `pack-0` to `pack-31` | `pack` | the writes of one flush to the other trees, as [`super::sled::packs`] describes |
+//! | `facts` | id | the [`Facts`](super::Facts) record of that subject |
+//! | `unsent` | a broker's name, a NUL and a big-endian `u64` | what the shared log has yet to carry, as [`super::sharing::unsent`] describes |
+//! | `logs` | a broker's name | this gateway's place in that broker's shared log |
+//!
+//! The record of a message that another journal holds has no body. It is in `scheduled`, with its headers, or else in
+//! `cancelled`, `leases` or `finished`.
 
 use std::io;
 
 use prost::Message as _;
 
 use super::{
-    Time,
+    StoredId, Time,
     content::Content,
     disk::damaged,
     lease::Lease,
@@ -28,7 +35,7 @@ use super::{
 };
 use crate::message::MessageId;
 
-pub const FORMAT_VERSION: u32 = 2;
+pub const FORMAT_VERSION: u32 = 3;
 const RECORD_VERSION: u8 = 1;
 
 /// sled rewrites a whole leaf for each write, so no value may be large.
@@ -110,11 +117,20 @@ stored! { Progress as StoredProgress:
     #[prost(message, optional, tag = "12")] forget_at: Option<Time>,
     #[prost(message, optional, tag = "13")] cancellation_until: Option<Time>,
     #[prost(message, optional, tag = "14")] lease: Option<Lease>,
+    #[prost(message, optional, tag = "15")] expected_by: Option<Time>,
+    #[prost(bool, tag = "16")] is_in_doubt: bool,
+    #[prost(uint32, tag = "17")] handovers: u32,
+    #[prost(message, optional, tag = "18")] holder: Option<StoredId>,
+    #[prost(fixed64, optional, tag = "19")] foreign_cluster: Option<u64>,
 }
 
 impl Record {
     pub fn new(Status { metadata, progress, .. }: Status, content: Option<Content>) -> Self {
         Self { metadata: metadata.into(), progress: progress.into(), content }
+    }
+
+    pub fn into_parts(self, id: MessageId) -> (Status, Option<Content>) {
+        (Status { id, metadata: self.metadata.into(), progress: self.progress.into() }, self.content)
     }
 }
 
@@ -172,7 +188,7 @@ pub fn count_key(broker: &str, queue: &str) -> String {
 }
 
 /// The key of a timer: the length and name of its *lane*, its time, and its message's id. A lane is a key prefix that
-/// is scanned by itself. Each broker's tracking deadlines have one under its name, and all other timers share "".
+/// is scanned by itself. Each broker has [several](super::Lane), and the timers that need no broker share "".
 pub fn timer_key(lane: &str, at: Time, id: MessageId) -> Vec<u8> {
     [&(lane.len() as u32).to_be_bytes()[..], lane.as_bytes(), &at.to_bytes(), &id.to_bytes()].concat()
 }

@@ -3,9 +3,14 @@
 use std::{
     collections::BTreeMap,
     io,
-    sync::mpsc::{self, Receiver},
+    pin::pin,
+    sync::{
+        Arc,
+        mpsc::{self, Receiver},
+    },
 };
 
+use futures_util::FutureExt;
 use jiff::Timestamp;
 
 use super::{
@@ -20,7 +25,8 @@ use crate::{config::Config, message::MessageId};
 #[derive(Clone, Default)]
 pub struct Memory {
     written: BTreeMap<(Tree, Vec<u8>), Blob>,
-    flushed: BTreeMap<(Tree, Vec<u8>), Blob>,
+    /// What each key that has changed since the last flush had then.
+    undo: BTreeMap<(Tree, Vec<u8>), Option<Blob>>,
 }
 
 pub struct Simulated {
@@ -37,12 +43,14 @@ impl Source for Memory {
 
 impl Disk for Memory {
     fn insert(&mut self, tree: Tree, key: &[u8], value: &[u8]) -> io::Result<()> {
-        self.written.insert((tree, key.into()), value.into());
+        let old = self.written.insert((tree, key.into()), value.into());
+        self.undo.entry((tree, key.into())).or_insert(old);
         Ok(())
     }
 
     fn remove(&mut self, tree: Tree, key: &[u8]) -> io::Result<()> {
-        self.written.remove(&(tree, key.into()));
+        let old = self.written.remove(&(tree, key.into()));
+        self.undo.entry((tree, key.into())).or_insert(old);
         Ok(())
     }
 
@@ -54,7 +62,7 @@ impl Disk for Memory {
     }
 
     fn flush(&mut self, _: u64) -> io::Result<()> {
-        self.flushed = self.written.clone();
+        self.undo.clear();
         Ok(())
     }
 }
@@ -64,7 +72,8 @@ impl Simulated {
         let (store, (commands, inbox)) = (Store::open(disk, |_| Ok(())).unwrap(), mpsc::channel());
         let journal = Journal {
             commands,
-            origins: store.totals().origins().into(),
+            origins: Arc::new(store.totals().origins().into()),
+            leases: store.leases.clone(),
             owed: store.groups.owed.clone(),
             stalled: Heartbeat::default().stalled(),
             turns: Default::default(),
@@ -78,8 +87,14 @@ impl Simulated {
 
     /// What a power cut would leave now.
     pub fn survivor(&self) -> Memory {
-        let flushed = &self.writer.store.disk.flushed;
-        Memory { written: flushed.clone(), flushed: flushed.clone() }
+        let Memory { mut written, undo } = self.writer.store.disk.clone();
+        for (key, old) in undo {
+            match old {
+                Some(old) => written.insert(key, old),
+                None => written.remove(&key),
+            };
+        }
+        Memory { written, undo: BTreeMap::new() }
     }
 
     pub fn durable(&self, id: MessageId) -> Option<Status> {
@@ -89,6 +104,19 @@ impl Simulated {
     /// Applies one command. False if there was none.
     pub fn apply(&mut self, now: Timestamp) -> bool {
         self.inbox.try_recv().map(|command| self.writer.apply(command, now).unwrap()).is_ok()
+    }
+
+    /// Serves a request, which must need nothing but the journal.
+    pub fn serve<T>(&mut self, request: impl Future<Output = T>, now: Timestamp) -> T {
+        let mut request = pin!(request);
+        loop {
+            if let Some(answer) = request.as_mut().now_or_never() {
+                return answer;
+            }
+            assert!(self.apply(now), "it waits for something else");
+            while self.apply(now) {}
+            self.answer(now);
+        }
     }
 
     /// The periodic flush of changes that no caller waits for.
@@ -102,7 +130,7 @@ impl Simulated {
     }
 
     pub fn run_maintenance(&mut self, now: Timestamp) {
-        self.writer.drop_abandoned_slots();
+        self.writer.review_slots().unwrap();
         self.writer.fire_timers(now).unwrap();
     }
 }

@@ -9,7 +9,7 @@ use std::{fmt, io, time::Duration};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Time,
+    StoredId, Time,
     disk::{Tree, damaged},
     keys,
     lease::Lease,
@@ -102,9 +102,19 @@ pub struct Progress {
     pub finished_at: Option<Time>,
     pub key_until: Option<Time>,
     pub forget_at: Option<Time>,
-    /// Until then the broker must have its cancellation.
+    /// By then a cancelled message has left the wait queue that it was in.
     pub cancellation_until: Option<Time>,
     pub lease: Option<Lease>,
+    /// By then it, or its waiting copy, should have come out of the wait queues. Format 2 did not record that.
+    pub expected_by: Option<Time>,
+    /// It was scheduled, and nobody may be left who knows whether it was forwarded.
+    pub is_in_doubt: bool,
+    /// How often a replica has handed it to another.
+    pub handovers: u32,
+    /// The journal that has the message itself, unless this one does. The record is then a *remote* one.
+    pub holder: Option<StoredId>,
+    /// The cluster that its idempotency key belongs to, if that is not this gateway's.
+    pub foreign_cluster: Option<u64>,
 }
 
 impl State {
@@ -210,13 +220,32 @@ impl Status {
         self.progress.state
     }
 
-    /// Whether the journal has its headers and body.
-    pub fn is_held(&self) -> bool {
-        match self.tree() {
-            Tree::Finished | Tree::Cancelled => false,
-            Tree::Leases => self.progress.lease.as_ref().is_some_and(|lease| lease.ended_by.is_none()),
-            _ => true,
+    pub fn is_remote(&self) -> bool {
+        self.progress.holder.is_some()
+    }
+
+    /// Whether its holder needs its headers and body no more.
+    pub fn is_finished(&self) -> bool {
+        match self.state() {
+            State::Pending | State::Parked | State::Overdue | State::Scheduled => false,
+            State::Confirmed => self.progress.finished_at.is_some(),
+            State::Leased => self.progress.lease.as_ref().is_none_or(Lease::is_finished),
+            State::Consumed | State::Dead | State::Cancelled | State::Expired => true,
         }
+    }
+
+    /// Whether this journal has its headers and body.
+    pub fn is_held(&self) -> bool {
+        !self.is_remote() && !self.is_finished()
+    }
+
+    /// Whether it has an idempotency key that lasts, and that counts on this gateway.
+    pub(super) fn has_key(&self) -> bool {
+        self.metadata.fingerprint.is_some() && self.progress.foreign_cluster.is_none()
+    }
+
+    pub(super) fn key(&self) -> Option<keys::Digest> {
+        self.metadata.live_key().filter(|_| self.has_key())
     }
 
     /// Whether it was cancelled before it was due, so that no consumer gets it.
@@ -226,6 +255,7 @@ impl Status {
 
     pub(super) fn tree(&self) -> Tree {
         match self.state() {
+            State::Pending | State::Parked | State::Confirmed | State::Overdue if self.is_remote() => Tree::Finished,
             State::Pending if self.progress.next_attempt_at.is_none() => Tree::Untried,
             State::Pending => Tree::Retrying,
             State::Parked => Tree::Parked,

@@ -1,11 +1,11 @@
 //! Reads and writes messages, and keeps the status trees, timers, key index and totals consistent with each other.
 
-use std::{io, ops::RangeInclusive};
+use std::{collections::HashMap, io, ops::RangeInclusive};
 
 use jiff::Timestamp;
 
 use super::{
-    Time,
+    Facts, Lane, LeaseIndex, Time,
     content::Content,
     disk::{Blob, Disk, Slice, Source, Tree, damaged},
     groups::Groups,
@@ -15,6 +15,7 @@ use super::{
         encode, timer_key,
     },
     scheduled::ScheduledCounts,
+    sharing::unsent::{Item, Unsent},
     status::Status,
     totals::Totals,
 };
@@ -32,8 +33,12 @@ pub struct Store<D> {
     index: Index,
     pub groups: Groups,
     pub scheduled: ScheduledCounts,
-    /// A lower bound on the next timer that is not a tracking deadline.
+    pub leases: LeaseIndex,
+    pub unsent: Unsent,
+    /// A lower bound on the next timer that is in no broker's lane.
     pub next_timer: Option<Time>,
+    /// The same for each lane that has been read, by its name.
+    pub next_deadlines: HashMap<String, Time>,
     dirty: bool,
 }
 
@@ -62,13 +67,23 @@ pub fn read_content(disk: &mut impl Source, status: &Status, whole: bool) -> io:
     Ok(content)
 }
 
+/// The content without the body, if the journal has that.
+pub fn read_headers(disk: &mut impl Source, status: &Status) -> io::Result<Option<Content>> {
+    if status.is_held() {
+        return read_content(disk, status, false).map(|content| Some(content.without_body()));
+    }
+    let record =
+        if status.tree() == Tree::Scheduled { disk.get(Tree::Scheduled, &status.id.to_bytes())? } else { None };
+    Ok(record.map(|it| decode::<Record>(&it)).transpose()?.and_then(|it| it.content))
+}
+
 fn may_be_owed(status: &Status) -> bool {
     status.metadata.exchange.is_some() && status.is_held() && status.tree() != Tree::Untried
 }
 
 pub fn timer_keys(status: &Status) -> [Option<Vec<u8>>; 2] {
-    [("", status.timer()), (&status.metadata.broker, status.deadline())]
-        .map(|(lane, at)| at.map(|at| timer_key(lane, at, status.id)))
+    let deadline = |(lane, at): (Lane, Time)| timer_key(&lane.name(&status.metadata.broker, false), at, status.id);
+    [status.timer().map(|at| timer_key("", at, status.id)), status.deadline().map(deadline)]
 }
 
 impl<D: Disk> Store<D> {
@@ -104,11 +119,25 @@ impl<D: Disk> Store<D> {
             })?;
         }
         each(Tree::Counts, last, &mut |key, value| scheduled.load(key, value))?;
+        let (leases, mut unsent) = (LeaseIndex::default(), Unsent::default());
+        each(Tree::Leases, last, &mut |key, value| decode_status(key, value).map(|status| leases.count(&status, 1)))?;
+        each(Tree::Unsent, last, &mut |key, value| unsent.load(key, value))?;
         let last_id = MessageId::from_bytes(&totals.last_id).unwrap_or(MessageId::MIN);
-        let mut store =
-            Self { disk, totals, last_id, index, groups, scheduled, next_timer: Some(Time::default()), dirty: false };
+        let mut store = Self {
+            disk,
+            totals,
+            last_id,
+            index,
+            groups,
+            scheduled,
+            leases,
+            unsent,
+            next_timer: Some(Time::default()),
+            next_deadlines: HashMap::new(),
+            dirty: false,
+        };
         for ids in maybe_owed.chunks(CONTENTS_BETWEEN_READS) {
-            ids.iter().try_for_each(|id| store.load_owed(*id))?;
+            ids.iter().try_for_each(|id| store.status(*id)?.map_or(Ok(()), |status| store.load_owed(&status)))?;
             between_reads(&mut store.disk)?;
         }
         store.groups.unblocked.clear();
@@ -127,7 +156,7 @@ impl<D: Disk> Store<D> {
         self.dirty
     }
 
-    /// Makes this journal receive the tracking reports that are addressed to `origin`.
+    /// Makes this journal stand for the one with the id `origin`.
     pub fn add_origin(&mut self, origin: MessageId) {
         if !self.totals.origins().contains(&origin) {
             self.totals.origins.push(origin.to_bytes().into());
@@ -153,12 +182,14 @@ impl<D: Disk> Store<D> {
         Ok(None)
     }
 
-    /// `content` must be given exactly if the message is unfinished.
+    /// `content` must be given exactly if the journal is to hold the message. A remote record may have its headers.
     pub fn add(&mut self, status: Status, mut content: Option<Content>) -> io::Result<()> {
         let id = status.id;
-        self.last_id = self.last_id.max(id);
+        if !status.is_remote() {
+            self.last_id = self.last_id.max(id);
+        }
         self.account(None, Some(&status))?;
-        if let Some(content) = content.as_mut().filter(|_| chunk_count(&status.metadata) > 0) {
+        if let Some(content) = content.as_mut().filter(|_| status.is_held() && chunk_count(&status.metadata) > 0) {
             for (index, chunk) in (0..).zip(std::mem::take(&mut content.body).chunks(CHUNK_BYTES)) {
                 self.disk.insert(Tree::Chunks, &chunk_key(id, index), chunk)?;
             }
@@ -173,6 +204,8 @@ impl<D: Disk> Store<D> {
         let mut content = None;
         if old.tree() == Tree::Untried && stays_held {
             content = Some(read_content(&mut self.disk, old, false)?);
+        } else if new.is_some_and(|new| new.is_remote() && new.tree() == Tree::Scheduled) {
+            content = read_headers(&mut self.disk, old)?;
         }
         if Some(old.tree()) != new.map(Status::tree) {
             self.disk.remove(old.tree(), &key)?;
@@ -203,16 +236,19 @@ impl<D: Disk> Store<D> {
         self.disk.insert(Tree::Contents, &status.id.to_bytes(), &encode(&content))
     }
 
-    fn load_owed(&mut self, id: MessageId) -> io::Result<()> {
-        let Some(status) = self.status(id)? else { return Ok(()) };
-        let owed = read_content(&mut self.disk, &status, false)?.owed()?;
-        self.groups.owe(&status, &owed.unwrap_or_default());
+    /// Call it for a message that may have come with queues that it is owed to.
+    pub fn load_owed(&mut self, status: &Status) -> io::Result<()> {
+        if !status.holds_up_its_group() || !may_be_owed(status) {
+            return Ok(());
+        }
+        let owed = read_content(&mut self.disk, status, false)?.owed()?;
+        self.groups.owe(status, &owed.unwrap_or_default());
         Ok(())
     }
 
     fn write_record(&mut self, status: Status, mut content: Option<Content>) -> io::Result<()> {
         let (tree, key) = (status.tree(), status.id.to_bytes());
-        if let Some(content) = content.take_if(|_| tree != Tree::Untried) {
+        if let Some(content) = content.take_if(|_| tree != Tree::Untried && !status.is_remote()) {
             self.disk.insert(Tree::Contents, &key, &encode(&content))?;
         }
         self.disk.insert(tree, &key, &encode(&Record::new(status, content)))
@@ -224,10 +260,11 @@ impl<D: Disk> Store<D> {
         for (status, sign) in [(old, -1), (new, 1)].into_iter().filter_map(|(status, sign)| Some((status?, sign))) {
             self.totals.count(status, sign);
             self.scheduled.count(status, sign);
+            self.leases.count(status, sign as isize);
         }
 
         self.groups.update(old, new);
-        let keyed = |status: &&Status| status.metadata.fingerprint.is_some();
+        let keyed = |status: &&Status| status.has_key();
         match (old.filter(keyed), new.filter(keyed)) {
             (None, Some(Status { id, metadata, .. })) if let Some(key) = metadata.live_key() => {
                 self.index.insert(u128::from_be_bytes(key), *id);
@@ -242,11 +279,60 @@ impl<D: Disk> Store<D> {
 
         let [before, after] = [old, new].map(|status| status.map(timer_keys).unwrap_or_default());
         for (before, after) in before.into_iter().zip(after).filter(|(before, after)| before != after) {
-            before.map(|key| self.disk.remove(Tree::Timers, &key)).transpose()?;
-            after.map(|key| self.disk.insert(Tree::Timers, &key, &[])).transpose()?;
+            self.move_timer(before, after)?;
         }
         self.next_timer = self.next_timer.into_iter().chain(new.and_then(Status::timer)).min();
+        if let Some((new, (lane, at))) = new.and_then(|new| Some((new, new.deadline()?))) {
+            self.note_deadline(&lane.name(&new.metadata.broker, false), at);
+        }
         Ok(())
+    }
+
+    fn move_timer(&mut self, before: Option<Vec<u8>>, after: Option<Vec<u8>>) -> io::Result<()> {
+        before.map(|key| self.disk.remove(Tree::Timers, &key)).transpose()?;
+        after.map_or(Ok(()), |key| self.disk.insert(Tree::Timers, &key, &[]))
+    }
+
+    fn note_deadline(&mut self, lane: &str, at: Time) {
+        self.next_deadlines.get_mut(lane).into_iter().for_each(|next| *next = at.min(*next));
+    }
+
+    pub fn facts(&mut self, subject: MessageId) -> io::Result<Option<Facts>> {
+        self.disk.get(Tree::Facts, &subject.to_bytes())?.map(|bytes| decode(&bytes)).transpose()
+    }
+
+    /// Without `new`, deletes them.
+    pub fn replace_facts(&mut self, subject: MessageId, old: Option<&Facts>, new: Option<&Facts>) -> io::Result<()> {
+        self.dirty = true;
+        let deadline = |facts: &Facts| (facts.deadline().0.name(&facts.broker, true), facts.deadline().1);
+        let [before, after] = [old, new].map(|facts| facts.map(deadline));
+        after.iter().for_each(|(lane, at)| self.note_deadline(lane, *at));
+        let [before, after] = [before, after].map(|deadline| deadline.map(|(lane, at)| timer_key(&lane, at, subject)));
+        self.move_timer(before, after)?;
+        match new {
+            Some(new) => self.disk.insert(Tree::Facts, &subject.to_bytes(), &encode(new)),
+            None => self.disk.remove(Tree::Facts, &subject.to_bytes()),
+        }
+    }
+
+    /// The first page of facts, and the subject at which the next page begins.
+    pub fn list_facts(&mut self, subjects: RangeInclusive<MessageId>) -> io::Result<(Vec<Facts>, Option<MessageId>)> {
+        let Slice { entries, next } =
+            self.range(Tree::Facts, &subjects.start().to_bytes(), &subjects.end().to_bytes())?;
+        let facts = entries.iter().map(|(_, value)| decode(value)).collect::<io::Result<_>>()?;
+        Ok((facts, next.map(|key| decode_id(&key)).transpose()?))
+    }
+
+    /// Has a broker's shared log carry this.
+    pub fn share(&mut self, broker: &str, item: Item) {
+        self.dirty |= self.unsent.add(broker, item);
+    }
+
+    pub fn save_log(&mut self, broker: &str, state: &[u8], sent: u64, now: Time) -> io::Result<()> {
+        self.totals.note_running(now);
+        self.dirty = true;
+        self.unsent.remove(broker, sent, &mut self.disk)?;
+        self.disk.insert(Tree::Logs, broker.as_bytes(), state)
     }
 
     /// The first page of statuses in a tree, and the id at which the next page begins.
@@ -278,6 +364,7 @@ impl<D: Disk> Store<D> {
             self.totals.flushes += 1;
             self.totals.prune();
             self.scheduled.write(&mut self.disk)?;
+            self.unsent.write(&mut self.disk)?;
             self.disk.insert(Tree::Untried, &TOTALS_KEY, &encode(&self.totals))?;
             self.disk.flush(self.totals.flushes)?;
             self.dirty = false;

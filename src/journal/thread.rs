@@ -154,15 +154,17 @@ impl Thread {
     /// The records of finished messages must not crowd out new messages, or trigger the alert for a journal 80% full.
     fn history_needs_eviction(&self) -> bool {
         let (totals, Space { free, min_free }) = (self.writer.store.totals(), self.writer.space);
-        let short_of_disk = free < 2 * min_free && totals.history_bytes > 16 * MIB;
-        (short_of_disk || totals.bytes() > self.max_size / 2) && totals.history_bytes > totals.bytes() / 4
+        let (history, all) = (totals.history_bytes + totals.remote_bytes, totals.bytes() + totals.remote_bytes);
+        let short_of_disk = free < 2 * min_free && history > 16 * MIB;
+        (short_of_disk || all > self.max_size / 2) && history > all / 4
     }
 
     fn reclaim(&mut self, now: Instant) -> io::Result<()> {
         if now >= self.reclaim_at {
-            self.writer.drop_abandoned_slots();
+            self.writer.review_slots()?;
             let (totals, Space { free, min_free }) = (self.writer.store.totals(), self.writer.space);
-            let (live, flushes) = (totals.bytes() + totals.retained_bytes + totals.scheduled_bytes, totals.flushes);
+            let (live, flushes) =
+                (totals.bytes() + totals.retained_bytes + totals.scheduled_bytes + totals.remote_bytes, totals.flushes);
             let slack = match flushes == self.flushes_at_reclaim {
                 _ if self.writer.full || free < min_free => DISK_SLACK_WHEN_SHORT,
                 true => DISK_SLACK_WHEN_IDLE,

@@ -28,12 +28,15 @@ impl From<Time> for Timestamp {
 }
 
 impl Time {
+    #[cfg(test)]
+    pub const EPOCH: Self = Self { millis: 0 };
+
     pub fn get(self) -> Timestamp {
         self.into()
     }
 
     #[must_use]
-    pub(super) fn plus(self, duration: Duration) -> Self {
+    pub fn plus(self, duration: Duration) -> Self {
         later(self.get(), duration).into()
     }
 

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Status, disk::Tree, record::status_bytes};
+use super::{Status, Time, deadline::CANCELLATIONS_KEPT_FOR, disk::Tree, record::status_bytes};
 use crate::message::MessageId;
 
 /// What a status takes on disk beyond its own bytes: its key, its timer and its idempotency key's digest.
@@ -14,7 +14,7 @@ pub struct Totals {
     #[prost(bytes = "vec", tag = "1")]
     pub(super) last_id: Vec<u8>,
     #[prost(uint64, tag = "2")]
-    pub(super) flushes: u64,
+    pub flushes: u64,
     /// The id to which consumers address tracking reports, then the ids of the journals imported into this one.
     #[prost(bytes = "vec", repeated, tag = "3")]
     pub(super) origins: Vec<Vec<u8>>,
@@ -38,6 +38,15 @@ pub struct Totals {
     /// The bytes of scheduled messages that are not tracked. They are not part of `message_bytes`.
     #[prost(uint64, tag = "10")]
     pub scheduled_bytes: u64,
+    /// The bytes of remote records. Their holders' limits bound them, so they count against none here.
+    #[prost(uint64, tag = "11")]
+    pub remote_bytes: u64,
+    /// When it last stored its place in a shared log, which it does at least hourly.
+    #[prost(message, optional, tag = "12")]
+    pub(super) running_at: Option<Time>,
+    /// When it last returned from a long absence.
+    #[prost(message, optional, tag = "13")]
+    pub(super) returned_at: Option<Time>,
 }
 
 #[derive(Clone, Copy, PartialEq, prost::Message)]
@@ -55,12 +64,15 @@ pub struct Counts {
     pub finished: u64,
     #[prost(uint64, tag = "6")]
     pub scheduled: u64,
-    /// Cancelled, with a cancellation in the broker.
+    /// Cancelled, and perhaps still in a wait queue. Remote records are among them.
     #[prost(uint64, tag = "7")]
     pub cancellations: u64,
     /// The records of persisted leases, open or ended.
     #[prost(uint64, tag = "8")]
     pub leases: u64,
+    /// The other remote records.
+    #[prost(uint64, tag = "9")]
+    pub remote: u64,
 }
 
 #[derive(Clone, Copy, PartialEq, prost::Message)]
@@ -104,7 +116,14 @@ impl Totals {
     pub fn records(&self) -> u64 {
         self.brokers
             .values()
-            .map(|counts| counts.held() + counts.finished + counts.scheduled + counts.cancellations + counts.leases)
+            .map(|counts| {
+                counts.held()
+                    + counts.finished
+                    + counts.scheduled
+                    + counts.cancellations
+                    + counts.leases
+                    + counts.remote
+            })
             .sum()
     }
 
@@ -118,26 +137,38 @@ impl Totals {
         let metadata = &status.metadata;
         let (counts, owner) = (entry(&mut self.brokers, &metadata.broker), entry(&mut self.owners, &metadata.owner));
         add(&mut self.unsent_in_groups, status.holds_up_its_group().into());
-        add(&mut owner.keys, metadata.fingerprint.is_some().into());
+        add(&mut owner.keys, status.has_key().into());
         let count = match status.tree() {
+            Tree::Cancelled => &mut counts.cancellations,
+            _ if status.is_remote() => &mut counts.remote,
             Tree::Untried | Tree::Retrying => &mut counts.pending,
             Tree::Parked => &mut counts.parked,
             Tree::Tracked => &mut counts.tracked,
             Tree::Overdue => &mut counts.overdue,
             Tree::Scheduled => &mut counts.scheduled,
-            Tree::Cancelled => &mut counts.cancellations,
             Tree::Leases => &mut counts.leases,
             _ => &mut counts.finished,
         };
         add(count, 1);
         add(&mut owner.cancellations, (status.tree() == Tree::Cancelled).into());
         let totals = match metadata.track_ms {
+            _ if status.is_remote() => {
+                let headers = metadata.weight.saturating_sub(metadata.body_bytes);
+                let headers = if status.tree() == Tree::Scheduled { headers.into() } else { 0 };
+                return add(&mut self.remote_bytes, status_bytes(status) + headers + STATUS_OVERHEAD);
+            }
             _ if !status.is_held() => return add(&mut self.history_bytes, status_bytes(status) + STATUS_OVERHEAD),
             Some(_) => [&mut self.retained_bytes, &mut owner.retained_bytes],
             None if status.tree() == Tree::Scheduled => [&mut self.scheduled_bytes, &mut owner.scheduled_bytes],
             None => [&mut self.message_bytes, &mut owner.message_bytes],
         };
         totals.into_iter().for_each(|total| add(total, metadata.weight.into()));
+    }
+
+    pub(super) fn note_running(&mut self, now: Time) {
+        if self.running_at.replace(now).is_some_and(|last| last.plus(CANCELLATIONS_KEPT_FOR) < now) {
+            self.returned_at = Some(now);
+        }
     }
 
     pub(super) fn prune(&mut self) {
@@ -155,6 +186,9 @@ mod tests {
     #[test]
     fn the_totals_keep_the_bytes_of_format_1() {
         let totals = Totals {
+            running_at: None,
+            returned_at: None,
+            remote_bytes: 0,
             scheduled_bytes: 0,
             last_id: vec![1],
             flushes: 2,

@@ -52,6 +52,18 @@ impl MessageId {
     }
 }
 
+impl From<u128> for MessageId {
+    fn from(number: u128) -> Self {
+        Self(number)
+    }
+}
+
+impl From<MessageId> for u128 {
+    fn from(id: MessageId) -> Self {
+        id.0
+    }
+}
+
 impl fmt::Display for MessageId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         Uuid::from_u128(self.0).fmt(f)

@@ -106,7 +106,26 @@ impl QueueName {
         Self(ShortText(format!("{RESERVED_PREFIX}probe").into()))
     }
 
-    /// Holds the tracking reports that are addressed to a journal.
+    /// Has what the shared log carries to one journal.
+    pub fn log(id: MessageId) -> Self {
+        Self(ShortText(format!("{RESERVED_PREFIX}log.{id}").into()))
+    }
+
+    /// Has no messages, and one consumer for each gateway that reads the shared log.
+    pub fn log_readers() -> Self {
+        Self(ShortText(format!("{RESERVED_PREFIX}log.readers").into()))
+    }
+
+    /// Lists the cancelled messages that may still be waiting.
+    pub fn cancellations() -> Self {
+        Self(ShortText(format!("{RESERVED_PREFIX}cancellations").into()))
+    }
+
+    pub fn cancellations_lock() -> Self {
+        Self(ShortText(format!("{RESERVED_PREFIX}lock.cancellations").into()))
+    }
+
+    /// Where the gateways of format 2 left the tracking reports for a journal.
     pub fn tracking(origin: MessageId) -> Self {
         Self(ShortText(format!("{RESERVED_PREFIX}track.{origin}").into()))
     }
@@ -172,8 +191,13 @@ impl QueueName {
 }
 
 impl ExchangeName {
-    /// Has a binding for each cancelled message that may still be waiting.
-    pub fn cancellations() -> Self {
+    /// Takes the shared log's events to every gateway.
+    pub fn log() -> Self {
+        Self(ShortText(format!("{RESERVED_PREFIX}log").into()))
+    }
+
+    /// Where the gateways of format 2 made a binding for each cancelled message.
+    pub fn cancellation_bindings() -> Self {
         Self(ShortText(format!("{RESERVED_PREFIX}cancelled").into()))
     }
 

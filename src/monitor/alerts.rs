@@ -17,6 +17,7 @@ use crate::{
     cluster::PeerStatus,
     components::Backend,
     config::Config,
+    error::{Code, Error},
     journal::{State, Usage},
     message::duration::show,
     quota::Tenant,
@@ -24,6 +25,7 @@ use crate::{
     topology::{KnownTopology, LeaseRules},
 };
 
+const SHOW_LOSS_FOR: Duration = Duration::from_secs(3600);
 const CHECK_EVERY: Duration = Duration::from_millis(500);
 const PROBLEMS_SHOWN: usize = 5;
 
@@ -38,6 +40,7 @@ pub struct AlertChecker {
     oldest_age: Duration,
     brokers_down_since: HashMap<String, Instant>,
     peers_down_since: HashMap<String, Instant>,
+    away_since: HashMap<String, Instant>,
     incidents_seen: HashMap<(String, State), u64>,
     /// By broker.
     topology_problems: HashMap<String, TopologyProblems>,
@@ -85,6 +88,7 @@ impl AlertChecker {
             oldest_age: config.alerts.oldest_age,
             brokers_down_since: HashMap::new(),
             peers_down_since: HashMap::new(),
+            away_since: HashMap::new(),
             incidents_seen: HashMap::new(),
             topology_problems: HashMap::new(),
         }
@@ -100,6 +104,7 @@ impl AlertChecker {
             self.tell_of_full_journal(&usage);
             self.brokers(now, &mut firing);
             self.peers(now, &mut firing);
+            self.away_replicas(now, &mut firing);
             self.alerts.update(&firing, now);
             let alerts = firing.into_iter().map(|((alert, subject), it)| Alert {
                 alert: alert.into(),
@@ -112,6 +117,17 @@ impl AlertChecker {
     }
 
     fn messages(&mut self, usage: &Usage, firing: &mut Firing) {
+        for (broker, lost) in usage
+            .lost_scheduled()
+            .filter(|(_, it)| it.at.is_some_and(|at| at.plus(SHOW_LOSS_FOR).get() > Timestamp::now()))
+        {
+            let detail = format!(
+                "{} scheduled messages since the start never came from the broker, and the gateway that has their bodies is \
+                 not running; the latest was {}; see GET /v1/messages?state=expired",
+                lost.count, lost.latest
+            );
+            firing.insert(("scheduled-lost", format!("broker {broker:?}")), Condition { detail, events: lost.count });
+        }
         for (broker, counts) in &usage.totals.brokers {
             for (state, count) in [(State::Parked, counts.parked), (State::Overdue, counts.overdue)] {
                 let key = (broker.clone(), state);
@@ -237,12 +253,36 @@ impl AlertChecker {
                 ("node-cut-off", nodes),
                 ("untracked-binding", topology.untrackable_bindings.clone()),
                 ("queue-full", full),
-                ("cancellations-unchecked", Vec::from_iter(backend.cancellations.problem())),
+                ("log-problem", self.log_problems(backend)),
                 ("oversized-messages", Vec::from_iter(oversized)),
             ] {
                 firing.extend(summary(&problems).map(|condition| ((alert, subject.clone()), condition)));
             }
             self.queues(backend, &subject, firing);
+        }
+    }
+
+    fn log_problems(&self, backend: &Backend) -> Vec<String> {
+        let is_lasting =
+            |(age, error): &(Duration, Error)| *age >= self.link_after || error.code != Code::BrokerUnavailable;
+        let log = backend.log.problem().filter(is_lasting).filter(|_| backend.broker.trouble().is_none());
+        let effect = "delayed messages wait for another gateway, and nothing can be cancelled here";
+        log.map(|(_, error)| format!("{effect}, because of {}", error.detail))
+            .into_iter()
+            .chain(backend.cancellations.problem())
+            .collect()
+    }
+
+    fn away_replicas(&mut self, now: Instant, firing: &mut Firing) {
+        let before = std::mem::take(&mut self.away_since);
+        for replica in self.monitor.components.holdings.iter().flat_map(|holdings| holdings.away()) {
+            let since = before.get(&replica.node).copied().unwrap_or(now);
+            // One that has stopped could have handed its messages over, so something is wrong already.
+            if replica.has_stopped || replica.unshared > 0 || now - since >= self.link_after {
+                let condition = Condition { detail: replica.error().detail, events: 0 };
+                firing.insert(("replica-away", format!("replica {:?}", replica.node)), condition);
+            }
+            self.away_since.insert(replica.node, since);
         }
     }
 

@@ -1,5 +1,7 @@
 //! The gauges of a scrape, which are read from the status and from the depths of the queues.
 
+use std::collections::BTreeMap;
+
 use jiff::Timestamp;
 
 use super::{
@@ -38,6 +40,14 @@ impl Monitor {
             (vec![("peer", name.clone())], matches!(&*peer.state, "up" | "draining").into())
         });
         gauges.each("peer_up", "1 while another replica answers", peers);
+        let mut away: BTreeMap<&str, u64> =
+            status.peers.iter().map(|it| (&**it.node.as_ref().unwrap_or(&it.address), 0)).collect();
+        for replica in &status.away {
+            *away.entry(&replica.node).or_default() +=
+                (replica.pending + replica.parked + replica.tracked + replica.unshared).max(1);
+        }
+        let away = away.into_iter().map(|(node, messages)| (vec![("peer", node.into())], messages));
+        gauges.each("away_messages", "The messages that a replica is away with, by its last report", away);
         let age = journal.oldest_pending_at.map(|at| until(Timestamp::now(), at)).unwrap_or_default();
         gauges.one("backlog_age_seconds", "The age of the oldest pending message", age.as_secs_f64());
         let persisted: usize = components.backends.values().map(|it| it.consumers.persisted().total_leased()).sum();
@@ -76,6 +86,7 @@ impl Monitor {
         by_broker("overdue_messages", "Overdue messages", |it| it.overdue);
         by_broker("scheduled_messages", "Scheduled messages", |it| it.scheduled);
         by_broker("cancellations", "Cancelled messages that may still wait in the broker", |it| it.cancellations);
+        by_broker("log_caught_up", "1 while the gateway has read all of the shared log", |it| it.caught_up.into());
         by_broker("broker_alarm", "1 while a memory or disk alarm blocks publishing", |it| it.alarm.into());
         by_broker("broker_ready", "1 while every link is up and the topology is as configured", |it| {
             it.problem.is_none().into()

@@ -1,6 +1,6 @@
 //! The status document.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use futures_util::future::join_all;
 use jiff::Timestamp;
@@ -10,7 +10,8 @@ use serde::{Deserialize, Serialize};
 use super::{Alert, Monitor};
 use crate::{
     broker::LinkState,
-    cluster::PeerStatus,
+    cluster::{PeerStatus, holdings::AwayReplica},
+    components::Backend,
     error::Result,
     journal::{Scope, State},
     message::time::Rfc3339Time,
@@ -33,12 +34,14 @@ pub struct Status {
     /// Uploads in progress, and large answers not yet sent.
     pub request_bytes: u64,
     pub leases: u64,
-    /// The waiting copies of persisted leases that have ended. They are delivered if this replica leaves for good first.
+    /// The waiting copies of persisted leases that have ended. They are delivered if every journal on the vhost is lost first.
     pub lease_copies: u64,
     pub journal: JournalStatus,
     pub brokers: Vec<BrokerStatus>,
     /// The other replicas.
     pub peers: Vec<PeerStatus>,
+    /// The replicas that do not answer, and had messages that no other has.
+    pub away: Vec<AwayReplica>,
     /// Those that are firing.
     pub alerts: Vec<Alert>,
 }
@@ -56,7 +59,7 @@ pub struct JournalStatus {
     /// On the journal's volume.
     pub free_bytes: u64,
     pub min_free_bytes: u64,
-    /// Idempotency keys that last.
+    /// Idempotency keys that last, on all replicas.
     pub keys: u64,
     pub max_keys: u64,
     #[schemars(with = "Option<Rfc3339Time>")]
@@ -72,12 +75,15 @@ pub struct BrokerStatus {
     pub alarm: bool,
     /// What keeps it from being ready.
     pub problem: Option<String>,
+    /// The gateway has read all that the other gateways have sent through the shared log.
+    pub caught_up: bool,
     pub pending: u64,
     pub parked: u64,
     pub tracked: u64,
     pub overdue: u64,
+    /// Those that this replica has accepted. A queue's own count has those of all gateways.
     pub scheduled: u64,
-    /// Cancelled messages that may still wait in the broker.
+    /// Cancelled messages that may still wait in the broker, whichever gateway cancelled them.
     pub cancellations: u64,
 }
 
@@ -87,12 +93,14 @@ impl Monitor {
         let components = &self.components;
         // Read in the order that a message passes these stages, so that `drained` cannot miss one that moves on.
         let draining = components.gate.check().is_err();
-        let copies = || join_all(components.backends.values().map(|it| it.consumers.persisted().awaited_copies()));
-        // This waits until the persisted leases have been read.
-        copies().await;
+        let backends = || components.backends.values();
+        join_all(backends().map(|it| it.consumers.persisted().loaded())).await;
         let idle = components.quotas.in_flight.used() == 0 && components.budget.is_unused();
-        let lease_copies = copies().await.into_iter().sum::<usize>() as u64;
         let usage = components.journal.usage().await?;
+        let copies = |backend: &Arc<Backend>| backend.consumers.persisted().awaited_copies() as u64;
+        // Another gateway that has heard of a lease's end drops its copy.
+        let is_shared =
+            |it: &Arc<Backend>| if it.log.has_other_gateways() { it.log.is_in_sync() } else { copies(it) == 0 };
         let mut names: Vec<&String> = components.backends.keys().chain(usage.totals.brokers.keys()).collect();
         names.retain(|name| only.is_none_or(|only| only == *name));
         names.sort();
@@ -106,6 +114,7 @@ impl Monitor {
                 alarm: links.iter().any(|(_, state)| *state == LinkState::Blocked),
                 links: links.iter().map(|(role, state)| ((*role).into(), state.name().into())).collect(),
                 problem: broker.map_or(Some("it is not configured".into()), |it| it.check().err().map(|it| it.detail)),
+                caught_up: components.backends.get(name).is_some_and(|it| it.log.is_caught_up()),
                 pending: counts.pending,
                 parked: counts.parked,
                 tracked: counts.tracked,
@@ -122,14 +131,15 @@ impl Monitor {
             draining,
             drained: draining
                 && idle
-                && lease_copies == 0
+                && backends().all(is_shared)
                 && usage.totals.brokers.values().all(|counts| counts.held() == 0),
             peers: self.peers(),
             connections: components.quotas.connections.used(),
             streams: components.quotas.streams.used(),
             request_bytes: components.quotas.memory.used(),
             leases: components.budget.leases(),
-            lease_copies,
+            lease_copies: backends().map(copies).sum(),
+            away: components.holdings.as_ref().map(|holdings| holdings.away()).unwrap_or_default(),
             brokers: brokers.collect(),
             journal: JournalStatus {
                 bytes: usage.totals.bytes(),

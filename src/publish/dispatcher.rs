@@ -43,13 +43,23 @@ pub struct Attempt {
 }
 
 pub enum Event {
-    Journalled { id: MessageId, message: Arc<Message>, permit: Permit, slot: Option<OutcomeSlot>, is_blocked: bool },
+    Journalled {
+        id: MessageId,
+        message: Arc<Message>,
+        permit: Permit,
+        slot: Option<OutcomeSlot>,
+        is_blocked: bool,
+    },
     Sent(MessageId, Outcome),
     Notice(Notice),
     Scanned(Page),
     Loaded(Vec<(MessageId, Option<FoundMessage>)>),
     Cancel(MessageId, oneshot::Sender<Result<BoxFuture<'static, Result<Status>>>>),
+    /// Whether to leave alone the messages that have no waiting caller.
+    HoldReplay(bool),
     Drain(oneshot::Sender<()>),
+    /// Undoes [`Self::Drain`].
+    Resume,
     Stop(oneshot::Sender<()>),
 }
 
@@ -80,6 +90,7 @@ pub struct Dispatcher {
     /// Retries that need not wait for their time, because their turn in their group has come.
     woken: BTreeSet<MessageId>,
     last_review: Timestamp,
+    is_replay_held: bool,
     draining: bool,
     drained: Vec<oneshot::Sender<()>>,
 }
@@ -118,6 +129,7 @@ impl Dispatcher {
             blocked: BTreeSet::new(),
             woken: BTreeSet::new(),
             last_review: Timestamp::MIN,
+            is_replay_held: false,
             draining: false,
             drained: Vec::new(),
         }
@@ -149,6 +161,9 @@ impl Dispatcher {
             Event::Sent(id, outcome) => self.handle_outcome(id, outcome, now),
             Event::Notice(Notice::Due(summary)) => self.backlog.schedule_retry(summary, now),
             Event::Notice(Notice::Unblocked(summary)) => self.unblock(summary, now),
+            Event::Notice(Notice::Added(id)) => self.backlog.leave_on_disk(id),
+            Event::HoldReplay(is_held) => self.is_replay_held = is_held,
+            Event::Resume => self.draining = false,
             Event::Scanned(page) => self.load(page, now),
             Event::Loaded(messages) => self.replay(messages, now),
             Event::Cancel(id, done) => drop(done.send(self.cancel(id))),
@@ -190,7 +205,7 @@ impl Dispatcher {
     }
 
     fn replaying(&self) -> bool {
-        self.link_is_up && !self.draining
+        self.link_is_up && !self.draining && !self.is_replay_held
     }
 
     fn accept(&mut self, id: MessageId, message: Arc<Message>, permit: Permit, slot: Option<OutcomeSlot>) {
@@ -271,8 +286,10 @@ impl Dispatcher {
             Decision::Confirm => {
                 crate::crash::point("confirmed");
                 // The journal answers for a message with a key or a group, since it may have to flush the confirm first.
+                // A delayed one must be in the shared log before its caller hears of it.
                 let Properties { idempotency_key, group, .. } = &held.message.properties;
-                if let Some(slot) = held.slot().filter(|_| idempotency_key.is_none() && group.is_none()) {
+                let is_plain = idempotency_key.is_none() && group.is_none() && held.message.deliver_at.is_none();
+                if let Some(slot) = held.slot().filter(|_| is_plain) {
                     slot.resolve(JournalOutcome::Reached(State::Confirmed, None));
                 }
                 self.end(id, Change::Confirmed);
@@ -375,11 +392,12 @@ impl Dispatcher {
                 let is_due = is_woken || status.progress.next_attempt_at.is_none_or(|due| due.get() <= now);
                 status.state() == State::Pending && is_due
             };
-            // If it is not due because the clock has gone back, reschedule it: nothing else would.
-            if let Some(FoundMessage { status, .. }) = found.as_ref().filter(|found| !ready(found))
-                && let Ok(summary @ MessageSummary { due: Some(_), .. }) = MessageSummary::of(status)
+            // If it is not sent now, as when the clock has gone back, nothing else would bring it up again.
+            match found.as_ref().filter(|found| self.draining || !ready(found)).map(|it| MessageSummary::of(&it.status))
             {
-                self.backlog.schedule_retry(summary, now);
+                Some(Ok(summary @ MessageSummary { due: Some(_), .. })) => self.backlog.schedule_retry(summary, now),
+                Some(_) if self.draining => self.backlog.leave_on_disk(id),
+                _ => {}
             }
             match found.filter(|found| !self.draining && self.backlog.has_claimed(id) && ready(found)) {
                 Some(FoundMessage { status: Status { progress, .. }, message: Some(message) }) => {

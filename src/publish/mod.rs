@@ -11,6 +11,7 @@ mod submission;
 
 use std::{sync::Arc, time::Duration};
 
+use futures_util::{FutureExt, future::OptionFuture};
 use jiff::Timestamp;
 use tokio::{
     sync::{mpsc, oneshot, watch},
@@ -48,7 +49,7 @@ pub struct Outbox {
 }
 
 impl Outbox {
-    /// `recovered` says whether the journal already holds messages for this broker.
+    /// `recovered` says whether the journal already holds messages for this broker. They wait for [`Self::begin_replay`].
     pub fn start(
         broker: &Arc<Broker>,
         journal: Journal,
@@ -57,18 +58,24 @@ impl Outbox {
         recovered: bool,
     ) -> Self {
         let (outbox, inbox) = Self::new(broker.name().clone(), journal, admission);
-        let (publisher, events, origin) = (broker.clone(), outbox.events.clone(), outbox.journal.origins()[0]);
+        let (publisher, events, origin) = (broker.clone(), outbox.events.clone(), outbox.journal.origin());
+        let journal = outbox.journal.clone();
         let confirms = METRICS.confirms(broker.name());
         let sender: Sender = Box::new(move |id, message, Attempt { isolate, has_failed, behind }| {
             let (events, confirms, began) = (events.clone(), confirms.clone(), Instant::now());
             let outgoing = Outgoing::new(id, message, origin).after_waiting(has_failed).behind(behind);
-            publisher.send(outgoing, isolate, move |outcome| {
+            let done = move |outcome| {
                 if outcome == Outcome::Confirmed {
                     confirms.observe(began.elapsed().as_secs_f64());
                 }
                 let _ = events.send(Event::Sent(id, outcome));
-            });
+            };
+            match outgoing.cancellable_kept_id() {
+                None => publisher.send(outgoing, isolate, done),
+                Some(_) => drop(tokio::spawn(send_kept(publisher.clone(), journal.clone(), id, outgoing).map(done))),
+            }
         });
+        let _ = outbox.events.send(Event::HoldReplay(recovered));
         spawn_vital(run(Dispatcher::new(&outbox, sender, settings, recovered), inbox, broker.publishing()));
         outbox
     }
@@ -92,6 +99,15 @@ impl Outbox {
         self.ask(Event::Drain)
     }
 
+    /// Undoes [`Self::drain`].
+    pub fn resume(&self) {
+        let _ = self.events.send(Event::Resume);
+    }
+
+    pub fn begin_replay(&self) {
+        let _ = self.events.send(Event::HoldReplay(false));
+    }
+
     /// After this, nothing more is sent or refused.
     pub async fn stop(&self) {
         self.ask(Event::Stop).await;
@@ -102,6 +118,18 @@ impl Outbox {
         let _ = self.events.send(event(done));
         async { _ = wait.await }
     }
+}
+
+/// An oversized message can outlast its cancellation in the journal, so each try looks for one.
+async fn send_kept(broker: Arc<Broker>, journal: Journal, id: MessageId, message: Outgoing) -> Outcome {
+    let known = OptionFuture::from(message.cancellable_kept_id().map(|id| journal.look_up(id))).await;
+    if known.is_some_and(|known| known.is_ok_and(|known| known.is_cancelled)) {
+        broker.forget_kept(id);
+        return Outcome::Confirmed;
+    }
+    let (done, outcome) = oneshot::channel();
+    broker.send(message, false, |outcome| _ = done.send(outcome));
+    outcome.await.unwrap_or(Outcome::NotSent)
 }
 
 async fn run(

@@ -3,18 +3,19 @@
 //! Not listed are the tasks that serve one object and end with it: a link's supervisor, a broker's publisher and
 //! dispatcher, a queue's driver, a replica's probe, and a scan or a move of dead letters.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use futures_util::{FutureExt, future::join_all};
-use tokio::task::JoinHandle;
+use tokio::{task::JoinHandle, time::sleep};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
     catalog::Repairer,
+    cluster::key_check,
     components::{Backend, Components},
     config::Config,
-    delay::{self, AskHolder, Checker},
-    journal::Totals,
+    delay::{self, CheckCopy, Checker},
+    journal::{Journal, Totals},
     monitor::{AlertChecker, Monitor, depths::DepthPoller},
     telemetry::{alerts::Alerts, spawn_vital},
 };
@@ -35,7 +36,7 @@ pub struct Tasks {
 
 impl Tasks {
     pub fn start(
-        components: &Components,
+        components: &Arc<Components>,
         monitor: &Arc<Monitor>,
         config: &Config,
         alerts: Alerts,
@@ -46,20 +47,31 @@ impl Tasks {
         let stopping = &components.stopping;
         let mut tasks = Self { stopping: stopping.clone(), awaited: Vec::new() };
         tasks.spawn(Dropped, AlertChecker::new(monitor.clone(), config, alerts).run());
-        if let Some((cluster, pending_groups)) = components.cluster.clone().zip(components.pending_groups.clone()) {
-            tasks.spawn(KeptRunning, cluster.keep_discovering());
-            tasks.spawn(Dropped, async move { pending_groups.keep_up().await });
+        if let Some((cluster, holdings)) = components.cluster.clone().zip(components.holdings.clone()) {
+            let (logs, components) =
+                (components.backends.values().map(|it| it.log.clone()).collect(), components.clone());
+            tasks.spawn(KeptRunning, cluster.clone().keep_discovering());
+            tasks.spawn(KeptRunning, key_check::watch_logs(cluster, logs));
+            let starting = components.clone();
+            tasks.spawn(KeptRunning, async move { starting.copy_catalogs().await });
+            let kept = holdings.clone();
+            tasks.spawn(Dropped, async move { _ = tokio::join!(kept.follow_forgotten(), kept.keep_up()) });
+            tasks.spawn(Dropped, renew_keys(components.journal.clone(), config.publish.key_window));
+            tasks.spawn(Dropped, async move { components.keep_handing_over(&holdings).await });
         }
+        tasks.spawn(Dropped, begin_replays(components.clone()));
         for (name, backend) in &components.backends {
-            let Backend { broker, catalog, consumers, dead_letters, cancellations, tracker, .. } = &**backend;
+            let Backend { broker, catalog, consumers, dead_letters, cancellations, log, waits, upgrade, .. } =
+                &**backend;
             let interval = config.brokers[name].check_interval;
             tasks.spawn(KeptRunning, broker.clone().keep_up(interval));
             tasks.spawn(KeptRunning, catalog.clone().keep_saved());
-            tasks.spawn(KeptRunning, consumers.persisted().clone().run(components.budget.clone()));
+            tasks.spawn(KeptRunning, consumers.persisted().clone().run());
+            tasks.spawn(KeptRunning, log.clone().run(recovered.records() > 0));
             tasks.spawn(Dropped, Repairer::new(catalog.clone(), dead_letters.clone()).run(interval));
-            tasks.spawn(Dropped, cancellations.clone().keep_up(components.journal.clone(), interval));
-            tasks.spawn(Awaited, tracker.clone().listen(recovered.retained_bytes > 0, stopping.clone()));
-            tasks.spawn(Awaited, move_due_messages(components, backend.clone(), config));
+            tasks.spawn(Dropped, cancellations.clone().keep_up(waits.clone(), interval));
+            tasks.spawn(Dropped, delay::pass_deadlines(log.clone(), waits.clone(), upgrade.clone()));
+            tasks.spawn(Awaited, move_due_messages(components, backend, config));
             tasks.spawn(Awaited, DepthPoller::new(monitor.clone(), backend.clone(), config).run());
         }
         tasks
@@ -79,21 +91,29 @@ impl Tasks {
     }
 }
 
-fn move_due_messages(
-    components: &Components,
-    backend: Arc<Backend>,
-    config: &Config,
-) -> impl Future<Output = ()> + use<> {
-    let ask_holder: AskHolder = {
-        let relay = components.relay();
-        let backend = backend.clone();
-        Arc::new(move |copy| backend.clone().ask_holder(relay.clone(), copy).boxed())
+/// The others may know that a pending message was sent, or has been handed over, if this journal is an old copy.
+async fn begin_replays(components: Arc<Components>) {
+    let begin = async |backend: &Arc<Backend>| {
+        backend.log.until_started().await;
+        backend.outbox.begin_replay();
     };
-    let Backend { broker, cancellations, tracker, outbox, .. } = &*backend;
-    let checker = Checker::new(broker.clone(), cancellations.clone(), ask_holder, config);
+    join_all(components.backends.values().map(begin)).await;
+}
+
+async fn renew_keys(journal: Journal, key_window: Duration) {
+    while journal.renew_keys().await.is_ok() {
+        sleep(key_window / 3).await;
+    }
+}
+
+fn move_due_messages(components: &Components, backend: &Backend, config: &Config) -> impl Future<Output = ()> + use<> {
+    let Backend { broker, cancellations, log, waits, outbox, consumers, .. } = backend;
+    let persisted = consumers.persisted().clone();
+    let check_copy: CheckCopy = Arc::new(move |copy| persisted.clone().check_copy(copy).boxed());
+    let checker = Checker { cancellations: cancellations.clone(), waits: waits.clone(), check_copy };
     delay::move_due_messages(
         broker.clone(),
-        tracker.clone(),
+        log.clone(),
         checker,
         config.publish,
         outbox.clone(),

@@ -141,10 +141,6 @@ impl KnownTopology {
         self.queues.get(name).is_some_and(|queue| queue.ordered)
     }
 
-    pub fn tracks_any(&self) -> bool {
-        self.tracks_any
-    }
-
     /// The tracked queues that a message to an exchange is known to reach.
     pub fn tracked_queues(&self, exchange: &ExchangeName, message: &Message) -> Vec<(QueueName, Tracking)> {
         let routes =

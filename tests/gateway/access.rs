@@ -73,6 +73,9 @@ async fn every_route_needs_its_grant() {
         ("GET /v1/status", &none, "monitor", 200),
         ("POST /v1/drain", &none, "admin", 200),
         ("DELETE /v1/drain", &none, "admin", 200),
+        ("DELETE /v1/replicas/{replica}", &none, "admin", 404),
+        ("GET /v1/journal/export", &none, "admin", 200),
+        ("POST /v1/journal/import", &json!({"lines": ""}), "admin", 200),
         ("POST /v1/publish", &json!({"messages": [{"queue": name, "body": ""}]}), "publish", 201),
         ("POST /v1/queues/{queue}/messages", &none, "publish", 201),
         ("POST /v1/exchanges/{exchange}/messages", &none, "publish", 422),
@@ -114,7 +117,9 @@ async fn every_route_needs_its_grant() {
         ("DELETE /v1/queues/{queue}", &none, "manage", 200),
     ];
     let fill = |path: &str| {
-        path.replace("{queue}", &name).replace("{exchange}", &name).replace("{id}", &id).replace("{redrive}", &id)
+        let values =
+            [("{queue}", &name), ("{exchange}", &name), ("{replica}", &name), ("{id}", &id), ("{redrive}", &id)];
+        values.iter().fold(path.to_owned(), |path, (parameter, value)| path.replace(parameter, value))
     };
 
     // The paths are in the OpenAPI document, and the gateway says which methods each takes.
@@ -181,6 +186,9 @@ async fn every_rpc_needs_its_grant() {
         (rpc!(GetStatusRequest {}), "monitor", ok),
         (rpc!(DrainRequest {}), "admin", ok),
         (rpc!(ResumeRequest {}), "admin", ok),
+        (rpc!(ForgetReplicaRequest { node: name }), "admin", Code::NotFound),
+        (rpc!(ExportJournalRequest {}), "admin", ok),
+        (rpc!(ImportJournalRequest {}), "admin", ok),
         (rpc!(ListDeadLettersRequest { queue: name }), "inspect", ok),
         (rpc!(RedriveDeadLettersRequest { queue: name, all: true }), "manage", ok),
         (rpc!(DiscardDeadLettersRequest { queue: name, all: true }), "manage", ok),

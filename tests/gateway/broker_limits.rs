@@ -89,15 +89,20 @@ async fn the_documented_permissions_are_enough_and_check_names_each_that_is_lack
     let setup = setup.set("brokers.default.password_file", "password").set("queue_defaults.track", "1h");
 
     grant("^orders", "^orders$", ".*").await;
-    let ran =
-        setup.run(&["check"]).await.fails("lacks the configure permission on \"consign.catalog\", \"consign.due\"");
-    assert!(ran.said.contains("lacks the write permission on \"amq.default\"\n"), "{ran:?}");
+    let ran = setup
+        .run(&["check"])
+        .await
+        .fails("lacks the configure permission on \"consign.cancellations\", \"consign.catalog\"");
+    assert!(
+        ran.said.contains("lacks the write permission on \"amq.default\", \"consign.log\", \"consign.log."),
+        "{ran:?}"
+    );
     grant(".*", ".*", r"^consign\.|^orders$").await;
     setup.run(&["check"]).await.fails("lacks the read permission on \"orders.dlq\"\n");
 
     let names = r"^(consign\..*|orders(\.dlq)?)$";
-    grant(names, r"^(amq\.default|orders)$", names).await;
-    assert!(setup.run(&["check"]).await.ok().contains("25 queues and exchanges are missing"));
+    grant(names, r"^(amq\.default|consign\..*|orders)$", names).await;
+    assert!(setup.run(&["check"]).await.ok().contains("26 queues and exchanges are missing"));
     let gateway = setup.start().await;
     gateway.post("/v1/exchanges/orders/messages?routing_key=routed&delay=300ms", &[], "x").await.expect(201);
     gateway.settle("orders", "reject", &[gateway.pull_one("orders", "5m").await]).await.expect(200);

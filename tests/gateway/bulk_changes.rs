@@ -47,7 +47,7 @@ async fn a_replica_whose_answer_is_lost_uses_up_max_and_one_that_is_gone_does_no
     }
     b.kill();
     sees(&a, "b", "unreachable").await;
-    let answer = cancel(&a, json!({"all": true, "max": 2})).await.problem(503, "peer-unavailable", "at least 2");
+    let answer = cancel(&a, json!({"all": true, "max": 2})).await.expect(200);
     assert_eq!((&answer["count"], scheduled_at(&c).await), (&json!(2), 3));
 }
 
@@ -66,20 +66,21 @@ async fn a_cancel_takes_only_what_its_dry_run_counted_or_else_nothing() {
         ..Default::default()
     };
     assert_eq!(c.admin().await.cancel_messages(request).await.unwrap().into_inner().count, 3);
+    let left = b.listed("state=scheduled").await;
     assert_eq!([scheduled_at(&a).await, scheduled_at(&b).await, scheduled_at(&c).await], [1, 1, 2]);
 
-    let counted = cancel(&a, json!({"all": true, "dry_run": true})).await.expect(200);
+    let counted = cancel(&c, json!({"all": true, "dry_run": true})).await.expect(200);
     let again = json!({"all": true, "snapshot": counted["snapshot"]});
     c.stop().await;
-    cancel(&a, json!({"all": true, "dry_run": true})).await.problem(503, "peer-unavailable", "replica \"c\"");
-    cancel(&a, again.clone()).await.problem(503, "peer-unavailable", "replica \"c\"");
+    assert_eq!(cancel(&a, json!({"all": true, "dry_run": true})).await.expect(200)["count"], 4);
+    cancel(&a, again.clone()).await.problem(409, "snapshot-outdated", "Nothing was changed");
     let c = c.setup.start().await;
     sees(&a, "c", "up").await;
     cancel(&a, again).await.problem(409, "snapshot-outdated", "Nothing was changed");
     cancel(&a, json!({"all": true, "snapshot": ""})).await.problem(400, "invalid-request", "snapshot");
     let both = json!({"all": true, "dry_run": true, "snapshot": counted["snapshot"]});
     cancel(&a, both).await.problem(400, "invalid-request", "not both");
-    assert_eq!([scheduled_at(&a).await, scheduled_at(&b).await, scheduled_at(&c).await], [1, 1, 2]);
+    assert_eq!(c.listed("state=scheduled").await, left);
 }
 
 #[tokio::test]

@@ -239,7 +239,5 @@ async fn a_message_that_is_cancelled_while_it_is_too_large_for_the_broker_is_dro
     assert_eq!(gateway.listed("state=pending").await.len(), 1);
     gateway.send("DELETE", &format!("/v1/messages/{}", text(&id)), json!({})).await.expect(200);
     eventually("the journal has dropped it", async || gateway.listed("state=pending").await.is_empty()).await;
-    // What waits there now is the empty note that removes the cancellation.
-    assert_eq!(amqp.take_all("consign.wait.13").await.iter().map(body).collect::<Vec<_>>(), [""]);
-    assert_eq!(amqp.count("q").await, 0);
+    assert_eq!([amqp.count("consign.wait.13").await, amqp.count("q").await], [0, 0]);
 }

@@ -59,5 +59,5 @@ async fn it_answers_for_the_keys_that_it_has_and_leaves_new_ones_to_the_next() {
     let second = publish(&c, &new).await;
     assert_eq!(publish(&b, &new).await["id"], second["id"]);
     sees(&b, "a", "draining").await;
-    assert_eq!(a.get("/v1/status").await.json["journal"]["keys"], 1);
+    assert_eq!(a.listed("local=true").await, [text(&first["id"])]);
 }

@@ -59,10 +59,8 @@ async fn a_search_covers_every_replica_and_names_one_that_is_away() {
     assert_eq!(json!([found["journal"][0]["state"], found["leases"][0]["replica"]]), json!(["scheduled", "b"]));
     b.kill();
     let found = find(&a, "order-17").await;
-    assert_eq!(
-        (places(&found, "not-searched").concat(), &found["complete"]),
-        ("journalscheduledleases".into(), &json!(false))
-    );
+    assert_eq!(json!([places(&found, "not-searched"), found["complete"]]), json!([["journal", "leases"], false]));
+    assert_eq!(found["journal"][0]["state"], "scheduled");
 }
 
 #[tokio::test]

@@ -56,10 +56,17 @@ async fn a_deletion_is_finished_on_every_protocol() {
 #[tokio::test]
 async fn a_cancel_is_recorded_although_the_replica_that_forwarded_it_has_died() {
     let (proxy, setup) = behind_proxy().await;
-    let [mut a, b, _c] = replicas(setup.toml("[[queues]]\nname = 'q'")).await;
-    let message = b.post("/v1/queues/q/messages?delay=7d", &[], "x").await.expect(201);
-    let id = text(&message["id"]);
+    let direct = Node::shared().url().replace("%2f", vhost_of(&setup.url()));
+    let [a, b, _] = replica_setups(setup.toml("[[queues]]\nname = 'q'"));
+    let a = a.set("brokers.default.urls", &direct);
+    let (mut a, b) = tokio::join!(a.start(), b.start());
+    for replica in [&a, &b] {
+        replica.listed("state=scheduled").await;
+    }
+    b.post("/v1/queues/q/messages?delay=7d", &[], "opens the channel").await.expect(201);
     proxy.deafen();
+    // A scheduled message would be cancelled without `b`.
+    let id = &b.publish_async("/v1/queues/q/messages?delay=7d&timeout=1ms", "x").await;
     let path = format!("/v1/messages/{id}");
     let has_begun = async || b.log().contains("storing a cancellation");
     tokio::select! {

@@ -97,7 +97,7 @@ async fn the_version_1_journal_opens_whole() {
     let format = || fs::read_to_string(setup.journal().join("format")).unwrap();
     assert!(format().contains('1'));
     let gateway = setup.start().await;
-    assert!(format().contains('2'));
+    assert!(format().contains('3'));
     let line = |state: &str| lines(&expected).into_iter().find(|line| line["progress"]["state"] == state).unwrap();
     gateway.json("/v1/messages/retry", json!({"state": "parked"})).await.expect(200);
     for (queue, state) in [("plain", "pending"), ("missing", "parked")] {

@@ -41,8 +41,7 @@ async fn a_rolling_restart_repeats_no_job_and_fails_no_ack() {
     for (index, node) in ["a", "b", "c"].into_iter().enumerate() {
         all[index].stop().await;
         let other = &all[(index + 1) % 3];
-        let away = other.settle("q", "ack", &leases[index]).await.problem(503, "peer-unavailable", node);
-        assert_eq!(away["retryable"], true);
+        other.settle("q", "extend", &leases[index]).await.expect(200);
         assert_eq!(other.pull("q", json!({})).await, [Value::Null; 0]);
         all[index] = all[index].setup.start().await;
         for other in [1, 2].map(|step| &all[(index + step) % 3]) {
@@ -57,14 +56,7 @@ async fn a_rolling_restart_repeats_no_job_and_fails_no_ack() {
     }
     all[2].settle("q", "nack", &leases).await.problem(410, "lease-expired", "");
 
-    // A drain lasts until the copies are gone, because they would be delivered if their holder left.
-    for replica in &all {
-        replica.json("/v1/drain", json!({})).await.expect(200);
-    }
-    for replica in &all {
-        eventually("it is drained", async || status(replica).await["drained"] == true).await;
-        assert_eq!(status(replica).await["lease_copies"], 0);
-    }
+    copies_are_dropped(&all[0]).await;
     assert_eq!(all[0].depths("q").await, [0; 3]);
 }
 

@@ -15,8 +15,21 @@ async fn keyed(replica: &Http, queue: &str, key: &str) -> Answer {
     replica.post(&format!("/v1/queues/{queue}/messages?timeout=60s"), &[("Idempotency-Key", key)], "x").await
 }
 
-async fn keys_at(replica: &Http) -> u64 {
-    replica.get("/v1/status").await.expect(200)["journal"]["keys"].as_u64().unwrap()
+/// How many it has accepted itself.
+async fn keys_at(replica: &Http) -> usize {
+    replica.listed("local=true").await.len()
+}
+
+/// For a key whose owner has just been killed.
+async fn keyed_in_the_end(replica: &Http, queue: &str, key: &str) -> Value {
+    let mut taken = Value::Null;
+    eventually("a fallback takes it", async || {
+        let answer = keyed(replica, queue, key).await;
+        taken = if answer.status == 201 { answer.json } else { answer.problem(503, "peer-unavailable", "") };
+        taken["id"].is_string()
+    })
+    .await;
+    taken
 }
 
 async fn parked(replica: &Http) -> String {
@@ -148,7 +161,7 @@ async fn a_fallback_takes_a_key_and_keeps_it_when_its_owner_is_back() {
     for replica in [&b, &c] {
         sees(replica, "a", "unreachable").await;
     }
-    let second = keyed(&c, &queue, &during).await.expect(201);
+    let second = keyed_in_the_end(&c, &queue, &during).await;
     assert_eq!((keys_at(&b).await, &keyed(&b, &queue, &during).await.expect(201)["id"]), (1, &second["id"]));
 
     let a = a.setup.start().await;
@@ -168,11 +181,7 @@ async fn an_owner_that_goes_silent_gives_outcome_unknown_and_in_the_end_a_fallba
     a.signal(Signal::STOP);
     assert_eq!(keyed(&b, &queue, &sent).await.problem(502, "outcome-unknown", "replica \"a\"")["retryable"], true);
     assert_eq!(keys_at(&b).await, 0);
-    eventually("a fallback takes it", async || {
-        let answer = keyed(&b, &queue, &later).await;
-        answer.status == 201 || answer.problem(503, "peer-unavailable", "").is_null()
-    })
-    .await;
+    keyed_in_the_end(&b, &queue, &later).await;
     b.logged("peer-down").await;
     assert!(text(&b.get("/metrics").await.json).contains("consign_peer_up{peer=\"a\"} 0"));
 
@@ -299,7 +308,7 @@ async fn one_without_the_secret_is_told_nothing_and_believed_in_nothing() {
             a.post(&format!("/peer/v1/{path}"), headers, "").await.problem(401, "unauthenticated", "cluster.secret");
         }
     }
-    assert!(!a.log().contains("a-secret-of-the-cluster"));
+    assert!(!a.log().contains(&a.setup.cluster_secret()));
 }
 
 #[tokio::test]
@@ -309,7 +318,8 @@ async fn a_request_is_forwarded_at_most_once_and_a_replica_that_is_not_known_is_
     let (b, c) = tokio::join!(b.start(), c.start());
     // `a` knows only of `b`, by a name in DNS.
     let a = Setup::new().toml(&format!(
-        "cluster = {{ node = 'a', secret = 'a-secret-of-the-cluster', dns = '{}' }}",
+        "cluster = {{ node = 'a', secret = '{}', dns = '{}' }}",
+        b.setup.cluster_secret(),
         b.address.replace("127.0.0.1", "localhost")
     ));
     let a = a.launch().await;
@@ -321,12 +331,18 @@ async fn a_request_is_forwarded_at_most_once_and_a_replica_that_is_not_known_is_
 #[tokio::test]
 async fn a_fallback_that_is_silent_is_not_taken_to_lack_the_key() {
     let queue = unique("asked");
-    let [mut a, b, c] = replicas(with(&queue, "")).await;
+    let proxy = Proxy::start().await;
+    let [a, b, c] = replica_setups(with(&queue, ""));
+    // What `b` accepts does not reach the shared log.
+    let b = b.set("brokers.default.urls", &proxy.url());
+    let (mut a, b, c) = tokio::join!(a.start(), b.start(), c.start());
     let (known, key) = (homed_at("abc", ""), homed_at("abc", ""));
     keyed(&a, &queue, &known).await.expect(201);
-    a.kill();
-    sees(&c, "a", "unreachable").await;
-    let first = keyed(&c, &queue, &key).await.expect(201);
+    a.stop().await;
+    proxy.cut();
+    let (path, headers) =
+        (format!("/v1/queues/{queue}/messages"), [("Idempotency-Key", &*key), ("Prefer", "respond-async")]);
+    let first = c.post(&path, &headers, "x").await.expect(202);
     let a = a.setup.start().await;
 
     b.signal(Signal::STOP);
@@ -335,19 +351,19 @@ async fn a_fallback_that_is_silent_is_not_taken_to_lack_the_key() {
     assert_eq!(known.expect(201)["duplicate"], true);
     b.signal(Signal::CONT);
     sees(&a, "b", "up").await;
-    assert_eq!(keyed(&a, &queue, &key).await.expect(201)["id"], first["id"]);
+    assert_eq!(a.post(&path, &headers, "x").await.expect(202)["id"], first["id"]);
 }
 
 #[tokio::test]
 async fn a_fallback_is_asked_although_the_owner_saw_no_trouble() {
     let queue = unique("unseen");
-    let [a, b, c] = replica_setups(with(&queue, "publish.key_window = '5s'"));
+    let [a, b, c] = replica_setups(with(&queue, "publish.key_window = '12s'"));
     let listen = [(); 2].map(|()| format!("127.0.0.1:{}", free_ports()));
     let [a, b] = [(a, 0), (b, 1)].map(|(it, n)| it.set("listen", &listen[n]).set("cluster.peers", &listen.join(",")));
     let (a, b) = tokio::join!(a.start(), b.start());
     // Once a key has lapsed, so has the unrest of starting.
     keyed(&a, &queue, &homed_at("abc", "")).await.expect(201);
-    eventually("the key lapses", async || keys_at(&a).await == 0).await;
+    eventually("the key lapses", async || a.get("/v1/status").await.json["journal"]["keys"] == 0).await;
 
     // As if its link to `a` were cut.
     let c = c.set("cluster.peers", &b.address).launch().await;

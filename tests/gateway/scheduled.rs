@@ -18,37 +18,14 @@ async fn scheduled(gateway: &Http) -> Value {
     gateway.get("/v1/queues/q").await.expect(200)["scheduled"].take()
 }
 
-async fn is_bound(amqp: &Amqp, id: &str) -> bool {
-    let options = lapin::options::BasicPublishOptions { mandatory: true, ..Default::default() };
-    let note = table(&[
-        ("consign-note", lapin::types::AMQPValue::LongString("probe".into())),
-        ("consign-id", lapin::types::AMQPValue::LongString(id.into())),
-    ]);
-    let properties = lapin::BasicProperties::default().with_headers(note);
-    let sent = amqp.channel.basic_publish("consign.cancelled".into(), id.into(), options, b"", properties);
-    sent.await.unwrap().await.unwrap().take_message().is_none()
+async fn cancellations(gateway: &Http) -> Value {
+    gateway.get("/v1/status").await.expect(200)["brokers"][0]["cancellations"].take()
 }
 
 #[tokio::test]
 async fn a_cancelled_message_is_never_delivered_although_its_replica_is_gone_and_then_is_forgotten() {
     let setup =
         Setup::isolated().await.toml(QUEUE).set("publish.cancel_margin", "200ms").set("publish.key_window", "1s");
-    let amqp = Amqp::to(&setup.url()).await;
-    // It would make every probe look routed.
-    let policy = [
-        "set_policy",
-        "-p",
-        vhost_of(&setup.url()),
-        "--apply-to",
-        "exchanges",
-        "all",
-        "",
-        r#"{"alternate-exchange":"amq.fanout"}"#,
-    ]
-    .map(String::from);
-    Node::shared().ctl(&policy.each_ref().map(String::as_str)).await;
-    amqp.declare("unrouted", "classic", &[]).await;
-    amqp.bind("amq.fanout", "unrouted", "").await;
     let [mut a, b, c] = replicas(setup).await;
 
     let withdrawn = schedule(&a, "delay=6s", "withdrawn").await;
@@ -60,14 +37,13 @@ async fn a_cancelled_message_is_never_delivered_although_its_replica_is_gone_and
     for _ in 0..2 {
         assert_eq!(cancel(&c, &withdrawn).await.expect(200)["state"], "cancelled");
     }
-    assert!(is_bound(&amqp, &withdrawn).await);
-    assert_eq!(scheduled(&c).await, 1);
+    assert_eq!([scheduled(&b).await, cancellations(&b).await], [1, 1]);
     a.kill();
 
     assert_eq!(b.pull_one("q", "1m").await["body"], "kept");
     b.becomes(&kept, "confirmed").await;
     cancel(&b, &kept).await.problem(409, "message-in-flight", "too late");
-    eventually("the cancellation is forgotten", async || !is_bound(&amqp, &withdrawn).await).await;
+    eventually("the cancellation is forgotten", async || cancellations(&b).await == 0).await;
     assert_eq!((b.depths("q").await[0], scheduled(&b).await), (0, json!(0)));
     assert_eq!(b.depths("consign.due").await[2], 0);
 }
@@ -110,19 +86,14 @@ async fn scheduled_messages_are_cancelled_by_filter_and_by_their_publisher_withi
     // The records outlast a restart, and restore what an operator has deleted.
     gateway.stop().await;
     let amqp = Amqp::to(&setup.url()).await;
-    amqp.channel.exchange_delete("consign.cancelled".into(), Default::default()).await.unwrap();
+    amqp.delete("consign.cancellations").await;
     setup.run(&["journal", "verify"]).await.ok();
     assert!(setup.run(&["journal", "inspect"]).await.ok().contains("scheduled"));
     let gateway = setup.launch().await;
     let admin = gateway.holding("the-long-secret-of-the-token-admin");
     assert_eq!(admin.listed("state=scheduled").await, ids[2..]);
-    eventually("the exchange is back", async || {
-        let options = lapin::options::ExchangeDeclareOptions { passive: true, ..Default::default() };
-        let look = Amqp::to(&setup.url()).await.channel;
-        look.exchange_declare("consign.cancelled".into(), Default::default(), options, table(&[])).await.is_ok()
-    })
-    .await;
-    eventually("the cancellation is back", async || is_bound(&amqp, &ids[0]).await).await;
+    eventually("the list is back", async || admin.get("/readyz?broker=default").await.status == 200).await;
+    eventually("it has the cancellations", async || amqp.count("consign.cancellations").await > 0).await;
     assert_eq!(scheduled(&admin).await, 2);
 }
 
@@ -147,10 +118,10 @@ async fn while_the_broker_is_away_only_a_message_that_cannot_have_reached_it_is_
     proxy.open();
     gateway.connected().await;
     cancel(&gateway, &unconfirmed).await.expect(200);
-    assert!(is_bound(&amqp, &unconfirmed).await);
+    assert_eq!(cancellations(&gateway).await, 1);
 }
 
-/// The same vhost, as a user that may not write to `consign.cancelled`.
+/// The same vhost, as a user that may not write to the shared log.
 async fn restricted(url: &str) -> String {
     let user = unique("user");
     let script = format!(
@@ -163,7 +134,7 @@ async fn restricted(url: &str) -> String {
 }
 
 #[tokio::test]
-async fn a_gateway_that_may_not_look_for_cancellations_leaves_delayed_messages_to_one_that_may() {
+async fn a_gateway_that_may_not_use_the_shared_log_leaves_delayed_messages_to_one_that_may() {
     let url = Node::shared().vhost().await;
     let restricted = Setup::on(&restricted(&url).await).toml(QUEUE);
     let mut permitted = Setup::on(&url).toml(QUEUE).set("publish.cancel_margin", "200ms").start().await;
@@ -178,22 +149,13 @@ async fn a_gateway_that_may_not_look_for_cancellations_leaves_delayed_messages_t
     let receipt = gateway.pull_one("q", "1m").await["receipt"].take();
     gateway.on("q", "nack", json!({"receipts": [receipt], "delay": "7s"})).await.expect(200);
     assert_eq!(gateway.pull_one("q", "5m").await["body"], "retried");
-    assert!(gateway.alert("cancellations-unchecked").await.contains("write permission"));
+    assert!(gateway.alert("log-problem").await.contains("write access"));
+    cancel(&gateway, &schedule(&gateway, "delay=1h", "x").await).await.problem(403, "forbidden", "write access");
 
     let _permitted = permitted.setup.start().await;
     assert_eq!(gateway.pull_one("q", "5m").await["body"], "kept");
     schedule(&gateway, "delay=3s", "last").await;
     assert_eq!(gateway.pull_one("q", "5m").await["body"], "last");
-}
-
-#[tokio::test]
-async fn a_broker_user_that_may_not_cancel_is_told_so_and_still_gets_its_delayed_messages() {
-    let gateway = Setup::on(&restricted(&Node::shared().vhost().await).await).toml(QUEUE).start().await;
-    cancel(&gateway, &schedule(&gateway, "delay=1h", "x").await).await.problem(403, "forbidden", "write permission");
-    for _ in 0..10 {
-        schedule(&gateway, "delay=700ms", "x").await;
-    }
-    gateway.reaches("q", [10, 0, 0]).await;
 }
 
 #[tokio::test]

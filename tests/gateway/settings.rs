@@ -69,8 +69,8 @@ async fn a_reload_changes_tokens_and_policy_and_a_bad_file_changes_nothing() {
 async fn check_names_each_problem_and_changes_nothing() {
     let url = Node::shared().vhost().await;
     let (amqp, setup) = (Amqp::to(&url).await, Setup::on(&url).toml(&routed("orders")));
-    assert!(setup.run(&["check"]).await.ok().contains("25 queues and exchanges are missing"));
-    assert!(setup.run(&["check"]).await.ok().contains("25 queues and exchanges are missing"));
+    assert!(setup.run(&["check"]).await.ok().contains("26 queues and exchanges are missing"));
+    assert!(setup.run(&["check"]).await.ok().contains("26 queues and exchanges are missing"));
     assert!(!setup.journal().exists());
 
     amqp.declare("orders", "classic", &[("x-max-length", AMQPValue::LongInt(1))]).await;

@@ -154,14 +154,6 @@ async fn a_message_that_dies_in_a_wait_is_dead() {
 }
 
 #[tokio::test]
-async fn notes_have_a_consumer_even_while_there_are_none() {
-    let url = Node::shared().vhost().await;
-    let _gateway = Setup::on(&url).toml("[[queues]]\nname = 'q'\ntrack = '1h'").start().await;
-    let list = ["list_consumers", "-s", "-p", url.rsplit('/').next().unwrap(), "queue_name"];
-    eventually("it consumes", async || Node::shared().ctl(&list).await.contains("consign.track.")).await;
-}
-
-#[tokio::test]
 async fn a_message_to_an_exchange_is_tracked_in_each_of_its_queues_and_resent_only_where_it_is_missing() {
     let [exchange, plain, first, second, third] = ["fan", "plain", "first", "second", "third"].map(unique);
     let mut toml = format!("[[exchanges]]\nname = '{exchange}'\ntype = 'fanout'\n");

@@ -120,7 +120,7 @@ def test_every_success_and_every_shape_of_problem_conforms(own_gateway):
     schema = schemathesis.openapi.from_url(f"http://{own_gateway.address}/openapi.json")
     # It asks for errors, and names the status that each request must get.
     schema.config.checks.update(excluded_check_names=["not_a_server_error", "no_fault", "positive_data_acceptance"])
-    names, seen = {"queue": "walk", "exchange": "walk"}, set()
+    names, seen = {"queue": "walk", "exchange": "walk", "replica": "walk"}, set()
 
     def call(status, name, body=None, headers=None, **query):
         operation = schema.find_operation_by_id(name)
@@ -187,6 +187,9 @@ def test_every_success_and_every_shape_of_problem_conforms(own_gateway):
     parked()
     call(200, "cancelMessage")
 
+    assert call(200, "importJournal", {"lines": call(200, "exportJournal")["lines"]})["present"]
+    call(404, "forgetReplica")
+
     call(200, "drain")
     call(503, "checkReadiness")
     for name in (
@@ -198,7 +201,8 @@ def test_every_success_and_every_shape_of_problem_conforms(own_gateway):
 
     operations = [operation for path in schema.raw_schema["paths"].values() for operation in path.values()]
     successes = {(it["operationId"], status) for it in operations for status in it["responses"] if status < "300"}
-    assert successes - seen == set()
+    # That takes a replica which is away. Its answer is the status.
+    assert successes - seen == {("forgetReplica", "200")}
 
 
 def test_schemathesis_finds_nothing(own_gateway, tmp_path):

@@ -3,6 +3,7 @@ use tonic::{Request, Status};
 use super::{
     MAX_RESPONSE_BYTES, Reply, Service,
     dead::{findings_message, page_message, redrive_message, removed},
+    gateway_status::status_message,
     messages::{changed, dead_filter, message_status, search},
     nonzero,
     topology::{self, binding, binding_message, definition_message, exchange_message, given, queue_message},
@@ -12,11 +13,10 @@ use crate::{
     api::sqs::native_attributes,
     error::Result,
     gateway::{
-        self, BulkAction, BulkLimit, BulkRequest, DeadPaging, FindRequest, Listing, MoveOptions, Moves, Paging,
-        QueueFilter, Search, exchange_name,
+        self, BulkAction, BulkLimit, BulkRequest, DeadPaging, ExportPage, FindRequest, Listing, MoveOptions, Moves,
+        Paging, QueueFilter, Search, exchange_name,
     },
-    journal::FoundMessage,
-    monitor,
+    journal::{FoundMessage, Imported},
     proto::{
         self,
         v1::{self, *},
@@ -37,6 +37,23 @@ impl v1::admin_service_server::AdminService for Service {
 
     async fn resume(&self, request: Request<ResumeRequest>) -> Reply<ResumeResponse> {
         Ok(ResumeResponse { status: Some(status_message(unpack(request).0.drain(false).await?)) }.into())
+    }
+
+    async fn forget_replica(&self, request: Request<ForgetReplicaRequest>) -> Reply<ForgetReplicaResponse> {
+        let (context, ForgetReplicaRequest { node }) = unpack(request);
+        Ok(ForgetReplicaResponse { status: Some(status_message(context.forget_replica(&node).await?)) }.into())
+    }
+
+    async fn export_journal(&self, request: Request<ExportJournalRequest>) -> Reply<ExportJournalResponse> {
+        let (context, ExportJournalRequest { cursor }) = unpack(request);
+        let ExportPage { lines, next } = context.export_journal(&cursor).await?;
+        Ok(ExportJournalResponse { lines, next: next.unwrap_or_default() }.into())
+    }
+
+    async fn import_journal(&self, request: Request<ImportJournalRequest>) -> Reply<ImportJournalResponse> {
+        let (context, ImportJournalRequest { lines }) = unpack(request);
+        let Imported { added, present, keys_taken, .. } = context.import_journal(&lines).await?;
+        Ok(ImportJournalResponse { added, present, keys_taken }.into())
     }
 
     async fn list_queues(&self, request: Request<ListQueuesRequest>) -> Reply<ListQueuesResponse> {
@@ -251,57 +268,4 @@ fn selected(
 
 fn paging(max: u32, cursor: &str) -> Paging<'_> {
     Paging { max: nonzero(max), max_bytes: MAX_RESPONSE_BYTES, cursor }
-}
-
-fn status_message(status: monitor::Status) -> GetStatusResponse {
-    let journal = status.journal;
-    let brokers = status.brokers.into_iter().map(|it| v1::BrokerStatus {
-        name: it.name,
-        links: it.links,
-        alarm: it.alarm,
-        problem: it.problem.unwrap_or_default(),
-        pending: it.pending,
-        parked: it.parked,
-        tracked: it.tracked,
-        overdue: it.overdue,
-        scheduled: it.scheduled,
-        cancellations: it.cancellations,
-    });
-    let alerts =
-        status.alerts.into_iter().map(|it| v1::Alert { alert: it.alert, subject: it.subject, detail: it.detail });
-    let peers = status.peers.into_iter().map(|it| v1::Peer {
-        node: it.node.unwrap_or_default(),
-        address: it.address,
-        state: it.state,
-        problem: it.problem.unwrap_or_default(),
-        version: it.version.unwrap_or_default(),
-    });
-    GetStatusResponse {
-        node: status.node.unwrap_or_default(),
-        peers: peers.collect(),
-        drained: status.drained,
-        version: status.version,
-        started_at: Some(proto::timestamp(status.started_at)),
-        draining: status.draining,
-        connections: status.connections,
-        streams: status.streams,
-        request_bytes: status.request_bytes,
-        leases: status.leases,
-        lease_copies: status.lease_copies,
-        journal: Some(v1::JournalStatus {
-            bytes: journal.bytes,
-            max_bytes: journal.max_bytes,
-            spare_bytes: journal.spare_bytes,
-            max_spare_bytes: journal.max_spare_bytes,
-            scheduled_bytes: journal.scheduled_bytes,
-            max_scheduled_bytes: journal.max_scheduled_bytes,
-            free_bytes: journal.free_bytes,
-            min_free_bytes: journal.min_free_bytes,
-            keys: journal.keys,
-            max_keys: journal.max_keys,
-            oldest_pending_at: journal.oldest_pending_at.map(proto::timestamp),
-        }),
-        brokers: brokers.collect(),
-        alerts: alerts.collect(),
-    }
 }

@@ -27,6 +27,7 @@ pub enum InputKind {
     Stream,
     Publish,
     PublishStream,
+    Import,
     Health,
 }
 
@@ -61,6 +62,7 @@ pub fn limited(body: Body, context: RequestContext, kind: InputKind) -> Body {
     let limit = match kind {
         InputKind::Publish | InputKind::PublishStream => BodyLimit::batch(context.limits()),
         InputKind::Unary | InputKind::Stream => BodyLimit::small(context.limits()),
+        InputKind::Import => BodyLimit::expanded(context.limits()),
         InputKind::Health => BodyLimit::PROBE,
     };
     let reader = Reader { upload: Upload::new(body, context), buffer: BytesMut::new(), limit, kind, complete: false };

@@ -3,6 +3,7 @@
 mod admin;
 mod consume;
 mod dead;
+mod gateway_status;
 mod input;
 mod messages;
 mod policy;
@@ -50,7 +51,11 @@ const PUBLISH: [Method; 4] = [
     ("PublishStream", Class::Interruptible, InputKind::PublishStream),
     STANDARD,
 ];
-const ADMIN: [Method; 2] = [("GetStatus", Class::Monitoring, InputKind::Unary), STANDARD];
+const ADMIN: [Method; 3] = [
+    ("GetStatus", Class::Monitoring, InputKind::Unary),
+    ("ImportJournal", Class::Standard, InputKind::Import),
+    STANDARD,
+];
 const READING: [&str; 9] = [
     "ListQueues",
     "GetQueue",

@@ -33,7 +33,7 @@ const DISCARD_FOR: Duration = Duration::from_secs(5);
 pub const SMALL: u8 = 0;
 pub const MESSAGE: u8 = 1;
 pub const BATCH: u8 = 2;
-pub const FORWARDED: u8 = 3;
+pub const EXPANDED: u8 = 3;
 
 /// A request with its whole body. `Q` and `B` are what its query and its JSON body are read as.
 pub struct Input<const KIND: u8, Q = NoFields, B = NoFields> {
@@ -63,7 +63,7 @@ impl<const KIND: u8, Q, B> FromRequest<()> for Input<KIND, Q, B> {
     async fn from_request(request: Request, (): &()) -> Result<Self> {
         let (mut parts, body) = request.into_parts();
         let Ok(context) = RequestContext::from_request_parts(&mut parts, &()).await;
-        let limit = [BodyLimit::small, BodyLimit::message, BodyLimit::batch, BodyLimit::forwarded][usize::from(KIND)](
+        let limit = [BodyLimit::small, BodyLimit::message, BodyLimit::batch, BodyLimit::expanded][usize::from(KIND)](
             context.limits(),
         );
         let mut upload = Upload::new(body, context);

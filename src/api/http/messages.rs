@@ -62,7 +62,8 @@ pub fn operations() -> Vec<Operation> {
 async fn get(context: RequestContext, mut input: Params<GetQuery>) -> Result<Reply<StatusView<'static>>> {
     let query = input.query()?;
     let found = context.message(&query.broker, &input.name()?).await?;
-    let (body, body_encoding) = found.message.as_ref().map(|it| body_view(&it.body, query.body_encoding)).unzip();
+    let whole = found.message.as_ref().filter(|_| found.status.is_held());
+    let (body, body_encoding) = whole.map(|it| body_view(&it.body, query.body_encoding)).unzip();
     Ok(Reply::ok(&StatusView { body, body_encoding, ..StatusView::of(&context, &found) }))
 }
 

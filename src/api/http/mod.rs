@@ -4,6 +4,7 @@ mod consume;
 mod dead;
 mod find;
 mod input;
+mod journal;
 mod messages;
 mod openapi;
 mod operation;
@@ -23,7 +24,7 @@ use axum::{
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-pub use input::{BATCH, FORWARDED, Input, discard};
+pub use input::{BATCH, EXPANDED, Input, discard};
 
 use self::operation::Operation;
 use super::{headers::is_grpc, routes::Routes};
@@ -76,7 +77,11 @@ const GROUPS: [Group; 9] = [
     Group { name: "exchanges", description: "What routes messages.", operations: topology::exchanges::operations },
     Group { name: "bindings", description: "Which queues get what.", operations: topology::bindings::operations },
     Group { name: "catalog", description: "What the API has declared.", operations: topology::catalog::operations },
-    Group { name: "gateway", description: "Health, metrics and draining.", operations: status::operations },
+    Group {
+        name: "gateway",
+        description: "Health, metrics, draining and backups.",
+        operations: || status::operations().into_iter().chain(journal::operations()).collect(),
+    },
 ];
 
 pub fn routes() -> Routes {

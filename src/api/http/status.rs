@@ -72,7 +72,8 @@ pub fn operations() -> Vec<Operation> {
         Operation::new("POST /v1/drain", "drain", drain)
             .summary(
                 "Start draining this replica",
-                "It refuses new publishes and pulls, and is no longer ready. It takes a token with `admin = true`.",
+                "It refuses new publishes and pulls, is no longer ready, and hands its messages to other replicas. It takes a \
+                 token with `admin = true`.",
             )
             .success(200, "Its status, in which `drained` says when stopping it would strand nothing."),
         Operation::new("DELETE /v1/drain", "resume", resume)
@@ -81,6 +82,14 @@ pub fn operations() -> Vec<Operation> {
                 "It admits publishes and pulls again. It takes a token with `admin = true`.",
             )
             .success(200, "Its status."),
+        Operation::new("DELETE /v1/replicas/{replica}", "forgetReplica", forget)
+            .summary(
+                "Give up on a replica that is away with messages",
+                "Its groups take publishes again, and answers no longer say that they lack its messages. It takes a token \
+                 with `admin = true`.",
+            )
+            .success(200, "This replica's status.")
+            .errors(&[Code::ReplicaNotFound]),
         openapi::operation(),
     ]
 }
@@ -115,6 +124,11 @@ async fn resume(context: RequestContext, input: Params<NoFields>) -> Result<Repl
 async fn set_draining(context: &RequestContext, input: &Params<NoFields>, draining: bool) -> Result<Reply<Status>> {
     let (NoFields {}, NoFields {}) = (input.query()?, input.json()?);
     Ok(Reply::ok(&context.drain(draining).await?))
+}
+
+async fn forget(context: RequestContext, mut input: Params<NoFields>) -> Result<Reply<Status>> {
+    let (NoFields {}, NoFields {}) = (input.query()?, input.json()?);
+    Ok(Reply::ok(&context.forget_replica(&input.name()?).await?))
 }
 
 async fn metrics(context: RequestContext, (): ()) -> Result<Reply<String>> {

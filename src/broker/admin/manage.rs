@@ -149,8 +149,11 @@ impl Manager {
     /// Returns how many messages were ready in it.
     pub async fn delete_queue(&self, queue: &QueueName) -> Result<usize> {
         let ready = self.depth(queue).await?.ready;
-        self.request(false, |channel| async move { channel.delete_queue(queue).await }).await?;
-        Ok(ready)
+        self.delete_uncounted(queue).await.map(|()| ready)
+    }
+
+    pub(in crate::broker) async fn delete_uncounted(&self, queue: &QueueName) -> Result<()> {
+        self.request(false, |channel| async move { channel.delete_queue(queue).await }).await.map(drop)
     }
 
     pub async fn delete_unused_dead_letters(&self, queue: &QueueName) -> Result<()> {
@@ -172,14 +175,6 @@ impl Manager {
             self.declare(&declaration).await?;
         }
         Ok(())
-    }
-
-    pub(in crate::broker) async fn declare_catalog(&self) -> Result<()> {
-        self.declare(&topology::plain_declaration(QueueName::catalog(), QueueType::Quorum)).await
-    }
-
-    pub(in crate::broker) async fn declare_tracking(&self, queue: &QueueName) -> Result<()> {
-        self.declare(&topology::expiring_declaration(queue.clone())).await
     }
 
     /// Whether a dead-letter queue is as the gateway declares them. One that is missing is declared.
@@ -224,7 +219,7 @@ impl Manager {
         }
     }
 
-    async fn declare(&self, declaration: &Declaration<'_>) -> Result<()> {
+    pub(in crate::broker) async fn declare(&self, declaration: &Declaration<'_>) -> Result<()> {
         match self.run(declaration).await {
             Err(error) if matches!(error.code, Some(PRECONDITION_FAILED | COMMAND_INVALID)) => {
                 Err(match declaration.difference(&error) {

@@ -13,7 +13,7 @@ use crate::{
         error::{ACCESS_REFUSED, AmqpError, call},
         fields,
     },
-    message::{ExchangeName, MessageId, QueueName, Value},
+    message::{ExchangeName, Headers, MessageId, QueueName, Value},
     topology::Topology,
 };
 
@@ -30,17 +30,21 @@ pub enum BrokerPermission {
 /// What the gateway cannot work without.
 pub fn required(topology: &Topology) -> BTreeSet<(BrokerPermission, String)> {
     use BrokerPermission::*;
-    let mut all = BTreeSet::from([(Write, DEFAULT_EXCHANGE.into())]);
+    let mut all = BTreeSet::from([(Write, DEFAULT_EXCHANGE.into()), (Write, (*QueueName::log(MessageId::MIN)).into())]);
+    all.extend([Configure, Write, Read].map(|permission| (permission, (*ExchangeName::log()).into())));
     let made_on_demand = [
-        QueueName::tracking(MessageId::MIN),
+        QueueName::log(MessageId::MIN),
+        QueueName::log_readers(),
+        QueueName::cancellations_lock(),
         QueueName::due().scan_lock(),
         QueueName::renewal_lock(),
         QueueName::catalog_lock(),
         QueueName::ping(),
         QueueName::catalog(),
     ];
-    for declaration in
-        topology::declarations(topology).into_iter().chain(made_on_demand.map(topology::expiring_declaration))
+    for declaration in topology::declarations(topology)
+        .into_iter()
+        .chain(made_on_demand.map(|name| Declaration::Queue(name, Headers::new())))
     {
         match declaration {
             Declaration::Exchange(exchange) => all.extend([(Configure, (*exchange.name).into())]),
@@ -53,13 +57,12 @@ pub fn required(topology: &Topology) -> BTreeSet<(BrokerPermission, String)> {
     all
 }
 
-/// What only some uses need: cancelling, publishing to an exchange, and pulling from a queue that the config does not
+/// What only some uses need: publishing to an exchange, and pulling from a queue that the config does not
 /// declare.
 pub fn optional(topology: &Topology) -> BTreeSet<(BrokerPermission, String)> {
     let exchanges = topology.exchanges.iter().map(|exchange| (BrokerPermission::Write, (*exchange.name).into()));
-    let cancelling = [(BrokerPermission::Write, (*ExchangeName::cancellations()).into())];
     let foreign = topology.queues.values().filter(|queue| !queue.declare);
-    exchanges.chain(foreign.map(|queue| (BrokerPermission::Read, (*queue.name).into()))).chain(cancelling).collect()
+    exchanges.chain(foreign.map(|queue| (BrokerPermission::Read, (*queue.name).into()))).collect()
 }
 
 impl BrokerPermission {

@@ -23,8 +23,8 @@ use crate::{
     topology::{Binding, Exchange, Queue, QueueType, Topology},
 };
 
-/// The tracking queue of a journal that is never opened again goes after this long.
-const UNUSED_EXPIRY: Duration = Duration::from_secs(30 * 24 * 3600);
+/// A journal's queue in the shared log drops its oldest messages past this size.
+const LOG_BYTES: i64 = 64 << 20;
 
 /// A lock's queue goes after this long with no holder.
 const LOCK_EXPIRY: Duration = Duration::from_secs(100);
@@ -58,6 +58,7 @@ pub fn declarations(topology: &Topology) -> Vec<Declaration<'_>> {
         }
     }
     steps.append(&mut waiting_declarations());
+    steps.push(plain_declaration(QueueName::cancellations(), QueueType::Quorum));
     steps.extend(topology.bindings.iter().map(Declaration::Binding));
     steps
 }
@@ -125,11 +126,17 @@ pub fn plain_declaration(name: QueueName, kind: QueueType) -> Declaration<'stati
     Declaration::Queue(name, base_arguments(kind))
 }
 
-/// One of the gateway's own queues that the broker deletes once no gateway uses it.
-pub fn expiring_declaration(name: QueueName) -> Declaration<'static> {
-    let mut arguments = base_arguments(QueueType::Quorum);
-    arguments.insert("x-expires".into(), Value::Int(UNUSED_EXPIRY.as_millis() as i64));
+/// A journal's queue in the shared log. Whatever it drops, its gateway gets from a snapshot.
+pub fn log_declaration(name: QueueName, expiry: Duration) -> Declaration<'static> {
+    let mut arguments = discarding_arguments();
+    arguments.insert("x-overflow".into(), text("drop-head"));
+    arguments.insert("x-max-length-bytes".into(), Value::Int(LOG_BYTES));
+    arguments.insert("x-expires".into(), Value::Int(expiry.as_millis() as i64));
     Declaration::Queue(name, arguments)
+}
+
+pub fn log_readers_declaration() -> Declaration<'static> {
+    Declaration::Queue(QueueName::log_readers(), discarding_arguments())
 }
 
 pub fn lock_declaration(name: QueueName) -> Declaration<'static> {

@@ -102,14 +102,14 @@ impl Broker {
         }
     }
 
-    /// Opens a channel for reading the catalog. It is on the managing link, because the others wait for the catalog.
-    pub async fn catalog_channel(&self) -> Result<ConsumerChannel> {
-        self.consumer_channel(self.manager.link().open().await, &QueueName::catalog(), Some(Headers::new()))
+    /// Opens a channel for reading a store. It is on the managing link, because the others wait for the catalog.
+    pub(in crate::broker) async fn store_channel(&self, queue: &QueueName) -> Result<ConsumerChannel> {
+        self.consumer_channel(self.manager.link().open().await, queue, Some(Headers::new()))
     }
 
-    /// Takes the catalog's lock. `None` while another gateway has it.
-    pub async fn try_lock_catalog(&self) -> Result<Option<Lock>> {
-        self.try_lock_on(QueueName::catalog_lock(), self.manager.link().open()).await
+    /// Takes a store's lock. `None` while another gateway has it.
+    pub(in crate::broker) async fn try_lock_store(&self, lock: &QueueName) -> Result<Option<Lock>> {
+        self.try_lock_on(lock.clone(), self.manager.link().open()).await
     }
 
     /// Opens a channel for consuming `consign.due` or `consign.held`.
@@ -117,12 +117,6 @@ impl Broker {
         if if_present(self.count_ready(queue).await)?.is_none() {
             self.redeclare_waits(queue).await?;
         }
-        self.internal_channel(queue).await
-    }
-
-    /// Opens a channel for reading the tracking reports that are addressed to a journal.
-    pub async fn tracking_channel(&self, queue: &QueueName) -> Result<ConsumerChannel> {
-        self.manager.declare_tracking(queue).await?;
         self.internal_channel(queue).await
     }
 
@@ -161,7 +155,7 @@ impl Broker {
     }
 
     /// A channel on the consuming link itself, for a queue that has the gateway's default arguments.
-    async fn internal_channel(&self, queue: &QueueName) -> Result<ConsumerChannel> {
+    pub(in crate::broker) async fn internal_channel(&self, queue: &QueueName) -> Result<ConsumerChannel> {
         self.consumer_channel(self.consuming.open().await, queue, Some(Headers::new()))
     }
 

@@ -1,6 +1,5 @@
 //! Sending with confirms, and what to do when the broker refuses a message.
 
-pub mod cancellations;
 pub mod full;
 pub mod oversized;
 pub mod publisher;

@@ -54,6 +54,11 @@ impl Delivery {
 }
 
 impl Outgoing {
+    /// If the journal has kept it from the wait queues, and it can have been cancelled, the id that it had there.
+    pub fn cancellable_kept_id(&self) -> Option<MessageId> {
+        self.kept?.cancellable_id
+    }
+
     /// The copy that [`Delivery::for_journal`] stored, if `message` is one. Callers cannot set the header that marks it.
     pub(in crate::broker) fn kept(journal_id: MessageId, message: &Message) -> Option<Self> {
         message.properties.headers.get(header::OVERSIZED)?;
@@ -73,12 +78,13 @@ impl Outgoing {
 }
 
 impl Broker {
+    /// Call it for a kept message that is not sent after all.
+    pub fn forget_kept(&self, journal_id: MessageId) {
+        self.oversized.waiting.forget(&journal_id);
+    }
+
     pub(super) async fn send_kept(&self, kept: Kept, message: &Outgoing) -> Outcome {
-        // A cancellation is removed once the message has had time to leave the wait queues, so each try looks for one.
-        let outcome = match kept.cancellable_id {
-            Some(id) if self.is_cancelled(id).await == Ok(true) => Outcome::Confirmed,
-            _ => self.send_unless_too_large(message).await,
-        };
+        let outcome = self.send_unless_too_large(message).await;
         match outcome {
             Outcome::Confirmed => self.oversized.waiting.forget(&kept.journal_id),
             _ => self.oversized.waiting.note(kept.journal_id),

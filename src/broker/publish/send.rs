@@ -11,13 +11,13 @@ use tokio::{sync::oneshot, time::sleep};
 use crate::{
     broker::{
         Broker, LinkState, Outcome, Outgoing,
-        admin::topology::Declaration,
+        admin::topology::{self, Declaration},
         if_present,
         wire::{error::CALL_TIMEOUT, outgoing::OwnQueue},
     },
     error::{Code, Error, Result},
     message::{Destination, ExchangeName, QueueName},
-    topology::Queue,
+    topology::{Queue, QueueType},
 };
 
 impl Broker {
@@ -115,6 +115,14 @@ impl Broker {
         outcome.await.unwrap_or(Outcome::Unknown { suspect: false })
     }
 
+    /// A message that may have closed its channel is sent again alone, which gives it an outcome of its own.
+    pub(in crate::broker) async fn send_alone_if_suspect(&self, message: Outgoing) -> Outcome {
+        match self.send_once(message.clone(), false).await {
+            Outcome::Unknown { suspect: true } => self.send_once(message, true).await,
+            outcome => outcome,
+        }
+    }
+
     pub(super) async fn send_and_wait(&self, message: &Outgoing, isolate: bool) -> Outcome {
         let queue = match &message.destination {
             Destination::Exchange(exchange) => return self.send_to_exchange(exchange, message, isolate).await,
@@ -142,8 +150,9 @@ impl Broker {
         match own_queue {
             OwnQueue::Wait => self.redeclare_waits(queue).await,
             OwnQueue::DeadLetters => self.declare_dead_letter_queue(queue).await,
-            OwnQueue::Catalog => self.manager.declare_catalog().await,
-            OwnQueue::Tracking => self.manager.declare_tracking(queue).await,
+            OwnQueue::Store => {
+                self.manager.declare(&topology::plain_declaration(queue.clone(), QueueType::Quorum)).await
+            }
         }
     }
 

@@ -12,6 +12,7 @@ use lapin::{
     BasicProperties,
     types::{AMQPValue, ShortString},
 };
+use ring::digest::{Context, SHA256};
 
 use super::{
     fields,
@@ -56,6 +57,7 @@ pub struct Received {
 }
 
 /// What a tracked message says of itself.
+#[derive(Clone, Copy)]
 pub struct Tracked {
     pub origin: MessageId,
     pub id: MessageId,
@@ -161,7 +163,7 @@ impl Delivery {
         self.properties.headers().as_ref()?.inner().get(name).map(fields::value)
     }
 
-    pub(super) fn text_header(&self, name: &str) -> Option<String> {
+    pub(in crate::broker) fn text_header(&self, name: &str) -> Option<String> {
         if let Value::Text(text) = self.header(name)? { Some(text) } else { None }
     }
 
@@ -247,14 +249,17 @@ impl Delivery {
         header.into_iter().chain([header::GROUP]).find_map(|name| text(self.header(name)?).filter(|it| !it.is_empty()))
     }
 
-    /// The same for each delivery of one message, and most likely not for another message.
+    /// The same for each delivery of one message, on any gateway, and most likely not for another message.
     pub fn fingerprint(&self) -> u64 {
-        let mut hasher = DefaultHasher::new();
+        let mut hash = Context::new(&SHA256);
         match self.id() {
-            Some(id) => id.hash(&mut hasher),
-            None => (&self.body, format!("{:?}", self.received().properties)).hash(&mut hasher),
+            Some(id) => hash.update(id.as_bytes()),
+            None => {
+                hash.update(format!("{:?}", self.received().properties).as_bytes());
+                hash.update(&self.body);
+            }
         }
-        hasher.finish()
+        u64::from_be_bytes(*hash.finish().as_ref().first_chunk().expect("SHA-256 has 32 bytes"))
     }
 
     fn priority(&self) -> Option<u8> {

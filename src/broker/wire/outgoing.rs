@@ -25,13 +25,11 @@ pub mod header {
     pub const TRACKED_BY_QUEUE: &str = "consign-tracked-by-queue";
     /// The message is a dead letter for the broker to make, so the gateway that receives it rejects it.
     pub const REJECTED: &str = "consign-rejected";
-    /// The kind of a [`crate::broker::Note`], and its time.
+    /// On an empty message about a cancellation of format 2.
     pub const NOTE: &str = "consign-note";
-    pub const NOTE_UNTIL: &str = "consign-note-until";
     /// The fields of a [`crate::broker::LeaseCopy`]. The first is a prefix of the others.
     pub const LEASE: &str = "consign-lease";
     pub const LEASE_ORIGIN: &str = "consign-lease-origin";
-    pub const LEASE_HOLDER: &str = "consign-lease-holder";
     pub const LEASE_ENDS_AT: &str = "consign-lease-ends-at";
     pub const LEASE_UNANSWERED: &str = "consign-lease-unanswered";
     pub const GROUP: &str = "consign-group";
@@ -95,8 +93,7 @@ pub struct Outgoing {
 pub(in crate::broker) enum OwnQueue {
     Wait,
     DeadLetters,
-    Tracking,
-    Catalog,
+    Store,
 }
 
 pub(super) type Setter = fn(BasicProperties, ShortString) -> BasicProperties;
@@ -180,7 +177,7 @@ impl Outgoing {
 
     /// A message with no body.
     pub(in crate::broker) fn empty(queue: QueueName) -> Self {
-        Self { own_queue: None, ..Self::tracking_report(queue, Bytes::new()) }
+        Self::plain(queue, Bytes::new())
     }
 
     pub(in crate::broker) fn through(self, exchange: ExchangeName, routing_key: ShortText) -> Self {
@@ -198,8 +195,8 @@ impl Outgoing {
         self.expires_at
     }
 
-    /// A report about tracked messages, for their origin's `queue`.
-    pub fn tracking_report(queue: QueueName, body: Bytes) -> Self {
+    /// One of the gateway's own messages, which has only a body.
+    pub(in crate::broker) fn plain(queue: QueueName, body: Bytes) -> Self {
         Self {
             destination: Destination::Queue(queue),
             routing_key: ShortText::default(),
@@ -208,7 +205,7 @@ impl Outgoing {
             headers: BTreeMap::new(),
             expires_at: None,
             body,
-            own_queue: Some(OwnQueue::Tracking),
+            own_queue: None,
             has_waited: false,
             owed: None,
             behind: Vec::new(),
@@ -217,9 +214,9 @@ impl Outgoing {
         }
     }
 
-    /// A message for the catalog's queue.
-    pub fn catalog(body: Bytes) -> Self {
-        Self { own_queue: Some(OwnQueue::Catalog), ..Self::tracking_report(QueueName::catalog(), body) }
+    /// A message for the queue of a [`crate::broker::QueueStore`].
+    pub(in crate::broker) fn for_store(queue: QueueName, body: Bytes) -> Self {
+        Self { own_queue: Some(OwnQueue::Store), ..Self::plain(queue, body) }
     }
 
     /// A body of `bytes` for a queue that never exists. The broker refuses it as too large, or else returns it.
@@ -391,7 +388,7 @@ impl Outgoing {
         self.set_text(header::ROUTING_KEY, routing_key);
     }
 
-    pub(super) fn set_text(&mut self, name: &str, text: &str) {
+    pub(in crate::broker) fn set_text(&mut self, name: &str, text: &str) {
         self.headers.insert(name.into(), fields::text(text));
     }
 

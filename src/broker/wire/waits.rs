@@ -17,6 +17,11 @@ pub fn level(time: Duration) -> u32 {
     (0..LEVELS).rfind(|level| length(*level) <= time).unwrap_or(0)
 }
 
+/// The length of the wait that [`level`] chooses.
+pub fn wait_within(time: Duration) -> Duration {
+    length(level(time))
+}
+
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;

@@ -36,7 +36,7 @@ const MAX_TOKEN_BYTES: u64 = 64 << 10;
 pub struct Connection {
     /// The gateway's address. The token is read from CONSIGN_TOKEN.
     #[arg(long, global = true, env = "CONSIGN_URL", hide_env_values = true, default_value = DEFAULT_URL)]
-    url: String,
+    pub url: Option<String>,
     /// One of the gateway's brokers.
     #[arg(long, global = true, env = "CONSIGN_BROKER", hide_env_values = true, value_name = "NAME")]
     pub broker: Option<String>,
@@ -59,7 +59,7 @@ impl Connection {
     pub fn variables(&self) -> Vec<(&'static str, OsString)> {
         let path = |path: &Option<PathBuf>| path.clone().map(OsString::from);
         let all = [
-            ("CONSIGN_URL", Some(self.url.clone().into())),
+            ("CONSIGN_URL", self.url.clone().map(OsString::from)),
             ("CONSIGN_BROKER", self.broker.clone().map(OsString::from)),
             ("CONSIGN_TOKEN_FILE", path(&self.token_file)),
             ("CONSIGN_CA", path(&self.ca)),
@@ -70,7 +70,8 @@ impl Connection {
     }
 
     pub fn open(self) -> Result<Remote, Failure> {
-        let url = parse_url(&self.url).map_err(|cause| Exit::Usage.with(format!("--url or CONSIGN_URL: {cause}")))?;
+        let url = parse_url(self.url.as_deref().unwrap_or(DEFAULT_URL))
+            .map_err(|cause| Exit::Usage.with(format!("--url or CONSIGN_URL: {cause}")))?;
         let unusable = |error: reqwest::Error| Exit::Usage.with(format!("TLS: {}", super::error::cause(&error)));
         let mut builder = Client::builder()
             .user_agent(concat!("consign/", env!("CARGO_PKG_VERSION")))

@@ -31,8 +31,8 @@ const LISTED_IN_EACH_STATE: usize = 10;
 
 /// Make one replica stop taking work, and wait until it holds nothing that would be stranded.
 ///
-/// It exits with 0 only when the replica has no lease and its journal no message. Otherwise it lists what is left, and the
-/// replica goes on draining. --url must be the replica's own address, not a load balancer's.
+/// The replica hands its messages to the others. It exits with 0 only when no lease and no message is left. Otherwise it lists
+/// those, and the replica goes on draining. --url must be the replica's own address, not a load balancer's.
 #[derive(Args)]
 #[command(after_help = "Examples:
   consign drain --url http://10.0.0.3:8470 --timeout 10m
@@ -71,14 +71,17 @@ impl Remaining {
         self.0.into_iter().filter(|(_, count)| *count > 0)
     }
 
-    /// Whether only an operator can finish the drain. Parked and overdue messages do not leave by themselves.
-    fn is_stuck(&self) -> bool {
-        self.kinds().next().is_some() && self.kinds().all(|(kind, _)| matches!(kind, "parked" | "overdue"))
+    /// Whether only an operator can finish the drain. Parked and overdue messages leave only for another replica.
+    fn is_stuck(&self, status: &Status) -> bool {
+        let has_receiver = status.peers.iter().any(|peer| peer.state == "up");
+        !has_receiver
+            && self.kinds().next().is_some()
+            && self.kinds().all(|(kind, _)| matches!(kind, "parked" | "overdue"))
     }
 
     fn describe(&self) -> String {
         let parts: Vec<String> = self.kinds().map(|(kind, count)| format!("{count} {kind}")).collect();
-        if parts.is_empty() { "publishes in flight".into() } else { parts.join(", ") }
+        if parts.is_empty() { "publishes in flight, or events for the shared log".into() } else { parts.join(", ") }
     }
 }
 
@@ -101,10 +104,12 @@ pub async fn run(DrainArgs { timeout, cancel, json, mut connection }: DrainArgs)
         print_json(&json!({ "node": status.node, "drained": drained, "left": left, "messages": messages }))?;
     } else if drained {
         let name = name(&status);
-        writeln!(io::stdout(), "{name} is drained; stop it once no client retries its keys (publish.key_window)")?;
-        if let scheduled @ 1.. = status.brokers.iter().map(|it| it.scheduled).sum::<u64>() {
+        writeln!(io::stdout(), "{name} is drained, and can be stopped")?;
+        if let scheduled @ 1.. = status.brokers.iter().map(|it| it.scheduled).sum::<u64>()
+            && status.node.is_none()
+        {
             note!(
-                "it has {scheduled} scheduled messages; they are delivered without it, but only its journal can list or cancel them"
+                "it has {scheduled} scheduled messages; they are delivered without it, but a new gateway can list or cancel them only if it runs beside this one first"
             );
         }
     } else {
@@ -143,7 +148,7 @@ async fn watch(remote: &Remote, first: Status, timeout: Duration) -> Result<Stat
     loop {
         check_same_drain(&first, &status).map_err(Failure::Run)?;
         let left = Remaining::of(&status);
-        if status.drained || left.is_stuck() || Instant::now() >= deadline {
+        if status.drained || left.is_stuck(&status) || Instant::now() >= deadline {
             return Ok(status);
         }
         if Instant::now() >= report_at {
@@ -191,7 +196,9 @@ fn advice(status: &Status, left: &Remaining) -> String {
     let mut lines = vec![format!("{} is not drained; left: {}", name(status), left.describe())];
     lines.extend(left.kinds().map(|(kind, _)| {
         let remedy = match kind {
-            "leased" => "they end when consumers settle them; if it leaves for good first, they are delivered again",
+            "leased" => {
+                "they end when consumers settle them, which they can do through another gateway once it has stopped"
+            }
             "lease copies" => "their leases have ended, and each is dropped within 3 minutes",
             "pending" => "they leave when the broker takes them, or by `consign messages cancel`; see `consign status`",
             "tracked" => "the broker has them, and their retained copies leave when they are consumed",
@@ -202,8 +209,8 @@ fn advice(status: &Status, left: &Remaining) -> String {
         format!("  {kind}: {remedy}")
     }));
     lines.push(
-        "Then drain again. Or stop it, and move its journal into that of another stopped replica with `consign journal \
-         export` and `consign journal import`.\nIt takes no work until it restarts, or until `consign drain --cancel`."
+        "Then drain again. Or stop it, and move its journal into another with `consign journal export` and `consign \
+         journal import`.\nIt takes no work until it restarts, or until `consign drain --cancel`."
             .into(),
     );
     lines.join("\n")

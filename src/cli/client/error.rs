@@ -103,9 +103,16 @@ impl RequestError {
             _ if self.is_in_doubt() => Exit::Unknown,
             _ if self.is_retryable() => Exit::Unavailable,
             (Self::Tls(_), _) | (_, Some(Code::Unauthenticated | Code::Forbidden)) => Exit::Denied,
-            (_, Some(Code::QueueNotFound | Code::ExchangeNotFound | Code::MessageNotFound | Code::RedriveNotFound)) => {
-                Exit::NotFound
-            }
+            (
+                _,
+                Some(
+                    Code::QueueNotFound
+                    | Code::ExchangeNotFound
+                    | Code::MessageNotFound
+                    | Code::RedriveNotFound
+                    | Code::ReplicaNotFound,
+                ),
+            ) => Exit::NotFound,
             (_, Some(Code::InvalidRequest | Code::LeaseTooLong)) => Exit::Usage,
             _ => Exit::Failed,
         }

@@ -58,7 +58,7 @@ enum Action {
         /// List at most this many.
         #[arg(long, default_value_t = 100, value_name = "N", value_parser = value_parser!(u32).range(1..))]
         max: u32,
-        /// Ask only the replica that answers. Otherwise the list fails while any replica is silent.
+        /// Ask only the replica that answers. Otherwise the list fails if a replica that does not answer may have such messages.
         #[arg(long)]
         local: bool,
         #[command(flatten)]

@@ -9,6 +9,7 @@ mod dead;
 mod drain;
 mod error;
 mod find;
+pub mod journal;
 mod listing;
 mod messages;
 mod policy;
@@ -18,6 +19,7 @@ mod queue;
 mod queues;
 mod redrives;
 mod remote;
+mod replicas;
 mod status;
 mod topology;
 mod work;
@@ -27,7 +29,7 @@ use std::{io, time::Duration};
 use clap::Subcommand;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
-pub use self::work::watchdog;
+pub use self::{connection::Connection, work::watchdog};
 use super::Failure;
 use crate::message::duration;
 
@@ -45,11 +47,11 @@ pub enum Command {
     Messages(messages::MessagesArgs),
     Dead(dead::DeadArgs),
     Drain(drain::DrainArgs),
+    Replicas(replicas::ReplicasArgs),
 }
 
 pub fn run(command: Command) -> Result<(), Failure> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let result = runtime.block_on(async {
+    block_on(async {
         match command {
             Command::Publish(arguments) => publish::run(arguments).await,
             Command::Pull(arguments) => pull::run(arguments).await,
@@ -63,8 +65,14 @@ pub fn run(command: Command) -> Result<(), Failure> {
             Command::Messages(arguments) => messages::run(arguments).await,
             Command::Dead(arguments) => dead::run(arguments).await,
             Command::Drain(arguments) => drain::run(arguments).await,
+            Command::Replicas(arguments) => replicas::run(arguments).await,
         }
-    });
+    })
+}
+
+pub fn block_on<T>(command: impl Future<Output = Result<T, Failure>>) -> Result<T, Failure> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let result = runtime.block_on(command);
     runtime.shutdown_background();
     result
 }

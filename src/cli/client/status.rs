@@ -34,6 +34,9 @@ fn print(status @ Status { journal, .. }: &Status) -> io::Result<()> {
     let state = match (status.drained, status.draining) {
         (true, _) => "drained",
         (_, true) => "draining",
+        _ if status.brokers.iter().any(|broker| broker.problem.is_none() && !broker.caught_up) => {
+            "up, and behind the shared log"
+        }
         _ => "up",
     };
     let version = plain(&status.version);
@@ -59,6 +62,12 @@ fn print(status @ Status { journal, .. }: &Status) -> io::Result<()> {
         .iter()
         .map(|it| [plain(&it.node), plain(&it.address), plain(&it.state), plain(&it.version), plain(&it.problem)]);
     section(["REPLICA", "ADDRESS", "STATE", "VERSION", "PROBLEM"], own.into_iter().chain(peers).collect())?;
+    let away = status.away.iter().map(|it| {
+        let [pending, parked, tracked, unshared] =
+            [it.pending, it.parked, it.tracked, it.unshared].map(|count| count.to_string());
+        [plain(&it.node), short_time(it.reported_at), pending, parked, tracked, unshared]
+    });
+    section(["AWAY", "REPORTED", "PENDING", "PARKED", "TRACKED", "UNSHARED"], away.collect())?;
     let alerts = status.alerts.iter().map(|it| [&it.alert, &it.subject, &it.detail].map(plain));
     section(["ALERT", "SUBJECT", "DETAIL"], alerts.collect())
 }

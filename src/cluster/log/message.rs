@@ -9,7 +9,7 @@ use crate::message::MessageId;
 /// One run of a gateway.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Source {
-    /// The journal's id, which also names its queue.
+    /// The id of the journal's queue.
     pub journal: MessageId,
     pub run: u64,
 }
@@ -66,6 +66,7 @@ pub struct Heartbeat {
     /// Set while the sender is joining. Each gateway answers a request once.
     pub join: Option<JoinRequest>,
     pub is_caught_up: bool,
+    /// In the order of their sources.
     pub positions: Vec<Position>,
 }
 

@@ -6,6 +6,7 @@
 //!
 //! Events merge: any order and any number of repeats give the same state. So the log only has to get each event to each
 //! gateway, and to know when it has. [`Log`] decides that. It reads no clock, does no I/O, and never looks at an event.
+//! [`SharedLog`] is what the rest of the gateway uses, and [`sender`] and [`receiver`] do the I/O.
 //!
 //! # Numbers and gaps
 //!
@@ -30,17 +31,28 @@
 //! - no gateway that has the event answers within [`Timing::silence`]; or
 //! - the broker dropped the event from this queue while it was being read, and no later message has shown that yet.
 
+mod direct;
+mod envelope;
+mod handle;
 mod message;
 mod positions;
+mod presence;
 mod protocol;
+mod receiver;
+mod sender;
 #[cfg(test)]
 mod simulation;
 mod snapshot;
 
 use std::time::Duration;
 
-pub use message::{Cursor, Header, Position, Source};
-pub use protocol::{Barrier, Log};
+pub use direct::{HasEverything, ShareEvents};
+pub use handle::SharedLog;
+
+use self::{
+    message::{Cursor, Header, Position, Source},
+    protocol::{Barrier, Log},
+};
 
 #[derive(Clone, Copy)]
 pub struct Timing {

@@ -28,6 +28,7 @@ struct Progress {
 pub struct Gap {
     pub source: Source,
     pub merged: u64,
+    pub latest: u64,
     /// `None` if it is from an earlier run.
     pub since: Option<Instant>,
     /// No batch of the source has ever reached this gateway. Only another gateway has named it.
@@ -102,6 +103,7 @@ impl Positions {
         self.0.iter().filter(|(_, it)| it.merged < it.latest).map(|(source, it)| Gap {
             source: *source,
             merged: it.merged,
+            latest: it.latest,
             since: it.behind_since,
             is_unknown_source: it.merged == 0 && it.beyond_gap.is_none(),
         })

@@ -6,7 +6,8 @@
 //!   and acks the message after that.
 //! - It has one batch in flight, and sends that again until it can call [`Log::batch_confirmed`].
 //! - It keeps this gateway's own events on disk, to be sent after a restart, until it has stored a position that covers
-//!   their confirmed batch. While [`Log::is_alone`] it keeps none, but it stores the positions before the first of those.
+//!   their confirmed batch. It may give up on some, as while [`Log::is_alone`], if it then calls [`Log::skip_batch`] before
+//!   the next batch that another gateway can get.
 
 use std::{collections::BTreeMap, time::Instant};
 
@@ -28,6 +29,9 @@ pub struct Log {
     peers: BTreeMap<Source, Peer>,
     last_batch: u64,
     confirmed_batch: u64,
+    /// Whether the next batch leaves out a number, and the last number that was left out.
+    is_skipping: bool,
+    skipped: u64,
     /// `None` if one is due at once.
     heartbeat_at: Option<Instant>,
     /// When a heartbeat last counted towards the time that sources have been quiet.
@@ -66,7 +70,8 @@ struct Markers {
 
 impl Peer {
     fn position(&self, source: Source) -> Option<&Position> {
-        self.heartbeat.as_ref()?.positions.iter().find(|position| position.source == source)
+        let positions = &self.heartbeat.as_ref()?.positions;
+        positions.get(positions.binary_search_by_key(&source, |position| position.source).ok()?)
     }
 }
 
@@ -79,6 +84,8 @@ impl Log {
             peers: BTreeMap::new(),
             last_batch: 0,
             confirmed_batch: 0,
+            is_skipping: false,
+            skipped: 0,
             heartbeat_at: None,
             aged_at: None,
             read_at: None,
@@ -110,10 +117,32 @@ impl Log {
         self.heartbeat_at = None;
     }
 
-    /// The journal has gained events that no batch will carry, as by an import. The others fetch its snapshot.
-    pub fn add_unsent_events(&mut self, source: Source, now: Instant) {
-        self.positions.add_batch(source, 1, now);
+    pub fn own(&self) -> Source {
+        self.own
+    }
+
+    /// The journal has events that no batch will carry. The others find a gap, and fetch a snapshot.
+    pub fn skip_batch(&mut self) {
+        self.is_skipping = true;
+        self.send_heartbeat();
+    }
+
+    /// Makes a heartbeat due at once.
+    pub fn send_heartbeat(&mut self) {
         self.heartbeat_at = None;
+    }
+
+    pub fn is_heartbeat_due(&self, now: Instant) -> bool {
+        self.heartbeat_at.is_none_or(|at| now >= at + self.timing.heartbeat)
+    }
+
+    pub fn confirmed_batch(&self) -> u64 {
+        self.confirmed_batch
+    }
+
+    /// The number of its last batch that has come back through its own queue.
+    pub fn returned_batch(&self) -> u64 {
+        self.positions.merged(self.own)
     }
 
     /// No other journal has a queue, so events need not be sent. A gateway that comes later fetches a snapshot.
@@ -129,7 +158,12 @@ impl Log {
             && self.positions.gaps().all(|gap| gap.is_unknown_source || !self.may_close(&gap, now))
     }
 
-    fn is_reading(&self, now: Instant) -> bool {
+    /// The same, and it also has what returning journals have brought along.
+    pub fn has_everything(&self, now: Instant) -> bool {
+        self.is_caught_up(now) && self.positions.gaps().all(|gap| !self.may_close(&gap, now))
+    }
+
+    pub fn is_reading(&self, now: Instant) -> bool {
         self.read_at.is_some_and(|at| now < at + self.timing.silence)
     }
 
@@ -150,14 +184,23 @@ impl Log {
     }
 
     pub fn has_passed(&self, barrier: Barrier, now: Instant) -> bool {
-        self.markers.returned >= barrier.0 && self.is_caught_up(now)
+        self.has_returned(barrier) && self.is_caught_up(now)
+    }
+
+    /// Whether all that its queue had before the barrier has been merged, whatever may be missing from that.
+    pub fn has_returned(&self, barrier: Barrier) -> bool {
+        self.markers.returned >= barrier.0
     }
 
     /// The header of the next batch. `None` if one is in flight, or if there is nothing to say.
     pub fn next_batch(&mut self, has_events: bool, now: Instant) -> Option<Header> {
-        let is_heartbeat = self.heartbeat_at.is_none_or(|at| now >= at + self.timing.heartbeat);
+        let is_heartbeat = self.is_heartbeat_due(now);
         if self.confirmed_batch < self.last_batch || self.read_at.is_none() || !(has_events || is_heartbeat) {
             return None;
+        }
+        if std::mem::take(&mut self.is_skipping) {
+            self.last_batch += 1;
+            self.skipped = self.last_batch;
         }
         self.last_batch += 1;
         let heartbeat = is_heartbeat.then(|| self.heartbeat(now));
@@ -192,10 +235,17 @@ impl Log {
     }
 
     /// The header for a page that answers `request`. Call it before that page is read.
-    pub fn page_for(&self, request: &Header) -> Option<impl FnOnce(Option<Cursor>) -> Header + use<>> {
+    pub fn page_for(&self, request: &Header) -> Option<impl Fn(Option<Cursor>) -> Header + use<>> {
         let Header::PageRequest { from: to, to: from, snapshot, cursor } = request.clone() else { return None };
         let positions = if cursor.is_empty() { self.positions() } else { Vec::new() };
-        (from == self.own).then_some(move |next| Header::Page { from, to, snapshot, cursor, next, positions })
+        (from == self.own).then_some(move |next| Header::Page {
+            from,
+            to,
+            snapshot,
+            cursor: cursor.clone(),
+            next,
+            positions: positions.clone(),
+        })
     }
 
     pub fn receive(&mut self, header: &Header, now: Instant) {
@@ -229,8 +279,8 @@ impl Log {
     }
 
     fn own_batch_returned(&mut self, number: u64, now: Instant) {
-        let last = self.positions.merged(self.own);
-        if number > last + 1 || !self.is_reading(now) {
+        let next = self.returned_batch() + 1;
+        if number > next + u64::from(next == self.skipped) || !self.is_reading(now) {
             self.join_again(None);
         }
         self.read_at = self.read_at.map(|_| now);
@@ -271,7 +321,7 @@ impl Log {
         if self.has_all_answers(now) && self.positions.gaps().all(|gap| !self.may_close(&gap, now)) {
             self.join = None;
         }
-        self.go_alone_if_possible(now);
+        self.go_alone_if_possible();
         self.marker(now).into_iter().chain(self.page_request(now)).collect()
     }
 
@@ -288,8 +338,7 @@ impl Log {
         expected.is_some_and(|expected| answers.len() >= expected) || now >= returned_at + patience
     }
 
-    /// It skips a number, so that whoever comes later finds a gap.
-    fn go_alone_if_possible(&mut self, now: Instant) {
+    fn go_alone_if_possible(&mut self) {
         let is_idle = self.confirmed_batch == self.last_batch && self.positions.merged(self.own) == self.last_batch;
         if !self.is_alone
             && is_idle
@@ -298,9 +347,6 @@ impl Log {
             && !self.positions.has_other_journal(self.own.journal, self.timing.queue_expiry)
         {
             self.is_alone = true;
-            self.last_batch += 1;
-            self.confirmed_batch = self.last_batch;
-            self.add_own(self.last_batch, now);
         }
     }
 
@@ -331,7 +377,10 @@ impl Log {
         if self.join.as_ref().is_some_and(|join| join.returned_at.is_none()) {
             return None;
         }
-        let is_lasting = |gap: &Gap| gap.since.is_none_or(|since| now >= since + self.timing.reordering);
+        // A source has one batch in flight, so only its latest can still be on its way.
+        let is_lasting = |gap: &Gap| {
+            gap.latest > gap.merged + 1 || gap.since.is_none_or(|since| now >= since + self.timing.reordering)
+        };
         let mut closed: BTreeMap<Source, usize> = BTreeMap::new();
         for gap in self.positions.gaps().filter(is_lasting) {
             self.able_to_close(&gap).for_each(|source| *closed.entry(source).or_default() += 1);
@@ -399,11 +448,11 @@ mod tests {
         let now = Instant::now();
         let mut logs = joined(now);
         sent(&mut logs[1], now);
-        broadcast(&mut logs, 1, now);
+        let next = sent(&mut logs[1], now);
+        logs.iter_mut().for_each(|log| log.receive(&next, now));
+        let [request] = &logs[0].tick(now)[..] else { panic!("one request") };
         assert!(!passes_barrier(&mut logs[0], now));
 
-        let now = now + TIMING.reordering;
-        let [request] = &logs[0].tick(now)[..] else { panic!("one request") };
         let page = logs[1].page_for(request).unwrap()(None);
         logs[0].receive(&page, now);
         assert!(passes_barrier(&mut logs[0], now));

@@ -85,18 +85,18 @@ function* ofReplica({ brokers, alerts, journal, draining, drained }) {
     const to = href("journal", { state: "pending" });
     yield { tone: "warn", title: plural(pending, "pending message"), detail, link: ["See pending", to] };
   }
-  if (drained) yield { tone: "warn", title: "Drained", detail: "It can go once no client retries its keys." };
+  if (drained) yield { tone: "warn", title: "Drained", detail: "It can be stopped." };
   else if (draining) yield { tone: "warn", title: "Draining", detail: "It takes no new publishes or pulls." };
   for (const alert of alerts) if (!SHOWN_SOONER.includes(alert.alert) && !isShared(alert)) yield ofAlert(alert);
 }
 
 /** Whether every replica raises it for the same thing. @param {Alert} alert */
-const isShared = ({ alert }) => ["dead-letters", "old-messages", "queue-missing"].includes(alert);
+const isShared = ({ alert }) => ["dead-letters", "old-messages", "queue-missing", "replica-away"].includes(alert);
 
 /** @param {Status} status @returns {Generator<Finding>} */
 function* ofCluster({ peers, alerts }) {
   for (const { node, address, state, problem } of peers.filter((it) => !isRunning(it))) {
-    const detail = `${problem ? `${sentence(problem)} ` : ""}The messages in its journal are out of reach meanwhile.`;
+    const detail = problem ? sentence(problem) : "It does not answer.";
     yield { tone: "bad", title: `Replica ${node ?? address} is ${state}`, detail };
   }
   yield* alerts.filter(isShared).map(ofAlert);

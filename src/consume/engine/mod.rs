@@ -61,6 +61,7 @@ use crate::{
     broker::{ConsumerId, Delivery, Outgoing, QueueTraits, Tag},
     cluster::tracking::Completion,
     error::{Code, Error, Result},
+    journal::Attempts,
     message::{QueueName, later},
     quota::Tenant,
     topology::QueuePolicy,
@@ -68,8 +69,6 @@ use crate::{
 
 /// For how long a channel stays open after the last request. Remembered receipts keep it open for up to a minute.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
-/// For how long after the last request the attempts of an ordered queue's messages are kept, while it has no channel.
-const REMEMBER_ATTEMPTS_FOR: Duration = Duration::from_secs(24 * 3600);
 /// How long a shutdown waits for copies. One that is confirmed after its original was requeued is a duplicate.
 const SHUTDOWN_COPY_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -113,6 +112,8 @@ pub enum Event {
     Persisted(Vec<Receipt>),
     Shutdown,
 
+    /// What any gateway has recorded of an ordered queue's messages, by their fingerprints. It comes before the channel.
+    EarlierAttempts(Vec<(u64, Attempts)>),
     ChannelOpened(QueueTraits),
     /// The channel's connection is waiting to close.
     ChannelRetired,
@@ -162,6 +163,8 @@ pub enum Action {
         ends: Instant,
         claim: Claim,
     },
+    /// For the next owner of an ordered queue: the attempts of the message with this fingerprint.
+    RecordAttempts(u64, Attempts),
     Record(Stats),
 }
 
@@ -323,6 +326,9 @@ impl Engine {
             Event::PersistAll => self.persist_all(now),
             Event::Persisted(receipts) => self.persisted(&receipts, now),
             Event::Shutdown => self.shut_down(now),
+            Event::EarlierAttempts(all) => {
+                all.into_iter().for_each(|(fingerprint, it)| self.recall_attempts(fingerprint, it, now))
+            }
             Event::ChannelOpened(traits) => {
                 self.channel = match traits.is_ordered {
                     true => ChannelState::Ordered(Box::new(Standing::new(traits, now.instant))),
@@ -387,10 +393,7 @@ impl Engine {
     pub fn is_idle(&self, now: Now) -> bool {
         let is_unused = matches!(self.channel, ChannelState::Closed) || now.instant >= self.last_request + IDLE_TIMEOUT;
         let has_work = !self.demand.is_empty() || self.has_deliveries() || self.closing_deadline.is_some();
-        let remembers_attempts = self.window.remembers_any()
-            && self.channel.traits().is_none()
-            && now.instant < self.last_request + REMEMBER_ATTEMPTS_FOR;
-        is_unused && !has_work && !self.leases.remembers_any() && !remembers_attempts
+        is_unused && !has_work && !self.leases.remembers_any()
     }
 
     /// Whether a shutdown is complete.

@@ -364,7 +364,7 @@ impl World {
                 Action::DropChannel => self.close_channel(),
                 Action::MayBeStranded(_) if self.planted == Planted::CopiesNoStranded => {}
                 Action::MayBeStranded(all) => self.channel.may_be_stranded.extend(all.iter().map(|it| it.tag())),
-                Action::Report(..) | Action::Record(_) => {}
+                Action::Report(..) | Action::RecordAttempts(..) | Action::Record(_) => {}
                 request => self.channel.requests.push_back(request),
             }
         }

@@ -6,13 +6,17 @@
 use std::time::{Duration, Instant};
 
 use super::{
-    Action, ChannelRequest, ChannelState, Engine, Now, RequestId, serve::Round, standing::MAX_PREFETCH, window::Entry,
+    Action, ChannelRequest, ChannelState, Engine, Now, RequestId,
+    serve::Round,
+    standing::MAX_PREFETCH,
+    window::{Entry, History},
 };
 use crate::{
     broker::{ConsumerId, Delivery, Tag},
     consume::{BusyGroup, Settlement, WindowStatus},
     error::Code,
     failure::Failure,
+    journal::{Attempts, Time},
     message::{MessageId, later, until},
 };
 
@@ -54,6 +58,24 @@ impl Engine {
         if let Some(left) = left.filter(|left| !left.is_zero()) {
             self.window.put_back(tag, |history| history.not_before = history.not_before.max(Some(now.instant + left)));
         }
+    }
+
+    pub(super) fn recall_attempts(
+        &mut self,
+        fingerprint: u64,
+        Attempts { failed, reason, retry_at }: Attempts,
+        now: Now,
+    ) {
+        let not_before =
+            retry_at.map(Time::get).filter(|at| *at > now.wall).map(|at| now.instant + until(at, now.wall));
+        self.window.recall(fingerprint, History { failed_attempts: failed, was_leased: true, not_before, reason });
+    }
+
+    /// Call it before a message leaves the window for good.
+    pub(super) fn forget_attempts(&mut self, tag: Tag) {
+        let has_failed_here = |entry: &&Entry| entry.history.failed_attempts > entry.delivery.failed_attempts();
+        let fingerprint = self.window.get(tag).filter(has_failed_here).map(|entry| entry.delivery.fingerprint());
+        self.actions.extend(fingerprint.map(|fingerprint| Action::RecordAttempts(fingerprint, Attempts::default())));
     }
 
     pub(super) fn consumer_ended_ordered(&mut self) {

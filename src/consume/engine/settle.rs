@@ -19,6 +19,7 @@ use crate::{
     consume::{Receipt, SettleResult, Settlement, budget::Charge, lease_ended_error, subscription::Slots},
     error::Code,
     failure::{DeadLetterRoute, Failure, RetryDecision, decide},
+    journal::Attempts,
     message::{QueueName, until},
     topology::DeadLetter,
 };
@@ -208,6 +209,9 @@ impl Engine {
         let (death, route) = match decide(failure, attempt, expires_at, &self.settings.queue, &policy, now.wall) {
             RetryDecision::Retry { due } if entry.is_some() => {
                 self.stats.retries += 1;
+                let attempts =
+                    Attempts { failed: attempt, reason: failure.reason().into(), retry_at: Some(due.into()) };
+                self.actions.push(Action::RecordAttempts(delivery.fingerprint(), attempts));
                 self.put_back(ending, |history| {
                     (history.failed_attempts, history.reason) = (attempt, failure.reason().into());
                     history.not_before = (due > now.wall).then(|| now.instant + until(due, now.wall));
@@ -408,7 +412,10 @@ impl Engine {
 
     pub(super) fn frames_sent(&mut self, now: Now) {
         let sent = mem::take(&mut self.settling.sending);
-        sent.iter().for_each(|(_, ending)| self.window.remove(ending.tag));
+        for (_, ending) in &sent {
+            self.forget_attempts(ending.tag);
+            self.window.remove(ending.tag);
+        }
         if let requeued @ 1.. = sent.iter().filter(|(frame, _)| *frame == Frame::Requeue).count() {
             self.with_source(|source| source.note_requeued(requeued, now.instant));
         }

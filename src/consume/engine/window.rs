@@ -45,7 +45,7 @@ enum State {
     Ending,
 }
 
-/// What has happened to a message in this gateway. A retry in place makes no copy that could carry it.
+/// What has happened to a message in a window. A retry in place makes no copy that could carry it.
 #[derive(Clone, Default)]
 pub struct History {
     pub failed_attempts: u32,
@@ -171,7 +171,15 @@ impl Window {
         Some(self.entries[tag].delivery.clone())
     }
 
-    pub fn remembers_any(&self) -> bool {
+    /// Takes in what a message has been through in another window, unless more is known here.
+    pub fn recall(&mut self, fingerprint: u64, history: History) {
+        let is_news = self.remembered.get(&fingerprint).is_none_or(|it| it.failed_attempts < history.failed_attempts);
+        if is_news && self.remembered.len() < MAX_REMEMBERED {
+            self.remembered.insert(fingerprint, history);
+        }
+    }
+
+    fn remembers_any(&self) -> bool {
         !self.remembered.is_empty()
     }
 

@@ -6,10 +6,14 @@
 //! | 2. The broker takes a *waiting copy*. | The same. |
 //! | 3. The engine hands the lease over, and acks the original. | The lease goes on after a restart. |
 //!
-//! The [`ledger`] then has the lease, and [`settle`] ends it. The waiting copy passes `consign.due` now and then, where
-//! a gateway asks the holder about it. It is delivered only if the holder stays away.
+//! The [`ledger`] then has the lease, and [`settle`] ends it. Its record goes to every gateway through the shared log, so
+//! any of them can settle it while its holder is away ([`remote`]). The waiting copy passes `consign.due` now and then, and
+//! whichever gateway gets it does what the lease calls for ([`copies`]).
 
+mod copies;
 mod ledger;
+mod remote;
+mod send;
 mod settle;
 
 use std::{
@@ -30,10 +34,9 @@ use self::ledger::{Entry, Ledger};
 use super::{Budget, Receipt, budget::Claim, lease::OpenLease};
 use crate::{
     broker::{Broker, LeaseCopy, LinkState, Outgoing},
-    cluster::tracking::Tracker,
+    cluster::log::SharedLog,
     config::{Config, Consume},
     crash,
-    delay::{LeaseState, next_round},
     error::Result,
     forward::{self, OnFailure},
     journal::{Append, AppendItem, Change, Journal, Lease, Scope, State, Status},
@@ -44,8 +47,8 @@ use crate::{
 /// The journal counts all leases as one token's, with this share. So they cannot crowd out publishes.
 const OWNER: &str = "consign.leases";
 const SHARE: Tenant = Tenant { share: 0.5, ..Tenant::WHOLE };
-/// The ledger holds at most this many times `limits.leases`, with the leases that have ended.
-const LEDGER_FACTOR: usize = 5;
+/// The journal holds at most this many times `limits.leases` of its own, with the leases that have ended.
+const RECORDS_FACTOR: usize = 5;
 const CONCURRENT_COPIES: usize = 256;
 /// A worker could not settle or extend while this gateway was away. After a start it has at least this long.
 const AFTER_START: Duration = Duration::from_secs(15);
@@ -55,11 +58,10 @@ const CLOCK_NOISE: Duration = Duration::from_millis(100);
 pub struct Persisted {
     broker: Arc<Broker>,
     journal: Journal,
-    tracker: Tracker,
-    /// This replica's name, if it is one of several.
-    node: Option<Arc<str>>,
+    log: Arc<SharedLog>,
+    budget: Budget,
     settings: Consume,
-    max_entries: usize,
+    max_records: usize,
     ledger: Mutex<Ledger>,
     is_journal_full: AtomicBool,
     /// Whether the ledger has the leases that the journal had at the start.
@@ -90,31 +92,36 @@ impl Prepared {
     pub fn take_over(mut self, ends: Instant, claim: Claim) {
         let Some(persisted) = self.persisted.take() else { return };
         let (mut ledger, now) = (persisted.ledger.lock(), Instant::now());
-        let has_moved = ledger.get(self.id).is_some_and(|it| it.ends.max(ends) - it.ends.min(ends) > CLOCK_NOISE);
-        ledger.open(self.id, claim);
-        let record = ledger.set_end(self.id, ends, later(Timestamp::now(), ends.saturating_duration_since(now)));
-        if has_moved {
-            persisted.journal.record(self.id, Change::Lease(Some(record.into())));
+        let Some(entry) = ledger.get(self.id) else { return };
+        let mut record = entry.record.clone();
+        if entry.ends.max(ends) - entry.ends.min(ends) > CLOCK_NOISE {
+            record = extended(record, later(Timestamp::now(), ends.saturating_duration_since(now)));
+            persisted.journal.record(self.id, Change::Lease(record.clone().into()));
         }
+        ledger.open(self.id, claim);
+        ledger.set_end(self.id, ends, record);
         persisted.changed.notify_waiters();
     }
 }
 
+/// `by` is the name of the settlement, which may be repeated. It is empty if there was none.
+fn ended(record: Lease, by: &str) -> Lease {
+    Lease { ended_by: Some(by.into()), unsent: None, ..record }
+}
+
+fn extended(record: Lease, ends_at: Timestamp) -> Lease {
+    Lease { ends_at: ends_at.into(), extensions: record.extensions.saturating_add(1), ..record }
+}
+
 impl Persisted {
-    pub fn new(
-        broker: Arc<Broker>,
-        journal: Journal,
-        tracker: Tracker,
-        node: Option<Arc<str>>,
-        config: &Config,
-    ) -> Arc<Self> {
+    pub fn new(log: Arc<SharedLog>, budget: Budget, config: &Config) -> Arc<Self> {
         Arc::new(Self {
-            broker,
-            journal,
-            tracker,
-            node,
+            broker: log.broker().clone(),
+            journal: log.journal().clone(),
+            log,
+            budget,
             settings: config.consume,
-            max_entries: config.limits.leases.saturating_mul(LEDGER_FACTOR),
+            max_records: config.limits.leases.saturating_mul(RECORDS_FACTOR),
             ledger: Mutex::default(),
             is_journal_full: AtomicBool::new(false),
             is_loaded: watch::Sender::new(false),
@@ -126,9 +133,9 @@ impl Persisted {
     }
 
     /// Reads the leases that the journal has, and then expires leases until it is closed.
-    pub async fn run(self: Arc<Self>, budget: Budget) {
+    pub async fn run(self: Arc<Self>) {
         // It fails only if the journal has closed.
-        let _ = self.load(&budget).await;
+        let _ = self.load().await;
         self.is_loaded.send_replace(true);
         self.closed.run_until_cancelled(self.keep_up()).await;
     }
@@ -141,37 +148,54 @@ impl Persisted {
         self.settings.persist_leases
     }
 
-    async fn load(&self, budget: &Budget) -> Result<()> {
-        let mut open = Vec::new();
-        let mut pages = self.journal.pages(Scope::In(State::Leased));
+    async fn load(&self) -> Result<()> {
+        let broker = self.broker.name().clone();
+        let mut pages = self
+            .journal
+            .pages(Scope::In(State::Leased))
+            .matching(move |it| !it.is_remote() && it.metadata.broker == *broker);
         while let Some(page) = pages.next().await? {
-            let statuses = page.into_iter().map(|found| found.status);
-            open.extend(
-                statuses.filter(|it| it.metadata.broker == **self.broker.name()).filter_map(|it| self.restore(it)),
-            );
-        }
-        let (mut ledger, instant, now) = (self.ledger.lock(), Instant::now(), Timestamp::now());
-        for (id, tenant, ends_at) in open {
-            // Past the timeout, its message may have been delivered again.
-            let is_in_time = later(ends_at, self.settings.holder_timeout) > now;
-            let left = if is_in_time { until(ends_at, now).max(AFTER_START) } else { Duration::ZERO };
-            ledger.open(id, budget.restore_claim(tenant));
-            ledger.set_end(id, instant + left, later(now, left));
+            page.into_iter().for_each(|found| _ = self.restore(found.status));
         }
         Ok(())
     }
 
-    /// Adds a record to the ledger. If its lease is open, returns its id, tenant and end.
-    fn restore(&self, Status { id, metadata, progress }: Status) -> Option<(MessageId, u64, Timestamp)> {
+    /// Takes up a lease that the journal has had since before the start, or has imported.
+    pub fn restore(&self, Status { id, metadata, progress }: Status) -> Option<()> {
         let (record, queue) = (progress.lease?, QueueName::new(&metadata.queue?).ok()?);
+        if record.is_finished() {
+            // Format 2 kept the times at which it forgot a lease only in memory. Any change sets them.
+            return progress.finished_at.is_none().then(|| self.journal.record(id, Change::Lease(record.into())));
+        }
         let (receipt, _) = Receipt::parse(&record.receipt, Tenant { id: record.tenant, share: 1.0 }).ok()?;
-        let (ended_by, open) = (record.ended_by.clone(), (id, record.tenant, record.ends_at.get()));
-        let mut ledger = self.ledger.lock();
-        ledger.add(id, Entry::new(queue, receipt, record, Instant::now(), metadata.weight as usize));
-        ended_by.map(|by| ledger.end(id, &by)).is_none().then_some(open)
+        let (ends_at, now) = (record.ends_at.get(), Timestamp::now());
+        // Past the timeout, its message may have been delivered again.
+        let is_in_time = record.ended_by.is_none() && later(ends_at, self.settings.holder_timeout) > now;
+        let ends = Instant::now() + if is_in_time { until(ends_at, now).max(AFTER_START) } else { Duration::ZERO };
+        let (mut ledger, claim) = (self.ledger.lock(), self.budget.restore_claim(record.tenant));
+        ledger.add(id, Entry::new(queue, receipt, record, ends, metadata.weight as usize));
+        ledger.open(id, claim);
+        self.changed.notify_waiters();
+        Some(())
     }
 
-    pub(super) async fn loaded(&self) {
+    /// Follows what another gateway has done with one of this gateway's leases.
+    pub fn merge(&self, id: MessageId, other: &Lease) {
+        let mut ledger = self.ledger.lock();
+        let Some(entry) = ledger.get(id) else { return };
+        let record = entry.record.merged(other);
+        if record.is_finished() {
+            ledger.remove(id);
+        } else if record != entry.record {
+            let left =
+                if record.ended_by.is_some() { Duration::ZERO } else { until(record.ends_at.get(), Timestamp::now()) };
+            ledger.set_end(id, Instant::now() + left, record);
+        }
+        self.changed.notify_waiters();
+    }
+
+    /// Waits until the leases that the journal had at the start are counted.
+    pub async fn loaded(&self) {
         let _ = self.is_loaded.subscribe().wait_for(|is_loaded| *is_loaded).await;
     }
 
@@ -180,7 +204,7 @@ impl Persisted {
     }
 
     fn has_room(&self) -> bool {
-        self.ledger.lock().len() < self.max_entries
+        self.journal.leases().own(self.broker.name()) < self.max_records
     }
 
     /// Whether something is known to keep leases from being persisted for now.
@@ -203,7 +227,10 @@ impl Persisted {
             let journalled = persisted.journal_leases(&queue, leases).await;
             let copies = journalled.into_iter().map(|(prepared, copy)| persisted.send_waiting_copy(prepared, copy));
             let copied = stream::iter(copies.collect::<Vec<_>>()).buffer_unordered(CONCURRENT_COPIES);
-            let _ = done.send(copied.filter_map(std::future::ready).collect().await);
+            // A lease that the others have not heard of only costs a repeat, and only if this journal is lost.
+            let (prepared, ()) =
+                tokio::join!(copied.filter_map(std::future::ready).collect(), persisted.log.try_flush());
+            let _ = done.send(prepared);
         });
         prepared
     }
@@ -222,6 +249,8 @@ impl Persisted {
                 extendable_until: extendable_until.into(),
                 message_id: shown.id,
                 is_tracked: delivery.tracked().is_some(),
+                tracked_origin: delivery.tracked().map(|tracked| tracked.origin.into()),
+                is_tracked_by_queue: delivery.tracked().is_some_and(|tracked| tracked.is_by_queue),
                 ..Lease::default()
             };
             let properties = Properties { headers: Headers::new(), group: None, ..shown.properties };
@@ -240,13 +269,11 @@ impl Persisted {
         }
         let taken = appended.await.unwrap_or_default().into_iter().zip(rest).filter_map(|(appended, (entry, copy))| {
             let id = appended.inspect_err(|error| tracing::debug!(%error, "a lease was not persisted")).ok()?.id;
-            let origin = self.journal.origins()[0];
-            let holder = self.node.as_deref().map(String::from);
-            let mark =
-                LeaseCopy { origin, id, holder, ends_at: entry.record.ends_at.get(), unanswered: Duration::ZERO };
+            let ends_at = entry.record.ends_at.get();
+            let mark = LeaseCopy { origin: self.journal.origin(), id, ends_at, unanswered: Duration::ZERO };
             let prepared = Prepared { receipt: entry.receipt, id, persisted: Some(self.clone()) };
             self.ledger.lock().add(id, entry);
-            Some((prepared, copy.for_lease(&mark, self.settings.holder_timeout).waiting(next_round(&mark, now))))
+            Some((prepared, copies::for_next_round(copy, mark, self.settings.holder_timeout, now)))
         });
         taken.collect()
     }
@@ -261,18 +288,9 @@ impl Persisted {
 
     /// Ends a lease whose message needs nothing more from this gateway.
     fn end_quietly(&self, id: MessageId) {
-        let mut ledger = self.ledger.lock();
-        self.journal.record(id, Change::Lease(Some(ledger.end(id, "").into())));
-    }
-
-    /// Says what has become of a lease, because its waiting copy has come by. `None` if it is not known here.
-    pub async fn answer_for(&self, origin: MessageId, id: MessageId) -> Option<LeaseState> {
-        self.journal.origins().contains(&origin).then_some(())?;
-        self.loaded().await;
-        let mut ledger = self.ledger.lock();
-        let (state, changed) = ledger.copy_came(id, Instant::now())?;
-        changed.into_iter().for_each(|record| self.journal.record(id, Change::Lease(Some(record.into()))));
-        Some(state)
+        if let Some(entry) = self.ledger.lock().remove(id) {
+            self.journal.record(id, Change::Lease(ended(entry.record, "").into()));
+        }
     }
 
     pub fn leased(&self, queue: &QueueName) -> usize {
@@ -288,19 +306,37 @@ impl Persisted {
         self.ledger.lock().leased().keys().cloned().collect()
     }
 
-    /// How many leases have ended, and still have a copy in the broker. It would be delivered if this gateway left.
-    pub async fn awaited_copies(&self) -> usize {
-        self.loaded().await;
-        self.ledger.lock().awaited_copies()
+    /// The open leases on a queue whose holders are away.
+    pub fn leased_by_absent(&self, queue: &QueueName) -> usize {
+        let by_holder = self.journal.leases().remote(self.broker.name(), queue);
+        by_holder.into_iter().filter(|(holder, _)| !self.log.is_running(*holder)).map(|(_, count)| count).sum()
     }
 
-    /// Ends the leases on a queue that was deleted at this time. Their messages go with it.
-    pub async fn queue_deleted(&self, queue: &QueueName, at: Timestamp) {
+    /// How many leases have ended, and still have a copy in the broker.
+    pub fn awaited_copies(&self) -> usize {
+        self.journal.leases().awaited_copies(self.broker.name())
+    }
+
+    /// Ends the leases on a queue that was deleted at this time, whoever holds them. Their messages go with it.
+    pub async fn queue_deleted(&self, queue: &QueueName, at: Timestamp) -> Result<()> {
         self.loaded().await;
-        let mut ledger = self.ledger.lock();
-        for id in ledger.open_on(queue).into_iter().filter(|id| id.time() <= at) {
-            self.journal.record(id, Change::Lease(Some(ledger.end(id, "").into())));
+        let (broker, queue) = (self.broker.name().clone(), queue.clone());
+        let mut pages =
+            self.journal.pages(Scope::In(State::Leased)).matching(move |it @ Status { id, metadata, .. }| {
+                !it.is_finished()
+                    && id.time() <= at
+                    && metadata.broker == *broker
+                    && metadata.queue.as_deref() == Some(&*queue)
+            });
+        while let Some(page) = pages.next().await? {
+            for Status { id, progress, .. } in page.into_iter().map(|found| found.status) {
+                if let Some(record) = progress.lease {
+                    self.ledger.lock().remove(id);
+                    self.journal.record(id, Change::Lease(ended(record, "").into()));
+                }
+            }
         }
+        Ok(())
     }
 
     /// Settles nothing more, and waits for what is in progress. Call it before the journal closes.

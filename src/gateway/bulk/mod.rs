@@ -7,7 +7,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use super::{BulkLimit, RequestContext, Search};
+use super::{BulkLimit, RequestContext, Search, context::PartialAccess, replicas::Needed};
 use crate::{
     cluster::{CallError, Peer, call},
     config::Right,
@@ -63,6 +63,8 @@ pub struct BulkOutcome {
     pub error: Option<Error>,
     /// More than `count` may have been changed.
     is_in_doubt: bool,
+    /// Of a check: this replica's part of the snapshot has the scheduled messages.
+    has_scheduled: bool,
 }
 
 impl BulkAction {
@@ -93,7 +95,7 @@ impl RequestContext {
     /// An `Err` means that nothing was changed.
     pub async fn change_messages(&self, request: BulkRequest) -> Result<BulkOutcome> {
         let BulkRequest { action, search, extent, dry_run, snapshot } = request;
-        self.authorize_any(action.rights())?;
+        let access = self.authorize_any(action.rights())?;
         let parse = |text: &str| {
             let unknown = |_| Error::invalid(format!("snapshot: {} does not come from a dry run", quoted(text)));
             text.parse::<MessageId>().map_err(unknown)
@@ -108,7 +110,7 @@ impl RequestContext {
         if let Step::Change(Some(snapshot)) = step {
             self.check_everywhere(BulkPart { step: Step::Check(snapshot), ..part.clone() }).await?;
         }
-        let mut total = self.run_everywhere(part).await?;
+        let mut total = self.run_everywhere(access, part).await?;
         if let Step::Count(snapshot) = step {
             return total.error.take().map_or(Ok(BulkOutcome { snapshot: Some(snapshot), ..total }), Err);
         }
@@ -123,14 +125,21 @@ impl RequestContext {
         Ok(total)
     }
 
+    /// The one that counted the scheduled messages must answer. Any other that does not is found out at its turn.
     async fn check_everywhere(&self, part: BulkPart) -> Result<()> {
-        self.run_bulk_part(part.clone()).await?;
-        self.relay().ask_all(&RunBulkPart { part }).await.complete().map(drop)
+        let here = self.run_bulk_part(part.clone()).await?;
+        let (others, failures) = self.relay().ask_answering(&RunBulkPart { part }).await.split();
+        if let Some(error) = failures.into_iter().map(|(_, error)| error).find(|it| it.code != Code::PeerUnavailable) {
+            return Err(error);
+        }
+        others.iter().chain([&here]).any(|it| it.has_scheduled).then_some(()).ok_or_else(replica::forgotten)
     }
 
-    async fn run_everywhere(&self, part: BulkPart) -> Result<BulkOutcome> {
-        let mut total = self.run_bulk_part(part.clone()).await?;
-        for peer in self.relay().others().await {
+    /// This replica comes last, and takes all scheduled messages. So it finds one that was pending at another's turn.
+    async fn run_everywhere(&self, access: PartialAccess<'_>, part: BulkPart) -> Result<BulkOutcome> {
+        let needed = self.check_part(&part)?;
+        let (mut total, mut failures) = (BulkOutcome::default(), Vec::new());
+        for peer in self.relay().others().await.into_iter().map(Some).chain([None]) {
             let max = part.max.map(|max| max.saturating_sub(total.count as u32));
             // What a replica did without saying so may have used up the rest of `max`.
             let max = max.map(|max| if total.is_in_doubt { 0 } else { max });
@@ -138,8 +147,21 @@ impl RequestContext {
             if max == Some(0) && !matches!(part.step, Step::Count(_)) {
                 break;
             }
-            total.add(self.run_on(&peer, BulkPart { max, ..part.clone() }).await);
+            let part = BulkPart { max, ..part.clone() };
+            let mut outcome = match &peer {
+                Some(_) if needed == Needed::Scheduled && matches!(part.step, Step::Change(None)) => continue,
+                Some(peer) => self.run_on(peer, part).await,
+                None => self.run_bulk_part(part).await.unwrap_or_else(BulkOutcome::failed),
+            };
+            if !outcome.is_in_doubt {
+                failures.extend(
+                    peer.and_then(|peer| Some((peer, outcome.error.take_if(|it| it.code == Code::PeerUnavailable)?))),
+                );
+            }
+            total.add(outcome);
         }
+        let is_full = part.max.is_some_and(|max| total.count >= max as usize);
+        total.error = total.error.or(access.check_complete(failures, needed).err().filter(|_| !is_full));
         Ok(total)
     }
 

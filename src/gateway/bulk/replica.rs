@@ -1,6 +1,6 @@
 //! The part of a bulk retry or cancel that each replica does in its own journal.
 
-use std::{collections::VecDeque, sync::Arc};
+use std::collections::VecDeque;
 
 use futures_util::future::join_all;
 use jiff::Timestamp;
@@ -9,7 +9,13 @@ use super::{BulkAction, BulkOutcome, BulkPart, Step};
 use crate::{
     config::Right,
     error::{Code, Error, Result},
-    gateway::{RequestContext, Search, context::PartialAccess, dry_runs::MAX_COUNTED, messages::unfinished_state},
+    gateway::{
+        RequestContext, Search,
+        context::PartialAccess,
+        dry_runs::{Counted, MAX_COUNTED},
+        messages::unfinished_state,
+        replicas::Needed,
+    },
     journal::{Change, FoundMessage, Pages, Scope, State, Status},
     message::MessageId,
 };
@@ -23,8 +29,7 @@ struct Matches<'a> {
     action: BulkAction,
     search: Search,
     due_after: Option<Timestamp>,
-    /// Sorted.
-    counted: Option<Arc<[MessageId]>>,
+    counted: Option<Counted>,
     /// One for each state that is left to read.
     pages: VecDeque<Pages>,
 }
@@ -53,8 +58,10 @@ impl Matches<'_> {
             BulkAction::Cancel => self.context.may_cancel(metadata),
         };
         is_allowed
+            && (self.context.answers_for(&found.status)
+                || (self.counted.is_some() && found.status.state() == State::Scheduled))
             && self.due_after.is_none_or(|now| metadata.deliver_at.is_some_and(|due| due.get() > now))
-            && self.counted.as_ref().is_none_or(|counted| counted.binary_search(id).is_ok())
+            && self.counted.as_ref().is_none_or(|counted| counted.messages.binary_search(id).is_ok())
             && self.search.matches(found)
     }
 
@@ -127,20 +134,28 @@ fn states_to_read(action: BulkAction, state: Option<State>) -> Result<Vec<State>
     }
 }
 
-fn forgotten() -> Error {
+pub(super) fn forgotten() -> Error {
     Code::SnapshotOutdated.with(
         "the gateway no longer knows which messages the dry run counted, because that was an hour or many counts ago, or \
-         a replica has started since. Nothing was changed; count them again",
+         a replica has started or stopped since. Nothing was changed; count them again",
     )
 }
 
 impl RequestContext {
+    /// Validates it, and returns what it needs of the other replicas.
+    pub(super) fn check_part(&self, BulkPart { action, search, .. }: &BulkPart) -> Result<Needed> {
+        let state = search.state.as_deref().map(unfinished_state).transpose()?;
+        states_to_read(*action, state)?;
+        self.check_search(search)?;
+        Ok(Needed::of(state.or(Some(if *action == BulkAction::Cancel { State::Pending } else { State::Overdue }))))
+    }
+
     /// An `Err` means that nothing was changed.
     pub(in crate::gateway) async fn run_bulk_part(&self, part: BulkPart) -> Result<BulkOutcome> {
         let BulkPart { action, search, max, step } = part;
         let access = self.require_any(action.rights())?;
         let state = search.state.as_deref().map(unfinished_state).transpose()?;
-        let states = states_to_read(action, state)?;
+        let mut states = states_to_read(action, state)?;
         let max = max.map_or(usize::MAX, |max| max as usize);
         let subject = format!("messages: {}", search.describe());
         self.check_search(&search)?;
@@ -149,17 +164,26 @@ impl RequestContext {
             Step::Check(id) | Step::Change(Some(id)) => Some(access.snapshots().get(id).ok_or_else(forgotten)?),
             Step::Count(_) | Step::Change(None) => None,
         };
+        // The replica that took the request has every scheduled message. With a snapshot, each changes what it has counted.
+        states.retain(|state| *state != State::Scheduled || !self.is_forwarded() || counted.is_some());
+        if states.contains(&State::Scheduled) && !self.is_forwarded() {
+            access.catch_up(broker.as_deref()).await?;
+        }
         let due_after = (action == BulkAction::Cancel && state.is_none()).then(Timestamp::now);
         let pages = states.into_iter().map(|state| access.journal().pages(Scope::In(state)).for_tenant(self.tenant()));
         let matches = Matches { context: self, access, action, search, due_after, counted, pages: pages.collect() };
         let mut done = BulkOutcome::default();
         match step {
-            Step::Check(_) => {}
+            Step::Check(_) => done.has_scheduled = matches.counted.is_some_and(|counted| counted.has_scheduled),
             Step::Count(id) => {
                 let _turn = access.snapshots().turn(self.tenant()).await;
                 let ids = matches.ids(max).await?;
                 done.count = ids.len();
-                access.snapshots().insert(id, self.tenant(), ids.into());
+                access.snapshots().insert(
+                    id,
+                    self.tenant(),
+                    Counted { messages: ids.into(), has_scheduled: !self.is_forwarded() },
+                );
             }
             Step::Change(_) => {
                 let verb = if action == BulkAction::Retry { "retry" } else { "cancel" };
@@ -168,6 +192,9 @@ impl RequestContext {
                 audit.count = Some(done.count);
                 done.error = audit.finish(changed).err();
             }
+        }
+        if self.is_forwarded() && action == BulkAction::Cancel {
+            join_all(access.backends().map(|backend| backend.log.try_flush())).await;
         }
         Ok(done)
     }

@@ -3,7 +3,7 @@
 mod dead;
 mod replica;
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -12,9 +12,9 @@ pub use dead::FoundLetter;
 pub use replica::FoundLease;
 
 use self::replica::ReplicaFindings;
-use super::{Paging, RequestContext, queues::inspectable_queue};
+use super::{Paging, RequestContext, context::PartialAccess, queues::inspectable_queue, replicas::Needed};
 use crate::{
-    cluster::{PROMPT, call},
+    cluster::{PROMPT, Peer, call},
     config::Right,
     dead_letters::Words,
     error::{Error, Result},
@@ -111,6 +111,20 @@ impl Findings {
     }
 }
 
+/// Where the replicas that did not answer may have a message. The shared log has brought their scheduled ones.
+fn unsearched_places(access: PartialAccess<'_>, failures: Vec<(Arc<Peer>, Error)>) -> Vec<Place> {
+    let failed: Vec<_> = failures.iter().map(|(peer, _)| peer.clone()).collect();
+    let away = access.away(&failed, Needed::All);
+    let mut places: Vec<_> =
+        away.iter().map(|it| Place::failed("journal", &format!("replica {:?}", it.node), &it.error())).collect();
+    for (peer, error) in failures.iter().filter(|(peer, _)| !access.can_do_without(peer, Needed::All)) {
+        let is_listed = away.iter().any(|replica| Some(&replica.node) == peer.node().as_ref());
+        let missed = ["journal", "leases"].into_iter().skip(is_listed.into());
+        places.extend(missed.map(|place| Place::failed(place, &peer.to_string(), error)));
+    }
+    places
+}
+
 impl RequestContext {
     pub async fn find_messages(&self, request: FindRequest) -> Result<Findings> {
         let access = self.authorize_any(&[Right::Inspect, Right::Publish])?;
@@ -136,20 +150,15 @@ impl RequestContext {
         );
         let dead_places = std::mem::take(&mut findings.places);
         findings.add(here?);
-        for (peer, answer) in elsewhere.0 {
-            match answer {
-                Ok(found) => findings.add(found),
-                Err(error) => {
-                    let places = replica::PLACES.map(|place| Place::failed(place, &peer.to_string(), &error));
-                    findings.places.extend(places);
-                }
-            }
-        }
+        let (answers, failures) = elsewhere.split();
+        answers.into_iter().for_each(|found| findings.add(found));
+        findings.places.extend(unsearched_places(access, failures));
         findings.places.extend(dead_places);
         let detail = "RabbitMQ cannot search the messages that are ready in a queue, wait for a retry, or are held by \
                       an AMQP consumer";
         findings.places.push(Place::new("queues", "", "unsearchable", detail));
-        findings.journal.sort_by_key(|found| std::cmp::Reverse(found.status.id));
+        findings.journal.sort_by_key(|found| (std::cmp::Reverse(found.status.id), found.status.is_remote()));
+        findings.journal.dedup_by_key(|found| found.status.id);
         findings.truncated |= findings.journal.len() > query.max || findings.leases.len() > query.max;
         findings.journal.truncate(query.max);
         findings.leases.truncate(query.max);

@@ -18,7 +18,7 @@ use crate::{
     message::{MessageId, passes, time::Rfc3339Time},
 };
 
-pub const PLACES: [&str; 3] = ["journal", "scheduled", "leases"];
+const PLACES: [&str; 3] = ["journal", "scheduled", "leases"];
 
 /// Part of the format between replicas.
 #[derive(Serialize, Deserialize)]
@@ -36,7 +36,7 @@ pub struct FoundLease {
     pub broker: String,
     /// The queue that it was pulled from.
     pub queue: String,
-    /// The replica that holds the lease, if there are several.
+    /// The replica that holds the lease, if there are several and that one is running.
     pub replica: Option<String>,
     /// When the lease ends, unless it is extended.
     #[schemars(with = "Rfc3339Time")]
@@ -73,6 +73,7 @@ impl RequestContext {
         let (access, deadline) = (self.require_any(&[Right::Inspect, Right::Publish])?, Instant::now() + query.timeout);
         let replica = access.node();
         let subject = replica.as_ref().map(|node| format!("replica {node:?}")).unwrap_or_default();
+        let caught_up = if self.is_forwarded() { Ok(()) } else { access.catch_up(query.broker.as_deref()).await };
         // A lease moves from the engine to the journal, and a message through these scopes, so none slips past.
         let (mut leases, receipts) = self.unpersisted_leases(access, query).await;
         let (mut records, mut is_whole) = (BTreeMap::new(), Vec::new());
@@ -84,10 +85,16 @@ impl RequestContext {
             let Status { metadata, progress, .. } = &found.status;
             match &progress.lease {
                 Some(lease) if receipts.contains(&lease.receipt) => {}
+                // A running holder reports it, if that is a replica.
+                Some(_)
+                    if progress
+                        .holder
+                        .zip(access.backend(&metadata.broker).ok())
+                        .is_some_and(|(it, backend)| backend.log.is_running(it.get())) => {}
                 Some(lease) => leases.push(FoundLease {
                     broker: metadata.broker.clone(),
                     queue: metadata.queue.clone().unwrap_or_default(),
-                    replica: replica.clone(),
+                    replica: replica.clone().filter(|_| progress.holder.is_none()),
                     expires_at: lease.ends_at.get(),
                     id: lease.message_id.clone(),
                     message_id: metadata.message_id.clone(),
@@ -100,9 +107,10 @@ impl RequestContext {
         let kept = "it has a record of a confirmed message, for journal.retention, only if that had a key, was tracked, \
                     was delayed or was ever pending";
         let outcomes = [(is_whole[1] && is_whole[3], kept), (is_whole[2], ""), (is_whole[0], "")];
-        let places = PLACES.into_iter().zip(outcomes).map(|(place, (is_whole, detail))| match is_whole {
-            true => Place::searched(place, &subject, detail),
-            false => Place::out_of_time(place, &subject, query),
+        let places = PLACES.into_iter().zip(outcomes).map(|(place, (is_whole, detail))| match &caught_up {
+            Err(error) => Place::new(place, &subject, "partly-searched", &error.detail),
+            Ok(()) if is_whole => Place::searched(place, &subject, detail),
+            Ok(()) => Place::out_of_time(place, &subject, query),
         });
         Ok(ReplicaFindings { journal, leases, places: places.collect() })
     }
@@ -128,7 +136,9 @@ impl RequestContext {
             && let Ok(page) = timeout_at(deadline, pages.next()).await
             && let Some(page) = page?
         {
-            let visible = page.into_iter().filter(|it| self.may_access(Right::Inspect, &it.status.metadata));
+            let visible = page
+                .into_iter()
+                .filter(|it| self.answers_for(&it.status) && self.may_access(Right::Inspect, &it.status.metadata));
             // Without their headers, any number of them fits in an answer.
             matches.extend(visible.map(|it| (it.status.id, FoundMessage { message: None, ..it })));
             while matches.len() > query.max + 1 {

@@ -245,7 +245,8 @@ impl Database {
         if tree == Tree::Scheduled {
             self.scattered_timers += 1;
         }
-        if key == TOTALS_KEY || tree == Tree::Counts || (self.first_new.is_some() && id >= self.first_new.as_ref()) {
+        let is_rewritten = key == TOTALS_KEY || matches!(tree, Tree::Counts | Tree::Unsent | Tree::Logs);
+        if is_rewritten || (self.first_new.is_some() && id >= self.first_new.as_ref()) {
             self.pinned = (self.pinned + new).saturating_sub(old);
         } else {
             self.old_writes = (self.old_writes.0 + 1, self.old_writes.1 + old.max(new));

@@ -7,7 +7,7 @@ use serde_with::{base64::Base64, serde_as, skip_serializing_none};
 
 use crate::{
     journal::{
-        Lease, Metadata, Progress, State, Status, Time, TrackedQueue,
+        Exported, Lease, Metadata, Progress, State, Status, StoredId, Time, Totals, TrackedQueue,
         content::{Content, ExportedContent},
     },
     message::MessageId,
@@ -22,6 +22,9 @@ pub struct Header {
     pub version: u32,
     #[serde(default)]
     pub origins: Vec<MessageId>,
+    /// How often the journal had been flushed when the export began.
+    #[serde(default)]
+    pub flushes: u64,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -89,6 +92,20 @@ struct ProgressFields {
     forget_at: Option<Time>,
     cancellation_until: Option<Time>,
     lease: Option<Lease>,
+    expected_by: Option<Time>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    is_in_doubt: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    handovers: u32,
+    // Remote records are not exported.
+    #[serde(skip)]
+    holder: Option<StoredId>,
+    #[serde(skip)]
+    foreign_cluster: Option<u64>,
+}
+
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }
 
 impl Line {
@@ -100,4 +117,25 @@ impl Line {
         let Self { id, metadata, progress, content } = self;
         (Status { id, metadata, progress }, content.map(|content| content.0))
     }
+}
+
+fn line(value: &impl Serialize) -> String {
+    serde_json::to_string(value).expect("its keys are text") + "\n"
+}
+
+pub fn header_line(totals: &Totals) -> String {
+    line(&Header {
+        format: EXPORT_FORMAT.into(),
+        version: EXPORT_VERSION,
+        origins: totals.origins(),
+        flushes: totals.flushes,
+    })
+}
+
+pub fn message_line(Exported { status, content }: Exported) -> String {
+    line(&Line::new(status, content))
+}
+
+pub fn trailer_line(messages: u64, faults: u64) -> String {
+    line(&Trailer { messages, faults })
 }

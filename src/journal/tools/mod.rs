@@ -1,4 +1,4 @@
-//! Looking at, checking, exporting and importing the journal of a gateway that is stopped.
+//! Looking at, checking, exporting and importing the journal of a gateway that is stopped, and the format of an export.
 
 pub(super) mod format;
 mod import;
@@ -12,14 +12,12 @@ use std::{
 use jiff::Timestamp;
 use serde::Serialize;
 
-pub use import::import;
+pub use format::{header_line, message_line, trailer_line};
+pub use import::{Lines, import, parse_lines};
 
-use self::{
-    format::{EXPORT_FORMAT, EXPORT_VERSION, Header, Line, Trailer},
-    salvage::SalvageReader,
-};
+use self::salvage::SalvageReader;
 use super::{
-    State, Status, Totals,
+    Exported, State, Status, Totals,
     disk::{Source, Tree},
     folder::Folder,
     record::decode_status,
@@ -78,29 +76,23 @@ pub fn verify(settings: &config::Journal, on_progress: OnProgress) -> io::Result
 /// Writes every message that can be read whole.
 pub fn export(settings: &config::Journal, mut out: impl Write, on_progress: OnProgress) -> io::Result<Inspection> {
     let reader = Reader::open(settings)?;
-    let origins = reader.totals.as_ref().map(Totals::origins).unwrap_or_default();
-    write_line(&mut out, &Header { format: EXPORT_FORMAT.into(), version: EXPORT_VERSION, origins })?;
+    out.write_all(header_line(&reader.totals.clone().unwrap_or_default()).as_bytes())?;
     let inspection = reader.walk(on_progress, |disk, status| {
         match status.is_held().then(|| read_content(disk, status, true)).transpose() {
-            Ok(content) => write_line(&mut out, &Line::new(status.clone(), content)).map(Ok),
+            Ok(content) => out.write_all(message_line(Exported { status: status.clone(), content }).as_bytes()).map(Ok),
             Err(error) => Ok(Err(error)),
         }
     })?;
-    write_line(&mut out, &Trailer { messages: inspection.messages, faults: inspection.fault_count })?;
+    out.write_all(trailer_line(inspection.messages, inspection.fault_count).as_bytes())?;
     out.flush()?;
     Ok(inspection)
-}
-
-fn write_line(out: &mut impl Write, line: &impl Serialize) -> io::Result<()> {
-    serde_json::to_writer(&mut *out, line)?;
-    out.write_all(b"\n")
 }
 
 fn check(disk: &mut SalvageReader, status: &Status) -> io::Result<()> {
     if status.is_held() {
         read_content(disk, status, true)?.into_message(&status.metadata)?;
     }
-    if let Some(key) = status.metadata.live_key()
+    if let Some(key) = status.key()
         && disk.get(Tree::Keys, &status.id.to_bytes())?.as_deref() != Some(&key)
     {
         return Err(io::Error::other("its idempotency key is not in the index"));
@@ -155,6 +147,10 @@ impl Reader {
                     }
                 };
                 seen.count(&status, 1);
+                // It is a copy of what another journal has.
+                if status.is_remote() {
+                    return Ok(());
+                }
                 match visit(disk, &status)? {
                     Ok(()) => {
                         inspection.messages += 1;
@@ -169,7 +165,14 @@ impl Reader {
         }
         seen.prune();
         if let Some(totals) = totals {
-            let expected = Totals { last_id: Vec::new(), flushes: 0, origins: Vec::new(), ..totals };
+            let expected = Totals {
+                last_id: Vec::new(),
+                flushes: 0,
+                origins: Vec::new(),
+                running_at: None,
+                returned_at: None,
+                ..totals
+            };
             if seen != expected {
                 let held = |totals: &Totals| totals.brokers.values().map(|counts| counts.held()).sum::<u64>();
                 inspection.fault(format!(

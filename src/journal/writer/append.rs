@@ -14,6 +14,7 @@ use crate::{
         disk::{Disk, damaged},
         keys::Digest,
         outcome::OutcomeSlot,
+        sharing::unsent::Item,
         status::Progress,
         totals::TokenUsage,
     },
@@ -58,6 +59,11 @@ impl<D: Disk> Writer<D> {
                     let progress = Progress { state, lease: lease.map(|lease| *lease), ..Progress::default() };
                     let status = Status { id, metadata, progress };
                     let is_blocked = self.store.groups.has_unsent(&status.metadata);
+                    match status.is_shared(self.limits.has_replicas) {
+                        true if append.wait => _ = self.unshared.insert(id),
+                        true => self.store.share(&status.metadata.broker, Item::Record(id)),
+                        false => {}
+                    }
                     self.store.add(status, Some(Content::of(&message)))?;
                     let waiter = append.wait.then(|| self.slots.entry(id).or_insert(OutcomeSlot::new(true)).join());
                     if append.wait && !is_blocked {
@@ -116,7 +122,7 @@ impl<D: Disk> Writer<D> {
         Ok(())
     }
 
-    fn check_room(&mut self, wanted: TokenUsage, grouped: u64) -> Result<(), Error> {
+    pub(super) fn check_room(&mut self, wanted: TokenUsage, grouped: u64) -> Result<(), Error> {
         let (totals, limits) = (self.store.totals(), &self.limits);
         let passes = |used: u64, wanted: u64, limit: u64| wanted > 0 && used + wanted > limit;
         if passes(totals.keys(), wanted.keys, limits.max_keys) {

@@ -3,8 +3,12 @@
 //! Nothing here reads a clock or waits, so model tests drive it step by step.
 
 mod append;
+mod deadlines;
 mod gather;
+mod import;
+mod merge;
 mod read;
+mod share;
 
 use std::{collections::HashMap, io, sync::Arc};
 
@@ -40,7 +44,11 @@ pub struct Writer<D> {
     pub full: bool,
     pub closed: bool,
     limits: JournalLimits,
+    /// As in the totals.
+    origins: Vec<MessageId>,
     slots: foldhash::HashMap<MessageId, OutcomeSlot>,
+    /// The messages with a key that are not shared yet, because they can still be refused.
+    unshared: foldhash::HashSet<MessageId>,
     unconfirmed: Unconfirmed,
     listeners: HashMap<Arc<str>, Listener>,
     incidents: HashMap<(String, State), Incidents>,
@@ -53,6 +61,7 @@ pub struct Writer<D> {
 impl<D: Disk> Writer<D> {
     pub fn new(store: Store<D>, limits: JournalLimits) -> Self {
         Self {
+            origins: store.totals().origins(),
             store,
             space: Space { free: u64::MAX, min_free: 0 },
             appended: 0,
@@ -60,6 +69,7 @@ impl<D: Disk> Writer<D> {
             closed: false,
             limits,
             slots: Default::default(),
+            unshared: Default::default(),
             unconfirmed: Unconfirmed::default(),
             listeners: HashMap::new(),
             incidents: HashMap::new(),
@@ -81,20 +91,30 @@ impl<D: Disk> Writer<D> {
                     self.answer(|| done(result));
                 }
             }
+            Command::Sharing(command) => self.apply_sharing(command, now.into())?,
+            Command::Import(import, done) => {
+                let imported = self.import(import, now.into())?;
+                self.answer(|| done(imported));
+            }
             Command::Read(read) => self.reads.push(read),
             Command::Listen(broker, listener) => drop(self.listeners.insert(broker, listener)),
+            Command::HoldGroups(buckets) => self.store.groups.hold(buckets),
+            Command::ReleaseWaiters(done) => self.release_waiters(done)?,
             Command::Close(done) => {
                 self.closed = true;
-                let slots = std::mem::take(&mut self.slots);
-                self.answer(|| {
-                    slots
-                        .into_values()
-                        .for_each(|slot| _ = slot.resolve(JournalOutcome::Reached(State::Pending, None)));
-                    done(());
-                });
+                self.release_waiters(done)?;
             }
         }
         Ok(())
+    }
+
+    fn release_waiters(&mut self, done: Callback<()>) -> io::Result<()> {
+        let slots = std::mem::take(&mut self.slots);
+        self.answer(|| {
+            slots.into_values().for_each(|slot| _ = slot.resolve(JournalOutcome::Reached(State::Pending, None)));
+            done(());
+        });
+        self.review_slots()
     }
 
     /// Flushes if an append, an answer or a read depends on it.
@@ -105,8 +125,7 @@ impl<D: Disk> Writer<D> {
             self.store.flush()?;
             crash::point("flushed");
         }
-        if !self.answers.is_empty() || self.reads.iter().any(|read| !matches!(read, Read::Load(..) | Read::HasKeys(..)))
-        {
+        if !self.answers.is_empty() || self.reads.iter().any(Read::needs_flush) {
             self.store.flush()?;
         }
         Ok(())
@@ -118,6 +137,7 @@ impl<D: Disk> Writer<D> {
         // After the answers, so that the dispatcher hears of a message before it hears that the message is unblocked.
         for id in std::mem::take(&mut self.store.groups.unblocked) {
             if let Some(status) = self.store.status(id)?.filter(|status| status.state() == State::Pending)
+                && !self.store.groups.is_held(&status.metadata)
                 && let Some(listener) = self.listeners.get(status.metadata.broker.as_str())
             {
                 listener(Notice::Unblocked(MessageSummary::of(&status)?));
@@ -139,14 +159,27 @@ impl<D: Disk> Writer<D> {
         let Some(old) = self.store.status(id)? else {
             return Ok(Err(Code::MessageNotFound.with(format!("the journal has no message {id}"))));
         };
-        let mut new = match old.after(change, self.limits.lifetimes, now) {
+        let new = match old.after(change, self.limits.lifetimes, now) {
             Ok(new) if new.as_ref() == Some(&old) && !matches!(change, Change::Waits { .. }) => return Ok(Ok(old)),
-            Ok(new) => new,
+            Ok(new) => self.transition(&old, new, Some(change))?,
             Err(error) => return Ok(Err(error)),
         };
+        new.iter().for_each(|new| self.share_change(&old, new, change));
+        Ok(Ok(new.unwrap_or(old)))
+    }
+
+    /// Replaces a status, and tells whoever waits for that. There is no `change` if another version was merged in.
+    /// Returns the status that is stored.
+    fn transition(
+        &mut self,
+        old: &Status,
+        mut new: Option<Status>,
+        change: Option<&Change>,
+    ) -> io::Result<Option<Status>> {
+        let (id, is_confirm) = (old.id, change == Some(&Change::Confirmed));
         self.unconfirmed.remove(id);
         let outcome = match (change, &new) {
-            (Change::Refused(error), _) => Some(JournalOutcome::Refused(error.clone())),
+            (Some(Change::Refused(error)), _) => Some(JournalOutcome::Refused(error.clone())),
             (_, Some(new)) if new.state() != State::Pending => Some(outcome_of(new)),
             _ => None,
         };
@@ -156,19 +189,19 @@ impl<D: Disk> Writer<D> {
             // A keyed message's confirm is flushed before the caller is told, so that no crash can resend it
             // afterwards. So is a grouped one's, if another replica could send the next of its group before that resend.
             let can_be_overtaken = old.metadata.group.is_some() && self.limits.has_replicas;
-            if *change != Change::Confirmed || old.metadata.idempotency_key.is_some() || can_be_overtaken {
+            if !is_confirm || old.metadata.idempotency_key.is_some() || can_be_overtaken {
                 self.answer(move || _ = slot.resolve(outcome));
             } else if slot.resolve(outcome) && new.as_ref().is_some_and(|new| !new.is_held()) {
                 new = None;
             }
         }
-        self.store.replace(&old, new.as_ref())?;
+        self.store.replace(old, new.as_ref())?;
         match (change, &new) {
-            (Change::Waits { owed: Some(owed), .. }, Some(new)) => self.store.set_owed(new, Some(owed))?,
-            (Change::Confirmed, Some(new)) if old.tree() != Tree::Untried => self.store.set_owed(new, None)?,
+            (Some(Change::Waits { owed: Some(owed), .. }), Some(new)) => self.store.set_owed(new, Some(owed))?,
+            (Some(Change::Confirmed), Some(new)) if old.tree() != Tree::Untried => self.store.set_owed(new, None)?,
             _ => {}
         }
-        if *change == Change::Confirmed {
+        if is_confirm {
             crash::point("removed");
         } else if old.holds_up_its_group() && !self.store.groups.unblocked.is_empty() {
             // This forces a flush. Otherwise a crash could bring the message back after the next of its group was sent.
@@ -176,7 +209,7 @@ impl<D: Disk> Writer<D> {
         }
         if let Some(new) = &new {
             // With no backoff, a failure can leave the due time as it was.
-            let rescheduled = matches!(change, Change::Failed { .. } | Change::Waits { .. })
+            let rescheduled = matches!(change, Some(Change::Failed { .. } | Change::Waits { .. }))
                 || new.progress.next_attempt_at != old.progress.next_attempt_at;
             if let Some(listener) = self.listeners.get(new.metadata.broker.as_str())
                 && rescheduled
@@ -184,9 +217,9 @@ impl<D: Disk> Writer<D> {
             {
                 listener(Notice::Due(MessageSummary::of(new)?));
             }
-            self.log_transition(&old, new, change);
+            change.inspect(|change| self.log_transition(old, new, change));
         }
-        Ok(Ok(new.unwrap_or(old)))
+        Ok(new)
     }
 
     fn log_transition(&mut self, old: &Status, new: &Status, change: &Change) {
@@ -199,6 +232,15 @@ impl<D: Disk> Writer<D> {
                 tracing::error!(%id, broker, to = to(), attempts, error, "message parked: it waits to be retried or cancelled");
                 State::Parked
             }
+            next if matches!(change, Change::DeadlinePassed(_)) && old.state() == State::Scheduled => {
+                // Its holder reports it, if that is present. Nobody does for one that this gateway learnt of too late.
+                if new.is_remote() && (next != State::Expired || old.may_have_been_missed(self.limits.lifetimes)) {
+                    return;
+                }
+                let error = progress.last_error.as_deref();
+                tracing::warn!(%id, broker, to = to(), next = next.name(), error, "a scheduled message is overdue");
+                if next == State::Expired { next } else { State::Overdue }
+            }
             next if matches!(change, Change::DeadlinePassed(_)) => {
                 tracing::warn!(%id, broker, to = to(), next = next.name(), "message overdue: no ack came in time");
                 State::Overdue
@@ -209,7 +251,8 @@ impl<D: Disk> Writer<D> {
             _ => return,
         };
         let count = self.incidents.get(&(broker.into(), incident)).map_or(0, |incident| incident.count);
-        self.incidents.insert((broker.into(), incident), Incidents { count: count + 1, latest: *id });
+        self.incidents
+            .insert((broker.into(), incident), Incidents { count: count + 1, latest: *id, at: progress.finished_at });
     }
 
     /// Fires some of the timers that are due. True if there are more.
@@ -251,8 +294,14 @@ impl<D: Disk> Writer<D> {
         Ok(next)
     }
 
-    pub fn drop_abandoned_slots(&mut self) {
+    /// Drops the slots that nobody has any more, and shares the keys of the messages that can no longer be refused.
+    pub fn review_slots(&mut self) -> io::Result<()> {
         self.slots.retain(|_, slot| !slot.is_abandoned());
+        let is_decided = |id: &MessageId| !self.slots.get(id).is_some_and(OutcomeSlot::is_with_dispatcher);
+        for id in self.unshared.extract_if(is_decided).collect::<Vec<_>>() {
+            self.store.status(id)?.inspect(|status| self.share(status));
+        }
+        Ok(())
     }
 }
 

@@ -5,9 +5,10 @@ use std::io;
 use super::Writer;
 use crate::{
     journal::{
-        Change, FoundMessage, MessageSummary, Page, PendingIndex, Read, Scope, State, Status, Time, Usage,
+        Exported, FoundMessage, MessageSummary, Page, PendingIndex, Predicate, Read, Scope, State, Status, Time, Usage,
         disk::{Disk, Tree},
-        store::read_content,
+        record::status_bytes,
+        store::{read_content, read_headers},
     },
     message::MessageId,
 };
@@ -32,18 +33,9 @@ impl<D: Disk> Writer<D> {
                 done(ids.into_iter().map(load).collect::<io::Result<_>>()?);
             }
             Read::Find(id, done) => done(self.find(id)?),
-            Read::HasKeys(keys, done) => {
-                done(keys.into_iter().map(|key| self.store.id_by_key(key).is_some()).collect())
-            }
+            Read::Sharing(read) => self.read_sharing(read, now)?,
+            Read::Export { selection, first, max_bytes, done } => done(self.export(&selection, first, max_bytes)?),
             Read::List { scope, first, is_wanted, done } => done(self.list(scope, first, &is_wanted)?),
-            Read::Deadlines { broker, since, until, done } => {
-                let mut timers = self.store.timers(&broker, (Time::default(), MessageId::MIN))?;
-                timers.retain(|(at, _)| *at <= until.min(now));
-                for (_, id) in &timers {
-                    self.change(*id, &Change::DeadlinePassed(since), now)?.ok();
-                }
-                done(timers.len());
-            }
             Read::Usage(done) => done(Usage {
                 totals: self.store.totals().clone(),
                 limits: self.limits,
@@ -63,8 +55,10 @@ impl<D: Disk> Writer<D> {
     }
 
     fn with_message(&mut self, status: Status, whole: bool) -> io::Result<FoundMessage> {
-        let mut content = status.is_held().then(|| read_content(&mut self.store.disk, &status, whole)).transpose()?;
-        content.iter_mut().filter(|_| !whole).for_each(|content| content.body = Default::default());
+        let content = match whole && status.is_held() {
+            true => Some(read_content(&mut self.store.disk, &status, true)?),
+            false => read_headers(&mut self.store.disk, &status)?,
+        };
         let mut message = content.map(|content| content.into_message(&status.metadata)).transpose()?;
         message.iter_mut().for_each(|message| message.is_retained_copy = status.progress.resends > 0);
         Ok(FoundMessage { message, status })
@@ -78,6 +72,39 @@ impl<D: Disk> Writer<D> {
     ) -> io::Result<Page<FoundMessage>> {
         /// Headers can be large, and a page is in memory all at once.
         const PAGE_BYTES: usize = 8 << 20;
+        let size = |status: &Status| status.metadata.weight.saturating_sub(status.metadata.body_bytes) as usize;
+        let Page { items, next } = self.statuses(scope, first, is_wanted)?.cut(PAGE_BYTES, size);
+        Ok(Page {
+            items: items.into_iter().map(|status| self.with_message(status, false)).collect::<io::Result<_>>()?,
+            next,
+        })
+    }
+
+    fn export(
+        &mut self,
+        (scope, is_wanted): &(Scope, Predicate),
+        first: MessageId,
+        max_bytes: usize,
+    ) -> io::Result<Page<Exported>> {
+        let size = |status: &Status| {
+            status_bytes(status) as usize + if status.is_held() { status.metadata.weight as usize } else { 0 }
+        };
+        let Page { items, next } =
+            self.statuses(*scope, first, &|it| !it.is_remote() && is_wanted(it))?.cut(max_bytes, size);
+        let export = |status: Status| {
+            let content = status.is_held().then(|| read_content(&mut self.store.disk, &status, true)).transpose()?;
+            Ok(Exported { status, content })
+        };
+        Ok(Page { items: items.into_iter().map(export).collect::<io::Result<_>>()?, next })
+    }
+
+    /// The first statuses of a scope, in the order of their ids.
+    pub(super) fn statuses(
+        &mut self,
+        scope: Scope,
+        first: MessageId,
+        is_wanted: &dyn Fn(&Status) -> bool,
+    ) -> io::Result<Page<Status>> {
         use Tree::*;
         let trees: &[Tree] = match scope {
             Scope::In(State::Pending) => &[Untried, Retrying],
@@ -90,6 +117,7 @@ impl<D: Disk> Writer<D> {
             Scope::Held => &[Untried, Retrying, Parked, Tracked, Overdue],
             Scope::Messages => &[Untried, Retrying, Parked, Tracked, Overdue, Scheduled, Cancelled, Finished],
             Scope::Cancellations => &[Cancelled],
+            Scope::All => &Tree::STATUS_TREES,
         };
         let (mut statuses, mut next) = (Vec::new(), None);
         for tree in trees {
@@ -97,16 +125,23 @@ impl<D: Disk> Writer<D> {
             statuses.extend(more.into_iter().filter(is_wanted));
             next = next.into_iter().chain(rest).min();
         }
+        statuses.retain(|status| next.is_none_or(|next| status.id < next));
         statuses.sort_by_key(|status| status.id);
-        let (mut items, mut bytes) = (Vec::new(), 0);
-        for status in statuses {
-            if bytes > PAGE_BYTES || next.is_some_and(|next| next <= status.id) {
-                next = next.into_iter().chain([status.id]).min();
-                break;
-            }
-            bytes += status.metadata.weight.saturating_sub(status.metadata.body_bytes) as usize;
-            items.push(self.with_message(status, false)?);
-        }
-        Ok(Page { items, next })
+        Ok(Page { items: statuses, next })
+    }
+}
+
+impl Page<Status> {
+    /// Keeps the first, and as many more as fit.
+    fn cut(mut self, max_bytes: usize, size: impl Fn(&Status) -> usize) -> Self {
+        let mut bytes = 0;
+        let is_too_much = |status: &Status| {
+            bytes += size(status);
+            bytes > max_bytes
+        };
+        let end = self.items.iter().position(is_too_much).map_or(self.items.len(), |end| end.max(1));
+        self.next = self.items.get(end).map(|status| status.id).or(self.next);
+        self.items.truncate(end);
+        self
     }
 }

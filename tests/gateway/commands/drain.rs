@@ -56,7 +56,7 @@ async fn a_load_balancer_is_noticed_before_anything_is_drained() {
     let relay = Relay::to(&[&a, &b]).await;
     cli(&relay.http, "drain").exits(2, "both replica a and replica b").await;
     assert!(!is_draining(&a).await && !is_draining(&b).await);
-    assert!(cli(&c, "drain").ok().await.starts_with("replica c is drained; stop it"));
+    assert!(cli(&c, "drain").ok().await.starts_with("replica c is drained, and can be stopped"));
     sees(&a, "c", "draining").await;
     let status = cli(&a, "status").ok().await;
     assert!(status.lines().any(|line| line.starts_with("c ") && line.contains("draining")), "{status}");

@@ -1,6 +1,6 @@
 //! A plain AMQP client, to see what really is in the broker.
 
-use futures_util::StreamExt;
+use futures_util::{StreamExt, stream};
 use lapin::{
     BasicProperties, Channel, Connection, ConnectionProperties, ExchangeKind,
     message::Delivery,
@@ -84,6 +84,13 @@ impl Amqp {
 
     pub async fn counts(&self, queue: &str, count: usize) {
         eventually(&format!("{queue} has {count} ready"), async || self.count(queue).await == count).await;
+    }
+
+    /// Waits until no lease has a waiting copy.
+    pub async fn has_no_copies(&self) {
+        let waits = || (0..10).map(|level| async move { self.count(&format!("consign.wait.{level}")).await });
+        eventually("nothing waits", async || stream::iter(waits()).then(|count| count).all(async |it| it == 0).await)
+            .await;
     }
 
     /// Waits until a long poll has reached the broker.

@@ -102,7 +102,15 @@ impl Setup {
 
     /// The default broker's.
     pub fn url(&self) -> String {
-        self.variables.iter().rfind(|(name, _)| name.ends_with("DEFAULT__URLS")).unwrap().1.clone()
+        self.variable_ending_in("DEFAULT__URLS")
+    }
+
+    pub fn cluster_secret(&self) -> String {
+        self.variable_ending_in("CLUSTER__SECRET")
+    }
+
+    fn variable_ending_in(&self, end: &str) -> String {
+        self.variables.iter().rfind(|(name, _)| name.ends_with(end)).unwrap().1.clone()
     }
 
     pub fn journal(&self) -> PathBuf {

@@ -58,7 +58,13 @@ impl Node {
         // size that is every queue of hundreds of tests, and can take longer than the gateway waits.
         const CONFIG: &str =
             "max_message_size = 5242880\nraft.wal_max_entries = 10000\nraft.wal_max_size_bytes = 64000000";
-        static SHARED: LazyLock<Node> = LazyLock::new(|| Node::start(CONFIG));
+        static SHARED: LazyLock<Node> = LazyLock::new(|| {
+            let node = Node::start(CONFIG);
+            // Otherwise each batch of the shared log would go to the queues of hundreds of gateways that have ended.
+            let policy = ["set_policy", "--apply-to", "queues", "logs", r"^consign\.log\.0", r#"{"expires": 20000}"#];
+            assert!(Command::new(SCRIPT).arg("ctl").arg(&node.dir).args(policy).output().unwrap().status.success());
+            node
+        });
         &SHARED
     }
 
@@ -120,14 +126,16 @@ impl Node {
     pub async fn vhost(&self) -> String {
         let mut spare = self.spare_vhosts.lock().await;
         if spare.is_empty() {
-            *spare = (0..8).map(|_| super::unique("vhost")).collect();
+            // The caller may be dropped before they exist.
+            let names: Vec<_> = (0..8).map(|_| super::unique("vhost")).collect();
             let all = r#"<<".*">>"#;
             let script = format!(
-                r#"[begin V = list_to_binary(Name), rabbit_vhost:add(V, <<"test">>),
+                r#"[begin V = list_to_binary(Name), ok = rabbit_vhost:add(V, <<"test">>),
                 rabbit_auth_backend_internal:set_permissions(<<"guest">>, V, {all}, {all}, {all}, <<"test">>)
-                end || Name <- {spare:?}]."#
+                end || Name <- {names:?}]."#
             );
             self.ctl(&["eval", &script]).await;
+            *spare = names;
         }
         self.url().replace("%2f", &spare.pop().unwrap())
     }

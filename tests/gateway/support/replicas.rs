@@ -8,7 +8,8 @@ const NODES: [&str; 3] = ["a", "b", "c"];
 pub fn replica_setups(setup: Setup) -> [Setup; 3] {
     let ports = NODES.map(|_| free_ports());
     let peers = ports.map(|port| format!("http://127.0.0.1:{port}")).join(",");
-    let setup = setup.set("cluster.peers", &peers).set("cluster.secret", "a-secret-of-the-cluster");
+    // Clusters with one secret would share their keys.
+    let setup = setup.set("cluster.peers", &peers).set("cluster.secret", &unique("the-secret-of-one-cluster"));
     [0, 1, 2].map(|n| {
         setup.clone().in_new_folder().set("cluster.node", NODES[n]).set("listen", &format!("127.0.0.1:{}", ports[n]))
     })

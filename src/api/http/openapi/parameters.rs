@@ -35,6 +35,7 @@ fn in_path(name: &str, components: &mut Components) -> Value {
         "exchange" => (components.schemas.read(|it| it.subschema_for::<ExchangeName>()), "The exchange's name."),
         "id" => (components.schemas.read(|it| it.subschema_for::<MessageId>()), "The `id` that a publish returned."),
         "redrive" => (components.schemas.read(|it| it.subschema_for::<String>()), "The redrive's `id`."),
+        "replica" => (components.schemas.read(|it| it.subschema_for::<String>()), "The replica's `cluster.node`."),
         _ => panic!("the path parameter {name} is not described"),
     };
     schema["description"] = description.into();

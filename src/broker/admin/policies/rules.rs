@@ -11,14 +11,14 @@ use super::matching::{EffectivePolicy, Matcher, Policy, PolicyKind};
 use crate::{
     broker::wire::waits,
     config,
-    message::{MessageId, QueueName, is_reserved},
+    message::{QueueName, is_reserved},
     topology::{Queue, QueueType},
 };
 
 /// The channels that a gateway uses besides one for each queue and exchange.
-pub const BASE_CHANNELS: usize = 16;
-/// The queue for pings, and the locks for the catalog, for renewing and for one scan.
-pub const BASE_QUEUES: usize = 4;
+pub const BASE_CHANNELS: usize = 20;
+/// The queue for pings, two for the shared log, and the locks for the catalog, the cancellations, renewing and one scan.
+pub const BASE_QUEUES: usize = 7;
 /// The delivery limit of managed queues, and the length limit by which an operator policy exempts a queue.
 const UNLIMITED: i64 = i32::MAX as i64;
 const EXEMPTION: &str = "consign-exempt";
@@ -48,7 +48,7 @@ pub struct Subject {
 #[derive(Clone, Copy, PartialEq)]
 enum Role {
     Wait,
-    /// It holds due messages, tracking reports or dead letters until the gateway or an operator takes them.
+    /// It holds due messages, cancellations or dead letters until the gateway or an operator takes them.
     Store,
     /// A queue that users pull from. A length limit or a TTL on it is its owner's choice.
     Work,
@@ -58,7 +58,7 @@ enum Role {
 
 pub fn subjects(queues: &[Arc<Queue>]) -> Vec<Subject> {
     let own = |name, role| Subject { name, kind: QueueType::Quorum, role, is_declared: true };
-    let stores = [QueueName::due(), QueueName::held(), QueueName::tracking(MessageId::MIN)]
+    let stores = [QueueName::due(), QueueName::held(), QueueName::cancellations()]
         .into_iter()
         .chain(QueueName::due().dead_letters());
     let mut subjects: Vec<_> = stores.map(|name| own(name, Role::Store)).collect();

@@ -156,13 +156,21 @@ impl ConsumerChannel {
     }
 
     pub async fn ack(&self, tags: &[Tag]) -> Result<()> {
+        let sent = self.send_acks(tags).await;
+        if !tags.is_empty() {
+            crate::crash::point("acked");
+        }
+        sent
+    }
+
+    /// The same with no crash point, for what is no user's message.
+    pub(in crate::broker) async fn send_acks(&self, tags: &[Tag]) -> Result<()> {
         if tags.is_empty() {
             return Ok(());
         }
         let frames = self.0.state.lock().acks.ack(tags.iter().map(|tag| tag.0));
         let acks = frames.map(|(tag, multiple)| self.0.channel.basic_ack(tag, BasicAckOptions { multiple }));
         let sent = call(try_join_all(acks)).await;
-        crate::crash::point("acked");
         self.0.state.lock().last_ack = Some(Instant::now());
         self.explained(sent).map(drop)
     }

@@ -44,6 +44,7 @@ pub struct Confirms {
 impl Confirms {
     /// Sends on one channel reach the broker in the order of these calls.
     pub fn send(&mut self, channel: Arc<Channel>, message: Box<Outgoing>, token: u64) {
+        let may_crash = cfg!(debug_assertions) && !message.is_for_log();
         let mut confirm = async move {
             let (exchange, key) = (message.destination.exchange().into(), message.key().into());
             let (properties, body) = message.stamp(token);
@@ -55,7 +56,9 @@ impl Confirms {
         if let Some(completed) = (&mut confirm).now_or_never() {
             confirm = std::future::ready(completed).boxed();
         }
-        crate::crash::point("sent");
+        if may_crash {
+            crate::crash::point("sent");
+        }
         self.pending.push(confirm);
     }
 

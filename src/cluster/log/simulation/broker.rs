@@ -5,13 +5,13 @@ use std::{
     time::Duration,
 };
 
-use super::{Event, Header};
+use super::Header;
 use crate::message::MessageId;
 
 #[derive(Clone)]
 pub struct Message {
     pub header: Header,
-    pub events: Vec<Event>,
+    pub events: Vec<u8>,
 }
 
 #[derive(Default)]

@@ -1,0 +1,250 @@
+//! What gateways report to each other besides their records. The types are their own stored form.
+//!
+//! The facts about one subject are kept together. Of two that say the same kind of thing, the later one counts. So the
+//! order of merges makes no difference.
+
+use std::{mem, time::Duration};
+
+use bytes::Bytes;
+use jiff::Timestamp;
+
+use crate::{
+    journal::{Change, Lane, StoredId, Time, deadline::next_review, keys},
+    message::{MessageId, QueueName},
+};
+
+const MINUTE: Duration = Duration::from_secs(60);
+/// More than the tracked queues of any exchange.
+const MAX_FACTS: usize = 4096;
+
+#[derive(Clone, PartialEq, prost::Message)]
+pub struct Facts {
+    /// A message's id, or a hash that stands for anything else.
+    #[prost(message, required, tag = "1")]
+    pub subject: StoredId,
+    #[prost(string, tag = "2")]
+    pub broker: String,
+    /// The journal that has the message. The facts are kept until it has heard of them.
+    #[prost(message, optional, tag = "3")]
+    pub holder: Option<StoredId>,
+    /// The oldest first.
+    #[prost(message, repeated, tag = "4")]
+    pub facts: Vec<Fact>,
+    /// When this journal next considers forgetting them.
+    #[prost(message, required, tag = "5")]
+    pub(in crate::journal) review_at: Time,
+}
+
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, prost::Message)]
+pub struct Fact {
+    #[prost(message, required, tag = "1")]
+    pub at: Time,
+    #[prost(oneof = "Report", tags = "2, 3, 4, 5, 6, 7, 8, 9, 10")]
+    pub report: Option<Report>,
+}
+
+/// Each text is a queue's name. It is empty for a message that is tracked as a whole.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, prost::Oneof)]
+pub enum Report {
+    /// With the time by which the message leaves the wait queue that it is in.
+    #[prost(message, tag = "2")]
+    Cancelled(Time),
+    #[prost(message, tag = "3")]
+    Kept(()),
+    #[prost(message, tag = "4")]
+    Forwarded(()),
+    #[prost(string, tag = "5")]
+    Dead(String),
+    #[prost(string, tag = "6")]
+    Redriven(String),
+    #[prost(string, tag = "7")]
+    Consumed(String),
+    #[prost(message, tag = "8")]
+    Attempts(Attempts),
+    #[prost(string, tag = "9")]
+    QueueDeleted(String),
+    /// The changed entries, as the catalog encodes them.
+    #[prost(bytes = "bytes", tag = "10")]
+    CatalogChanged(Bytes),
+}
+
+/// The failed attempts of a message in an ordered queue, where no copy carries them. The default is none.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, prost::Message)]
+pub struct Attempts {
+    #[prost(uint32, tag = "1")]
+    pub failed: u32,
+    #[prost(string, tag = "2")]
+    pub reason: String,
+    #[prost(message, optional, tag = "3")]
+    pub retry_at: Option<Time>,
+}
+
+fn hashed_subject(parts: &[&[u8]]) -> u128 {
+    u128::from_be_bytes(keys::hash(parts))
+}
+
+/// The subject of a message in an ordered queue. Those of one queue are a range.
+pub(in crate::journal) fn attempts_subject(queue: &QueueName, fingerprint: u64) -> MessageId {
+    (hashed_subject(&[b"attempts", queue.as_bytes()]) << 64 | u128::from(fingerprint)).into()
+}
+
+impl Fact {
+    fn is_about_the_same(&self, other: &Self) -> bool {
+        let kind = |fact: &Self| fact.report.as_ref().map(mem::discriminant);
+        kind(self) == kind(other) && self.queue() == other.queue()
+    }
+
+    fn queue(&self) -> Option<&str> {
+        match self.report.as_ref()? {
+            Report::Dead(queue) | Report::Redriven(queue) | Report::Consumed(queue) => Some(queue),
+            _ => None,
+        }
+    }
+
+    /// What it does to the record of its message.
+    pub(in crate::journal) fn change(&self) -> Option<Change> {
+        let queue = self.queue().filter(|name| !name.is_empty()).map(QueueName::new).transpose().ok()?;
+        Some(match self.report.as_ref()? {
+            Report::Cancelled(until) => Change::CancelledInBroker(*until),
+            Report::Kept(()) => Change::Kept,
+            Report::Forwarded(()) => Change::Forwarded,
+            Report::Dead(_) => Change::Dead(queue),
+            Report::Redriven(_) => Change::Redriven(queue, self.at),
+            Report::Consumed(_) => Change::Consumed(queue),
+            Report::Attempts(_) | Report::QueueDeleted(_) | Report::CatalogChanged(_) => return None,
+        })
+    }
+
+    fn needed_until(&self, key_window: Duration) -> Time {
+        match &self.report {
+            Some(Report::Cancelled(until)) => until.plus(key_window),
+            Some(Report::Attempts(Attempts { failed: 1.., retry_at, .. })) => {
+                retry_at.unwrap_or(self.at).plus(24 * 60 * MINUTE)
+            }
+            Some(Report::QueueDeleted(_)) => self.at.plus(60 * MINUTE),
+            // A gateway that was away for longer reads the whole catalog.
+            Some(Report::CatalogChanged(_)) => self.at.plus(5 * MINUTE),
+            _ => self.at.plus(MINUTE),
+        }
+    }
+}
+
+impl Facts {
+    /// One fact about a message. `holder` is its journal, if the message names that.
+    pub fn of_message(broker: &str, id: MessageId, holder: Option<MessageId>, report: Report, at: Timestamp) -> Self {
+        Self {
+            subject: id.into(),
+            broker: broker.into(),
+            holder: holder.map(Into::into),
+            facts: vec![Fact { at: at.into(), report: Some(report) }],
+            review_at: Time::default(),
+        }
+    }
+
+    pub fn of_attempts(broker: &str, queue: &QueueName, fingerprint: u64, attempts: Attempts, at: Timestamp) -> Self {
+        Self::of_message(broker, attempts_subject(queue, fingerprint), None, Report::Attempts(attempts), at)
+    }
+
+    pub fn of_deleted_queue(broker: &str, queue: &QueueName, at: Timestamp) -> Self {
+        let subject = hashed_subject(&[b"deleted", queue.as_bytes()]).into();
+        Self::of_message(broker, subject, None, Report::QueueDeleted(String::from(&**queue)), at)
+    }
+
+    pub fn of_catalog(broker: &str, changes: Bytes, at: Timestamp) -> Self {
+        Self::of_message(
+            broker,
+            hashed_subject(&[b"catalog", &changes]).into(),
+            None,
+            Report::CatalogChanged(changes),
+            at,
+        )
+    }
+
+    pub fn reports(&self) -> impl Iterator<Item = &Report> {
+        self.facts.iter().filter_map(|fact| fact.report.as_ref())
+    }
+
+    pub fn is_cancelled(&self) -> bool {
+        self.reports().any(|report| matches!(report, Report::Cancelled(_)))
+    }
+
+    /// Makes these facts later than `known`, which they follow even if this gateway's clock is behind.
+    pub(in crate::journal) fn follow(&mut self, known: &Self) {
+        let earliest = known.facts.last().map(|fact| fact.at.plus(Duration::from_millis(1))).unwrap_or_default();
+        let changing = self.facts.iter_mut().filter(|fact| !matches!(fact.report, Some(Report::Cancelled(_))));
+        changing.for_each(|fact| fact.at = fact.at.max(earliest));
+    }
+
+    /// Takes in the facts of `other`, and returns those that are new.
+    pub(in crate::journal) fn merge(&mut self, other: Self) -> Vec<Fact> {
+        self.holder = self.holder.or(other.holder);
+        let mut news = Vec::new();
+        for fact in other.facts {
+            match self.facts.iter().position(|known| known.is_about_the_same(&fact)) {
+                Some(index) if self.facts[index] < fact => self.facts[index] = fact.clone(),
+                None if self.facts.len() < MAX_FACTS => self.facts.push(fact.clone()),
+                _ => continue,
+            }
+            news.push(fact);
+        }
+        self.facts.sort();
+        news.sort();
+        news
+    }
+
+    /// Even an old fact stays for a minute, in which its holder can hear of it.
+    pub(in crate::journal) fn plan_review(&mut self, key_window: Duration, now: Time) {
+        // A delayed message does not name its journal, so nothing shows when that has heard.
+        let is_of_stranger = self.holder.is_none() && self.reports().any(|it| *it == Report::Forwarded(()));
+        let least = now.plus(if is_of_stranger { 24 * 60 * MINUTE } else { MINUTE });
+        self.review_at = self.facts.iter().map(|fact| fact.needed_until(key_window)).fold(least, Time::max);
+    }
+
+    pub(in crate::journal) fn deadline(&self) -> (Lane, Time) {
+        (if self.is_cancelled() { Lane::Copies } else { Lane::Holders }, self.review_at)
+    }
+
+    /// `None` if they are to be forgotten.
+    pub(in crate::journal) fn after_deadline(&self, is_holder_present: bool, now: Time) -> Option<Self> {
+        let since = self.facts.last().filter(|_| self.holder.is_some() && !is_holder_present)?.at;
+        Some(Self { review_at: next_review(since, now)?, ..self.clone() })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn facts() -> impl Strategy<Value = Facts> {
+        let time = |seconds| Timestamp::from_second(seconds).unwrap();
+        let report = prop_oneof![
+            (0..3i64).prop_map(move |until| Report::Cancelled(time(until).into())),
+            Just(Report::Forwarded(())),
+            "[ab]?".prop_map(Report::Dead),
+            "[ab]?".prop_map(Report::Redriven),
+            (0..3u32).prop_map(|failed| Report::Attempts(Attempts { failed, ..Attempts::default() })),
+        ];
+        (report, 0..3i64).prop_map(move |(report, at)| Facts::of_message("b", MessageId::MIN, None, report, time(at)))
+    }
+
+    fn merged(all: Vec<Facts>) -> Facts {
+        let mut known = Facts::default();
+        all.into_iter().for_each(|facts| drop(known.merge(facts)));
+        known
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn merges_agree_in_any_order_and_a_repeat_is_no_news(
+            (all, shuffled) in prop::collection::vec(facts(), 1..9).prop_flat_map(|all| (Just(all.clone()), Just(all).prop_shuffle()))
+        ) {
+            let mut known = merged(all.clone());
+            prop_assert_eq!(&known, &merged(shuffled));
+            prop_assert!(all.into_iter().all(|facts| known.merge(facts).is_empty()));
+        }
+    }
+}
