@@ -61,4 +61,5 @@ mod tls;
 mod topology;
 mod traces;
 mod tracking;
+mod upgrade;
 mod volume;
