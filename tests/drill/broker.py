@@ -38,7 +38,7 @@ WHOLE = f"""
 """
 
 # These queues of the gateways hold none of the load's messages, and need not be empty. A lock can expire at any time.
-BOOKKEEPING = "^consign[.](catalog$|ping$|lock[.])"
+BOOKKEEPING = "^consign[.](catalog$|cancellations$|ping$|lock[.]|log[.])"
 
 DEPTHS = f"""
     [begin

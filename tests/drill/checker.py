@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import combinations, pairwise
 
 from .catalog_checker import wrong_entries
-from .excuses import ROLLING_RESTART, Excuses
+from .excuses import CLEAN_STOPS, Excuses
 from .ledger import Lease, Ledger, Story
 from .messages import VISIBILITY
 from .order_checker import by_group, out_of_order
@@ -60,7 +60,7 @@ class Findings:
     persisted_in_faults: int = 0
     keys_resent: int = 0
     keys_resent_with_no_excuse: int = 0
-    failed_in_rolling_restarts: int = 0
+    failed_in_clean_stops: int = 0
 
     def add(self, count: str, text: str, story: Story | None = None, number: int = 1) -> None:
         self.counts[count] += number
@@ -108,8 +108,8 @@ def check(ledger: Ledger) -> Findings:
                 findings.add(OUT_OF_ORDER, text, story)
     for text in wrong_entries(ledger.changes, ledger.catalog_views):
         findings.add(WRONG_CATALOG, text)
-    findings.failed_in_rolling_restarts = sum(
-        any(fault.kind == ROLLING_RESTART for fault in excuses.during(failure.start, failure.end))
+    findings.failed_in_clean_stops = sum(
+        any(fault.kind in CLEAN_STOPS for fault in excuses.during(failure.start, failure.end))
         for failure in ledger.gave_up
     )
     return findings
@@ -201,7 +201,7 @@ def _repeats(leases: list[Lease]) -> list[Lease]:
 def _check_leftovers(findings: Findings, excuses: Excuses, ledger: Ledger, owners: dict[str, int]) -> None:
     for left in ledger.leftovers:
         story = ledger.stories[owners[left.id]] if left.id in owners else None
-        if left.state == "overdue" and story and excuses.overdue(story, story.leases_by_id().get(left.id, [])):
+        if left.state == "overdue" and story and excuses.overdue(story.leases_by_id().get(left.id, [])):
             findings.excused[STUCK] += 1
         else:
             findings.add(STUCK, f"{left.place} holds {left.id or left.number} as {left.state}", story, left.number)

@@ -44,12 +44,13 @@ async def _held(rig: Rig) -> list[Leftover]:
             "pending": broker["pending"],
             "parked": broker["parked"],
             "tracked": broker["tracked"],
-            "scheduled": broker.get("scheduled", 0),
+            "scheduled": broker["scheduled"],
             "leased": status["leases"],
+            "away": len(status["away"]),
         }
         held += [Leftover(f"gateway {gateway.name}", state, "", number) for state, number in numbers.items()]
     for queue, ready, unacked in await next(iter(rig.brokers.values())).depths():
-        # The notes that remove cancellations wait there for minutes. A message that stays there counts as lost.
+        # The copies of ended leases wait for minutes. A message that stays in a wait queue counts as lost.
         if queue.startswith("consign.wait."):
             continue
         held += [Leftover(f"queue {queue}", "ready", "", ready), Leftover(f"queue {queue}", "unacked", "", unacked)]

@@ -1,4 +1,4 @@
-"""Which faults excuse which violations. Each rule is a limit that docs/guarantees.md or docs/operating.md states.
+"""Which faults excuse which violations. Each rule is a limit that docs/guarantees.md states.
 
 Only five counts have excuses:
 
@@ -14,6 +14,7 @@ twice. Each fault in faults.py names the gateways that it disturbs:
 - A gateway is disturbed by its own kill, pause, power cut or link fault, and by a full disk that makes it exit.
 - All three are disturbed by a broker's kill, loss, pause, restart or partition, and by a deleted exchange.
 - Alarms, a deleted binding, clock steps and consumer faults excuse nothing by themselves.
+- A clean stop excuses nothing, whether or not the gateway's journal returns.
 
 A fault cannot repeat a message that was first published after its `harm_ends`. That is when the gateway died, when
 publishing resumed without a stopped broker node, or when a lasting or silent partition was healed.
@@ -30,23 +31,26 @@ from collections.abc import Iterator
 from hashlib import sha256
 from itertools import accumulate
 
-from .history import Fault
+from .history import Fault, Publish
 from .ledger import Lease, Story
 from .messages import PATIENCE, key_of
 from .network import GATEWAYS
 from .settings import CLIENT, ORDERED
 
 ROLLING_RESTART = "rolling-restart"
+REPLACEMENT = "replacement"
+CLEAN_STOPS = (ROLLING_RESTART, REPLACEMENT)
 PEER_PARTITION = "peer-partition"
 # These keep the journal or the broker from taking a lease.
 HINDERING = ("full-disk", "memory-alarm", "disk-alarm")
-PERSIST_AFTER = 2
+# The shared log brings a key to the other replicas within this time.
+KEYS_SHARED_WITHIN = 1
 # `consume.persist_after`, and the time that the three steps may take. The same goes for a new try after a failure.
 PERSISTED_WITHIN = 3.5
 
 
 def home(serial: int) -> str:
-    """The gateway that looks after a message's key, as src/peer/rendezvous.rs finds it."""
+    """The gateway that looks after a message's key, as src/cluster/rendezvous.rs finds it."""
     return max(GATEWAYS, key=lambda node: sha256(f"{node}\0{CLIENT}\0{key_of(serial)}".encode()).digest())
 
 
@@ -76,23 +80,18 @@ class Excuses:
         """A persisted lease is excused only by a second copy that a fault made before it was persisted.
 
         No later fault excuses it, because such a lease must outlast faults. A lease on the ordered queue is never
-        persisted, so any second copy excuses it, and so does a rolling restart that stopped its gateway.
+        persisted, so any second copy excuses it.
         """
         if (persisted_at := self._persisted_at(first)) is not None:
             return self.second_copy(story, min(persisted_at, second.delivery.at)) is not None
-        # A gateway that stops hands such leases back, and cannot then settle them.
-        handed_back = first.result != "ok" and any(
-            fault.kind == ROLLING_RESTART
-            for fault in self._absent(first.delivery.gateway, first.delivery.at, second.delivery.at)
-        )
-        return handed_back or self.second_copy(story, second.delivery.at) is not None
+        return self.second_copy(story, second.delivery.at) is not None
 
     def was_persisted_in_a_fault(self, story: Story, lease: Lease) -> bool:
         """Whether a fault hit the holder of an open lease, and no overlap of that lease would be excused."""
         persisted_at, holder = self._persisted_at(lease), lease.delivery.gateway
         if persisted_at is None:
             return False
-        stopped = any(fault.kind == ROLLING_RESTART for fault in self._absent(holder, lease.delivery.at, lease.end))
+        stopped = any(fault.kind in CLEAN_STOPS for fault in self._absent(holder, lease.delivery.at, lease.end))
         hit = persisted_at < lease.end and any(holder in it.disturbed for it in self.during(persisted_at, lease.end))
         return (stopped or hit) and not self.second_copy(story, min(persisted_at, lease.end))
 
@@ -113,34 +112,34 @@ class Excuses:
         return at
 
     def new_id(self, story: Story) -> bool:
-        """Whether a request that was not refused can have missed the home of its key.
+        """Whether a replica can have taken the key, and been out of reach before it could tell the others.
 
-        A fallback replica may then have taken the key. That needs the key's owner to be down, paused or cut off during
-        the request, or the gateway that received the request to be cut off from the others.
+        That takes a request which was not refused, and began before another had ended. The key's owner must have been
+        killed, paused or cut off during it or just after it, or the gateway that received it been cut off.
         """
-        publish, sent = story.attempts[0]
-        if not publish.keyed:
-            return False
+        taken = [publish for publish, sent in story.attempts if publish.keyed and sent.outcome != "refused"]
+        earlier = (it for it in taken if any(other is not it and it.start < other.end for other in taken))
+        return any(self._may_have_strayed(story, it) for it in earlier)
+
+    def _may_have_strayed(self, story: Story, publish: Publish) -> bool:
+        _, sent = story.attempts[0]
         # The key of a grouped message is wherever the group is.
         owners = GATEWAYS if sent.group else [home(sent.serial)]
         return any(
-            any(any(self._absent(owner, publish.start, publish.end)) for owner in owners)
-            or any(fault.kind == PEER_PARTITION for fault in self._absent(publish.gateway, publish.start, publish.end))
-            for publish, sent in story.attempts
-            if sent.outcome != "refused"
+            absence.gateway in owners or (fault.kind == PEER_PARTITION and absence.gateway == publish.gateway)
+            for fault in self.during(publish.start, publish.end + KEYS_SHARED_WITHIN)
+            for absence in fault.absences
+            if fault.kind not in CLEAN_STOPS and absence.end >= publish.start
         )
 
-    def overdue(self, story: Story, leases: list[Lease]) -> bool:
-        """Whether a cancel may have dropped the tracked message, or a fault at the holder hid each of its acks.
+    def overdue(self, leases: list[Lease]) -> bool:
+        """Whether a fault at the holder hid each ack of a tracked message.
 
-        The cancel must have had an unknown outcome. Tracking can miss an ack during which the holder was disturbed, if
-        that ack got no response or was of a persisted lease. Any other ack must have been reported, so it voids the
-        excuse, except for an SQS delete whose lease may have ended first.
+        Tracking can miss an ack that got no response, and during which the holder was disturbed. Any other ack must
+        have been reported, so it voids the excuse, except for an SQS delete whose lease may have ended first.
         """
-        if not story.leases:
-            return any(cancel.outcome == "unknown" for cancel in story.cancels)
         acks = [lease for lease in leases if lease.verb == "ack" and lease.result != "gone"]
-        hidden = [lease for lease in acks if self._may_be_unreported(lease) and self._ack_interrupted(lease)]
+        hidden = [lease for lease in acks if lease.result == "unknown" and self._ack_interrupted(lease)]
         return bool(hidden) and all(lease in hidden or self._may_have_missed(lease) for lease in acks)
 
     def unannounced(self, earlier: Story, later: Story) -> bool:
@@ -156,12 +155,6 @@ class Excuses:
         faults = (fault for publish in pending for fault in self.during(publish.start, publish.end))
         return not is_confirmed and any(fault.kind == PEER_PARTITION for fault in faults)
 
-    def _may_be_unreported(self, lease: Lease) -> bool:
-        """The ack of a persisted lease succeeds without the broker, through which its report goes."""
-        assert lease.settling
-        is_old = lease.settling.at - lease.delivery.at > PERSIST_AFTER
-        return lease.result == "unknown" or is_old
-
     def _may_have_missed(self, lease: Lease) -> bool:
         """Whether it is an SQS delete whose lease may have ended first. Such a delete succeeds, and acks nothing."""
         if lease.result != "unproven":
@@ -169,9 +162,7 @@ class Excuses:
         assert lease.settled
         holder = lease.delivery.gateway
         start, end = lease.delivery.at, lease.settled.at
-        was_disturbed = any(holder in fault.disturbed for fault in self.during(start, end))
-        was_stopped = any(fault.kind == ROLLING_RESTART for fault in self._absent(holder, start, end))
-        return end > lease.until or was_disturbed or was_stopped
+        return end > lease.until or any(holder in fault.disturbed for fault in self.during(start, end))
 
     def _ack_interrupted(self, lease: Lease) -> bool:
         assert lease.settling
@@ -191,7 +182,7 @@ class Excuses:
         earlier = [lease for lease in story.leases if lease.delivery.at <= by]
         # Any gateway may move a message that waits, stand in for a home, or hold the window of an ordered queue.
         waited = sent.delayed or any(lease.verb == "nack" and lease.end < by for lease in earlier)
-        if waited or sent.group or self.new_id(story):
+        if waited or sent.group or any(it.keyed and self._may_have_strayed(story, it) for it, _ in story.attempts):
             return set(GATEWAYS)
         senders = {home(sent.serial)} if publish.keyed else {publish.gateway}
         return senders | {lease.delivery.gateway for lease in earlier}

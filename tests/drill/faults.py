@@ -7,8 +7,8 @@ from signal import SIGCONT, SIGKILL, SIGSTOP, SIGTERM
 from typing import NamedTuple
 
 from .broker import Broker
-from .excuses import PEER_PARTITION, ROLLING_RESTART
-from .gateway import CLOCK_LAG, STEPPABLE
+from .excuses import PEER_PARTITION, REPLACEMENT, ROLLING_RESTART
+from .gateway import CLOCK_LAG, STEPPABLE, Gateway
 from .injection import LASTING_HOLD, SHORT_HOLD, Injection
 from .messages import VISIBILITY
 from .network import BLACK_HOLE, BROKERS, CUT, GATEWAYS, SLOW, broker_in_use, impaired
@@ -89,6 +89,11 @@ async def full_disk(fault: Injection) -> None:
             await gateway.start()
 
 
+async def stop_cleanly(gateway: Gateway) -> None:
+    if status := await gateway.stop(SIGTERM):
+        raise DrillError(f"gateway {gateway.name} exited with {status} after SIGTERM")
+
+
 async def rolling_restart(fault: Injection) -> None:
     drain = fault.random.random() < 0.5
     fault.begin("with a drain" if drain else "by SIGTERM alone")
@@ -97,10 +102,41 @@ async def rolling_restart(fault: Injection) -> None:
             await gateway.demand("POST", "/v1/drain")
             await within(VISIBILITY, gateway.is_drained)
         async with fault.absence(gateway.name):
-            if status := await gateway.stop(SIGTERM):
-                raise DrillError(f"gateway {gateway.name} exited with {status} after SIGTERM")
+            await stop_cleanly(gateway)
             fault.healing()
             await gateway.start()
+
+
+async def replacement(fault: Injection) -> None:
+    """Each gateway in turn stops for good, and one with an empty journal takes its place."""
+    fault.begin("by SIGTERM alone")
+    for gateway in fault.rig.gateways.values():
+        async with fault.absence(gateway.name):
+            await stop_cleanly(gateway)
+            gateway.discard_journal()
+            await fault.hold(0, 2 * VISIBILITY)
+            fault.healing()
+            await gateway.start()
+        if away := (await gateway.status())["away"]:
+            raise DrillError(f"gateway {gateway.name} did not hand everything over: {away}")
+
+
+async def gateway_loss(fault: Injection) -> None:
+    """A gateway is killed and loses its journal. Only the messages that the broker lacked are imported, much later."""
+    gateway = fault.any_gateway()
+    fault.begin(gateway.name, (gateway.name,))
+    async with fault.absence(gateway.name):
+        await gateway.stop(SIGKILL)
+        fault.harm_is_done()
+        lines = await gateway.export_unsent()
+        gateway.discard_journal()
+        await fault.hold(2 * VISIBILITY, 3 * VISIBILITY)
+        fault.healing()
+        await gateway.start()
+        importer = fault.any_gateway()
+        await importer.demand("POST", "/v1/journal/import", {"lines": "\n".join(lines)})
+        if (await importer.status())["away"]:
+            await importer.demand("DELETE", f"/v1/replicas/{gateway.name}")
 
 
 async def peer_partition(fault: Injection) -> None:
@@ -299,6 +335,8 @@ KINDS = {
     "power-cut": Kind(power_cut),
     "full-disk": Kind(full_disk),
     ROLLING_RESTART: Kind(rolling_restart),
+    REPLACEMENT: Kind(replacement),
+    "gateway-loss": Kind(gateway_loss),
     PEER_PARTITION: Kind(peer_partition),
     "broker-kill": Kind(broker_kill),
     "broker-loss": Kind(broker_loss),

@@ -1,7 +1,9 @@
 """A gateway's process, disk and clock, and an operator's view of it."""
 
 import asyncio
+import json
 import os
+import shutil
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from pathlib import Path
@@ -13,7 +15,7 @@ import aiohttp
 
 from .network import ADDRESSES, API_PORT, inside
 from .settings import url
-from .system import SCRATCH, DrillError, until
+from .system import SCRATCH, DrillError, run, until
 from .volume import Volume
 
 BINARY = SCRATCH / "consign"
@@ -28,6 +30,7 @@ class Gateway:
     def __init__(self, name: str, operator: aiohttp.ClientSession, logs: Path) -> None:
         self.name = name
         self.volume = Volume(name)
+        self._journal = self.volume.path / "journal"
         self._operator = operator
         self._log = logs / f"gateway-{name}.log"
         self._clock = SCRATCH / f"clock-{name}"
@@ -49,7 +52,7 @@ class Gateway:
             "PATH": os.environ["PATH"],
             "RUST_BACKTRACE": "1",
             "CONSIGN__LISTEN": f"{ADDRESSES[self.name]}:{API_PORT}",
-            "CONSIGN__JOURNAL__DIR": str(self.volume.path / "journal"),
+            "CONSIGN__JOURNAL__DIR": str(self._journal),
             "CONSIGN__CLUSTER__NODE": self.name,
         }
         if self.name == STEPPABLE:
@@ -83,6 +86,14 @@ class Gateway:
         with suppress(TimeoutError):
             await asyncio.wait_for(self._process.wait(), seconds)
         return self.exit_status
+
+    async def export_unsent(self) -> list[str]:
+        """The lines of its export that have pending and parked messages. It must have stopped."""
+        _, *lines, _ = (await run(BINARY, "journal", "export", "--dir", self._journal)).splitlines()
+        return [line for line in lines if json.loads(line)["progress"]["state"] in ("pending", "parked")]
+
+    def discard_journal(self) -> None:
+        shutil.rmtree(self._journal)
 
     def step_clock(self, offset: int) -> None:
         draft = self._clock.with_suffix(".new")

@@ -6,7 +6,7 @@ from statistics import median
 
 from .catalog import ACTIONS
 from .checker import COUNTS, SLOW_RETURNS, Findings
-from .excuses import ROLLING_RESTART, Excuses
+from .excuses import CLEAN_STOPS, Excuses
 from .history import Fault
 from .ledger import CANCELLED, LISTED_OFTEN, Ledger, Story
 from .recovery import PUBLISHES, SERVICES, described, late_recoveries
@@ -34,8 +34,8 @@ def never_succeeded(ledger: Ledger, names: tuple[str, ...]) -> list[str]:
 def failures(ledger: Ledger, findings: Findings, enforce_targets: bool) -> list[str]:
     reasons = [f"{count}: {number:,}" for count, number in findings.violations.items()] + ledger.problems
     reasons += late_recoveries(ledger.faults)
-    if findings.failed_in_rolling_restarts:
-        reasons.append("a rolling restart failed clients that retried with a key")
+    if findings.failed_in_clean_stops:
+        reasons.append("a clean stop failed clients that retried with a key")
     if missing := never_succeeded(ledger, MUST_EXERCISE):
         reasons.append(f"the load never had: {', '.join(missing)}")
     if not ledger.exercised[CANCELLED]:
@@ -65,10 +65,10 @@ def lines(ledger: Ledger, findings: Findings) -> Iterator[str]:
         f"Keys sent more than once: {findings.keys_resent:,}, "
         f"{findings.keys_resent_with_no_excuse:,} where no new id would have been excused"
     )
-    restarts = sum(fault.kind == ROLLING_RESTART for fault in ledger.faults)
+    restarts = sum(fault.kind in CLEAN_STOPS for fault in ledger.faults)
     yield (
         f"Requests with keys that ran out of retries: {len(ledger.gave_up):,}, "
-        f"{findings.failed_in_rolling_restarts:,} during the {restarts} rolling restarts"
+        f"{findings.failed_in_clean_stops:,} during the {restarts} rolling restarts and replacements"
     )
     yield f"Answers: {_listed(ledger.answers)}"
     changes = Counter(f"{change.outcome} {change.code}".strip() for change in ledger.changes)

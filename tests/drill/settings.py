@@ -29,8 +29,6 @@ def url(gateway: str) -> str:
 
 
 CONFIG = f"""
-shutdown_grace = "5s"
-
 [cluster]
 secret = "drill-cluster-0123456789abcdef0123456789abcdef"
 peers = {[url(gateway) for gateway in GATEWAYS]}

@@ -18,7 +18,7 @@ from .checker import (
     Findings,
     check,
 )
-from .excuses import PEER_PARTITION, ROLLING_RESTART, home
+from .excuses import PEER_PARTITION, REPLACEMENT, ROLLING_RESTART, home
 from .history import (
     Absence,
     Cancel,
@@ -42,6 +42,7 @@ from .history import (
 )
 from .ledger import CANCELLED, LISTED_OFTEN, MANY_LISTINGS, Ledger
 from .network import GATEWAYS
+from .settings import ORDERED
 
 DIGEST = 7
 HOME = home(0)
@@ -187,12 +188,15 @@ def test_an_overlap_needs_a_fault_at_a_gateway_that_held_the_message(cause: Faul
 @pytest.mark.parametrize(
     ("cause", "excused"),
     [
-        (fault(19, 25, absent=HOME), True),
         (fault(9, 12, absent=HOME), True),
-        (fault(19, 25, kind=PEER_PARTITION, absent=AWAY), True),
-        (fault(19, 25, kind=PEER_PARTITION, absent=THIRD), False),
-        (fault(19, 25, kind="gateway-pause", absent=AWAY), False),
-        (fault(19, 25, absent=THIRD), False),
+        (fault(11, 25, absent=HOME), True),
+        (fault(19, 25, absent=HOME), False),
+        (fault(9, 25, kind=ROLLING_RESTART, absent=HOME), False),
+        (fault(9, 25, kind=REPLACEMENT, absent=HOME), False),
+        (fault(9, 25, kind=PEER_PARTITION, absent=AWAY), True),
+        (fault(9, 25, kind=PEER_PARTITION, absent=THIRD), False),
+        (fault(9, 25, kind="gateway-pause", absent=AWAY), False),
+        (fault(9, 25, absent=THIRD), False),
         (fault(12, 19, absent=HOME), False),
         (fault(0, 99, kind="broker-kill", disturbed="abc"), False),
     ],
@@ -208,7 +212,7 @@ def test_a_refused_request_excuses_no_new_id() -> None:
 
 
 def test_each_id_that_a_publisher_was_told_must_arrive() -> None:
-    assert findings(*TWO_IDS[:5], fault(19, 25, absent=HOME)).violations == {LOST: 1}
+    assert findings(*TWO_IDS[:5], fault(9, 25, absent=HOME)).violations == {LOST: 1}
 
 
 def test_a_spare_may_be_overdue_only_if_a_fault_at_the_holder_interrupted_its_ack() -> None:
@@ -218,9 +222,15 @@ def test_a_spare_may_be_overdue_only_if_a_fault_at_the_holder_interrupted_its_ac
     assert findings(*events, fault(12, 14, disturbed="b")).violations == {STUCK: 1}
 
 
-def test_a_spare_may_be_overdue_after_a_cancel_that_got_no_answer() -> None:
-    assert findings(publish(), Cancel(10.5, "a", 0, "unknown"), OVERDUE).violations == {}
-    assert findings(publish(), Cancel(10.5, "a", 0, "done"), OVERDUE).violations == {STUCK: 1}
+@pytest.mark.parametrize("outcome", ["done", "unknown"])
+def test_a_cancel_leaves_nothing_overdue(outcome: ChangeOutcome) -> None:
+    assert findings(publish(), Cancel(10.5, "a", 0, outcome), OVERDUE).violations == {STUCK: 1}
+
+
+@pytest.mark.parametrize("kind", [ROLLING_RESTART, REPLACEMENT])
+def test_a_clean_stop_excuses_no_overlap_on_the_ordered_queue(kind: str) -> None:
+    events = [it._replace(queue=ORDERED) if isinstance(it, Delivery) else it for it in OVERLAP]
+    assert findings(*events, fault(11.2, 14, kind=kind, absent="b")).counts[OVERLAPS] == 1
 
 
 @pytest.mark.parametrize("ending", [settle(2, at=21), settle(2, result="unproven", at=21), []])
@@ -256,7 +266,7 @@ def test_a_slow_redelivery_is_reported() -> None:
 def test_a_client_that_gives_up_during_a_rolling_restart_fails_the_run() -> None:
     assert failures(*SOUND, GaveUp(10, 40, [5]), fault(20, 30)) == []
     (reason,) = failures(*SOUND, GaveUp(10, 40, [5]), fault(20, 30, kind=ROLLING_RESTART))
-    assert "rolling restart" in reason
+    assert "clean stop" in reason
 
 
 def test_a_run_that_did_too_little_or_had_a_problem_fails() -> None:
@@ -346,7 +356,7 @@ def test_an_sqs_delete_may_or_may_not_be_an_ack() -> None:
 def test_an_sqs_delete_that_was_in_time_and_undisturbed_must_be_reported(
     last_delete: list[Event], excused: bool
 ) -> None:
-    hidden = [publish(), delivery(), *settle(result="unproven", at=17), fault(16.5, 18, disturbed="b"), OVERDUE]
+    hidden = [publish(), delivery(), *settle(result="unknown", at=17), fault(16.5, 18, disturbed="b"), OVERDUE]
     assert findings(*hidden).violations == {}
     assert findings(*hidden, delivery(2, at=20), *last_delete).violations == ({} if excused else {STUCK: 1})
 
