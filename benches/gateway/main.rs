@@ -10,6 +10,7 @@ mod lasting;
 mod ordered;
 mod promptness;
 mod publishing;
+mod replicas;
 mod rig;
 mod scale;
 mod slow_disk;
@@ -26,7 +27,7 @@ use support::{Gateway, Setup};
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-const PARTS: [&str; 11] = [
+const PARTS: [&str; 13] = [
     "table",
     "scale",
     "soak",
@@ -37,6 +38,8 @@ const PARTS: [&str; 11] = [
     "ordered",
     "scheduled",
     "leases",
+    "replicas",
+    "catch-up",
     "slow-disk",
 ];
 
@@ -78,6 +81,8 @@ async fn main() {
             "ordered" => ordered::run(&broker).await,
             "scheduled" => lasting::scheduled(&broker.node).await,
             "leases" => lasting::leases(&broker.node).await,
+            "replicas" => replicas::run(&broker.node).await,
+            "catch-up" => replicas::catch_up(&broker.node).await,
             _ => backlog::keys().await,
         }
     }

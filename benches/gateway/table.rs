@@ -18,7 +18,7 @@ use crate::{
 
 const ROUNDS: usize = 3;
 /// Names another release's binary, to compare with in the same run.
-const OTHER_RELEASE: &str = "CONSIGN_BENCH_OTHER";
+pub const OTHER_RELEASE: &str = "CONSIGN_BENCH_OTHER";
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
 pub enum Contender {
