@@ -21,7 +21,7 @@ services:
     depends_on:
       - rabbitmq
     restart: unless-stopped
-    stop_grace_period: 40s
+    stop_grace_period: 50s
     mem_limit: 512m
     ulimits:
       nofile: 65536

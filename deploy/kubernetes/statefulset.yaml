@@ -15,8 +15,8 @@ spec:
       labels:
         app.kubernetes.io/name: consign
     spec:
-      # A stop takes the preStop pause, shutdown_grace, 20 s, and up to 13 s more.
-      terminationGracePeriodSeconds: 45
+      # A stop takes the preStop pause, shutdown_grace, 20 s, and up to 25 s more.
+      terminationGracePeriodSeconds: 55
       automountServiceAccountToken: false
       enableServiceLinks: false
       topologySpreadConstraints:

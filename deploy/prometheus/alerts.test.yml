@@ -235,7 +235,31 @@ tests:
         exp_alerts:
           - exp_labels: { severity: critical, peer: b }
             exp_annotations:
-              summary: A replica does not answer. Its pending messages wait for it.
+              summary: A replica does not answer.
+
+  - interval: 1m
+    input_series:
+      - { series: 'consign_away_messages{peer="b", instance="1"}', values: 7x30 }
+      - { series: 'consign_away_messages{peer="b", instance="2"}', values: 7x30 }
+      - { series: 'consign_log_caught_up{broker="behind"}', values: 0x30 }
+      - { series: 'consign_broker_ready{broker="behind"}', values: 1x30 }
+      - { series: 'consign_log_caught_up{broker="down"}', values: 0x30 }
+      - { series: 'consign_broker_ready{broker="down"}', values: 0x30 }
+    alert_rule_test:
+      - { alertname: ConsignReplicaAway, eval_time: 4m }
+      - alertname: ConsignReplicaAway
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: { severity: critical, peer: b }
+            exp_annotations:
+              summary: A replica is away with messages. Start it, import its journal, or forget it.
+      - { alertname: ConsignLogBehind, eval_time: 4m }
+      - alertname: ConsignLogBehind
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: { severity: critical, broker: behind }
+            exp_annotations:
+              summary: The gateway has not caught up with the shared log, so it forwards no delayed messages.
 
   - interval: 1m
     input_series:

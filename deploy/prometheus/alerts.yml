@@ -31,7 +31,23 @@ groups:
         labels:
           severity: critical
         annotations:
-          summary: A replica does not answer. Its pending messages wait for it.
+          summary: A replica does not answer.
+
+      - alert: ConsignReplicaAway
+        expr: max by (peer) (consign_away_messages) > 0
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: A replica is away with messages. Start it, import its journal, or forget it.
+
+      - alert: ConsignLogBehind
+        expr: consign_log_caught_up == 0 and consign_broker_ready == 1
+        for: 5m
+        labels:
+          severity: critical
+        annotations:
+          summary: The gateway has not caught up with the shared log, so it forwards no delayed messages.
 
       - alert: ConsignBacklogOld
         expr: consign_backlog_age_seconds > 300

@@ -71,7 +71,7 @@ def test_kubernetes(tmp_path):
     [container], [claim] = pod["containers"], spec["volumeClaimTemplates"]
     assert "replicas" not in spec
     program, seconds = container["lifecycle"]["preStop"]["exec"]["command"]
-    assert program == "sleep" and pod["terminationGracePeriodSeconds"] - int(seconds) >= 40
+    assert program == "sleep" and pod["terminationGracePeriodSeconds"] - int(seconds) >= 50
     mounts = {mount["name"]: mount["mountPath"] for mount in container["volumeMounts"]}
     assert holds_journal(mounts[claim["metadata"]["name"]])
     files = {}
