@@ -143,7 +143,7 @@ impl Catalog {
 
     /// The whole copy, for another gateway to [apply](Self::apply).
     pub fn encoded(&self) -> Bytes {
-        self.snapshot().encode(&[]).into()
+        self.snapshot().encode(&[])
     }
 
     /// The entries by themselves, without the config file.
