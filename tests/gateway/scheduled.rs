@@ -149,8 +149,8 @@ async fn a_gateway_that_may_not_use_the_shared_log_leaves_delayed_messages_to_on
     let receipt = gateway.pull_one("q", "1m").await["receipt"].take();
     gateway.on("q", "nack", json!({"receipts": [receipt], "delay": "7s"})).await.expect(200);
     assert_eq!(gateway.pull_one("q", "5m").await["body"], "retried");
-    assert!(gateway.alert("log-problem").await.contains("write access"));
-    cancel(&gateway, &schedule(&gateway, "delay=1h", "x").await).await.problem(403, "forbidden", "write access");
+    assert!(gateway.alert("log-problem").await.contains("access to queue"));
+    cancel(&gateway, &schedule(&gateway, "delay=1h", "x").await).await.problem(403, "forbidden", "access to queue");
 
     let _permitted = permitted.setup.start().await;
     assert_eq!(gateway.pull_one("q", "5m").await["body"], "kept");

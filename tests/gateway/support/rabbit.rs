@@ -58,8 +58,11 @@ impl Node {
         // size that is every queue of hundreds of tests, and can take longer than the gateway waits.
         const CONFIG: &str =
             "max_message_size = 5242880\nraft.wal_max_entries = 10000\nraft.wal_max_size_bytes = 64000000";
+        // RabbitMQ 3 reserves three file handles for each quorum queue, used or not. Once the queues that earlier tests have left
+        // take up the process's limit, declaring a classic queue hangs.
+        const ADVANCED: &str = "[{rabbit, [{file_handles_high_watermark, 1000000}]}].";
         static SHARED: LazyLock<Node> = LazyLock::new(|| {
-            let node = Node::start(CONFIG);
+            let node = Node::with_files(free_ports(), &[("rabbitmq.conf", CONFIG), ("advanced.config", ADVANCED)]);
             // Otherwise each batch of the shared log would go to the queues of hundreds of gateways that have ended.
             let policy = ["set_policy", "--apply-to", "queues", "logs", r"^consign\.log\.0", r#"{"expires": 20000}"#];
             assert!(Command::new(SCRIPT).arg("ctl").arg(&node.dir).args(policy).output().unwrap().status.success());
