@@ -81,6 +81,11 @@ impl LogQueue {
         self.channel.send_acks(tags).await
     }
 
+    /// How long the broker lets a message stay unacked.
+    pub fn consumer_timeout(&self) -> Duration {
+        self.channel.traits().consumer_timeout
+    }
+
     pub fn is_retired(&self) -> bool {
         self.channel.is_retired()
     }

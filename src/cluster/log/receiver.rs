@@ -117,6 +117,7 @@ impl<'a> Receiver<'a> {
 
     /// Returns when the log is closed, or the queue is to be opened again. It moves `worked_at` while the queue works.
     async fn run(mut self, worked_at: &mut Instant) -> Result<()> {
+        let save_after = SAVE_AFTER.min(self.queue.consumer_timeout() / 4);
         while !self.queue.is_retired() {
             tokio::select! {
                 delivery = self.queue.next() => self.receive(delivery?).await?,
@@ -135,7 +136,7 @@ impl<'a> Receiver<'a> {
                 self.log.take_new_queue();
                 return self.log.save().await;
             }
-            if self.unacked.len() >= MAX_UNACKED || self.unacked_since.elapsed() >= SAVE_AFTER {
+            if self.unacked.len() >= MAX_UNACKED || self.unacked_since.elapsed() >= save_after {
                 self.save().await?;
             }
             self.check_hearing()?;
