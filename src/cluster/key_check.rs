@@ -79,7 +79,8 @@ impl KeyCheck<'_> {
         }
         let found = Relay::of_replica(Some(self.cluster)).call_idempotent(peer, call).await?;
         let events = Event::decode_all(&found.events, None, &self.cluster.tags());
-        let events = events.map_err(|error| peer.unavailable(&CallError::OutcomeUnknown(error.to_string())))?;
+        let mut events = events.map_err(|error| peer.unavailable(&CallError::OutcomeUnknown(error.to_string())))?;
+        self.holdings.drop_forgotten(&mut events);
         if !events.is_empty() {
             self.log.journal().merge(events, false).await?;
         }

@@ -26,7 +26,7 @@ use super::{Cluster, PROMPT, Peer, Relay, call};
 use crate::{
     config::Config,
     error::{Code, Error, Result, quoted},
-    journal::{Change, Journal, Scope, Status},
+    journal::{Change, Event, Journal, Scope, Status},
     message::{MessageId, group::Bucket, time::Rfc3339Time},
     state_file::StateFile,
 };
@@ -385,11 +385,15 @@ impl Holdings {
         reports.iter().filter(|(_, it)| it.is_forgotten).filter_map(|(journal, _)| journal.parse().ok()).collect()
     }
 
+    /// Another replica may not have acted on the forgetting yet, and must not bring those records back.
+    pub fn drop_forgotten(&self, events: &mut Vec<Event>) {
+        let forgotten = self.forgotten();
+        events.retain(|event| !matches!(event, Event::Record(record) if is_unsent_at(&forgotten, &record.0)));
+    }
+
     /// Frees the keys of the messages that those journals never sent, so that their publishers can send them again.
     async fn drop_unsent_of(&self, journals: HashSet<MessageId>) -> Result<()> {
-        let is_lost =
-            move |it: &Status| !it.is_finished() && it.progress.holder.is_some_and(|it| journals.contains(&it.get()));
-        let mut pages = self.journal.pages(Scope::Finished).matching(is_lost);
+        let mut pages = self.journal.pages(Scope::Finished).matching(move |it| is_unsent_at(&journals, it));
         while let Some(page) = pages.next().await? {
             page.iter().for_each(|found| self.journal.record(found.status.id, Change::HolderForgotten));
         }
@@ -446,4 +450,8 @@ fn have_same_outline(one: &Reports, other: &Reports) -> bool {
         holding.map(|(journal, it)| (journal.clone(), it.buckets.clone(), it.has_unsent(), it.has_stopped)).collect()
     };
     outline(one) == outline(other)
+}
+
+fn is_unsent_at(journals: &HashSet<MessageId>, status: &Status) -> bool {
+    !status.is_finished() && status.progress.holder.is_some_and(|holder| journals.contains(&holder.get()))
 }
