@@ -78,7 +78,7 @@ async fn every_way_of_settling_reaches_the_holder() {
 #[tokio::test]
 async fn a_silent_holder_is_a_503_and_one_that_has_restarted_a_410() {
     let queue = unique("holder");
-    let [mut a, b, _c] = replicas(with(&queue, "")).await;
+    let [mut a, b, _c] = replicas(with(&queue, "").set("consume.persist_leases", "false")).await;
     a.fill(&queue, 2).await;
     let leases = [a.pull_one(&queue, "10m").await, a.pull_one(&queue, "10m").await];
     let forged = format!("{}.{}", &text(&leases[0]["receipt"])[..32], a.address);
