@@ -17,7 +17,7 @@ use crate::{
     broker::{Delivery, LinkState, LogQueue, Tag},
     error::{Code, Error, Result},
     journal::Event,
-    message::MessageId,
+    message::{MessageId, QueueName},
 };
 
 const PREFETCH: u16 = 64;
@@ -107,6 +107,7 @@ impl SharedLog {
 impl<'a> Receiver<'a> {
     fn new(log: &'a Arc<SharedLog>, queue: LogQueue) -> Self {
         let (mut state, now) = (log.state.lock(), Instant::now());
+        tracing::debug!(queue = &*QueueName::log(state.log.own().journal), "reading the shared log");
         state.log.begin_reading(queue.others, now);
         state.reading_since = Some(now);
         log.wake_ticker.notify_one();

@@ -334,5 +334,6 @@ impl Drop for Gateway {
         }
         let _ = self.child.kill();
         let _ = self.child.wait();
+        super::log_queues::delete_later(&self.log());
     }
 }

@@ -1,6 +1,7 @@
 mod amqp;
 mod gateway;
 mod http;
+mod log_queues;
 mod proxy;
 mod rabbit;
 mod replicas;

@@ -63,9 +63,7 @@ impl Node {
         const ADVANCED: &str = "[{rabbit, [{file_handles_high_watermark, 1000000}]}].";
         static SHARED: LazyLock<Node> = LazyLock::new(|| {
             let node = Node::with_files(free_ports(), &[("rabbitmq.conf", CONFIG), ("advanced.config", ADVANCED)]);
-            // Otherwise each batch of the shared log would go to the queues of hundreds of gateways that have ended.
-            let policy = ["set_policy", "--apply-to", "queues", "logs", r"^consign\.log\.0", r#"{"expires": 20000}"#];
-            assert!(Command::new(SCRIPT).arg("ctl").arg(&node.dir).args(policy).output().unwrap().status.success());
+            super::log_queues::start_deleting(node.url());
             node
         });
         &SHARED
