@@ -72,7 +72,10 @@ impl Stranded {
     /// Does the work that is due.
     pub fn poll(&mut self, context: &mut Context<'_>) {
         while let Poll::Ready(Some(stranded)) = self.in_doubt.poll_next_unpin(context) {
-            stranded.into_iter().for_each(|kept| self.copy(kept));
+            for kept in stranded {
+                tracing::info!(queue = &*self.queue, id = kept.0.id(), "copying a stranded message");
+                self.copy(kept);
+            }
         }
         while let Poll::Ready(outcomes) = self.copies.poll_outcomes(context) {
             for (kept, outcome) in outcomes {

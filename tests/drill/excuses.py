@@ -185,4 +185,5 @@ class Excuses:
         if waited or sent.group or any(it.keyed and self._may_have_strayed(story, it) for it, _ in story.attempts):
             return set(GATEWAYS)
         senders = {home(sent.serial)} if publish.keyed else {publish.gateway}
-        return senders | {lease.delivery.gateway for lease in earlier}
+        # No client sees that a gateway has fetched a message ahead of a pull. Only its log can show that.
+        return senders | story.copied_by | {lease.delivery.gateway for lease in earlier}

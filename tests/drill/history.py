@@ -4,6 +4,7 @@ Times are seconds on the monotonic clock, which all processes share.
 """
 
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -131,6 +132,13 @@ class Fault(NamedTuple):
     absences: list[Absence]
 
 
+class Copied(NamedTuple):
+    """A gateway's log says that it held a message when it lost its node, and so published a copy."""
+
+    gateway: str
+    id: str
+
+
 class Leftover(NamedTuple):
     """What was still held after the drain."""
 
@@ -175,6 +183,7 @@ Event = (
     | Settled
     | Listing
     | Fault
+    | Copied
     | Leftover
     | Change
     | CatalogView
@@ -183,6 +192,7 @@ Event = (
 
 _EVENTS: dict[str, Any] = {kind.__name__: kind for kind in Event.__args__}
 _ITEMS: dict[str, Any] = {"Publish": Sent, "Delivery": Seen, "Fault": Absence}
+_COPIED = re.compile(r'copying a stranded message queue="[^"]*" id="([^"]*)"')
 
 
 class Recorder:
@@ -208,3 +218,6 @@ def read(folder: Path) -> Iterator[Event]:
                 if kind in _ITEMS:
                     fields[-1] = [_ITEMS[kind](*item) for item in fields[-1]]
                 yield _EVENTS[kind](*fields)
+    for path in sorted(folder.glob("gateway-*.log")):
+        for id in _COPIED.findall(path.read_text(errors="replace")):
+            yield Copied(path.stem.removeprefix("gateway-"), id)

@@ -9,6 +9,7 @@ from .history import (
     Cancel,
     CatalogView,
     Change,
+    Copied,
     Delivery,
     Event,
     Fault,
@@ -63,6 +64,7 @@ class Story:
     attempts: list[tuple[Publish, Sent]] = field(default_factory=list)
     leases: list[Lease] = field(default_factory=list)
     cancels: list[Cancel] = field(default_factory=list)
+    copied_by: set[str] = field(default_factory=set)
 
     @property
     def accepted(self) -> bool:
@@ -92,8 +94,11 @@ class Ledger:
         self.exercised: Counter[str] = Counter()
         self._leases: dict[int, Lease] = {}
         self._listings: Counter[str] = Counter()
+        self._copiers: defaultdict[str, set[str]] = defaultdict(set)
         for event in events:
             self._add(event)
+        for story in self.stories.values():
+            story.copied_by.update(*(self._copiers.get(lease.seen.id, ()) for lease in story.leases))
         self.faults.sort(key=lambda fault: fault.start)
 
     def _add(self, event: Event) -> None:
@@ -121,6 +126,8 @@ class Ledger:
                 self.exercised[LISTED_OFTEN] += sum(self._listings[id] == MANY_LISTINGS for id in set(event.ids))
             case Fault():
                 self.faults.append(event)
+            case Copied():
+                self._copiers[event.id].add(event.gateway)
             case GaveUp():
                 self.gave_up.append(event)
             case Leftover():

@@ -23,6 +23,7 @@ from .history import (
     Absence,
     Cancel,
     ChangeOutcome,
+    Copied,
     Delivery,
     Event,
     Fault,
@@ -251,6 +252,16 @@ def test_a_duplicate_fails_the_run_unless_a_fault_explains_it(
     events = [*SOUND, delivery(2, at=20), *ending, cause]
     assert failures(*events) == ([] if explained else [f"{UNEXPLAINED_REPEATS}: 1"])
     assert findings(*events).repeats_by_kind == ({cause.kind: 1} if explained else {})
+
+
+def test_a_gateway_that_leased_nothing_explains_only_the_messages_that_it_copied(tmp_path: Path) -> None:
+    line = '2027-01-01T08:28:46Z  INFO copying a stranded message queue="work" id="x"\n'
+    (tmp_path / "gateway-c.log").write_text(line)
+    events = [*SOUND, delivery(2, at=20), *settle(2, at=21)]
+    cut = fault(12, 14, kind="cut-link", disturbed="c")
+    assert failures(*events, cut, *history.read(tmp_path)) == []
+    assert failures(*events, cut, Copied("c", "y")) == [f"{UNEXPLAINED_REPEATS}: 1"]
+    assert failures(*events, Copied("c", "x")) == [f"{UNEXPLAINED_REPEATS}: 1"]
 
 
 def test_an_expired_lease_that_a_paused_consumer_records_late_is_no_duplicate() -> None:
