@@ -150,7 +150,6 @@ impl Setup {
         self.command_for(&["serve"])
     }
 
-    #[allow(dead_code, reason = "the benchmark uses it")]
     pub fn program(self, words: &[&str]) -> Self {
         Self { program: words.iter().copied().map(String::from).collect(), ..self }
     }
@@ -268,6 +267,11 @@ impl Gateway {
     #[allow(dead_code, reason = "the benchmark uses it")]
     pub fn memory(&self) -> u64 {
         self.size("VmRSS:")
+    }
+
+    /// How much of its resident memory is its code, in bytes.
+    pub fn mapped_files(&self) -> u64 {
+        self.size("RssFile:")
     }
 
     fn size(&self, field: &str) -> u64 {
