@@ -173,8 +173,9 @@ impl Admission {
         id: String,
     ) -> Result<Response, sqs::Fault> {
         let Some(action) = sqs::action(request.headers()).map(String::from) else {
+            let refusal = sqs::refuse(request.headers());
             http::discard(request);
-            return Ok(sqs::refuse_query_protocol());
+            return Ok(refusal);
         };
         let (class, signature) = (sqs::class_of(&action), Signature::of(request.headers()));
         let begin = |headers: &HeaderMap, uri: &Uri| {
@@ -211,7 +212,14 @@ impl Admission {
         let handled = async move {
             let host = host(&input.parts.headers, &input.parts.uri);
             let region = region.as_deref();
-            let call = sqs::Call { context: &admitted.context, settings: &settings, host, region, body: &input.body };
+            let call = sqs::Call {
+                context: &admitted.context,
+                settings: &settings,
+                host,
+                region,
+                headers: &input.parts.headers,
+                body: &input.body,
+            };
             let response = call.run(&action).await?;
             Ok(admitted.respond(response))
         };

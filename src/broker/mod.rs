@@ -34,7 +34,8 @@ pub use log::LogQueue;
 pub use publish::publisher::Outcome;
 pub use store::{QueueStore, Taken};
 pub use wire::delivery::{Delivery, DueMessage, Received, Tag, Tracked};
-pub use wire::due::LeaseCopy;
+pub use wire::due::{LeaseCopy, QueueEpoch};
+pub use wire::moved::Moved;
 pub use wire::outgoing::Outgoing;
 pub use wire::waits::{LONGEST_WAIT, wait_within};
 
@@ -81,6 +82,7 @@ pub struct Broker {
     silent_nodes: recent::Answers<String, bool>,
     full: FullQueues,
     oversized: OversizedMessages,
+    epochs: publish::epochs::Epochs,
     pool: ConsumerPool,
     streams: StreamCheck,
     expiries: ExpiryCheck,
@@ -148,6 +150,7 @@ impl Broker {
             expiries: ExpiryCheck::default(),
             full: FullQueues::new(config.publish.backoff, longest_gap),
             oversized: OversizedMessages::new(longest_gap),
+            epochs: Default::default(),
             pool: ConsumerPool::new(consuming.clone()),
             streams: StreamCheck::default(),
             policy_check: management.map(|api| PolicyCheck::new(api, &topology)),

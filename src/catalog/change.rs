@@ -4,14 +4,14 @@ use std::collections::BTreeMap;
 
 use super::{
     Author, Transaction,
-    entry::{Item, binding_key, exchange_key, queue_key},
+    entry::{DELETED, Item, PURGED, binding_key, epoch_key, exchange_key, queue_key},
 };
 use crate::{
     broker::{Broker, if_present},
     error::{Code, Error, Result, quoted},
     message::{ExchangeName, QueueName},
     setting::ConfigError,
-    topology::{Binding, Exchange, Pause, PolicyOverrides, Queue, Tags},
+    topology::{Binding, Exchange, LetterHolder, Pause, PolicyOverrides, Queue, Tags},
 };
 
 /// A change to a queue's policy, tags, SQS attributes or pause.
@@ -127,6 +127,11 @@ impl Transaction<'_> {
             let mut bindings = known.bindings().filter(|binding| binding.queue == queue.name);
             bindings.try_for_each(|binding| known.check_trackable(binding))?;
         }
+        if let Some(former) = known.queues().get(&queue.name).and_then(|it| it.dead_letter_queue())
+            && merged.dead_letter_queue() != Some(former)
+        {
+            self.note_letters(&queue.name, former, author).await?;
+        }
         let has_nothing = queue.overrides == PolicyOverrides::default()
             && queue.tags == Tags::new()
             && queue.pause.is_none()
@@ -164,6 +169,10 @@ impl Transaction<'_> {
         }
         let queue = self.stage_queue(queue, change, author).await?;
         let is_new = if_present(self.broker().manager().find_queue(name).await)?.is_none();
+        if is_new && !known.queues().contains_key(name) {
+            // A gateway that had missed the deletion would give the new queue's messages the old one's epoch.
+            self.repeat(&epoch_key(DELETED, name));
+        }
         // Even the default may be too long for these settings.
         self.check_visibility(&queue)?;
         // If that one is missing, nothing may be left behind.
@@ -191,17 +200,58 @@ impl Transaction<'_> {
     }
 
     /// Returns how many ready messages went with it.
-    pub async fn delete_queue(&mut self, name: &QueueName) -> Result<usize> {
+    pub async fn delete_queue(&mut self, name: &QueueName, author: &Author<'_>) -> Result<usize> {
         if let Some(count) = self.broker().known().dead_letter_queues().get(name) {
             let detail = format!("{name} is the dead_letter_queue of {count} queues; change or delete those first");
             return Err(Code::TopologyConflict.with(detail));
         }
-        let was_recorded = self.forget_queue(name)?;
+        let was_recorded = self.forget_queue(name, author).await?;
+        // A gateway that could not read an epoch would give new messages the earlier one, and they would be dropped.
+        match self.check_writable() {
+            Ok(()) => self.add_tombstone(epoch_key(DELETED, name))?,
+            Err(_) => self.session.deleted_unrecorded.push(name.clone()),
+        }
         forgiving(self.broker().manager().delete_queue(name).await, was_recorded)
     }
 
+    /// Ends every message that is kept outside the queue.
+    pub fn raise_epoch(&mut self, name: &QueueName) -> Result<()> {
+        self.check_writable()?;
+        self.add_tombstone(epoch_key(PURGED, name))
+    }
+
+    /// Raises the epochs of the queues that were deleted during an alarm, and are still gone.
+    pub(super) async fn record_deletions(&mut self) -> Result<()> {
+        for name in std::mem::take(&mut self.session.deleted_unrecorded) {
+            if if_present(self.broker().manager().find_queue(&name).await)?.is_none() {
+                self.add_tombstone(epoch_key(DELETED, &name))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Records that `holder` may have dead letters of `queue`. The repair removes that when it has none.
+    pub(super) async fn note_letters(
+        &mut self,
+        queue: &QueueName,
+        holder: &QueueName,
+        author: &Author<'_>,
+    ) -> Result<()> {
+        let item = Item::LetterHolder(LetterHolder { queue: queue.clone(), holder: holder.clone() }.into());
+        self.put(&item, author).await
+    }
+
     /// Removes a queue and its bindings from the catalog, and not from the broker. Returns whether it had an entry.
-    pub fn forget_queue(&mut self, name: &QueueName) -> Result<bool> {
+    pub async fn forget_queue(&mut self, name: &QueueName, author: &Author<'_>) -> Result<bool> {
+        for holder in name.dead_letters().into_iter().chain(self.broker().policy(name).dead_letter_queue) {
+            let depth = if_present(self.broker().manager().depth(&holder).await)?;
+            // A deletion has to work during an alarm too, and with a full catalog.
+            if depth.is_some_and(|depth| depth.ready + depth.consumers > 0)
+                && let Err(error) = self.note_letters(name, &holder, author).await
+            {
+                tracing::warn!(queue = &**name, %error, "the queue's dead letters will be in no list");
+            }
+        }
         self.remove_bindings(|binding| binding.queue == *name)?;
         self.remove(queue_key(name))
     }

@@ -12,10 +12,11 @@ use serde_with::skip_serializing_none;
 
 use crate::{
     message::{ExchangeName, Headers, QueueName, ShortText, check_table, check_text, duration::HumanDuration},
-    topology::{Binding, Exchange, Pause, PolicyOverrides, Queue, QueueType, SqsAttributes, Tags},
+    topology::{Binding, Exchange, LetterHolder, Pause, PolicyOverrides, Queue, QueueType, SqsAttributes, Tags},
 };
 
-/// Names what an entry is about: `queue/NAME`, `exchange/NAME` or `binding/DIGEST`.
+/// Names what an entry is about: `queue/NAME`, `exchange/NAME`, `binding/DIGEST` or `letters/DIGEST`. The keys
+/// `purged/NAME` and `deleted/NAME` have only tombstones, whose versions are that queue's [epoch](crate::topology::Epoch).
 pub type Key = Arc<str>;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -23,6 +24,7 @@ pub enum Item {
     Queue(Arc<Queue>),
     Exchange(Arc<Exchange>),
     Binding(Arc<Binding>),
+    LetterHolder(Arc<LetterHolder>),
 }
 
 #[derive(Debug, PartialEq)]
@@ -55,6 +57,7 @@ struct Line {
     queue: Option<StoredQueue>,
     exchange: Option<StoredExchange>,
     binding: Option<StoredBinding>,
+    letters: Option<LetterHolder>,
 }
 
 #[skip_serializing_none]
@@ -116,10 +119,21 @@ pub fn exchange_key(name: &ExchangeName) -> Key {
     format!("exchange/{}", &**name).into()
 }
 
+pub const PURGED: &str = "purged/";
+pub const DELETED: &str = "deleted/";
+
+/// `kind` is [`PURGED`] or [`DELETED`].
+pub fn epoch_key(kind: &str, name: &QueueName) -> Key {
+    format!("{kind}{}", &**name).into()
+}
+
 pub fn binding_key(binding: &Binding) -> Key {
-    let digest = digest(&SHA256, to_json(&StoredBinding::from(binding)).as_bytes());
-    format!("binding/{:032x}", u128::from_be_bytes(*digest.as_ref().first_chunk().expect("SHA-256 has 32 bytes")))
-        .into()
+    digest_key("binding", &StoredBinding::from(binding))
+}
+
+fn digest_key(kind: &str, item: &impl Serialize) -> Key {
+    let digest = digest(&SHA256, to_json(item).as_bytes());
+    format!("{kind}/{:032x}", u128::from_be_bytes(*digest.as_ref().first_chunk().expect("SHA-256 has 32 bytes"))).into()
 }
 
 fn to_json(value: &impl Serialize) -> String {
@@ -132,6 +146,7 @@ impl Item {
             Self::Queue(queue) => queue_key(&queue.name),
             Self::Exchange(exchange) => exchange_key(&exchange.name),
             Self::Binding(binding) => binding_key(binding),
+            Self::LetterHolder(holder) => digest_key("letters", &**holder),
         }
     }
 
@@ -141,6 +156,7 @@ impl Item {
             Self::Queue(it) => it.check().is_ok() && check_table(&it.arguments).is_ok(),
             Self::Exchange(it) => it.check().is_ok() && check_table(&it.arguments).is_ok(),
             Self::Binding(it) => check_text(&it.routing_key).is_ok() && check_table(&it.arguments).is_ok(),
+            Self::LetterHolder(_) => true,
         }
     }
 }
@@ -148,7 +164,8 @@ impl Item {
 impl Entry {
     /// The entry as every gateway will read it, with its durations in whole milliseconds.
     pub fn new(key: Key, version: u64, owner: &str, item: Option<&Item>) -> Option<Self> {
-        let mut line = Line { key, version, owner: owner.into(), queue: None, exchange: None, binding: None };
+        let mut line =
+            Line { key, version, owner: owner.into(), queue: None, exchange: None, binding: None, letters: None };
         match item {
             Some(Item::Queue(queue)) => line.queue = Some(queue.as_ref().into()),
             Some(Item::Exchange(exchange)) => {
@@ -156,6 +173,7 @@ impl Entry {
                 line.exchange = Some(StoredExchange { name, kind, alternate, arguments });
             }
             Some(Item::Binding(binding)) => line.binding = Some(binding.as_ref().into()),
+            Some(Item::LetterHolder(holder)) => line.letters = Some(LetterHolder::clone(holder)),
             None => {}
         }
         Self::parse(&to_json(&line))
@@ -163,8 +181,10 @@ impl Entry {
 
     /// `None` if the line is damaged, or comes from a later release.
     pub fn parse(line: &str) -> Option<Self> {
-        let Line { key, version, owner, queue, exchange, binding } = serde_json::from_str(line).ok()?;
+        let Line { key, version, owner, queue, exchange, binding, letters } = serde_json::from_str(line).ok()?;
         let item = match (queue, exchange, binding) {
+            (None, None, None) => letters.map(|holder| Item::LetterHolder(holder.into())),
+            _ if letters.is_some() => return None,
             (Some(queue), None, None) => Some(Item::Queue(queue.into_queue()?.into())),
             (None, Some(StoredExchange { name, kind, alternate, arguments }), None) => {
                 Some(Item::Exchange(Exchange::new(name, Some(&kind), alternate, arguments).into()))
@@ -172,7 +192,6 @@ impl Entry {
             (None, None, Some(StoredBinding { exchange, queue, routing_key, arguments })) => {
                 Some(Item::Binding(Binding::new(exchange, queue, routing_key, arguments).into()))
             }
-            (None, None, None) => None,
             _ => return None,
         };
         let is_whole = item.as_ref().is_none_or(|item| item.key() == key && item.is_valid());

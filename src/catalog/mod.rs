@@ -22,6 +22,7 @@ mod transaction;
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use bytes::Bytes;
+use futures_util::{Stream, stream};
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::{sync::watch, time::timeout};
@@ -105,6 +106,13 @@ impl Catalog {
             }
             self.saved.send_replace(snapshot);
         }
+    }
+
+    /// Each item says that the copy in force has changed.
+    pub fn changes(&self) -> impl Stream<Item = ()> + use<> {
+        stream::unfold(self.current.subscribe(), async |mut current| {
+            current.changed().await.ok().map(|()| ((), current))
+        })
     }
 
     async fn until_saved(&self) {

@@ -3,12 +3,12 @@
 //! A large catalog cannot be checked in one hold of its lock. So each sync checks what requests have found missing, and
 //! then the next few entries in turn. Once anything is found lost, all of them are checked without a pause.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{
-    Catalog, Transaction,
+    Author, Catalog, Transaction,
     change::declare_dead_letter_queue,
     entry::{Entry, Item, Key},
 };
@@ -17,7 +17,7 @@ use crate::{
     dead_letters::DeadLetters,
     error::{Code, Error, Result},
     message::{Destination, QueueName},
-    topology::{Binding, Exchange, Queue},
+    topology::{Binding, Exchange, LetterHolder, Queue},
 };
 
 /// For how long one sync checks entries, while none is known to be lost.
@@ -35,6 +35,8 @@ const PAUSE_FACTOR: u32 = 4;
 /// looked for only once in this many intervals.
 const UNUSED_INTERVALS: u32 = 12;
 
+const FORGET_EMPTY_HOLDER_AFTER: Duration = Duration::from_secs(10);
+
 pub struct Repairer {
     catalog: Arc<Catalog>,
     dead_letters: DeadLetters,
@@ -45,14 +47,16 @@ pub struct Repairer {
     is_urgent: bool,
     /// Whether the broker or this gateway has a catalog.
     is_in_use: bool,
-    /// The queues that have expired, whose dead-letter queues are yet to be deleted.
+    /// The queues that are gone, whose dead-letter queues are yet to be deleted.
     expired: Vec<QueueName>,
+    /// Since when each former holder of dead letters has been found empty.
+    empty_since: HashMap<Key, Instant>,
 }
 
 impl Repairer {
     pub fn new(catalog: Arc<Catalog>, dead_letters: DeadLetters) -> Self {
-        let (suspects, round, is_urgent, is_in_use, expired) = Default::default();
-        Self { catalog, dead_letters, suspects, round, is_urgent, is_in_use, expired }
+        let (suspects, round, is_urgent, is_in_use, expired, empty_since) = Default::default();
+        Self { catalog, dead_letters, suspects, round, is_urgent, is_in_use, expired, empty_since }
     }
 
     pub async fn run(mut self, interval: Duration) {
@@ -61,6 +65,7 @@ impl Repairer {
         loop {
             if *link.borrow_and_update() != LinkState::Up {
                 broker.set_catalog_read(false);
+                broker.set_epochs_current(false);
                 let _ = link.wait_for(|state| *state == LinkState::Up).await;
                 is_first = true;
             }
@@ -104,9 +109,18 @@ impl Repairer {
     /// `is_first` says that the broker has been out of reach since the last sync.
     async fn sync(&mut self, is_first: bool) -> Result<()> {
         let (catalog, broker) = (self.catalog.clone(), self.catalog.broker.clone());
+        let known = broker.known();
+        // The catalog records these in advance, because it never hears of a change to the config file.
+        let configured_holders: Vec<_> = known
+            .queues()
+            .keys()
+            .filter_map(|name| Some((name, known.configured(name)?.dead_letter_queue()?)))
+            .collect();
         self.is_in_use = !catalog.snapshot().entries.is_empty()
+            || !configured_holders.is_empty()
             || if_present(broker.manager().depth(&QueueName::catalog()).await)?.is_some();
         if !self.is_in_use {
+            broker.set_epochs_current(true);
             broker.set_catalog_read(true);
             return Ok(());
         }
@@ -115,6 +129,7 @@ impl Repairer {
             return Ok(());
         }
         let mut transaction = catalog.read().await?;
+        broker.set_epochs_current(true);
         if std::mem::take(&mut transaction.session.was_lost) {
             self.hurry();
             self.check_entries(&mut transaction).await?;
@@ -123,6 +138,12 @@ impl Repairer {
         transaction.write_back().await?;
         let failure = transaction.write_failure().cloned();
         if failure.is_none() {
+            transaction.record_deletions().await?;
+            for (queue, holder) in configured_holders {
+                // A full catalog is no reason to stop the repair.
+                let _ = transaction.note_letters(queue, holder, &Author::GATEWAY).await;
+            }
+            self.empty_since.retain(|key, _| transaction.base.item(key).is_some());
             self.add_suspects(&transaction);
             self.check_entries(&mut transaction).await?;
         }
@@ -150,7 +171,7 @@ impl Repairer {
             Some(Item::Binding(it)) => {
                 is_queue(&it.queue) || suspects.contains(&Destination::Exchange(it.exchange.clone()))
             }
-            None => false,
+            Some(Item::LetterHolder(_)) | None => false,
         };
         self.suspects.extend(transaction.base.entries.values().filter(is_suspect).map(|entry| entry.key.clone()));
         self.suspects.sort();
@@ -169,6 +190,7 @@ impl Repairer {
                 Some(Item::Queue(queue)) => self.check_queue(transaction, queue).await,
                 Some(Item::Exchange(exchange)) => self.check_exchange(exchange).await,
                 Some(Item::Binding(binding)) => check_binding(transaction, binding, &key).await,
+                Some(Item::LetterHolder(holder)) => self.check_letter_holder(transaction, holder, &key).await,
                 None => Ok(()),
             };
             let conflicts = &mut self.catalog.findings.lock().conflicts;
@@ -193,7 +215,7 @@ impl Repairer {
                 (false, true) => {
                     tracing::info!(queue = &**name, "the queue has expired, and leaves the catalog");
                     self.expired.push(name.clone());
-                    return transaction.forget_queue(name).map(drop);
+                    return transaction.forget_queue(name, &Author::GATEWAY).await.map(drop);
                 }
                 (_, false) => {
                     broker.manager().declare_queue(queue).await?;
@@ -202,6 +224,32 @@ impl Repairer {
             }
         }
         declare_dead_letter_queue(&broker, queue).await
+    }
+
+    /// Forgets a former holder of dead letters once it has had none for a while. A scan hides them, and one may be on its way.
+    async fn check_letter_holder(
+        &mut self,
+        transaction: &mut Transaction<'_>,
+        LetterHolder { queue, holder }: &LetterHolder,
+        key: &Key,
+    ) -> Result<()> {
+        let broker = transaction.broker();
+        let is_former = broker.known().former_holders().get(queue).is_some_and(|all| all.contains(holder));
+        let depth = if is_former { if_present(broker.manager().depth(holder).await)? } else { None };
+        if !is_former || depth.is_some_and(|depth| depth.ready + depth.consumers > 0) {
+            self.empty_since.remove(key);
+            return Ok(());
+        }
+        if self.empty_since.entry(key.clone()).or_insert_with(Instant::now).elapsed() >= FORGET_EMPTY_HOLDER_AFTER
+            && !self.dead_letters.is_in_use(holder).await?
+        {
+            self.empty_since.remove(key);
+            transaction.remove(key.clone())?;
+            if if_present(broker.manager().find_queue(queue).await)?.is_none() {
+                self.expired.push(queue.clone());
+            }
+        }
+        Ok(())
     }
 
     async fn check_exchange(&mut self, exchange: &Exchange) -> Result<()> {

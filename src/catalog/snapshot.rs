@@ -14,8 +14,11 @@ use std::{
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use super::entry::{Entry, Head, Item, Key};
-use crate::topology::Cataloged;
+use super::entry::{DELETED, Entry, Head, Item, Key, PURGED, queue_key};
+use crate::{
+    message::QueueName,
+    topology::{Cataloged, Epoch},
+};
 
 const FORMAT: u32 = 1;
 /// The most text that the entries of items may have together.
@@ -65,17 +68,22 @@ impl Snapshot {
         has_changed
     }
 
-    /// Drops the oldest tombstones, if there are too many. Returns whether it did.
+    /// Drops the oldest tombstones, if there are too many, except the epochs of queues that have an entry. Returns whether it did.
     pub fn trim(&mut self) -> bool {
         self.trim_to(MAX_TOMBSTONES)
     }
 
     fn trim_to(&mut self, most: usize) -> bool {
-        let mut versions: Vec<u64> =
-            self.entries.values().filter(|it| it.item.is_none()).map(|it| it.version).collect();
+        let is_kept = |entry: &Entry| {
+            let queue = [PURGED, DELETED].iter().find_map(|kind| QueueName::new(entry.key.strip_prefix(kind)?).ok());
+            entry.item.is_some() || queue.is_some_and(|queue| self.item(&queue_key(&queue)).is_some())
+        };
+        let droppable: HashMap<Key, u64> =
+            self.entries.values().filter(|it| !is_kept(it)).map(|it| (it.key.clone(), it.version)).collect();
+        let mut versions: Vec<u64> = droppable.values().copied().collect();
         let Some(last_dropped) = versions.len().checked_sub(most + 1) else { return false };
         self.horizon = self.horizon.max(*versions.select_nth_unstable(last_dropped).1);
-        self.entries.retain(|_, entry| entry.item.is_some() || entry.version > self.horizon);
+        self.entries.retain(|key, _| droppable.get(key).is_none_or(|version| *version > self.horizon));
         true
     }
 
@@ -98,9 +106,16 @@ impl Snapshot {
                 Item::Queue(queue) => all.queues.push(queue),
                 Item::Exchange(exchange) => all.exchanges.push(exchange),
                 Item::Binding(binding) => all.bindings.push(binding),
+                Item::LetterHolder(holder) => all.letter_holders.push(holder),
             }
         }
-        all
+        let mut epochs = BTreeMap::<QueueName, Epoch>::new();
+        for Entry { key, version, .. } in self.entries.values().map(Arc::as_ref) {
+            let queue = |kind| QueueName::new(key.strip_prefix(kind)?).ok();
+            queue(PURGED).into_iter().for_each(|queue| epochs.entry(queue).or_default().purged = *version);
+            queue(DELETED).into_iter().for_each(|queue| epochs.entry(queue).or_default().deleted = *version);
+        }
+        Cataloged { epochs: epochs.into(), ..all }
     }
 
     pub fn encode(&self, unreadable: &[UnreadableLine]) -> Bytes {

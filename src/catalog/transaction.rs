@@ -14,6 +14,7 @@ use super::{
 use crate::{
     broker::{Broker, LinkState, Lock, QueueStore, Taken},
     error::{Code, Error, Result, quoted},
+    message::QueueName,
     quota::Tenant,
     topology::Binding,
 };
@@ -30,6 +31,8 @@ pub struct Session {
     published: (Arc<Snapshot>, Bytes),
     /// Set when the broker turns out to have lost the catalog, until a repair has begun.
     pub was_lost: bool,
+    /// The queues that were deleted while the catalog could not be written.
+    pub deleted_unrecorded: Vec<QueueName>,
 }
 
 /// The token that makes a change.
@@ -55,9 +58,13 @@ pub struct Transaction<'a> {
     last_version: u64,
 }
 
+impl Author<'_> {
+    pub(super) const GATEWAY: Self = Self { name: "", tenant: Tenant::WHOLE };
+}
+
 impl Session {
     pub fn new(store: QueueStore) -> Self {
-        Self { store, published: Default::default(), was_lost: false }
+        Self { store, published: Default::default(), was_lost: false, deleted_unrecorded: Vec::new() }
     }
 }
 
@@ -68,6 +75,9 @@ impl Catalog {
         // The broker reports an alarm only after a publish, and may still take that one.
         transaction.unwritable = self.broker.check_publishing().await.err();
         transaction.write_back().await?;
+        if transaction.unwritable.is_none() {
+            transaction.record_deletions().await?;
+        }
         Ok(transaction)
     }
 
@@ -212,14 +222,21 @@ impl<'a> Transaction<'a> {
     pub(super) fn remove(&mut self, key: Key) -> Result<bool> {
         self.check_readable(&key)?;
         let exists = self.base.item(&key).is_some();
-        if exists {
-            if *self.broker().publishing().borrow() != LinkState::Blocked && !self.is_oversized() {
-                self.check_writable()?;
-            }
-            let tombstone = Entry::new(key, self.next_version(), "", None).expect("a tombstone is valid");
-            self.changes.insert(tombstone.into());
+        if exists { self.add_tombstone(key).map(|()| true) } else { Ok(false) }
+    }
+
+    pub(super) fn add_tombstone(&mut self, key: Key) -> Result<()> {
+        if *self.broker().publishing().borrow() != LinkState::Blocked && !self.is_oversized() {
+            self.check_writable()?;
         }
-        Ok(exists)
+        let tombstone = Entry::new(key, self.next_version(), "", None).expect("a tombstone is valid");
+        self.changes.insert(tombstone.into());
+        Ok(())
+    }
+
+    /// Sends an entry to the other gateways again, with this transaction's changes.
+    pub(super) fn repeat(&mut self, key: &Key) {
+        self.base.entries.get(key).cloned().map(|entry| self.changes.insert(entry));
     }
 
     /// Stages tombstones for the bindings that go with a queue or an exchange.

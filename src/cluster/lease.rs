@@ -4,7 +4,10 @@ use bytes::Bytes;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-use crate::{broker::Received, message::Properties};
+use crate::{
+    broker::Received,
+    message::{MessageId, Properties, QueueName},
+};
 
 #[derive(Serialize, Deserialize)]
 pub struct LeaseFrame {
@@ -19,7 +22,11 @@ pub struct LeaseFrame {
 #[serde(remote = "Received")]
 struct ReceivedFrame {
     id: Option<String>,
+    later_id: Option<MessageId>,
     attempt: u32,
+    stay: i64,
+    first_leased_at: Option<Timestamp>,
+    died_in: Option<(QueueName, u32)>,
     redelivered: bool,
     is_copy: bool,
     exchange: String,

@@ -20,6 +20,9 @@ const FAILOVER_AFTER: Duration = Duration::from_secs(10);
 /// A gap this long between two successful probes means that this replica itself was stalled.
 const STALL_GAP: Duration = Duration::from_secs(5);
 
+/// With the default heartbeat.
+const BROKER_GIVES_UP_AFTER: Duration = Duration::from_secs(30);
+
 pub struct Peer {
     pub address: String,
     own: Arc<Identity>,
@@ -79,6 +82,13 @@ impl Peer {
     pub fn was_heard_lately(&self) -> bool {
         let state = self.state.lock();
         state.reply.is_some() && state.heard_at.elapsed() < FAILOVER_AFTER
+    }
+
+    /// Whether it has fallen silent so lately that the broker may still keep its connections, and what it had fetched.
+    pub fn may_hold_deliveries(&self) -> bool {
+        let state = self.state.lock();
+        let is_gone = matches!(state.failure, Some(CallError::Unreachable(_)));
+        state.reply.is_some() && !is_gone && state.heard_at.elapsed() < BROKER_GIVES_UP_AFTER
     }
 
     pub fn is_answering(&self) -> bool {

@@ -45,7 +45,7 @@ pub use group_turns::GroupTurns;
 pub use lease::LeaseFrame;
 pub use member::{Peer, PeerStatus};
 pub use ownership::Owners;
-pub use relay::{Reach, Relay};
+pub use relay::{Reach, Relay, Replies};
 pub use rendezvous::Placement;
 pub use wire::{BINDING_LABEL, ChannelBinding};
 

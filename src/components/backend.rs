@@ -2,10 +2,9 @@
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use futures_util::FutureExt;
-use jiff::Timestamp;
+use futures_util::{FutureExt, future::OptionFuture};
 
-use super::Components;
+use super::{Components, purge};
 use crate::{
     broker::Broker,
     catalog::Catalog,
@@ -32,6 +31,7 @@ pub struct Backend {
     pub waits: Arc<WaitWatch>,
     pub upgrade: Arc<Upgrade>,
     pub owners: Owners,
+    pub(super) sweeping: tokio::sync::Mutex<()>,
 }
 
 impl Backend {
@@ -46,23 +46,25 @@ impl Backend {
         let persisted = Persisted::new(log.clone(), budget.clone(), config);
         // Configured queues get their labels first, and every counter that an alert may watch starts at 0.
         broker.topology().queues.keys().for_each(|queue| drop(METRICS.queue(broker.name(), queue)));
+        let consumers =
+            Consumers::new(broker.clone(), log.clone(), persisted, budget.clone(), config.limits, gate.clone(), node);
+        let reader = Arc::downgrade(&log);
+        broker.hear_of_epochs_by(Box::new(move || {
+            let log = reader.upgrade();
+            async move { OptionFuture::from(log.as_deref().map(SharedLog::has_read_latest)).await == Some(true) }
+                .boxed()
+        }));
+        let clear_way = purge::step_everywhere(broker.name().clone(), consumers.clone(), components.relay());
         let backend = Arc::new(Self {
             catalog,
             outbox: outbox.into(),
             publishes: METRICS.publishes(broker.name()),
-            consumers: Consumers::new(
-                broker.clone(),
-                log.clone(),
-                persisted,
-                budget.clone(),
-                config.limits,
-                gate.clone(),
-                node,
-            ),
-            dead_letters: DeadLetters::new(broker.clone(), log.clone(), stopping.clone()),
+            dead_letters: DeadLetters::new(broker.clone(), log.clone(), clear_way, stopping.clone()),
             cancellations: Cancellations::new(log.clone(), upgrade.clone(), config.publish).into(),
             waits: WaitWatch::new(log.clone(), config).into(),
             owners: Owners::default(),
+            sweeping: tokio::sync::Mutex::default(),
+            consumers,
             upgrade,
             log,
             broker,
@@ -77,33 +79,22 @@ impl Backend {
         for status in leases {
             status.progress.lease.inspect(|lease| self.consumers.persisted().merge(status.id, lease));
         }
-        let (mut catalog_changes, mut deleted) = (Vec::new(), Vec::new());
+        let mut catalog_changes = Vec::new();
         for fact in facts {
             match fact.report {
                 Some(Report::CatalogChanged(changes)) => catalog_changes.push(changes),
-                Some(Report::QueueDeleted(name)) => {
-                    deleted.extend(QueueName::new(&name).map(|name| (name, fact.at.get())))
-                }
+                Some(Report::SettledLate(settlement)) => _ = self.consumers.late().add(settlement, fact.at),
                 _ => {}
             }
         }
         self.catalog.apply(catalog_changes).await;
-        for (queue, at) in deleted {
-            self.queue_deleted(&queue, at).await;
-        }
     }
 
-    pub async fn queue_deleted(&self, queue: &QueueName, at: Timestamp) {
-        self.consumers.queue_deleted(queue, at).await;
-        if !self.broker.known().queues().contains_key(queue) {
-            METRICS.forget_queue(self.broker.name(), queue);
-        }
-    }
-
-    /// The queues of the config and the catalog, their `dead_letter_queue`s, and those that are being consumed.
+    /// The queues of the config and the catalog, those that have or left dead letters, and those that are being consumed.
     pub fn known_queues(&self) -> BTreeSet<QueueName> {
         let known = self.broker.known();
-        let targets = known.dead_letter_queues().keys().filter(|name| !name.is_dead_letters());
-        known.queues().keys().chain(targets).cloned().chain(self.consumers.active()).collect()
+        let holders = known.dead_letter_queues().keys().chain(known.former_holders().values().flatten());
+        let with_letters = holders.filter(|name| !name.is_dead_letters()).chain(known.former_holders().keys());
+        known.queues().keys().chain(with_letters).cloned().chain(self.consumers.active()).collect()
     }
 }

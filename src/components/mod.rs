@@ -3,8 +3,11 @@
 mod backend;
 pub mod catalogs;
 pub mod counts;
+mod epochs;
+pub mod groups;
 pub mod handover;
 pub mod ordered;
+pub mod purge;
 mod split_groups;
 
 use std::{collections::BTreeMap, sync::Arc};

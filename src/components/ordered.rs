@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::Backend;
 use crate::{
     cluster::{LeaseFrame, PROMPT, Peer, Relay, call},
-    consume::{Leased, Pull, Subscription, WindowStatus},
+    consume::{Leased, Pull, PullKind, Subscription, WindowStatus},
     error::{Code, Error, Result},
     gate::Gate,
     message::QueueName,
@@ -26,6 +26,7 @@ pub struct PullFrame {
     wait: Duration,
     visibility: Duration,
     subscription: Option<Subscription>,
+    pub kind: PullKind,
 }
 
 call! {
@@ -34,13 +35,25 @@ call! {
 call! { GetWindow { broker: String, queue: String } -> Option<WindowStatus>, Control, |_| PROMPT }
 
 impl Backend {
-    pub async fn lease_from_owner(
+    /// Leases from any queue, here or on its owner.
+    pub async fn lease(
         &self,
-        relay: &Relay,
+        relay: impl FnOnce() -> Relay,
         gate: &Gate,
         queue: &QueueName,
         pull: Pull,
     ) -> Result<Vec<Leased>> {
+        // Another gateway may have just declared it, as an ordered queue.
+        if !self.consumers.is_pulling(queue) && !self.broker.known().is_ordered(queue) {
+            Box::pin(self.log.read_latest()).await;
+        }
+        match self.broker.known().is_ordered(queue) {
+            true => self.lease_from_owner(&relay(), gate, queue, pull).await,
+            false => self.consumers.pull(queue, pull).await,
+        }
+    }
+
+    async fn lease_from_owner(&self, relay: &Relay, gate: &Gate, queue: &QueueName, pull: Pull) -> Result<Vec<Leased>> {
         let find_owner = || async move { self.window(relay, queue).await?.owner };
         let pull_from = |owner: Option<Arc<Peer>>, wait| async move {
             match owner {
@@ -52,9 +65,9 @@ impl Backend {
     }
 
     async fn forward_pull(&self, relay: &Relay, peer: &Peer, queue: &QueueName, pull: Pull) -> Result<Vec<Leased>> {
-        let Pull { max, max_per_group, max_bytes, wait, visibility, subscription, tenant } = pull;
+        let Pull { max, max_per_group, max_bytes, wait, visibility, subscription, tenant, kind } = pull;
         let pull =
-            PullFrame { max, max_per_group, max_bytes, wait: wait.min(FORWARDED_WAIT), visibility, subscription };
+            PullFrame { max, max_per_group, max_bytes, wait: wait.min(FORWARDED_WAIT), visibility, subscription, kind };
         let call = PullFromOwner { broker: String::from(&**self.broker.name()), queue: String::from(&**queue), pull };
         // An owner that has lost the broker has lost the queue too.
         let has_lost_queue = |error: Error| match error.code {
@@ -75,9 +88,17 @@ impl Backend {
         frame: PullFrame,
         tenant: Tenant,
     ) -> Result<Vec<LeaseFrame>> {
-        let PullFrame { max, max_per_group, max_bytes, wait, visibility, subscription } = frame;
-        let pull =
-            Pull { max, max_per_group, max_bytes, wait: wait.min(FORWARDED_WAIT), visibility, subscription, tenant };
+        let PullFrame { max, max_per_group, max_bytes, wait, visibility, subscription, kind } = frame;
+        let pull = Pull {
+            max,
+            max_per_group,
+            max_bytes,
+            wait: wait.min(FORWARDED_WAIT),
+            visibility,
+            subscription,
+            tenant,
+            kind,
+        };
         let leases = self.consumers.pull(queue, pull).await?;
         Ok(leases
             .into_iter()

@@ -20,7 +20,7 @@ pub struct Sqs {
 impl Default for Sqs {
     fn default() -> Self {
         let (broker, account_id) = (DEFAULT_BROKER.into(), "000000000000".into());
-        Self { enabled: true, broker, account_id, public_url: None, wait_for_confirm: false }
+        Self { enabled: true, broker, account_id, public_url: None, wait_for_confirm: true }
     }
 }
 

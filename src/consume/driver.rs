@@ -4,12 +4,17 @@
 use std::{
     collections::HashMap,
     future::poll_fn,
+    mem,
     sync::{Arc, OnceLock},
     task::{Context, Poll},
     time::{Duration, Instant},
 };
 
-use futures_util::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
+use futures_util::{
+    FutureExt, StreamExt,
+    future::{BoxFuture, join},
+    stream::FuturesUnordered,
+};
 use jiff::Timestamp;
 use rand::{SeedableRng, rngs::StdRng};
 use tokio::{
@@ -18,9 +23,9 @@ use tokio::{
 };
 
 use super::{
-    Holding, Leased, Receipt, SettleResult, Shared, WindowStatus,
+    GroupPage, GroupQuery, Holding, Leased, Receipt, SettleResult, Shared, Step, WindowStatus,
     engine::{Action, ChannelRequest, Engine, Event, Now, RequestId, Settings, Stats},
-    lease::OpenLease,
+    lease::{OpenLease, record_retries},
     persisted::Prepared,
     stranded::Stranded,
 };
@@ -29,9 +34,10 @@ use crate::{
     cluster::log::SharedLog,
     error::{Code, Result},
     forward::{Forwarder, OnFailure},
-    journal::{Attempts, Facts},
+    journal::{Attempts, Facts, Retry},
     message::QueueName,
     telemetry::metrics::{METRICS, QueueCounters},
+    topology::QueueType,
 };
 
 const TICK_EVERY: Duration = Duration::from_millis(500);
@@ -45,12 +51,9 @@ pub enum Command {
     Count(oneshot::Sender<Holding>),
     Leases(oneshot::Sender<Vec<OpenLease>>),
     Window(oneshot::Sender<Option<WindowStatus>>),
-    /// The answer is how many buffered messages were discarded.
-    Emptied {
-        deleted: bool,
-        at: Timestamp,
-        reply: oneshot::Sender<usize>,
-    },
+    Groups(GroupQuery, oneshot::Sender<Option<GroupPage>>),
+    Retries(oneshot::Sender<Vec<Retry>>),
+    Step(RequestId, Step, oneshot::Sender<Option<usize>>),
     /// The sender is dropped when no more leases can be persisted.
     PersistAll(oneshot::Sender<()>),
     /// The sender is dropped when the task has ended.
@@ -72,12 +75,15 @@ pub struct Driver {
     now: Now,
     pulls: HashMap<RequestId, oneshot::Sender<Result<Vec<Leased>>>>,
     settles: HashMap<RequestId, oneshot::Sender<Vec<SettleResult>>>,
+    steps: HashMap<RequestId, oneshot::Sender<Option<usize>>>,
     channel: Option<ConsumerChannel>,
-    opened_at: Timestamp,
+    /// The queue's last deletion that it has acted on.
+    deleted_in: u64,
     consumers: Vec<(ConsumerId, Consumer)>,
     closing_consumers: Vec<Consumer>,
     requests: FuturesUnordered<BoxFuture<'static, Result<Response>>>,
     forwarder: Forwarder<Tag>,
+    moves: Forwarder<(Tag, Option<Tag>)>,
     /// Unlike the requests, these outlive the channel.
     reports: FuturesUnordered<BoxFuture<'static, Vec<Receipt>>>,
     preparing: FuturesUnordered<oneshot::Receiver<Vec<Prepared>>>,
@@ -104,19 +110,23 @@ impl Driver {
             longest_lease: shared.limits.lease,
             persist_after: shared.persisted.persist_after(),
             replica: shared.replica.clone(),
+            late: shared.late.clone(),
+            move_after: None,
         };
         let now = read_clocks();
         Self {
             engine: Engine::new(settings, StdRng::from_rng(&mut rand::rng()), now),
             forwarder: Forwarder::new(shared.broker.clone(), OnFailure::RetryOrWait),
             stranded: Stranded::new(shared.broker.clone(), queue.clone(), shared.budget.clone()),
+            deleted_in: shared.broker.known().epoch(&queue).deleted,
+            moves: Forwarder::new(shared.broker.clone(), OnFailure::Report),
             shared,
             queue,
             now,
             pulls: HashMap::new(),
             settles: HashMap::new(),
             channel: None,
-            opened_at: now.wall,
+            steps: HashMap::new(),
             consumers: Vec::new(),
             closing_consumers: Vec::new(),
             requests: FuturesUnordered::new(),
@@ -141,7 +151,7 @@ impl Driver {
             };
             // Every settle that arrived before now is handled before the tick expires the leases that have ended.
             self.now = read_clocks();
-            self.handle(Event::PolicyChanged(self.shared.broker.policy(&self.queue)));
+            self.follow_catalog();
             self.handle(Event::Draining(self.shared.gate.check().is_err()));
             self.handle(Event::MayPersist(self.shared.persisted.is_allowed()));
             self.handle(Event::PersistingHindered(self.shared.persisted.is_hindered()));
@@ -154,6 +164,19 @@ impl Driver {
             self.handle(Event::Tick);
             self.renew_queue();
             self.persisting_all.take_if(|_| self.engine.has_persisted_all());
+        }
+    }
+
+    fn follow_catalog(&mut self) {
+        let (known, queue) = (self.shared.broker.known(), &self.queue);
+        let (policy, deleted_in) = (known.policy(queue), known.epoch(queue).deleted);
+        let is_quorum = || known.queues().get(queue).is_some_and(|it| it.kind == QueueType::Quorum);
+        self.engine.allow_moving_groups(policy.is_ordered && is_quorum() && !known.holds_letters(queue));
+        self.handle(Event::PolicyChanged(policy));
+        // If the channel is on a new queue of that name after all, its messages only go back.
+        if mem::replace(&mut self.deleted_in, deleted_in) < deleted_in {
+            self.stranded.clear();
+            self.handle(Event::Deleted);
         }
     }
 
@@ -170,21 +193,26 @@ impl Driver {
             Command::HungUp(id) => {
                 self.pulls.remove(&id);
                 self.settles.remove(&id);
+                self.steps.remove(&id);
                 self.handle(Event::HungUp(id));
             }
             Command::Count(reply) => {
-                let leased = self.engine.leased() + self.shared.persisted.leased(&self.queue);
-                let _ = reply.send(Holding { leased, buffered: self.engine.buffered() });
+                // The catalog may have changed since this turn began.
+                self.follow_catalog();
+                let holding = self.engine.holding(self.now);
+                let _ = reply
+                    .send(Holding { leased: holding.leased + self.shared.persisted.leased(&self.queue), ..holding });
             }
             Command::Leases(reply) => _ = reply.send(self.engine.open_leases(self.now)),
             Command::Window(reply) => _ = reply.send(self.engine.window_status(self.now)),
-            // A deletion can be heard of late, when there is a new queue of that name.
-            Command::Emptied { deleted: true, at, .. } if self.opened_at > at => {}
-            Command::Emptied { deleted, at, reply } => {
-                self.stranded.clear();
-                let before = self.engine.buffered();
-                self.handle(Event::Emptied { deleted, at });
-                let _ = reply.send(before - self.engine.buffered());
+            Command::Groups(query, reply) => _ = reply.send(self.engine.groups(&query, self.now)),
+            Command::Retries(reply) => _ = reply.send(self.engine.retries(self.now)),
+            Command::Step(id, step, reply) => {
+                self.steps.insert(id, reply);
+                if matches!(step, Step::Discard { .. }) {
+                    self.stranded.clear();
+                }
+                self.handle(Event::Step(id, step));
             }
             Command::PersistAll(done) => {
                 self.persisting_all = Some(done);
@@ -242,6 +270,12 @@ impl Driver {
                 handled += 1;
             }
         }
+        if let Poll::Ready(outcomes) = self.moves.poll_outcomes(context) {
+            for ((tag, next), outcome) in outcomes {
+                self.handle(Event::Moved { tag, next, confirmed: outcome == Outcome::Confirmed });
+                handled += 1;
+            }
+        }
         if let Poll::Ready(Some(prepared)) = self.preparing.poll_next_unpin(context) {
             self.prepared.extend(prepared.unwrap_or_default().into_iter().map(|lease| (lease.receipt, lease)));
             self.handle(Event::Persisted(self.prepared.keys().copied().collect()));
@@ -269,7 +303,6 @@ impl Driver {
         let Poll::Ready(Some(response)) = self.requests.poll_next_unpin(context) else { return None };
         Some(match response {
             Ok(Response::Opened(channel, attempts)) => {
-                self.opened_at = self.now.wall;
                 self.handle(Event::EarlierAttempts(attempts));
                 Event::ChannelOpened(self.channel.insert(channel).traits())
             }
@@ -296,6 +329,16 @@ impl Driver {
                 }
             }
             Action::AnswerSettle(id, results) => _ = self.settles.remove(&id).map(|reply| reply.send(results)),
+            Action::AnswerStep(id, discarded) => _ = self.steps.remove(&id).map(|reply| reply.send(discarded)),
+            Action::RecordLate(late) => {
+                self.shared.late.add(late.clone(), self.now.wall.into());
+                self.shared.log.journal().report_later(Facts::of_late_settlement(
+                    self.shared.broker.name(),
+                    late,
+                    self.now.wall,
+                ));
+            }
+            Action::Move(tag, next, copy) => self.moves.start((tag, next), *copy),
             Action::OpenChannel => {
                 self.requests.push(open_channel(self.shared.log.clone(), self.queue.clone()).boxed())
             }
@@ -311,6 +354,7 @@ impl Driver {
                 self.consumers.clear();
                 self.closing_consumers.clear();
                 self.forwarder.clear();
+                self.moves.clear();
                 self.channel = None;
             }
             Action::MayBeStranded(deliveries) => {
@@ -320,9 +364,14 @@ impl Driver {
             }
             Action::Cancel(id) => self.consumers.iter_mut().filter(|it| it.0 == id).for_each(|it| it.1.cancel()),
             Action::Copy(tag, copy) => self.forwarder.start(tag, *copy),
-            Action::AbortCopies => self.forwarder.clear(),
-            Action::Report(completions, receipts) => {
-                self.reports.push(self.shared.log.report_completions(completions).map(|()| receipts).boxed());
+            Action::AbortCopies => {
+                self.forwarder.clear();
+                self.moves.clear();
+            }
+            Action::Report(completions, retries, receipts) => {
+                let (log, epoch) = (&self.shared.log, self.shared.broker.known().epoch(&self.queue).number());
+                let reported = join(log.report_completions(completions), record_retries(log.clone(), retries, epoch));
+                self.reports.push(reported.map(|_| receipts).boxed());
             }
             Action::Persist(leases) => self.preparing.push(self.shared.persisted.prepare(&self.queue, leases)),
             Action::HandOver { receipt, ends, claim } => {
@@ -347,6 +396,7 @@ impl Driver {
         counters.retries.inc_by(stats.retries);
         counters.dead_letters.inc_by(stats.dead_letters);
         stats.queued_after.into_iter().for_each(|time| self.shared.ages.advance(&self.queue, time));
+        counters.past_retention.inc_by(stats.past_retention);
         if let messages @ 1.. = stats.failed_copies {
             tracing::warn!(queue = &*self.queue, messages, "copies were not confirmed; requeueing the originals");
         }

@@ -4,6 +4,7 @@ mod ages;
 mod budget;
 mod driver;
 mod engine;
+mod late;
 mod lease;
 mod persisted;
 mod receipt;
@@ -28,15 +29,17 @@ use tokio::sync::{mpsc, oneshot};
 
 pub use ages::{Age, Ages};
 pub use budget::Budget;
+pub use engine::Step;
 pub use lease::lease_ended_error;
 pub use persisted::Persisted;
 pub use receipt::Receipt;
 pub use subscription::Subscription;
-pub use window_status::{BusyGroup, WindowStatus};
+pub use window_status::{Group, GroupPage, GroupQuery, GroupState, Unblock, WindowStatus};
 
 use self::{
     driver::{Command, Driver},
     engine::{Event, RequestId},
+    late::LateSettlements,
     lease::OpenLease,
     subscription::Subscriptions,
 };
@@ -46,6 +49,7 @@ use crate::{
     config::Limits,
     error::{Code, Error, Result},
     gate::Gate,
+    journal::Retry,
     message::QueueName,
     quota::Tenant,
     telemetry::spawn_vital,
@@ -62,6 +66,26 @@ pub struct Pull {
     pub visibility: Duration,
     pub subscription: Option<Subscription>,
     pub tenant: Tenant,
+    pub kind: PullKind,
+}
+
+/// Replicas send this to each other.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum PullKind {
+    /// On an ordered queue, the rest of a run goes back with a message that fails.
+    Runs,
+    /// As in SQS, each lease keeps its own timeout.
+    Separate,
+    /// It leases nothing. It has `max` messages fetched, so that those past their retention go, and a window has its groups.
+    Look,
+}
+
+impl Pull {
+    pub fn look(max: usize) -> Self {
+        let (wait, visibility, tenant) = (Duration::ZERO, Duration::ZERO, Tenant::WHOLE);
+        let max_bytes = u32::MAX as usize;
+        Self { max, max_per_group: 1, max_bytes, wait, visibility, subscription: None, tenant, kind: PullKind::Look }
+    }
 }
 
 #[derive(Debug)]
@@ -121,12 +145,27 @@ impl Settlement {
     }
 }
 
-/// What the gateway has of a queue's messages.
-#[derive(Default)]
+/// What the gateway has of a queue's messages. Replicas send this to each other.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Holding {
     pub leased: usize,
     /// Ready for a pull, though the broker does not count them so.
-    pub buffered: usize,
+    pub ready: usize,
+    /// In the window of an ordered queue, those that wait for their next attempt, and for the queue's `delay`.
+    pub retrying: usize,
+    pub delayed: usize,
+    /// How many of those that the broker counts as ready are copies of the window's.
+    pub copies: usize,
+}
+
+impl std::ops::AddAssign for Holding {
+    fn add_assign(&mut self, other: Self) {
+        self.leased += other.leased;
+        self.ready += other.ready;
+        self.retrying += other.retrying;
+        self.delayed += other.delayed;
+        self.copies += other.copies;
+    }
 }
 
 /// What became of one receipt. An extended lease has a new end.
@@ -141,6 +180,7 @@ struct Shared {
     log: Arc<SharedLog>,
     persisted: Arc<Persisted>,
     ages: Ages,
+    late: Arc<LateSettlements>,
     subscriptions: Subscriptions,
     budget: Budget,
     limits: Limits,
@@ -186,12 +226,13 @@ impl Consumers {
         gate: Gate,
         replica: Option<Arc<str>>,
     ) -> Self {
-        let (ages, subscriptions, queues, last_request) = Default::default();
+        let (ages, late, subscriptions, queues, last_request) = Default::default();
         Self(Arc::new(Shared {
             broker,
             log,
             persisted,
             ages,
+            late,
             subscriptions,
             budget,
             limits,
@@ -215,7 +256,9 @@ impl Consumers {
             (pull.max, pull.wait) = (taken.num_permits(), pull.wait.saturating_sub(began.elapsed()));
             slots = Some(taken);
         }
-        let pull = Pull { max: pull.max.min(self.0.budget.room(pull.tenant)?.0), ..pull };
+        if pull.kind != PullKind::Look {
+            pull.max = pull.max.min(self.0.budget.room(pull.tenant)?.0);
+        }
         let command = |id, reply| Command::Pull(id, Event::Pull(id, pull, slots), reply);
         let mut request = {
             let mut queues = self.0.queues.lock();
@@ -259,7 +302,7 @@ impl Consumers {
 
     pub async fn holding(&self, queue: &QueueName) -> Holding {
         self.0.persisted.loaded().await;
-        let only_persisted = || Holding { leased: self.0.persisted.leased(queue), buffered: 0 };
+        let only_persisted = || Holding { leased: self.0.persisted.leased(queue), ..Holding::default() };
         self.ask(queue, Command::Count).await.unwrap_or_else(only_persisted)
     }
 
@@ -294,16 +337,45 @@ impl Consumers {
         self.0.queues.lock().contains_key(queue)
     }
 
-    /// Call it after purging or deleting a queue at this time. Returns how many fetched messages went.
-    pub async fn discard_fetched(&self, queue: &QueueName, at: Timestamp) -> usize {
-        self.ask(queue, |reply| Command::Emptied { deleted: false, at, reply }).await.unwrap_or(0)
+    pub async fn groups(&self, queue: &QueueName, query: GroupQuery) -> Option<GroupPage> {
+        self.ask(queue, |reply| Command::Groups(query, reply)).await.flatten()
     }
 
-    /// Ends the leases on a queue that was deleted at this time.
-    pub async fn queue_deleted(&self, queue: &QueueName, at: Timestamp) {
-        self.ask(queue, |reply| Command::Emptied { deleted: true, at, reply }).await;
-        // It fails only if the journal has closed.
-        let _ = self.0.persisted.queue_deleted(queue, at).await;
+    /// The messages that wait in an ordered queue's window for their next attempt.
+    pub async fn retries(&self, queue: &QueueName) -> Vec<Retry> {
+        self.ask(queue, Command::Retries).await.unwrap_or_default()
+    }
+
+    /// `None` unless this gateway is consuming the queue.
+    pub async fn unblock(&self, queue: &QueueName, unblock: Unblock) -> Option<Result<()>> {
+        let command = |id, reply| Command::Settle(id, Event::Unblock(id, unblock), reply);
+        let mut request = self.0.queues.lock().get(queue).map(|task| self.send(task.clone(), command))?;
+        (&mut request.answer).await.ok()?.pop().map(|result| result.map(drop))
+    }
+
+    /// Returns how many messages it discarded. `None` if it has come too late.
+    pub async fn take_step(&self, queue: &QueueName, step: Step) -> Option<usize> {
+        let mut request = {
+            let mut queues = self.0.queues.lock();
+            let task = match step {
+                // It must also keep a pull from beginning. If no task can start, no pull can.
+                Step::Freeze(_) => self.task_for(&mut queues, queue).ok(),
+                Step::Yield if self.0.broker.known().is_ordered(queue) => self.task_for(&mut queues, queue).ok(),
+                _ => None,
+            };
+            let Some(task) = task.or_else(|| queues.get(queue).cloned()) else { return Some(0) };
+            self.send(task, |id, reply| Command::Step(id, step, reply))
+        };
+        (&mut request.answer).await.ok().flatten()
+    }
+
+    /// Returns when the queue's task has seen the latest catalog. It ends its leases if the queue has been deleted.
+    pub async fn follow_catalog(&self, queue: &QueueName) {
+        self.ask(queue, Command::Count).await;
+    }
+
+    pub fn late(&self) -> &LateSettlements {
+        &self.0.late
     }
 
     async fn ask<T>(&self, queue: &QueueName, command: impl FnOnce(oneshot::Sender<T>) -> Command) -> Option<T> {

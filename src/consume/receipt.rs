@@ -17,9 +17,10 @@ impl Receipt {
         Self { number, holder: holder.id }
     }
 
-    /// Also gives the replica that it names.
+    /// Also gives the replica that it names. An SQS receipt handle has more after a `~`.
     pub fn parse(text: &str, holder: Tenant) -> Result<(Self, Option<String>), Error> {
-        let (digits, replica) = text.trim().split_once('.').map_or((text.trim(), None), |(it, name)| (it, Some(name)));
+        let own = text.trim().split('~').next().unwrap_or_default();
+        let (digits, replica) = own.split_once('.').map_or((own, None), |(it, name)| (it, Some(name)));
         let number = u128::from_str_radix(digits, 16).ok().filter(|_| digits.len() == 32);
         let cause =
             || Error::invalid(format!("{} is not a receipt; send the `receipt` of a pulled message", quoted(text)));

@@ -4,6 +4,9 @@
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use super::Holding;
+use crate::error::{Error, Result, quoted};
+
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct WindowStatus {
     /// The replica's name, if it is one of several.
@@ -14,23 +17,23 @@ pub struct WindowStatus {
     pub max_bytes: usize,
     /// How many of its messages did not fit, and must be read again.
     pub overflow: usize,
-    /// The messages that are not leased. The broker does not count them as ready, but callers do.
-    pub waiting: usize,
+    pub holding: Holding,
     pub groups: usize,
     pub groups_in_flight: usize,
     /// The groups whose first message is in a backoff.
     pub groups_blocked: usize,
     /// Some of the blocked groups, and then of those in flight, oldest first.
-    pub busy_groups: Vec<BusyGroup>,
+    pub busy_groups: Vec<Group>,
 }
 
-/// A group that cannot be leased now, and its first message.
+/// A group, and its first message.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct BusyGroup {
+pub struct Group {
     pub group: Option<String>,
     pub id: Option<String>,
     /// How many of the group's messages the window has.
     pub messages: usize,
+    pub state: GroupState,
     pub attempt: u32,
     /// Set if it is blocked.
     pub retry_at: Option<Timestamp>,
@@ -38,8 +41,56 @@ pub struct BusyGroup {
     pub reason: String,
 }
 
-impl BusyGroup {
-    pub fn state(&self) -> &'static str {
-        if self.retry_at.is_some() { "blocked" } else { "in-flight" }
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum GroupState {
+    /// Its first message is in a backoff.
+    Blocked,
+    InFlight,
+    Waiting,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct GroupQuery {
+    pub state: Option<GroupState>,
+    pub prefix: String,
+    pub max: usize,
+    /// The last name of the page before.
+    pub cursor: String,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct GroupPage {
+    /// By name.
+    pub groups: Vec<Group>,
+    pub next: Option<String>,
+    pub total: usize,
+    /// Whether the window has all of the queue's messages.
+    pub is_complete: bool,
+}
+
+/// What to do with a group's first message.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Unblock {
+    pub group: String,
+    /// The first message that the caller has seen.
+    pub id: Option<String>,
+    /// With a reason it becomes a dead letter. Otherwise its backoff ends.
+    pub reject_for: Option<String>,
+}
+
+impl GroupState {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Blocked => "blocked",
+            Self::InFlight => "in-flight",
+            Self::Waiting => "waiting",
+        }
+    }
+
+    pub fn parse(name: &str) -> Result<Self> {
+        let all = [Self::Blocked, Self::InFlight, Self::Waiting];
+        all.into_iter().find(|state| state.name().eq_ignore_ascii_case(name.trim())).ok_or_else(|| {
+            Error::invalid(format!("state: expected blocked, in-flight or waiting, not {}", quoted(name)))
+        })
     }
 }

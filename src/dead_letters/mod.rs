@@ -7,6 +7,7 @@ mod filter;
 mod holder;
 mod listed;
 mod moves;
+mod ordered;
 mod page;
 mod position;
 mod removal;
@@ -24,6 +25,7 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 pub use filter::{DeadFilter, Words};
 pub use listed::Listed;
 pub use moves::{Move, MoveSource, MoveState};
+pub use ordered::{ClearWay, Scanning};
 pub use page::{Page, PageRequest};
 pub use position::Position;
 pub use removal::{Disposal, Pace, Removal, RemovalRequest};
@@ -81,6 +83,7 @@ pub struct DeadLetters(Arc<Shared>);
 struct Shared {
     broker: Arc<Broker>,
     log: Arc<SharedLog>,
+    clear_way: ClearWay,
     queues: KeyedSemaphore<QueueName>,
     slots: Arc<Semaphore>,
     /// Each tenant's share of the slots.
@@ -91,11 +94,16 @@ struct Shared {
     moves: Moves,
 }
 
+fn scan_lock_owner(holder: &QueueName) -> QueueName {
+    holder.dead_letter_source().unwrap_or_else(|| holder.clone())
+}
+
 impl DeadLetters {
-    pub fn new(broker: Arc<Broker>, log: Arc<SharedLog>, draining: CancellationToken) -> Self {
+    pub fn new(broker: Arc<Broker>, log: Arc<SharedLog>, clear_way: ClearWay, draining: CancellationToken) -> Self {
         Self(Arc::new(Shared {
             broker,
             log,
+            clear_way,
             queues: KeyedSemaphore::default(),
             slots: Arc::new(Semaphore::new(SLOTS as usize)),
             shares: KeyedSemaphore::default(),
@@ -188,7 +196,8 @@ impl DeadLetters {
             self.0.broker.manager().depth(&request.subject).await?;
         }
         self.detached(move |shared| async move {
-            let holders: Vec<_> = holders.into_iter().map(|name| Holder::named(name, &shared.broker.known())).collect();
+            let known = shared.broker.known();
+            let holders: Vec<_> = holders.into_iter().map(|name| Holder::for_removal(name, &request, &known)).collect();
             let mut counted = shared.find_counted(&holders, &request).await?;
             let mut removal = Removal::default();
             for holder in holders {
@@ -245,7 +254,7 @@ impl DeadLetters {
     pub async fn delete_if_none(&self, queue: &QueueName) -> Result<()> {
         let Ok(dead_letters) = queue.dead_letters() else { return Ok(()) };
         let known = self.0.broker.known();
-        if known.queues().contains_key(&dead_letters) || known.dead_letter_queues().contains_key(&dead_letters) {
+        if known.queues().contains_key(&dead_letters) || known.holds_letters(&dead_letters) {
             return Ok(());
         }
         let scanner = self.scanner(Tenant::WHOLE);
@@ -253,7 +262,7 @@ impl DeadLetters {
         // During a scan it looks empty.
         self.detached(|shared| async move {
             let deleted = shared.broker.manager().delete_unused_dead_letters(&dead_letters);
-            shared.in_turn(&dead_letters, &scanner, deleted).await?;
+            shared.under_lock(&dead_letters, &scanner, deleted).await?;
             // While it has letters, another scan may be waiting for its lock.
             if !shared.exists(&dead_letters).await? {
                 shared.broker.delete_locks(&queue).await;
@@ -261,6 +270,27 @@ impl DeadLetters {
             Ok(())
         })
         .await
+    }
+
+    /// Whether a queue that the broker counts as empty may have letters all the same.
+    pub async fn is_in_use(&self, holder: &QueueName) -> Result<bool> {
+        let Shared { broker, log, .. } = &*self.0;
+        let lock = if_present(broker.manager().depth(&scan_lock_owner(holder).scan_lock()).await)?;
+        Ok(lock.is_some_and(|it| it.consumers > 0)
+            || !log.journal().waiting(broker.name(), Some(holder)).await?.is_empty())
+    }
+
+    /// Runs `work` while no scan has taken any of the queue's messages.
+    pub async fn between_scans<T>(
+        &self,
+        queue: &QueueName,
+        tenant: Tenant,
+        work: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        match queue.is_dead_letters() || self.0.broker.known().holds_letters(queue) {
+            true => self.0.under_lock(queue, &self.scanner(tenant), work).await,
+            false => work.await,
+        }
     }
 
     /// Waits for the scans in progress, which stop early when the gateway drains.
@@ -322,8 +352,18 @@ impl Shared {
         scan.finish().await
     }
 
-    /// Runs `scan` while no other request, on any gateway, looks through `holder`.
+    /// Runs `scan` with all of the messages of `holder` that are not leased back in the broker.
     async fn in_turn<T>(
+        &self,
+        holder: &QueueName,
+        scanner: &Scanner,
+        scan: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        self.under_lock(holder, scanner, self.with_way_cleared(holder, scanner, Box::pin(scan))).await
+    }
+
+    /// Runs `scan` while no other request, on any gateway, looks through `holder`.
+    async fn under_lock<T>(
         &self,
         holder: &QueueName,
         scanner: &Scanner,
@@ -338,7 +378,7 @@ impl Shared {
                 true => Err(Code::Overloaded.with("the dead-letter queue has just been made; try again shortly")),
             };
         }
-        let name = holder.dead_letter_source().unwrap_or_else(|| holder.clone());
+        let name = scan_lock_owner(holder);
         let turn = scanner.stop.run_until_cancelled(timeout(LOCK_WAIT, self.turn(&name, scanner))).await;
         let mut turn = turn.and_then(|it| it.ok()).ok_or_else(|| match self.draining.is_cancelled() {
             true => Error::shutting_down(),
@@ -380,8 +420,10 @@ impl Shared {
     /// `None` if the queue has never had a dead letter. `keeps_any` is false if the scan will discard them all.
     async fn begin(&self, Holder { name, .. }: &Holder, subject: &QueueName, keeps_any: bool) -> Result<Option<Scan>> {
         let Some((channel, may_have_limit)) = if_present(self.broker.dead_letter_channel(name).await)? else {
-            self.broker.manager().depth(subject).await?;
             let known = self.broker.known();
+            if !known.former_holders().contains_key(subject) {
+                self.broker.manager().depth(subject).await?;
+            }
             if !known.knows_dead_letters_of(subject) {
                 return Err(Error::invalid(format!(
                     "{subject} has dead_letter = \"broker\": its dead letters go to its own exchange. Set its \
@@ -398,7 +440,7 @@ impl Shared {
             }
             return Ok(None);
         };
-        let copies_back = keeps_any && may_have_limit;
+        let copies_back = keeps_any && may_have_limit && !self.broker.known().is_ordered(name);
         Scan::begin(self.broker.clone(), channel, name.clone(), copies_back, self.scanned.clone()).await.map(Some)
     }
 }

@@ -183,6 +183,12 @@ impl DeadLetters {
         while moved < *total && !pace.scanner.stop.is_cancelled() {
             let removal = self.remove(RemovalRequest { max: total - moved, ..request.clone() }).await?;
             moved += removal.error.map_or(Ok(removal.count), Err)?;
+            if let (strays @ 1.., false) = (removal.of_no_queue, removal.truncated) {
+                return Err(Error::invalid(format!(
+                    "{strays} of the messages were sent straight to {}, so they have no queue to go back to; give a destination",
+                    request.subject
+                )));
+            }
             if !removal.truncated || removal.count == 0 {
                 break;
             }

@@ -71,6 +71,8 @@ pub struct Removal {
     pub failed: usize,
     /// More than `count` may have reached their queue, and any of those may also still be a dead letter.
     pub may_repeat: bool,
+    /// Those that were to go back, and had been published straight to their dead-letter queue.
+    pub of_no_queue: usize,
     pub truncated: bool,
     pub error: Option<Error>,
 }
@@ -122,6 +124,10 @@ impl Shared {
         removal: &mut Removal,
     ) -> Result<()> {
         let RemovalRequest { subject, filter, listed, max, disposal, pace, .. } = request;
+        // An ordered queue's messages come back from a window in any order, and this puts them right.
+        if self.broker.known().is_ordered(&holder.name) {
+            self.read(holder, subject, &pace.scanner.stop, |_, _| {}).await?;
+        }
         let discards_all =
             matches!(disposal, Disposal::Discard) && *max == usize::MAX && filter.admits_all() && listed.is_none();
         let Some(mut scan) = self.begin(holder, subject, holder.is_shared || !discards_all).await? else {
@@ -150,7 +156,11 @@ impl Shared {
                         Some((death, Step::SendTo(queue))) => {
                             copies.push((disposal.copy(&delivery, death, queue), delivery, queue.clone()));
                         }
-                        Some((_, Step::Keep)) | None => scan.keep(&delivery),
+                        Some((death, Step::Keep)) => {
+                            removal.of_no_queue += usize::from(death.queue.is_none());
+                            scan.keep(&delivery);
+                        }
+                        None => scan.keep(&delivery),
                     }
                 }
                 has_sent |= !copies.is_empty();

@@ -66,6 +66,8 @@ pub struct Scan {
     postponed: Vec<KeptLetter>,
     /// Those that stay and are requeued at the end.
     to_requeue: Vec<Tag>,
+    /// On an ordered queue, where each of those belongs.
+    places: Option<HashMap<Tag, (i64, i64)>>,
     /// Of those that were there at the start, so that a scan cannot chase its own copies.
     left: usize,
     truncated: bool,
@@ -95,6 +97,7 @@ impl Scan {
         let ready = channel.count().await?;
         scanned.lock().insert(queue.clone(), ready);
         Ok(Self {
+            places: broker.known().is_ordered(&queue).then(HashMap::new),
             queue,
             scanned,
             repeats: HashMap::new(),
@@ -211,6 +214,7 @@ impl Scan {
             if self.postponed.is_empty() { self.copy_back(letter) } else { self.postponed.push(letter) }
         } else {
             self.to_requeue.push(delivery.tag());
+            self.places.iter_mut().for_each(|places| _ = places.insert(delivery.tag(), delivery.place_in_order()));
         }
     }
 
@@ -277,11 +281,13 @@ impl Scan {
                 "dead letters could not be copied and are requeued, which a delivery limit counts"
             );
         }
-        self.to_requeue.sort_unstable();
+        self.to_requeue.sort_unstable_by_key(|tag| (self.places.as_ref().and_then(|places| places.get(tag)), *tag));
         let (give_up, mut expected) = (Instant::now() + RETURN_WAIT, self.channel.count().await?);
         // A quorum queue keeps the order of requeues only among the deliveries of one consumer.
         let first_tags = &self.first_tags;
-        for tags in self.to_requeue.chunk_by(|one, next| first_of(first_tags, one) == first_of(first_tags, next)) {
+        for tags in
+            self.to_requeue.chunk_by(|one, next| one < next && first_of(first_tags, one) == first_of(first_tags, next))
+        {
             self.channel.requeue(tags).await?;
             expected += tags.len();
             while self.channel.count().await? < expected && Instant::now() < give_up {

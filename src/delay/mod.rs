@@ -47,7 +47,7 @@ use crate::{
     config::Publish,
     error::{Code, Result},
     forward::{Forwarder, OnFailure},
-    journal::{Facts, Report},
+    journal::{Backoff, Change, Facts, Report},
     message::{Destination, QueueName, until},
     publish::Outbox,
 };
@@ -104,6 +104,12 @@ pub async fn move_due_messages(
         }
     };
     tokio::join!(move_from(QueueName::due()), move_from(QueueName::held()));
+}
+
+fn backoff_of(delivery: &Delivery) -> Option<Backoff> {
+    let failed_attempts = Some(delivery.failed_attempts()).filter(|it| *it > 0 && delivery.lease_copy().is_none())?;
+    let (id, due) = (delivery.id()?.parse().ok()?, delivery.due_at()?);
+    Some(Backoff { id, queue: delivery.waits_for_queue()?, failed_attempts, due })
 }
 
 fn death_of(delivery: &Delivery) -> Option<Completion> {
@@ -277,11 +283,20 @@ impl Mover {
 
     async fn conclude(&mut self, outcomes: Vec<((Delivery, Target), Outcome)>) -> Result<()> {
         let (mut moved, mut completions, mut forwarded, now) = (Vec::new(), Vec::new(), Vec::new(), Timestamp::now());
+        let (log, mut ended_backoffs) = (self.log.clone(), Vec::new());
         for ((delivery, target), outcome) in outcomes {
             match self.router.after(&delivery, &target, outcome, now) {
+                Next::Ack if delivery.epoch().is_some_and(|epoch| log.broker().is_over(&epoch)) => {
+                    // Its record may have come after the purge.
+                    delivery.cancellable_id().into_iter().for_each(|id| log.journal().record(id, Change::Purged));
+                    ended_backoffs.extend(backoff_of(&delivery));
+                    self.window.remove(delivery.weight());
+                    moved.push(delivery.tag());
+                }
                 Next::Ack => {
                     if !matches!(target, Target::Wait) {
                         forwarded.extend(self.facts(&delivery, Report::Forwarded(())));
+                        ended_backoffs.extend(backoff_of(&delivery).filter(|_| !self.is_holder));
                     }
                     match target {
                         Target::Destination(destination) => self.held.accepted(&destination),
@@ -308,6 +323,11 @@ impl Mover {
                     self.keeping.push(async move { (delivery, keeping.await) }.boxed());
                 }
             }
+        }
+        if !ended_backoffs.is_empty() {
+            let ended = ended_backoffs.iter().map(|it| it.ended(log.broker().name(), log.journal().origin(), now));
+            drop(log.journal().merge(ended.collect(), true));
+            drop(log.try_flush());
         }
         drop(self.log.report(forwarded));
         drop(self.log.report_completions(completions));

@@ -74,7 +74,8 @@ impl RequestContext {
         // A pending message may have reached the broker too, by a send whose confirm was lost.
         let is_unsent =
             status.state() != State::Scheduled && backend.cancellations.was_never_sent(metadata.accepted_at.get());
-        if due.is_none() && !is_unsent && metadata.deliver_at.is_some() && status.progress == Progress::default() {
+        let untried = Progress { epoch: status.progress.epoch, ..Progress::default() };
+        if due.is_none() && !is_unsent && metadata.deliver_at.is_some() && status.progress == untried {
             return Err(
                 Code::MessageInFlight.with("it is too late to cancel: the message is due, and the broker may have it")
             );

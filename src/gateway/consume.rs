@@ -13,9 +13,10 @@ use crate::{
     cluster::{CallError, LeaseFrame, Peer, call},
     components::{Backend, ordered::PullFrame},
     config::Right,
-    consume::{Leased, Pull, Receipt, SettleResult, Settlement, Subscription, WindowStatus, lease_ended_error},
+    consume::{Leased, Pull, PullKind, Receipt, SettleResult, Settlement, Subscription, lease_ended_error},
     error::{Code, Error, Result, quoted},
-    message::{Death, QueueName},
+    journal::LateSettlement,
+    message::{Death, MessageId, QueueName},
 };
 
 const DEFAULT_OUTSTANDING: usize = 10;
@@ -33,6 +34,7 @@ pub struct PullRequest {
     /// The caller's own deadline, if it sent one.
     pub deadline: Option<Instant>,
     pub visibility: Option<Duration>,
+    pub kind: PullKind,
 }
 
 pub enum Pulled {
@@ -74,7 +76,8 @@ impl RequestContext {
         let wait =
             request.deadline.map_or(wait, |deadline| wait.min(deadline.saturating_duration_since(Instant::now())));
         let (max_bytes, tenant) = (request.max_bytes, self.tenant());
-        let pull = Pull { max, max_per_group, max_bytes, wait, visibility, subscription: None, tenant };
+        let pull =
+            Pull { max, max_per_group, max_bytes, wait, visibility, subscription: None, tenant, kind: request.kind };
         match self.lease(backend, &queue, pull).await {
             Err(error) if !ack.is_empty() => Ok(Pulled::OnlyAcked(error)),
             result => result.inspect(|leases| self.trace_leases(&queue, began, leases)).map(Pulled::Messages),
@@ -107,6 +110,18 @@ impl RequestContext {
         Ok(self.end_leases(backend, &queue, receipts, how).await)
     }
 
+    /// Deletes or hides messages whose leases have run out, when they are next fetched.
+    pub async fn settle_late(&self, broker: &str, queue: &QueueName, settlements: Vec<LateSettlement>) -> Result<()> {
+        let backend = self.require(Right::Consume, broker, Target::Queue(queue))?;
+        backend.broker.manager().find_queue(queue).await?;
+        backend.consumers.settle_late(queue, settlements).await
+    }
+
+    pub fn is_deleted_late(&self, broker: &str, queue: &QueueName, id: MessageId, stay: i64) -> Result<bool> {
+        let late = self.require(Right::Consume, broker, Target::Queue(queue))?.consumers.late().get(queue, id);
+        Ok(late.is_some_and(|late| late.hidden_until.is_none() && late.stay == stay))
+    }
+
     /// `request.max` is the window. It pulls only when it is polled, so a client that stops reading stops leasing.
     pub async fn subscribe(
         &self,
@@ -133,6 +148,7 @@ impl RequestContext {
             visibility,
             subscription: Some(Subscription { id: rand::random(), max_outstanding: window }),
             tenant: self.tenant(),
+            kind: request.kind,
         };
         // The first pull is made now, so that a mistake fails at once.
         let first = self.lease(&backend, &queue, pull).await?;
@@ -150,28 +166,19 @@ impl RequestContext {
         Ok(batches.inspect_ok(move |leases| context.trace_leases(&queue, SystemTime::now(), leases)))
     }
 
-    /// Leases from any queue, here or on its owner.
     async fn lease(&self, backend: &Backend, queue: &QueueName, pull: Pull) -> Result<Vec<Leased>> {
-        // Another gateway may have just declared it, as an ordered queue.
-        if !backend.consumers.is_pulling(queue) && !backend.broker.known().is_ordered(queue) {
-            Box::pin(backend.log.read_latest()).await;
-        }
-        match backend.broker.known().is_ordered(queue) {
-            true => backend.lease_from_owner(&self.relay(), self.gate(), queue, pull).await,
-            false => backend.consumers.pull(queue, pull).await,
-        }
+        backend.lease(|| self.relay(), self.gate(), queue, pull).await
     }
 
     pub(super) async fn pull_forwarded(&self, broker: &str, queue: &str, frame: PullFrame) -> Result<Vec<LeaseFrame>> {
         let queue = queue_name(queue)?;
-        let backend = self.require(Right::Consume, broker, Target::Queue(&queue))?;
-        self.check_max(frame.max)?;
+        let backend = match frame.kind {
+            PullKind::Look => self.replica_backend(broker)?,
+            _ => {
+                self.check_max(frame.max).and_then(|()| self.require(Right::Consume, broker, Target::Queue(&queue)))?
+            }
+        };
         backend.lease_for_replica(&queue, frame, self.tenant()).await
-    }
-
-    /// The replica that asks has checked its caller's grant, which may be to consume, inspect or manage.
-    pub(super) async fn window_here(&self, broker: &str, queue: &str) -> Result<Option<WindowStatus>> {
-        Ok(self.authorize_replica()?.backend(broker)?.consumers.window(&queue_name(queue)?).await)
     }
 
     /// Waits for room in a subscription's window, and then for at least one message.

@@ -3,7 +3,7 @@
 //! Every operation is a method of [`RequestContext`]. The `Gateway` inside it is private to this file, so an operation
 //! gets a backend, the journal or the gateway itself only as the result of a grant check.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::sync::Arc;
 
 use futures_util::{
     FutureExt,
@@ -309,15 +309,6 @@ impl RequestContext {
 
     pub(super) fn is_stopping(&self) -> bool {
         self.components().stopping.is_cancelled()
-    }
-
-    /// The caller must show only the counts of queues that it has checked a grant for.
-    pub(super) async fn scheduled_in_journal(
-        &self,
-        broker: &str,
-        queue: Option<&str>,
-    ) -> Result<BTreeMap<String, usize>> {
-        self.components().journal.scheduled(self.components().backend(broker)?.broker.name(), queue).await
     }
 
     /// Publishes messages to a backend that a grant check returned. They are submitted at once, or take their turns in

@@ -1,6 +1,6 @@
 //! Dead letters.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::sync::Arc;
 
 use super::{BulkLimit, Paging, RequestContext, queues::inspectable_queue};
 use crate::{
@@ -103,10 +103,6 @@ impl RequestContext {
         Disposal::Redrive(Arc::new(move |queue: &QueueName| {
             context.token().may(Right::Manage, &broker, Target::Queue(queue))
         }))
-    }
-
-    pub(super) fn scanned_here(&self, broker: &str) -> Result<BTreeMap<QueueName, usize>> {
-        Ok(self.authorize_replica()?.backend(broker)?.dead_letters.all_scanned())
     }
 
     fn listed(&self, backend: &Backend, queue: &QueueName, snapshot: &str) -> Result<Arc<Listed>> {

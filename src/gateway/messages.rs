@@ -32,7 +32,8 @@ call! {
 
 /// The states in which a message can be retried or cancelled.
 const UNFINISHED: [State; 4] = [State::Pending, State::Parked, State::Overdue, State::Scheduled];
-const OTHER_STATES: [State; 5] = [State::Confirmed, State::Consumed, State::Dead, State::Cancelled, State::Expired];
+const OTHER_STATES: [State; 6] =
+    [State::Confirmed, State::Retrying, State::Consumed, State::Dead, State::Cancelled, State::Expired];
 
 fn state_among(states: &[State], name: &str) -> Result<State> {
     states.iter().copied().find(|it| it.name().eq_ignore_ascii_case(name.trim())).ok_or_else(|| {
@@ -128,7 +129,12 @@ impl RequestContext {
 
     pub async fn message(&self, broker: &str, id: &str) -> Result<FoundMessage> {
         self.charge_rate(1)?;
-        self.look_up(broker, id).await
+        let found = self.look_up(broker, id).await?;
+        if found.status.state() == State::Confirmed && !self.is_forwarded() {
+            self.with_backoff(found).await
+        } else {
+            Ok(found)
+        }
     }
 
     /// Waits until the broker has confirmed a message that the caller has published, for as long as this gateway runs.
@@ -136,7 +142,9 @@ impl RequestContext {
         let mut has_record = false;
         while !self.is_stopping() {
             match self.look_up("", &id.to_string()).await.map(|found| found.status) {
-                Ok(status) if status.progress.confirmed_at.is_some() => return Ok(()),
+                Ok(status) if status.progress.confirmed_at.is_some() || status.state() == State::Retrying => {
+                    return Ok(());
+                }
                 Ok(status) if status.state() == State::Pending => has_record = true,
                 Ok(status) => return Err(Code::MessageDecided.with(format!("it is {}", status.state()))),
                 // A message that was confirmed just as its wait ended leaves no record.
@@ -151,7 +159,15 @@ impl RequestContext {
 
     async fn look_up(&self, broker: &str, id: &str) -> Result<FoundMessage> {
         let access = self.require_any(&[Right::Inspect, Right::Publish])?;
-        let find = || self.find(access, Right::Inspect, broker, id, |it| self.may_access(Right::Inspect, it));
+        let find = async || match self
+            .find(access, Right::Inspect, broker, id, |it| self.may_access(Right::Inspect, it))
+            .await
+        {
+            Err(missing @ Error { code: Code::MessageNotFound, .. }) => {
+                self.find_retry(access, broker, id).await?.ok_or(missing)
+            }
+            found => found,
+        };
         self.on_message(
             access,
             find,
@@ -166,7 +182,10 @@ impl RequestContext {
     /// for those that other clusters have shared only for their keys.
     pub(super) fn answers_for(&self, status: &Status) -> bool {
         let is_foreign_key = status.progress.foreign_cluster.is_some() && status.metadata.deliver_at.is_none();
-        !status.is_remote() || (!self.is_forwarded() && !is_foreign_key)
+        match status.progress.backoff_of {
+            Some(_) => status.state() == State::Retrying && !self.is_forwarded(),
+            None => !status.is_remote() || (!self.is_forwarded() && !is_foreign_key),
+        }
     }
 
     /// Besides its grants, a token may inspect its own messages.
@@ -193,7 +212,7 @@ impl RequestContext {
         let id = id.parse().map_err(|error: Error| Error::invalid(error.detail + hint).at("id"))?;
         let broker = self.named_broker(broker)?;
         let is_wanted = |status: &Status| {
-            status.state() != State::Leased
+            !matches!(status.state(), State::Leased | State::Retrying)
                 && self.answers_for(status)
                 && passes(&broker, Some(&status.metadata.broker))
         };
@@ -218,7 +237,16 @@ impl RequestContext {
         if is_whole && matches!(needed, Needed::Scheduled | Needed::All) {
             access.catch_up(self.named_broker(&search.broker)?.as_deref()).await?;
         }
+        if is_whole && listed_state(&search)? == Some(State::Retrying) {
+            self.reveal_all_retries(access, search.queue.as_deref()).await;
+        }
         let mut pages = vec![self.messages_here(access, &search, &paging).await?];
+        if listed_state(&search)? == Some(State::Retrying) {
+            let mut items = self.retries_in_windows(access).await;
+            let first = paging.cursor.parse().ok();
+            items.retain(|found| search.matches(found) && first <= Some(found.status.id));
+            pages.push(Page { items, next: None });
+        }
         let Paging { max, max_bytes, cursor } = paging;
         let call = ListMessages { search, max, max_bytes, cursor: cursor.into() };
         if is_whole {
@@ -250,8 +278,9 @@ impl RequestContext {
             cursor => cursor.parse().map_err(|_| Error::invalid("cursor: it is not the `next` of an earlier page"))?,
         };
         let is_local = search.local || self.is_forwarded();
-        let is_in_state =
-            move |it: &Status| state.is_none_or(|state| it.state() == state) && !(is_local && it.is_remote());
+        let is_in_state = move |it: &Status| {
+            state.map_or(it.state() != State::Retrying, |state| it.state() == state) && !(is_local && it.is_remote())
+        };
         let pages = access.journal().pages(state.map_or(Scope::Messages, Scope::In));
         let mut pages = pages.starting_at(first).matching(is_in_state).for_tenant(self.tenant());
         let mut items = Vec::new();

@@ -84,8 +84,11 @@ impl RequestContext {
     /// Starts to move all that is in the dead-letter queue `holder`.
     pub async fn start_move(&self, broker: &str, holder: QueueName, options: MoveOptions) -> Result<Move> {
         let backend = self.require(Right::Manage, broker, Target::Queue(&holder))?;
-        let total = backend.broker.manager().depth(&holder).await?.ready;
-        let subject = match backend.broker.known().dead_letter_queues().contains_key(&holder) {
+        let census = backend.census(&self.relay(), Some(vec![holder.clone()])).await?;
+        let counts = backend.count(&self.relay(), &holder, &census).await?;
+        // The move waits for the leases on an ordered queue.
+        let total = counts.scannable() + counts.window.map_or(0, |window| window.holding.leased);
+        let subject = match backend.broker.known().holds_letters(&holder) {
             true => Some(holder.clone()),
             false => holder.dead_letter_source(),
         };

@@ -170,7 +170,6 @@ impl RequestContext {
             Destination::Queue(queue) => {
                 let policy = backend.broker.policy(queue);
                 message.tracking = policy.tracking();
-                message.ttl = message.ttl.or(policy.retention);
                 queue_delay =
                     policy.delay.map(if policy.is_ordered { QueueDelay::InWindow } else { QueueDelay::InWaitQueues });
             }

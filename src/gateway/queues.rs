@@ -13,28 +13,20 @@ use super::{Listing, RequestContext, listing::listed};
 use crate::{
     access::Target,
     broker::{Depth, ListedQueue, if_present},
-    cluster::{PROMPT, call},
-    components::Backend,
+    cluster::Relay,
+    components::{
+        Backend,
+        counts::{Census, Counts},
+    },
     config::Right,
-    consume::{Age, WindowStatus},
+    consume::Age,
     error::{Code, Result},
     message::{Headers, QueueName},
-    topology::{Binding, Queue, QueuePolicy},
+    topology::{Binding, Epoch, Queue, QueuePolicy},
 };
 
 /// How many queues of a list are counted at once.
 const CONCURRENT_COUNTS: usize = 8;
-
-/// A number for each queue.
-type Counts = BTreeMap<String, usize>;
-
-/// What the broker does not count.
-struct ReplicaCounts {
-    leased_elsewhere: Counts,
-    scheduled: Counts,
-    /// The dead-letter queues that other replicas are looking through.
-    scanned: BTreeMap<QueueName, usize>,
-}
 
 pub struct QueueFilter {
     pub prefix: String,
@@ -47,6 +39,7 @@ pub struct QueueFilter {
 pub struct QueueSettings {
     pub queue: Arc<Queue>,
     pub policy: QueuePolicy,
+    pub epoch: Epoch,
 }
 
 pub struct QueueState {
@@ -59,16 +52,11 @@ pub struct QueueState {
     /// Its type and its arguments, if they are known.
     pub declaration: Option<(String, Headers)>,
     pub exists: bool,
-    /// `None` if it was not counted.
-    pub depth: Option<Depth>,
-    pub leased: usize,
-    pub scheduled: usize,
+    pub counts: Counts,
     pub dead: usize,
     /// `dead` includes the letters of other queues.
     pub is_dead_shared: bool,
     oldest_age: Option<Duration>,
-    /// For an ordered queue that has an owner.
-    pub window: Option<WindowStatus>,
     /// `None` in a list.
     pub bindings: Option<Vec<Binding>>,
 }
@@ -88,27 +76,23 @@ pub(super) fn inspectable_queue(name: &str) -> Result<QueueName> {
     QueueName::inspectable(name).map_err(|error| error.at("queue"))
 }
 
-call! { CountLeased { broker: String, queue: Option<String> } -> Counts, Control, |_| PROMPT }
-
 impl RequestContext {
     pub async fn queues(&self, broker: &str, filter: QueueFilter) -> Result<Listing<QueueState>> {
         let backend = self.authorize_any(&[Right::Inspect])?.backend(broker)?;
         filter.max.map_or(Ok(()), |max| self.check_max(max as usize))?;
-        let (elsewhere, (all, note)) = tokio::join!(
-            self.replica_counts(backend, None),
-            listed(backend.broker.management().map(|api| api.queues()))
-        );
-        let elsewhere = elsewhere?;
+        let (census, (all, note)) =
+            tokio::join!(self.census(backend, None), listed(backend.broker.management().map(|api| api.queues())));
+        let census = census?;
         let all: BTreeMap<String, ListedQueue> = all.into_iter().flatten().map(|it| (it.name.clone(), it)).collect();
 
         let mut known = backend.known_queues();
-        known.extend(elsewhere.leased_elsewhere.keys().filter_map(|name| queue_name(name).ok()));
+        known.extend(census.elsewhere.engines.keys().cloned());
         let names = self.visible_names(backend, known.clone(), &all, &filter.prefix);
         let (total, mut rest) = (names.len(), names.into_iter().filter(|name| **name > *filter.cursor));
         let page: Vec<_> = rest.by_ref().take(filter.max.map_or(usize::MAX, |max| max as usize)).collect();
         let next = rest.next().and(page.last()).map(|name| String::from(&**name));
         let states: Vec<_> =
-            page.iter().map(|name| self.listed_queue(backend, name, known.contains(name), &all, &elsewhere)).collect();
+            page.iter().map(|name| self.listed_queue(backend, name, known.contains(name), &all, &census)).collect();
         let items = stream::iter(states).buffered(CONCURRENT_COUNTS).try_collect().await?;
         Ok(Listing { items, total, next, note })
     }
@@ -151,7 +135,7 @@ impl RequestContext {
     pub fn queue_settings(&self, broker: &str, name: &QueueName) -> Result<QueueSettings> {
         let known = self.require_any_on(broker, name)?.broker.known();
         let queue = known.queues().get(name).cloned().unwrap_or_else(|| Queue::unmanaged(name.clone()).into());
-        Ok(QueueSettings { policy: queue.policy(known.defaults()), queue })
+        Ok(QueueSettings { policy: queue.policy(known.defaults()), epoch: known.epoch(name), queue })
     }
 
     /// The same, for a queue that must exist.
@@ -181,13 +165,23 @@ impl RequestContext {
 
     async fn queue_state(&self, backend: &Backend, name: &QueueName) -> Result<QueueState> {
         let api = backend.broker.management();
-        let (elsewhere, (real, _), bindings) = tokio::join!(
-            self.replica_counts(backend, Some(name)),
+        let counted = backend.dead_letters.holders(name).into_iter().flatten().chain([name.clone()]).collect();
+        let (census, (real, _), bindings) = tokio::join!(
+            self.census(backend, Some(counted)),
             listed(api.map(|api| api.queue(name))),
             self.visible_bindings(backend, Some(name)),
         );
-        let state = self.counted_queue(backend, backend.uncounted_queue(name, real.as_ref()), &elsewhere?).await?;
-        Ok(QueueState { bindings: Some(bindings.items), ..state })
+        let (census, relay, bindings) = (census?, self.relay(), Some(bindings.items));
+        self.reveal_retries(backend, name).await;
+        let counts = backend.count(&relay, name, &census).await?;
+        backend
+            .complete(&relay, QueueState { counts, bindings, ..backend.uncounted_queue(name, real.as_ref()) }, &census)
+            .await
+    }
+
+    async fn census(&self, backend: &Backend, queues: Option<Vec<QueueName>>) -> Result<Census> {
+        backend.log.catch_up().await?;
+        backend.census(&self.relay(), queues).await
     }
 
     /// The change has been made, so a failure to count the queue must not look like a refusal.
@@ -198,16 +192,6 @@ impl RequestContext {
         })
     }
 
-    async fn counted_queue(
-        &self,
-        backend: &Backend,
-        state: QueueState,
-        elsewhere: &ReplicaCounts,
-    ) -> Result<QueueState> {
-        let (depth, window) = backend.count(&self.relay(), &state.settings.name).await?;
-        backend.complete(QueueState { depth: Some(depth), window, ..state }, elsewhere).await
-    }
-
     /// A list is looked at often, so it counts no queue that this would keep from expiring.
     async fn listed_queue(
         &self,
@@ -215,64 +199,36 @@ impl RequestContext {
         name: &QueueName,
         is_known: bool,
         all: &BTreeMap<String, ListedQueue>,
-        elsewhere: &ReplicaCounts,
+        census: &Census,
     ) -> Result<QueueState> {
         let real = all.get(&**name);
         let depth = real.and_then(|it| Some(Depth { ready: it.messages_ready?, consumers: it.consumers.unwrap_or(0) }));
-        let scheduled = elsewhere.scheduled.get(&**name).copied().unwrap_or(0);
-        let state = QueueState { depth, scheduled, ..backend.uncounted_queue(name, real) };
+        let (mut state, relay) = (backend.uncounted_queue(name, real), self.relay());
         if !is_known {
             let count = |holder: QueueName| {
-                let scanned =
-                    elsewhere.scanned.get(&holder).copied().unwrap_or_else(|| backend.dead_letters.scanned(&holder));
+                let scanned = census.elsewhere.scans.get(&holder).copied();
+                let scanned = scanned.unwrap_or_else(|| backend.dead_letters.scanned(&holder));
                 all.get(&*holder).and_then(|it| it.messages_ready).unwrap_or(0).max(scanned)
             };
-            return Ok(QueueState { dead: name.dead_letters().map_or(0, count), ..state });
+            let counts = backend.count_beside(&relay, name, depth, census).await;
+            return Ok(QueueState { counts, dead: name.dead_letters().map_or(0, count), ..state });
         }
-        let counted = match state.settings.is_renewed_by_counts() {
-            true => {
-                async {
-                    backend.broker.manager().find_queue(name).await?;
-                    backend.complete(state, elsewhere).await
-                }
+        self.reveal_retries(backend, name).await;
+        let counts = match state.settings.is_renewed_by_counts() {
+            true => backend
+                .broker
+                .manager()
+                .find_queue(name)
                 .await
-            }
-            false => self.counted_queue(backend, state, elsewhere).await,
+                .and(Ok(backend.count_beside(&relay, name, depth, census).await)),
+            false => backend.count(&relay, name, census).await,
         };
-        let missing =
-            || QueueState { exists: false, depth: Some(Depth::default()), ..backend.uncounted_queue(name, None) };
-        let mut state = if_present(counted)?.unwrap_or_else(missing);
-        state.window.iter_mut().for_each(|window| window.busy_groups.clear());
-        Ok(state)
-    }
-
-    async fn replica_counts(&self, backend: &Backend, queue: Option<&str>) -> Result<ReplicaCounts> {
-        let broker = &**backend.broker.name();
-        let relay = self.relay();
-        let sum = |all: Vec<Counts>| {
-            let mut sums = Counts::new();
-            all.into_iter().flatten().for_each(|(name, count)| *sums.entry(name).or_default() += count);
-            sums
-        };
-        let leased = CountLeased { broker: broker.into(), queue: queue.map(String::from) };
-        let scheduled = async {
-            backend.log.catch_up().await?;
-            self.scheduled_in_journal(broker, queue).await
-        };
-        let (leased, scheduled, scanned) =
-            tokio::join!(relay.ask_answering(&leased), scheduled, backend.scanned_elsewhere(&relay));
-        Ok(ReplicaCounts { leased_elsewhere: sum(leased.partial()), scheduled: scheduled?, scanned })
-    }
-
-    /// Counts this replica's leases on one queue, or on every queue that it is consuming.
-    pub(super) async fn leased_here(&self, broker: &str, queue: Option<&str>) -> Result<Counts> {
-        let (backend, mut counts) = (self.authorize_any(&[Right::Inspect])?.backend(broker)?, Counts::new());
-        let names =
-            queue.map_or_else(|| Ok(backend.consumers.active()), |it| inspectable_queue(it).map(|it| vec![it]))?;
-        for name in names.iter().filter(|name| self.may(Right::Inspect, backend, Target::Queue(name))) {
-            counts.insert(String::from(&**name), backend.consumers.holding(name).await.leased);
+        match if_present(counts)? {
+            Some(counts) => state.counts = counts,
+            None => (state.exists, state.counts.depth) = (false, Some(Depth::default())),
         }
-        Ok(counts)
+        state.counts.window.iter_mut().for_each(|window| window.busy_groups.clear());
+        backend.complete(&relay, state, census).await
     }
 }
 
@@ -291,37 +247,28 @@ impl Backend {
             declaration: real.map(|real| (real.kind.clone(), real.arguments())).or(declared),
             settings,
             exists: true,
-            depth: None,
-            leased: 0,
-            scheduled: 0,
+            counts: Counts::default(),
             dead: 0,
             is_dead_shared: false,
             oldest_age: None,
-            window: None,
             bindings: None,
         }
     }
 
-    /// Adds the age, the leases and the dead letters.
-    async fn complete(&self, mut state: QueueState, elsewhere: &ReplicaCounts) -> Result<QueueState> {
+    /// Adds the age and the dead letters.
+    async fn complete(&self, relay: &Relay, mut state: QueueState, census: &Census) -> Result<QueueState> {
         let (name, known) = (&state.settings.name, self.broker.known());
-        let age = state.depth.map(|depth| self.consumers.ages().oldest(name, depth.ready, Timestamp::now()));
+        let depth = state.counts.depth.filter(|_| state.exists);
+        let age = depth.map(|depth| self.consumers.ages().oldest(name, depth.ready, Timestamp::now()));
         state.oldest_age = age.filter(|age| matches!(age, Age::AtMost(_))).map(Age::duration);
-        state.leased = self.consumers.holding(name).await.leased
-            + elsewhere.leased_elsewhere.get(&**name).unwrap_or(&0)
-            + self.consumers.persisted().leased_by_absent(name);
-        state.scheduled = elsewhere.scheduled.get(&**name).copied().unwrap_or(0);
-        let scanned = |holder: &QueueName| elsewhere.scanned.get(holder).copied().unwrap_or(0);
-        state.depth.iter_mut().for_each(|depth| depth.ready = depth.ready.max(scanned(name)));
-        for holder in name.dead_letters().iter().chain(&state.policy.dead_letter_queue) {
-            state.dead += self.dead_letters.count(holder).await?.unwrap_or(0).max(scanned(holder));
+        for holder in self.dead_letters.holders(name).unwrap_or_default() {
+            if holder == *name {
+                state.dead += state.counts.scannable();
+            } else {
+                state.dead += self.count_letters(relay, &holder, census).await?.unwrap_or(0);
+                state.is_dead_shared |= known.may_have_letters_besides(&holder, name);
+            }
         }
-        let sharers = |name: &QueueName| known.dead_letter_queues().get(name).copied().unwrap_or(0);
-        state.is_dead_shared = name.dead_letters().is_ok_and(|own| sharers(&own) > 0);
-        if let Some(target) = &state.policy.dead_letter_queue {
-            state.is_dead_shared |= sharers(target) > 1 || target.is_dead_letters();
-        }
-        state.dead += state.depth.filter(|_| sharers(name) > 0).map_or(0, |depth| depth.ready);
         Ok(state)
     }
 }

@@ -38,7 +38,7 @@ pub(super) enum Needed {
 impl Needed {
     pub fn of(state: Option<State>) -> Self {
         match state {
-            Some(State::Scheduled) => Self::Scheduled,
+            Some(State::Scheduled | State::Retrying) => Self::Scheduled,
             Some(State::Pending | State::Parked) => Self::Unsent,
             Some(State::Overdue) => Self::Held,
             _ => Self::All,

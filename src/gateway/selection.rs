@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::RequestContext;
 use crate::{
     error::{Code, Error, Result},
-    journal::{FoundMessage, Status},
+    journal::FoundMessage,
     message::{Filter, Properties, ShortText, passes},
 };
 
@@ -32,7 +32,8 @@ impl Search {
     }
 
     /// It leaves `state` to the read of the journal.
-    pub(super) fn matches(&self, FoundMessage { status: Status { id, metadata, .. }, message }: &FoundMessage) -> bool {
+    pub(super) fn matches(&self, FoundMessage { status, message }: &FoundMessage) -> bool {
+        let (id, metadata) = (status.message_id(), &status.metadata);
         // A finished message has only its ids left.
         let ids = || Properties {
             message_id: metadata.message_id.as_deref().and_then(|id| ShortText::new(id).ok()),

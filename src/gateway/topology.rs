@@ -11,7 +11,6 @@ use super::{CALLER_LEFT, Listing, QueueState, RequestContext, listing::listed, q
 use crate::{
     access::{Keys, Target},
     catalog::{Author, QueueChange, Transaction},
-    cluster::{PROMPT, call},
     components::Backend,
     config::Right,
     error::{Code, Error, Result},
@@ -38,7 +37,7 @@ const KEEP_ABANDONED_FOR: Duration = Duration::from_secs(5);
 
 /// While the catalog is unavailable, callers time out and try again. Their earlier tries would pile up, hold back the
 /// recovery, and take effect long after anybody expects them to.
-async fn begin(backend: &Backend) -> Result<Transaction<'_>> {
+pub(super) async fn begin(backend: &Backend) -> Result<Transaction<'_>> {
     let caller_left = CALLER_LEFT.try_with(CancellationToken::clone).unwrap_or_default();
     tokio::select! {
         transaction = backend.catalog.begin() => transaction,
@@ -49,17 +48,15 @@ async fn begin(backend: &Backend) -> Result<Transaction<'_>> {
     }
 }
 
-call! { DiscardFetched { broker: String, queue: String, at: Timestamp } -> usize, Change, |_| PROMPT }
-
 impl RequestContext {
-    fn author(&self) -> Author<'_> {
+    pub(super) fn author(&self) -> Author<'_> {
         Author { name: &self.token().name, tenant: self.tenant() }
     }
 
     /// Commits a change, and puts it in force on the other gateways.
-    async fn commit(&self, backend: &Backend, transaction: Transaction<'_>) -> Result<()> {
+    pub(super) async fn commit(&self, backend: &Backend, transaction: Transaction<'_>) -> Result<()> {
         if let Some(changes) = transaction.commit().await? {
-            backend.log.put_in_force(Facts::of_catalog(backend.broker.name(), changes, Timestamp::now())).await;
+            backend.log.put_in_force(vec![Facts::of_catalog(backend.broker.name(), changes, Timestamp::now())]).await;
         }
         Ok(())
     }
@@ -127,46 +124,6 @@ impl RequestContext {
         };
         audit.finish(update.await)?;
         Ok(self.changed_queue(backend, name).await)
-    }
-
-    /// Returns how many ready messages went with it.
-    pub async fn delete_queue(&self, broker: &str, name: &str) -> Result<usize> {
-        let name = queue_name(name)?;
-        let backend = self.authorize(Right::Manage, broker, Target::Queue(&name))?;
-        let audit = self.audit("delete", backend.broker.name(), &name);
-        let delete = async {
-            let mut transaction = begin(backend).await?;
-            let (count, at) = (transaction.delete_queue(&name).await?, Timestamp::now());
-            self.commit(backend, transaction).await.map(|()| (count, at))
-        };
-        let deleted = delete.await;
-        let count = audit.finish_with_count(deleted.clone().map(|(count, _)| count))?;
-        let at = deleted?.1;
-        let fetched = self.discard_fetched(broker, &name, at).await?;
-        backend.queue_deleted(&name, at).await;
-        backend.log.put_in_force(Facts::of_deleted_queue(backend.broker.name(), &name, at)).await;
-        if let Err(error) = backend.dead_letters.delete_if_none(&name).await {
-            tracing::warn!(queue = &*name, %error, "the queue is deleted, but its dead-letter queue may be left");
-        }
-        Ok(count + fetched)
-    }
-
-    pub async fn purge_queue(&self, broker: &str, name: &str) -> Result<usize> {
-        let name = queue_name(name)?;
-        let backend = self.authorize(Right::Manage, broker, Target::Queue(&name))?;
-        let audit = self.audit("purge", backend.broker.name(), &name);
-        let count = audit.finish_with_count(backend.broker.manager().purge(&name).await)?;
-        Ok(count + self.discard_fetched(broker, &name, Timestamp::now()).await?)
-    }
-
-    /// After a purge or a delete, drops the queue's prefetched messages on every replica. Returns how many there were.
-    pub(super) async fn discard_fetched(&self, broker: &str, queue: &str, at: Timestamp) -> Result<usize> {
-        let name = queue_name(queue)?;
-        let fetched =
-            self.require(Right::Manage, broker, Target::Queue(&name))?.consumers.discard_fetched(&name, at).await;
-        let elsewhere =
-            self.relay().ask_answering(&DiscardFetched { broker: broker.into(), queue: queue.into(), at }).await;
-        Ok(fetched + elsewhere.partial().iter().sum::<usize>())
     }
 
     pub async fn exchanges(&self, broker: &str) -> Result<Listing<Exchange>> {

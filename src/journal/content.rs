@@ -134,6 +134,7 @@ impl Content {
             tracked_queues: metadata.awaited_queues().map(awaited).collect::<io::Result<_>>()?,
             is_retained_copy: false,
             key_scope: metadata.key_scope.clone(),
+            invocation: metadata.invocation.map(Into::into),
             body: self.body,
         })
     }

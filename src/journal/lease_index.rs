@@ -23,6 +23,8 @@ struct Counts {
     awaited_copies: usize,
     /// The open leases of other gateways, by queue and by holder.
     remote: HashMap<String, HashMap<MessageId, usize>>,
+    /// Those that have ended, and whose messages have yet to be sent on, by queue.
+    unsent: HashMap<String, usize>,
 }
 
 fn add<K: Eq + Hash>(counts: &mut HashMap<K, usize>, key: K, step: isize) {
@@ -52,6 +54,7 @@ impl LeaseIndex {
                     counts.remote.remove(queue);
                 }
             }
+            Some((_, queue)) if !lease.is_finished() => add(&mut counts.unsent, queue.clone(), step),
             Some(_) => {}
             None => {
                 let is_awaited = lease.is_finished() && !lease.is_copy_dropped;
@@ -77,6 +80,11 @@ impl LeaseIndex {
     /// How many of those have ended, and have a copy in the broker that has yet to be dropped.
     pub fn awaited_copies(&self, broker: &str) -> usize {
         self.read(broker, |counts| counts.awaited_copies)
+    }
+
+    /// How many of a queue's messages wait for an absent holder's copy, after another gateway has taken their settlement.
+    pub fn unsent(&self, broker: &str, queue: &str) -> usize {
+        self.read(broker, |counts| counts.unsent.get(queue).copied().unwrap_or(0))
     }
 
     /// How many open leases on a queue the other gateways have, by holder.

@@ -6,7 +6,7 @@
 //! | pending | scheduled | the broker's confirm, before its due time |
 //! | scheduled | confirmed | a gateway's report that it has forwarded the message |
 //! | scheduled | pending again, or overdue | [no such report](super::deadline) in time |
-//! | scheduled | cancelled | a cancellation by any gateway |
+//! | scheduled | cancelled | a cancellation by any gateway; a full purge or a deletion of its queue |
 //! | pending | parked | the last failed attempt; a full queue fails none |
 //! | confirmed, with a retained copy | overdue, or pending again | its tracking deadline |
 //! | parked, overdue | pending | a retry |
@@ -61,6 +61,10 @@ pub enum Change {
     Cancelled,
     /// It is to be dropped when it comes out of the wait queue that it is in, which is by this time.
     CancelledInBroker(Time),
+    /// It is about to be sent to a wait queue, in this epoch of its own queue.
+    InEpoch(u64),
+    /// A full purge or a deletion has taken it from the wait queues, or from its lease.
+    Purged,
     /// A gateway has taken it from the wait queues, and sent it on.
     Forwarded,
     /// It had become too large for the broker, so a gateway has taken it from the wait queues into its journal.
@@ -104,7 +108,15 @@ impl Status {
             Change::DeadlinePassed(circumstances) if self.deadline().is_some_and(|(_, deadline)| deadline <= now) => {
                 return Ok(self.after_deadline(*circumstances, lifetimes, now));
             }
+            Change::Purged if let Some(lease) = self.progress.lease.as_ref().filter(|it| !it.is_finished()) => {
+                next.merge_lease(&Lease { ended_by: Some(String::new()), unsent: None, ..lease.clone() }, now);
+            }
             _ if state == Leased => {}
+            Change::Purged if state == Retrying => next.end_backoff(now),
+            Change::TimerFired if self.progress.backoff_of.is_some() && self.timer() <= Some(now) => return Ok(None),
+            _ if self.progress.backoff_of.is_some() => {}
+            Change::Purged if state == Scheduled => next.finish(Cancelled, lifetimes, now),
+            Change::InEpoch(epoch) if state == Pending => next.progress.epoch = *epoch,
             Change::Cancelled | Change::Retried if self.is_remote() && !self.is_finished() && state != Scheduled => {
                 return Err(
                     Code::PeerUnavailable.with("the replica that has the message does not answer; try again shortly")
@@ -252,6 +264,7 @@ impl Status {
     /// The next time at which its ttl, key window or retention ends.
     pub(super) fn timer(&self) -> Option<Time> {
         let own = match self.tree() {
+            _ if self.progress.backoff_of.is_some() => Some(self.progress.forget_at.unwrap_or_default()),
             Tree::Finished if self.metadata.fingerprint.is_some() => None,
             Tree::Finished => Some(self.progress.forget_at.unwrap_or_default()),
             Tree::Scheduled | Tree::Cancelled if self.progress.expected_by.is_some() => None,

@@ -17,12 +17,14 @@
 //! holds its permits until it is answered, even if its caller disconnects. Every other command is small, and belongs to
 //! a request or to a message that a dispatcher holds in bounded memory.
 
+mod backoff;
 mod content;
 mod deadline;
 mod disk;
 mod folder;
 mod groups;
 mod id;
+mod invocations;
 mod keys;
 mod lease;
 mod lease_index;
@@ -60,14 +62,19 @@ use parking_lot::RwLock;
 use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 
+pub use backoff::{Backoff, MAX_BACKOFFS, Retry};
 pub use deadline::Lane;
 pub use id::StoredId;
+pub use invocations::Invoked;
 pub use lease::{Lease, UnsentSettlement};
 pub use lease_index::LeaseIndex;
 pub use lifecycle::Change;
 pub use outcome::{JournalOutcome, OutcomeSlot, Waiter, WakeOnDrop};
 pub use pages::Pages;
-pub use sharing::{Attempts, ClusterTags, Deadlines, Event, Fact, Facts, Known, Merged, Report, UnsentEvents};
+pub use scheduled::Waiting;
+pub use sharing::{
+    Attempts, ClusterTags, Deadlines, Event, Fact, Facts, Known, LateSettlement, Merged, Report, UnsentEvents,
+};
 pub use sled::host_sync::disable_host_sync;
 pub use status::{Metadata, Progress, State, Status, TrackedQueue};
 pub use time::Time;
@@ -130,8 +137,8 @@ pub struct AppendItem {
     key: Option<(keys::Digest, keys::Digest)>,
     /// If the key is unknown: the message to store, or the error to refuse it with.
     new: Result<Box<(Metadata, Arc<Message>)>>,
-    /// Set if the message is not to be sent, but is leased.
-    lease: Option<Box<Lease>>,
+    /// Set if the message is not to be sent, but is leased: the lease, and the epoch of its queue.
+    lease: Option<Box<(Lease, u64)>>,
 }
 
 /// The result of appending one message.
@@ -251,7 +258,9 @@ pub enum Read {
     List { scope: Scope, first: MessageId, is_wanted: Predicate, done: Callback<Page<FoundMessage>> },
     Export { selection: (Scope, Predicate), first: MessageId, max_bytes: usize, done: Callback<Page<Exported>> },
     Usage(Callback<Usage>),
-    Scheduled { broker: Arc<str>, queue: Option<String>, done: Callback<BTreeMap<String, usize>> },
+    Scheduled { broker: Arc<str>, queue: Option<String>, done: Callback<BTreeMap<String, Waiting>> },
+    Backoffs(MessageId, Callback<Vec<Status>>),
+    Invocations(Vec<MessageId>, Callback<Vec<Option<Invoked>>>),
     UnsentBuckets(Callback<BTreeSet<Bucket>>),
 }
 
@@ -280,10 +289,10 @@ impl AppendItem {
         Self { key: metadata.live_key().zip(fingerprint), new: Ok(Box::new((metadata, message))), lease: None }
     }
 
-    pub fn leased(broker: &str, message: Message, lease: Lease) -> Self {
+    pub fn leased(broker: &str, message: Message, lease: Lease, epoch: u64) -> Self {
         // Its idempotency key belongs to its publish, and is kept here only to be searched for.
         let metadata = Metadata { fingerprint: None, ..Metadata::of(broker, &message) };
-        Self { key: None, new: Ok(Box::new((metadata, message.into()))), lease: Some(lease.into()) }
+        Self { key: None, new: Ok(Box::new((metadata, message.into()))), lease: Some((lease, epoch).into()) }
     }
 
     /// An item that only looks up the message's key, and so keeps just its digests in memory.
@@ -424,8 +433,18 @@ impl Journal {
         self.request(Command::HoldGroups(buckets));
     }
 
-    /// How many messages are scheduled for one queue, or for each queue that has any.
-    pub async fn scheduled(&self, broker: &Arc<str>, queue: Option<&str>) -> Result<BTreeMap<String, usize>> {
+    /// The records of a message that is in a backoff, one for each queue.
+    pub async fn backoffs_of(&self, id: MessageId) -> Result<Vec<Status>> {
+        self.ask(|done| Command::Read(Read::Backoffs(id, done))).await
+    }
+
+    /// For each digest of a call, the message that it has made. One that is pending can no longer be refused.
+    pub async fn find_invocations(&self, digests: Vec<MessageId>) -> Result<Vec<Option<Invoked>>> {
+        self.ask(|done| Command::Read(Read::Invocations(digests, done))).await
+    }
+
+    /// How many messages wait for one queue, or for each queue that has any.
+    pub async fn waiting(&self, broker: &Arc<str>, queue: Option<&str>) -> Result<BTreeMap<String, Waiting>> {
         let (broker, queue) = (broker.clone(), queue.map(String::from));
         self.ask(|done| Command::Read(Read::Scheduled { broker, queue, done })).await
     }

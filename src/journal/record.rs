@@ -13,14 +13,14 @@
 //! | `keys` | id | the digest of its idempotency key, while that lasts |
 //! | `timers` | [`timer_key`] | nothing |
 //! | `scheduled`, `cancelled`, `leases` | id | a [`Record`] with its progress |
-//! | `counts` | [`count_key`] | how many messages are scheduled for that queue, as a big-endian `u64` |
+//! | `counts` | [`count_key`] | how many messages are scheduled for that queue, as a big-endian `u64`, and if any are retrying then those in the same way |
 //! | `pack-0` to `pack-31` | `pack` | the writes of one flush to the other trees, as [`super::sled::packs`] describes |
 //! | `facts` | id | the [`Facts`](super::Facts) record of that subject |
 //! | `unsent` | a broker's name, a NUL and a big-endian `u64` | what the shared log has yet to carry, as [`super::sharing::unsent`] describes |
 //! | `logs` | a broker's name | this gateway's place in that broker's shared log |
 //!
 //! The record of a message that another journal holds has no body. It is in `scheduled`, with its headers, or else in
-//! `cancelled`, `leases` or `finished`.
+//! `cancelled`, `leases` or `finished`. The record of a backoff is such a one too, in `scheduled` and then in `finished`.
 
 use std::io;
 
@@ -100,6 +100,7 @@ stored! { Metadata as StoredMetadata:
     #[prost(string, optional, tag = "17")] group: Option<String>,
     #[prost(message, repeated, tag = "18")] tracked_queues: Vec<TrackedQueue>,
     #[prost(string, optional, tag = "19")] key_scope: Option<String>,
+    #[prost(message, optional, tag = "20")] invocation: Option<StoredId>,
 }
 
 stored! { Progress as StoredProgress:
@@ -122,6 +123,8 @@ stored! { Progress as StoredProgress:
     #[prost(uint32, tag = "17")] handovers: u32,
     #[prost(message, optional, tag = "18")] holder: Option<StoredId>,
     #[prost(fixed64, optional, tag = "19")] foreign_cluster: Option<u64>,
+    #[prost(uint64, tag = "20")] epoch: u64,
+    #[prost(message, optional, tag = "21")] backoff_of: Option<StoredId>,
 }
 
 impl Record {

@@ -38,6 +38,8 @@ pub enum State {
     Scheduled = 8,
     /// The record is not of a publish, but of a [`Lease`].
     Leased = 9,
+    /// The record is not of a publish, but of a [backoff](super::Backoff).
+    Retrying = 10,
 }
 
 /// What is known of a message when it is accepted.
@@ -66,6 +68,8 @@ pub struct Metadata {
     pub tracked_queues: Vec<TrackedQueue>,
     /// Whom the idempotency key belongs to, if that is not `owner`.
     pub key_scope: Option<String>,
+    /// As in [`Message`].
+    pub invocation: Option<StoredId>,
 }
 
 /// A tracked queue that an exchange routes a message to. It is its own stored and exported form.
@@ -115,6 +119,10 @@ pub struct Progress {
     pub holder: Option<StoredId>,
     /// The cluster that its idempotency key belongs to, if that is not this gateway's.
     pub foreign_cluster: Option<u64>,
+    /// For a message that waits or is leased, the [epoch](crate::topology::Epoch) of its queue.
+    pub epoch: u64,
+    /// In the record of a backoff, the id of its message.
+    pub backoff_of: Option<StoredId>,
 }
 
 impl State {
@@ -130,6 +138,7 @@ impl State {
             Self::Expired => "expired",
             Self::Scheduled => "scheduled",
             Self::Leased => "leased",
+            Self::Retrying => "retrying",
         }
     }
 }
@@ -172,6 +181,7 @@ impl Metadata {
             max_resends: message.tracking.map_or(0, |tracking| tracking.max_resends),
             group: properties.group.as_deref().map(String::from),
             key_scope: message.key_scope.clone(),
+            invocation: message.invocation.map(Into::into),
             tracked_queues: message.tracked_queues.iter().map(tracked).collect(),
         };
         metadata.follow_awaited_queues();
@@ -220,6 +230,11 @@ impl Status {
         self.progress.state
     }
 
+    /// The id by which callers know its message.
+    pub fn message_id(&self) -> MessageId {
+        self.progress.backoff_of.map_or(self.id, Into::into)
+    }
+
     pub fn is_remote(&self) -> bool {
         self.progress.holder.is_some()
     }
@@ -227,7 +242,7 @@ impl Status {
     /// Whether its holder needs its headers and body no more.
     pub fn is_finished(&self) -> bool {
         match self.state() {
-            State::Pending | State::Parked | State::Overdue | State::Scheduled => false,
+            State::Pending | State::Parked | State::Overdue | State::Scheduled | State::Retrying => false,
             State::Confirmed => self.progress.finished_at.is_some(),
             State::Leased => self.progress.lease.as_ref().is_none_or(Lease::is_finished),
             State::Consumed | State::Dead | State::Cancelled | State::Expired => true,
@@ -261,7 +276,7 @@ impl Status {
             State::Parked => Tree::Parked,
             State::Confirmed if self.progress.finished_at.is_none() => Tree::Tracked,
             State::Overdue => Tree::Overdue,
-            State::Scheduled => Tree::Scheduled,
+            State::Scheduled | State::Retrying => Tree::Scheduled,
             State::Leased => Tree::Leases,
             _ if self.progress.cancellation_until.is_some() => Tree::Cancelled,
             _ => Tree::Finished,

@@ -9,6 +9,7 @@ use super::{
     content::Content,
     disk::{Blob, Disk, Slice, Source, Tree, damaged},
     groups::Groups,
+    invocations::Invocations,
     keys::{Digest, Index},
     record::{
         CHUNK_BYTES, Record, TOTALS_KEY, chunk_count, chunk_key, decode, decode_id, decode_status, decode_timer,
@@ -34,6 +35,7 @@ pub struct Store<D> {
     pub groups: Groups,
     pub scheduled: ScheduledCounts,
     pub leases: LeaseIndex,
+    pub invocations: Invocations,
     pub unsent: Unsent,
     /// A lower bound on the next timer that is in no broker's lane.
     pub next_timer: Option<Time>,
@@ -109,11 +111,13 @@ impl<D: Disk> Store<D> {
             return Err(damaged(format!("it has {} idempotency keys, and should have {}", index.len(), totals.keys())));
         }
         let (mut groups, mut scheduled) = (Groups::default(), ScheduledCounts::default());
-        let mut maybe_owed = Vec::new();
-        for tree in [Tree::Untried, Tree::Retrying, Tree::Parked].into_iter().filter(|_| totals.unsent_in_groups > 0) {
+        let (mut maybe_owed, mut invocations) = (Vec::new(), Invocations::default());
+        let has_indexed = totals.unsent_in_groups + totals.unsent_invocations > 0;
+        for tree in [Tree::Untried, Tree::Retrying, Tree::Parked].into_iter().filter(|_| has_indexed) {
             each(tree, last, &mut |key, value| {
                 let status = decode_status(key, value)?;
                 groups.update(None, Some(&status));
+                invocations.update(None, Some(&status));
                 maybe_owed.extend((status.holds_up_its_group() && may_be_owed(&status)).then_some(status.id));
                 Ok(())
             })?;
@@ -131,6 +135,7 @@ impl<D: Disk> Store<D> {
             groups,
             scheduled,
             leases,
+            invocations,
             unsent,
             next_timer: Some(Time::default()),
             next_deadlines: HashMap::new(),
@@ -264,6 +269,7 @@ impl<D: Disk> Store<D> {
         }
 
         self.groups.update(old, new);
+        self.invocations.update(old, new);
         let keyed = |status: &&Status| status.has_key();
         match (old.filter(keyed), new.filter(keyed)) {
             (None, Some(Status { id, metadata, .. })) if let Some(key) = metadata.live_key() => {

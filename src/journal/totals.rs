@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Status, Time, deadline::CANCELLATIONS_KEPT_FOR, disk::Tree, record::status_bytes};
+use super::{State, Status, Time, deadline::CANCELLATIONS_KEPT_FOR, disk::Tree, record::status_bytes};
 use crate::message::MessageId;
 
 /// What a status takes on disk beyond its own bytes: its key, its timer and its idempotency key's digest.
@@ -47,6 +47,9 @@ pub struct Totals {
     /// When it last returned from a long absence.
     #[prost(message, optional, tag = "13")]
     pub(super) returned_at: Option<Time>,
+    /// The messages that an AWS SDK has sent, and that the broker has yet to confirm.
+    #[prost(uint64, tag = "14")]
+    pub(super) unsent_invocations: u64,
 }
 
 #[derive(Clone, Copy, PartialEq, prost::Message)]
@@ -73,6 +76,9 @@ pub struct Counts {
     /// The other remote records.
     #[prost(uint64, tag = "9")]
     pub remote: u64,
+    /// How many of those are of messages in their backoff.
+    #[prost(uint64, tag = "10")]
+    pub retrying: u64,
 }
 
 #[derive(Clone, Copy, PartialEq, prost::Message)]
@@ -138,6 +144,8 @@ impl Totals {
         let (counts, owner) = (entry(&mut self.brokers, &metadata.broker), entry(&mut self.owners, &metadata.owner));
         add(&mut self.unsent_in_groups, status.holds_up_its_group().into());
         add(&mut owner.keys, status.has_key().into());
+        add(&mut counts.retrying, (status.state() == State::Retrying).into());
+        add(&mut self.unsent_invocations, status.unsent_invocation().is_some().into());
         let count = match status.tree() {
             Tree::Cancelled => &mut counts.cancellations,
             _ if status.is_remote() => &mut counts.remote,
@@ -188,6 +196,7 @@ mod tests {
         let totals = Totals {
             running_at: None,
             returned_at: None,
+            unsent_invocations: 0,
             remote_bytes: 0,
             scheduled_bytes: 0,
             last_id: vec![1],

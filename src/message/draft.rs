@@ -7,8 +7,8 @@ use bytesize::ByteSize;
 use jiff::Timestamp;
 
 use super::{
-    Destination, ExchangeName, HEADER_PREFIX, Headers, Message, MessageOptions, Properties, QueueName, ShortText,
-    Value, check_text, duration, is_gateway_header, later, name::DIRECT_REPLY_TO, until, value::table_size,
+    Destination, ExchangeName, HEADER_PREFIX, Headers, Message, MessageId, MessageOptions, Properties, QueueName,
+    ShortText, Value, check_text, duration, is_gateway_header, later, name::DIRECT_REPLY_TO, until, value::table_size,
     whole_millis,
 };
 use crate::error::{Code, Error, Result, quoted};
@@ -24,6 +24,8 @@ pub struct Draft {
     pub idempotency_key: Option<String>,
     /// It takes the place of `idempotency_key`.
     pub deduplication: Option<Deduplication>,
+    /// As in [`Message`].
+    pub invocation: Option<MessageId>,
     pub options: MessageOptions,
     pub headers: Headers,
     pub body: Bytes,
@@ -83,6 +85,7 @@ impl Draft {
             accepted_at: now,
             deliver_at,
             key_scope,
+            invocation: self.invocation,
             tracking: None,
             tracked_queues: Vec::new(),
             is_retained_copy: false,

@@ -46,6 +46,9 @@ pub struct Message {
     /// Set if its idempotency key is a [`Deduplication`] id. It stands in for the owner.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub key_scope: Option<String>,
+    /// A digest that is the same for each try of one call of an AWS SDK.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub invocation: Option<MessageId>,
     pub tracking: Option<Tracking>,
     /// For a message to an exchange, the tracked queues that it is routed to and has not been consumed from.
     #[serde(skip)]
@@ -85,6 +88,7 @@ impl Message {
             accepted_at: now,
             deliver_at: None,
             key_scope: None,
+            invocation: None,
             tracking: None,
             tracked_queues: Vec::new(),
             is_retained_copy: false,
@@ -141,6 +145,7 @@ pub mod tests {
             properties: Properties::default(),
             owner: "".into(),
             key_scope: None,
+            invocation: None,
             tracking: None,
             tracked_queues: Vec::new(),
             is_retained_copy: false,

@@ -17,8 +17,12 @@ use super::Monitor;
 use crate::{
     broker::if_present,
     cluster::{PROMPT, Relay, call},
-    components::Backend,
+    components::{
+        Backend,
+        counts::{Census, Counts},
+    },
     config::Config,
+    consume::{Age, Pull},
     error::Result,
     message::{Destination, QueueName},
     state_file::StateFile,
@@ -40,6 +44,9 @@ pub type AgeBounds = BTreeMap<QueueName, Timestamp>;
 pub struct Depths {
     /// `None` if it has not been counted.
     pub ready: Option<usize>,
+    pub leased: usize,
+    pub retrying: usize,
+    pub scheduled: usize,
     /// The messages in `QUEUE.dlq`.
     dead: usize,
     /// All zeros, unless it is ordered and has an owner.
@@ -61,6 +68,7 @@ enum Task {
     CountReady,
     CountDead,
     CollectDead,
+    Retention,
 }
 
 pub struct DepthPoller {
@@ -75,9 +83,20 @@ pub struct DepthPoller {
 call! { GetAgeBounds { broker: String } -> AgeBounds, Control, |_| PROMPT }
 
 impl Depths {
+    fn set(&mut self, counts: &Counts, ready: Option<usize>) {
+        (self.ready, self.leased, self.retrying, self.scheduled) =
+            (ready, counts.leased, counts.retrying, counts.scheduled);
+        self.window = counts.window.as_ref().map_or_else(WindowCounts::default, |it| WindowCounts {
+            messages: it.messages,
+            bytes: it.bytes,
+            groups_in_flight: it.groups_in_flight,
+            groups_blocked: it.groups_blocked,
+        });
+    }
+
     /// A `dead_letter_queue` counts its letters as its own, so that those of a shared one are counted once.
     pub fn dead_letters(&self, queue: &QueueName, known: &KnownTopology) -> usize {
-        let holds_letters = known.dead_letter_queues().contains_key(queue) && !queue.is_dead_letters();
+        let holds_letters = known.holds_letters(queue) && !queue.is_dead_letters();
         self.dead + self.ready.filter(|_| holds_letters).unwrap_or(0)
     }
 }
@@ -115,8 +134,13 @@ impl DepthPoller {
                 }
         });
         let queues = self.watched_queues();
+        let mut census = (Instant::now(), self.census().await);
         for queue in &queues {
-            self.count_ready(queue).await;
+            if census.0.elapsed() >= ROUND_EVERY {
+                census = (Instant::now(), self.census().await);
+            }
+            self.count_ready(queue, &census.1).await;
+            self.apply_retention(queue).await;
             self.count_dead(queue).await;
             sleep(COUNT_GAP).await;
         }
@@ -124,6 +148,29 @@ impl DepthPoller {
             let call = GetAgeBounds { broker: String::from(&**self.backend.broker.name()) };
             for bounds in self.relay.ask_answering(&call).await.partial() {
                 advance_ages(&self.backend, bounds);
+            }
+        }
+    }
+
+    async fn census(&self) -> Census {
+        self.backend.census(&self.relay, None).await.unwrap_or_default()
+    }
+
+    /// Has the first messages fetched if they may be past their retention, which deletes those that are.
+    async fn apply_retention(&mut self, queue: &QueueName) {
+        let (backend, task) = (self.backend.clone(), (queue.clone(), Task::Retention));
+        let Some(retention) = backend.broker.policy(queue).retention else { return };
+        let ready = self.monitor.depths_of(&backend).get(queue).and_then(|depths| depths.ready).unwrap_or(0);
+        let may_be_past = || match backend.consumers.ages().oldest(queue, ready, Timestamp::now()) {
+            Age::AtMost(age) => age >= retention,
+            // A pull usually reveals the age first.
+            unknown => unknown.duration() >= retention.min(SKIP_FOR),
+        };
+        if ready > 0 && may_be_past() && self.skipped.get(&task).is_none_or(|since| since.elapsed() >= retention) {
+            let look = backend.lease(|| self.relay.clone(), &self.monitor.components.gate, queue, Pull::look(1));
+            // A look that is cut short goes on in the next round.
+            if timeout(ROUND_EVERY, look).await.is_ok() && may_be_past() {
+                self.skipped.insert(task, Instant::now());
             }
         }
     }
@@ -143,23 +190,18 @@ impl DepthPoller {
         queues
     }
 
-    async fn count_ready(&mut self, queue: &QueueName) {
+    async fn count_ready(&mut self, queue: &QueueName, census: &Census) {
         let (backend, known) = (self.backend.clone(), self.backend.broker.known().queues().get(queue).cloned());
         // One that the gateway declares is expected back at once.
         let is_expected = known.as_ref().is_some_and(|it| it.declare);
         if known.is_some_and(|it| it.is_renewed_by_counts()) {
-            self.monitor.depths_of(&backend).entry(queue.clone()).or_default().ready = None;
+            let counts = backend.count_beside(&self.relay, queue, None, census).await;
+            self.monitor.depths_of(&backend).entry(queue.clone()).or_default().set(&counts, None);
         } else if (is_expected || !self.skipped.contains_key(&(queue.clone(), Task::CountReady)))
-            && let Ok(count) = if_present(backend.count(&self.relay, queue).await)
+            && let Ok(count) = if_present(backend.count(&self.relay, queue, census).await)
         {
-            let (ready, window) = count.map(|(depth, window)| (depth.ready, window)).unzip();
-            let window = window.flatten().map_or_else(WindowCounts::default, |it| WindowCounts {
-                messages: it.messages,
-                bytes: it.bytes,
-                groups_in_flight: it.groups_in_flight,
-                groups_blocked: it.groups_blocked,
-            });
-            let ready = match backend.broker.known().dead_letter_queues().contains_key(queue) {
+            let ready = count.as_ref().map(Counts::ready);
+            let ready = match backend.broker.known().holds_letters(queue) {
                 true => {
                     let before = self.monitor.depths_of(&backend).get(queue).and_then(|depths| depths.ready);
                     self.with_scans(queue, ready, before.unwrap_or(0)).await
@@ -167,7 +209,7 @@ impl DepthPoller {
                 false => ready,
             };
             self.record(queue, Task::CountReady, ready, |depths| {
-                (depths.ready, depths.window) = (ready.or(Some(0)), window);
+                depths.set(&count.unwrap_or_default(), ready.or(Some(0)));
                 depths.missing_since = ready.is_none().then(|| depths.missing_since.unwrap_or_else(Instant::now));
             });
         }

@@ -20,6 +20,8 @@ use crate::{
 struct QueueReading {
     labels: Labels,
     ready: Option<usize>,
+    /// The leased, the retrying and the scheduled messages.
+    others: Option<[usize; 3]>,
     dead: Option<usize>,
     oldest_age_seconds: Option<usize>,
     is_paused: bool,
@@ -109,6 +111,9 @@ impl Monitor {
             );
         };
         by_queue("queue_ready_messages", "Messages that can be pulled", |it| it.ready);
+        by_queue("queue_leased_messages", "Messages that are leased, through any replica", |it| Some(it.others?[0]));
+        by_queue("queue_retrying_messages", "Messages that wait for their next attempt", |it| Some(it.others?[1]));
+        by_queue("queue_scheduled_messages", "Delayed messages that are not due yet", |it| Some(it.others?[2]));
         by_queue("queue_dead_messages", "Dead letters", |it| it.dead);
         by_queue("queue_oldest_age_seconds", "The longest that a ready message may have waited", |it| {
             it.oldest_age_seconds
@@ -145,6 +150,7 @@ impl Monitor {
             Some(QueueReading {
                 labels,
                 ready,
+                others: is_live.then_some([depths.leased, depths.retrying, depths.scheduled]),
                 dead: is_live.then(|| depths.dead_letters(queue, &known)),
                 oldest_age_seconds: age.map(|age| age.as_secs() as usize),
                 is_paused: known.policy(queue).is_paused,

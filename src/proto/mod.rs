@@ -103,6 +103,7 @@ impl TryFrom<v1::Message> for Draft {
             content_encoding: message.content_encoding,
             idempotency_key: Some(message.idempotency_key).filter(|key| !key.is_empty()),
             deduplication: None,
+            invocation: None,
             options: MessageOptions {
                 message_id: Some(message.message_id),
                 correlation_id: Some(message.correlation_id),

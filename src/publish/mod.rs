@@ -25,7 +25,7 @@ use crate::{
     broker::{Broker, LinkState, Outcome, Outgoing},
     config,
     error::{Error, Result},
-    journal::{Journal, Status},
+    journal::{Change, Journal, Status},
     message::{Message, MessageId, until},
     quota::Quota,
     telemetry::{metrics::METRICS, spawn_vital},
@@ -63,16 +63,31 @@ impl Outbox {
         let confirms = METRICS.confirms(broker.name());
         let sender: Sender = Box::new(move |id, message, Attempt { isolate, has_failed, behind }| {
             let (events, confirms, began) = (events.clone(), confirms.clone(), Instant::now());
-            let outgoing = Outgoing::new(id, message, origin).after_waiting(has_failed).behind(behind);
+            let outgoing = Outgoing::new(id, message, origin)
+                .sent_at(Timestamp::now(), message)
+                .after_waiting(has_failed)
+                .behind(behind);
             let done = move |outcome| {
                 if outcome == Outcome::Confirmed {
                     confirms.observe(began.elapsed().as_secs_f64());
                 }
                 let _ = events.send(Event::Sent(id, outcome));
             };
-            match outgoing.cancellable_kept_id() {
-                None => publisher.send(outgoing, isolate, done),
-                Some(_) => drop(tokio::spawn(send_kept(publisher.clone(), journal.clone(), id, outgoing).map(done))),
+            match (outgoing.cancellable_kept_id(), message.deliver_at.and_then(|_| outgoing.needs_epoch_of())) {
+                (Some(_), _) => {
+                    drop(tokio::spawn(send_kept(publisher.clone(), journal.clone(), id, outgoing).map(done)))
+                }
+                (None, Some(queue)) => {
+                    let (publisher, journal) = (publisher.clone(), journal.clone());
+                    tokio::spawn(async move {
+                        let epoch = publisher.current_epoch(&queue).await;
+                        if epoch.number > 0 {
+                            journal.record(id, Change::InEpoch(epoch.number));
+                        }
+                        publisher.send(outgoing.in_epoch(epoch), isolate, done);
+                    });
+                }
+                (None, None) => publisher.send(outgoing, isolate, done),
             }
         });
         let _ = outbox.events.send(Event::HoldReplay(recovered));

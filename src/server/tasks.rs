@@ -68,6 +68,8 @@ impl Tasks {
             tasks.spawn(KeptRunning, catalog.clone().keep_saved());
             tasks.spawn(KeptRunning, consumers.persisted().clone().run());
             tasks.spawn(KeptRunning, log.clone().run(recovered.records() > 0));
+            tasks.spawn(KeptRunning, consumers.clone().keep_late_settlements());
+            tasks.spawn(Dropped, backend.clone().keep_following_epochs());
             tasks.spawn(Dropped, Repairer::new(catalog.clone(), dead_letters.clone()).run(interval));
             tasks.spawn(Dropped, cancellations.clone().keep_up(waits.clone(), interval));
             tasks.spawn(Dropped, delay::pass_deadlines(log.clone(), waits.clone(), upgrade.clone()));

@@ -32,7 +32,7 @@ pub struct Metrics {
     errors: Counters,
     reloads: Counters,
     /// In the order of [`QueueCounters`].
-    by_queue: [Counters; 5],
+    by_queue: [Counters; 6],
     queues: Mutex<HashSet<(String, String)>>,
     registry: Registry,
 }
@@ -43,6 +43,7 @@ pub struct QueueCounters {
     pub expiries: Counter,
     pub retries: Counter,
     pub dead_letters: Counter,
+    pub past_retention: Counter,
 }
 
 /// Counts one broker's publishes by their outcomes.
@@ -83,6 +84,7 @@ impl Metrics {
                 counters("lease_expiries", "Leases that ran out"),
                 counters("retries", "Failed attempts that led to another"),
                 counters("dead_letters", "Failed attempts that led to a dead letter"),
+                counters("retention_deletes", "Messages that were deleted at the end of their queue's retention"),
             ],
             queues: Mutex::default(),
             registry,
@@ -131,9 +133,9 @@ impl Metrics {
     pub fn queue(&self, broker: &str, queue: &str) -> QueueCounters {
         let others = || vec![("broker", broker.into()), ("queue", OTHER_QUEUES.into())];
         let labels = self.queue_labels(broker, queue).unwrap_or_else(others);
-        let [leases, acks, expiries, retries, dead_letters] =
+        let [leases, acks, expiries, retries, dead_letters, past_retention] =
             self.by_queue.each_ref().map(|it| it.get_or_create_owned(&labels));
-        QueueCounters { leases, acks, expiries, retries, dead_letters }
+        QueueCounters { leases, acks, expiries, retries, dead_letters, past_retention }
     }
 
     /// Drops the counters of a queue that has been deleted, which makes room for another's.

@@ -6,7 +6,9 @@ use std::{
     sync::Arc,
 };
 
-use super::{Binding, DeadLetter, Exchange, Queue, QueuePolicy, QueueType, Topology, routing};
+use serde::{Deserialize, Serialize};
+
+use super::{Binding, DeadLetter, Epoch, Exchange, Queue, QueuePolicy, QueueType, Topology, routing};
 use crate::{
     error::{Code, Result},
     message::{Destination, ExchangeName, Headers, Message, QueueName, Tracking},
@@ -18,6 +20,16 @@ pub struct Cataloged {
     pub queues: Vec<Arc<Queue>>,
     pub exchanges: Vec<Arc<Exchange>>,
     pub bindings: Vec<Arc<Binding>>,
+    pub epochs: Arc<BTreeMap<QueueName, Epoch>>,
+    pub letter_holders: Vec<Arc<LetterHolder>>,
+}
+
+/// A queue that may have the dead letters of another, even after that has been deleted or has named a different one.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct LetterHolder {
+    pub queue: QueueName,
+    pub holder: QueueName,
 }
 
 pub struct KnownTopology {
@@ -30,6 +42,9 @@ pub struct KnownTopology {
     configured: BTreeMap<QueueName, Queue>,
     /// Each `dead_letter_queue`, with how many queues name it.
     dead_letter_queues: BTreeMap<QueueName, usize>,
+    /// For each queue, those that may still have its dead letters, and are not its `dead_letter_queue`.
+    former_holders: BTreeMap<QueueName, Vec<QueueName>>,
+    epochs: Arc<BTreeMap<QueueName, Epoch>>,
     defaults: QueuePolicy,
     tracks_any: bool,
 }
@@ -65,6 +80,12 @@ impl KnownTopology {
                 .is_some_and(|queue| queue.kind == QueueType::Quorum && queue.max_length.is_some())
         };
         let with_limited_queue = bindings.values().flatten().filter(is_limited).map(|it| it.exchange.clone()).collect();
+        let mut former_holders = BTreeMap::<_, Vec<_>>::new();
+        for LetterHolder { queue, holder } in cataloged.letter_holders.iter().map(Arc::as_ref) {
+            if queues.get(queue).and_then(|queue| queue.dead_letter_queue()) != Some(holder) {
+                former_holders.entry(queue.clone()).or_default().push(holder.clone());
+            }
+        }
         let defaults = reloaded.defaults.clone();
         let tracks = |queue: &Arc<Queue>| queue.overrides.track.is_some_and(|within| !within.0.is_zero());
         Self {
@@ -75,6 +96,8 @@ impl KnownTopology {
             with_limited_queue,
             configured,
             dead_letter_queues,
+            former_holders,
+            epochs: cataloged.epochs.clone(),
             defaults,
         }
     }
@@ -116,6 +139,34 @@ impl KnownTopology {
     /// Each queue that is a `dead_letter_queue`, with how many queues name it.
     pub fn dead_letter_queues(&self) -> &BTreeMap<QueueName, usize> {
         &self.dead_letter_queues
+    }
+
+    pub fn former_holders(&self) -> &BTreeMap<QueueName, Vec<QueueName>> {
+        &self.former_holders
+    }
+
+    /// Whether it is a `dead_letter_queue`, or was one and may still have letters.
+    pub fn holds_letters(&self, name: &QueueName) -> bool {
+        let is_former = |(queue, holders): (&QueueName, &Vec<QueueName>)| {
+            holders.contains(name) && name.dead_letter_source().as_ref() != Some(queue)
+        };
+        self.dead_letter_queues.contains_key(name) || self.former_holders.iter().any(is_former)
+    }
+
+    /// Whether `holder` may have the dead letters of another queue than `queue`.
+    pub fn may_have_letters_besides(&self, holder: &QueueName, queue: &QueueName) -> bool {
+        let is_current = self.queues.get(queue).and_then(|it| it.dead_letter_queue()) == Some(holder);
+        self.dead_letter_queues.get(holder).is_some_and(|sources| *sources > usize::from(is_current))
+            || holder.dead_letter_source().is_some_and(|source| source != *queue)
+            || self.former_holders.iter().any(|(other, holders)| other != queue && holders.contains(holder))
+    }
+
+    pub fn epoch(&self, name: &QueueName) -> Epoch {
+        self.epochs.get(name).copied().unwrap_or_default()
+    }
+
+    pub fn epochs(&self) -> &Arc<BTreeMap<QueueName, Epoch>> {
+        &self.epochs
     }
 
     /// The queues whose `dead_letter_queue` is set to `name`, even if that is their default one.

@@ -1,6 +1,7 @@
 //! What a queue, an exchange and a policy are, and how messages route. Nothing here speaks AMQP.
 
 pub mod backoff;
+mod epoch;
 mod exchange;
 mod known;
 mod lease;
@@ -14,8 +15,9 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Deserializer, de::Error as _};
 
 pub use backoff::{Backoff, Partial as BackoffOverrides};
+pub use epoch::Epoch;
 pub use exchange::{Binding, Exchange};
-pub use known::{Cataloged, KnownTopology};
+pub use known::{Cataloged, KnownTopology, LetterHolder};
 pub use lease::{LeaseRules, longest_hold};
 #[cfg(test)]
 pub use policy::any_overrides;

@@ -59,7 +59,7 @@ class Consumer:
         if not received:
             return
         # A pull from an ordered queue is forwarded to its owner, which the receipts name.
-        gateway = received[0].receipt.partition(".")[2]
+        gateway = received[0].receipt.partition("~")[0].partition(".")[2]
         seen = [
             Seen(next(self._leases), _number(item.message_id), _number(item.correlation_id), item.digest, item.id)
             for item in received

@@ -156,7 +156,7 @@ class Excuses:
         return not is_confirmed and any(fault.kind == PEER_PARTITION for fault in faults)
 
     def _may_have_missed(self, lease: Lease) -> bool:
-        """Whether it is an SQS delete whose lease may have ended first. Such a delete succeeds, and acks nothing."""
+        """Whether it is an SQS delete whose lease may have ended first. That succeeds, and may find no message."""
         if lease.result != "unproven":
             return False
         assert lease.settled

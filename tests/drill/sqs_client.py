@@ -20,9 +20,9 @@ VERBS = ("ack", "nack", "extend")
 BODY_ENCODING = "Consign.BodyEncoding"
 NOT_CONNECTED = "not-connected"
 UNAVAILABLE = "ServiceUnavailable"
-NOT_IN_FLIGHT = "AWS.SimpleQueueService.MessageNotInflight"
+EXPIRED = "InvalidParameterValue"
 # `outcome-unknown` comes as InternalError.
-UNCERTAIN = (NO_ANSWER.code, "InternalError")
+UNCERTAIN = (NO_ANSWER.code, "InternalError", "MessagePending")
 
 
 class Answer(NamedTuple):
@@ -76,9 +76,11 @@ class SqsClient:
     async def settle(self, gateway: str, queue: str, verb: Verb, receipts: list[str]) -> list[Result]:
         action = "DeleteMessageBatch" if verb == "ack" else "ChangeMessageVisibilityBatch"
         extra = {"ack": {}, "nack": {"VisibilityTimeout": 0}, "extend": {"VisibilityTimeout": messages.VISIBILITY}}
-        batch = _batch([{"ReceiptHandle": receipt, **extra[verb]} for receipt in receipts])
+        # A whole handle outlasts its lease, so its success would not show that the lease was extended or ended.
+        handles = receipts if verb == "ack" else [receipt.partition("~")[0] for receipt in receipts]
+        batch = _batch([{"ReceiptHandle": handle, **extra[verb]} for handle in handles])
         answer = await self._call(gateway, queue, action, batch)
-        results: dict[str, Result] = {"": "unproven" if verb == "ack" else "ok", NOT_IN_FLIGHT: "gone"}
+        results: dict[str, Result] = {"": "unproven" if verb == "ack" else "ok", EXPIRED: "gone"}
         return [results.get(entry.get("Code", ""), "unknown") for entry in answer.entries(len(receipts))]
 
     async def _call(self, gateway: str, queue: str, action: str, fields: dict[str, Any]) -> Answer:

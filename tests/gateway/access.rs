@@ -114,11 +114,20 @@ async fn every_route_needs_its_grant() {
         ("POST /v1/queues/{queue}/resume", &none, "manage", 200),
         ("GET /v1/catalog", &none, "list bindings", 200),
         ("POST /v1/queues/{queue}/purge", &none, "manage", 200),
+        ("GET /v1/queues/{queue}/groups", &none, "inspect", 400),
+        ("POST /v1/queues/{queue}/groups/{group}/retry", &none, "manage", 400),
+        ("POST /v1/queues/{queue}/groups/{group}/reject", &none, "manage", 400),
         ("DELETE /v1/queues/{queue}", &none, "manage", 200),
     ];
     let fill = |path: &str| {
-        let values =
-            [("{queue}", &name), ("{exchange}", &name), ("{replica}", &name), ("{id}", &id), ("{redrive}", &id)];
+        let values = [
+            ("{queue}", &name),
+            ("{exchange}", &name),
+            ("{replica}", &name),
+            ("{id}", &id),
+            ("{redrive}", &id),
+            ("{group}", &name),
+        ];
         values.iter().fold(path.to_owned(), |path, (parameter, value)| path.replace(parameter, value))
     };
 
@@ -216,6 +225,9 @@ async fn every_rpc_needs_its_grant() {
         (rpc!(ResumeQueueRequest { queue: name }), "manage", ok),
         (rpc!(GetCatalogRequest {}), "list bindings", ok),
         (rpc!(PurgeQueueRequest { queue: name }), "manage", ok),
+        (rpc!(ListGroupsRequest { queue: name }), "inspect", Code::InvalidArgument),
+        (rpc!(RetryGroupRequest { queue: name, group: name }), "manage", Code::InvalidArgument),
+        (rpc!(RejectGroupRequest { queue: name, group: name }), "manage", Code::InvalidArgument),
         (rpc!(DeleteQueueRequest { queue: name }), "manage", ok),
     ];
     let files =

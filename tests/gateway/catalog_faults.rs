@@ -236,7 +236,7 @@ async fn changes_outlast_a_broker_kill_and_deleting_works_during_an_alarm_and_at
 async fn there_is_no_catalog_in_the_broker_until_something_is_recorded() {
     let url = Node::shared().vhost().await;
     let gateway = Setup::on(&url).toml(&routed("q")).start().await;
-    gateway.send("DELETE", Q, json!({})).await.expect(200);
+    gateway.on("q", "purge", json!({})).await.expect(200);
     let queues = Node::shared().ctl(&["list_queues", "-p", vhost_of(&url), "name"]).await;
     assert!(queues.contains("consign.due") && !queues.contains(CATALOG), "{queues}");
 }

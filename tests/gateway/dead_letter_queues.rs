@@ -62,8 +62,28 @@ async fn a_letter_goes_back_to_its_own_queue_after_that_has_stopped_sharing() {
     gateway.put("/v1/queues/b", json!({"dead_letter_queue": "a.dlq"})).await.expect(201);
     kill(&gateway, "b", "b1").await;
     gateway.patch("/v1/queues/b", json!({"dead_letter_queue": null})).await.expect(200);
-    assert_eq!(gateway.on("a", "dead/redrive", json!({"all": true})).await.expect(200)["count"], 1);
+    for (queue, count) in [("a", 0), ("b", 1)] {
+        assert_eq!(gateway.on(queue, "dead/redrive", json!({"all": true})).await.expect(200)["count"], count);
+    }
     assert_eq!([amqp.count("a").await, amqp.count("b").await], [0, 1]);
+}
+
+#[tokio::test]
+async fn letters_stay_counted_and_listed_after_a_change_of_target_and_after_a_deletion() {
+    let (gateway, _) = isolated("").await;
+    gateway.put("/v1/queues/q", json!({"dead_letter_queue": "old"})).await.expect(201);
+    kill(&gateway, "q", "first").await;
+    gateway.patch("/v1/queues/q", json!({"dead_letter_queue": "new"})).await.expect(200);
+    kill(&gateway, "q", "second").await;
+    assert_eq!(gateway.depths("q").await, [0, 0, 2]);
+    assert!(gateway.alert("dead-letters").await.contains("1 dead letter"));
+
+    gateway.send("DELETE", "/v1/queues/q", json!({})).await.expect(200);
+    let listed = gateway.get("/v1/queues?prefix=q").await.expect(200)["queues"][0].take();
+    assert_eq!((&listed["exists"], &listed["dead"]), (&json!(false), &json!(2)));
+    assert_eq!(bodies(&gateway.dead("q", "").await), ["first", "second"]);
+    assert_eq!(gateway.on("q", "dead/discard", json!({"all": true})).await.expect(200)["count"], 2);
+    eventually("it leaves the list", async || gateway.queue_names("prefix=q").await.is_empty()).await;
 }
 
 #[tokio::test]

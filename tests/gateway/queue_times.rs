@@ -89,3 +89,41 @@ async fn a_new_delay_does_not_refuse_the_repeat_of_a_message_with_a_group() {
     }
     assert_eq!(a.depths("q").await, [1, 0, 0]);
 }
+
+#[tokio::test]
+async fn a_change_of_retention_applies_to_the_messages_that_wait() {
+    let gateway = Setup::isolated().await.start().await;
+    for (queue, before, after) in [("raised", "5s", "1h"), ("lowered", "1h", "6s")] {
+        gateway.put(&format!("/v1/queues/{queue}"), json!({"retention": before})).await.expect(201);
+        gateway.publish(queue, "x").await;
+        gateway.patch(&format!("/v1/queues/{queue}"), json!({"retention": after})).await.expect(200);
+    }
+    gateway.reaches("lowered", [0, 0, 0]).await;
+    assert_eq!(gateway.metric(r#"retention_deletes_total{broker="default",queue="lowered"}"#).await, Some(1.0));
+    assert_eq!(bodies(&gateway.pull("raised", json!({"wait": "10s"})).await), ["x"]);
+}
+
+#[tokio::test]
+async fn retention_counts_neither_the_time_in_the_journal_nor_that_in_an_earlier_queue() {
+    let (proxy, gateway, queue) = offline_gateway(|setup| setup).await;
+    let pending = gateway.publish_async(&format!("/v1/queues/{queue}/messages"), "pending").await;
+    let (other, _) =
+        isolated("[[queues]]\nname = 'q'\ndead_letter_queue = 'dead'\n[[queues]]\nname = 'dead'\nretention = '5s'")
+            .await;
+    other.publish("q", "rejected").await;
+    // This one shows when the others are older than the retention.
+    other.publish("dead", "clock").await;
+    other.reaches("dead", [0, 0, 0]).await;
+
+    other.settle("q", "reject", &[other.pull_one("q", "1m").await]).await.expect(200);
+    let letter = other.pull_one("dead", "1m").await;
+    other.on("dead", "nack", json!({"receipts": [letter["receipt"]], "delay": "0s"})).await.expect(200);
+    assert_eq!(bodies(&other.pull("dead", json!({"wait": "3s"})).await), ["rejected"]);
+
+    gateway.reload(&format!("[[queues]]\nname = '{queue}'\nretention = '5s'"));
+    gateway.logged("reloaded").await;
+    proxy.open();
+    gateway.becomes(&pending, "confirmed").await;
+    gateway.connected().await;
+    assert_eq!(bodies(&gateway.pull(&queue, json!({"wait": "3s"})).await), ["pending"]);
+}

@@ -36,7 +36,10 @@ async fn a_queue_is_declared_inspected_purged_and_deleted() {
     assert_eq!(rows, [json!([queue, false, 5]), json!([configured, true, 7])]);
     assert!(text(&list["note"]).contains("cannot list"));
 
-    assert_eq!(gateway.post(&format!("{path}/purge"), &[], "").await.expect(200), json!({"count": 3}));
+    assert_eq!(
+        gateway.post(&format!("{path}/purge"), &[], "").await.expect(200),
+        json!({"count": 3, "remaining": 1, "complete": true})
+    );
     assert_eq!(gateway.depths(&queue).await, [0, 1, 1]);
     gateway.publish(&queue, "last").await;
     assert_eq!(gateway.send("DELETE", &path, json!({})).await.expect(200), json!({"count": 1}));
@@ -175,7 +178,7 @@ async fn the_same_operations_work_over_grpc() {
 
     assert_eq!(
         admin
-            .purge_queue(pb::PurgeQueueRequest { queue: name.clone(), broker: broker() })
+            .purge_queue(pb::PurgeQueueRequest { queue: name.clone(), broker: broker(), all: false })
             .await
             .unwrap()
             .into_inner()

@@ -53,11 +53,11 @@ admin = true
 
 
 class SqsGateway(Gateway):
-    def client(self, key="admin", secret=None):
+    def client(self, key="admin", secret=None, service="sqs"):
         """It neither retries nor checks a request itself, so every answer is the gateway's first."""
         config = Config(retries={"total_max_attempts": 1}, parameter_validation=False, proxies={}, read_timeout=40)
         return boto3.client(
-            "sqs",
+            service,
             endpoint_url=f"http://{self.address}",
             region_name=REGION,
             aws_access_key_id=key,

@@ -190,6 +190,14 @@ def test_every_success_and_every_shape_of_problem_conforms(own_gateway):
     assert call(200, "importJournal", {"lines": call(200, "exportJournal")["lines"]})["present"]
     call(404, "forgetReplica")
 
+    plain, names["queue"], names["group"] = names["queue"], "walk-in-order", "g"
+    call(201, "declareQueue", {"ordered": True})
+    first = call(201, "publishToQueue", b"x", group="g")["id"]
+    assert call(200, "listGroups")["groups"]
+    call(200, "retryGroup", {})
+    call(200, "rejectGroup", {"id": first})
+    names["queue"] = plain
+
     call(200, "drain")
     call(503, "checkReadiness")
     for name in (

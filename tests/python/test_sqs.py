@@ -242,13 +242,47 @@ def test_a_bad_entry_of_a_batch_fails_alone(create):
     wait_for("an empty queue", lambda: queue.counts() == [0, 0, 0])
 
 
-def test_purging_takes_delayed_messages_too(create):
+def test_purging_takes_delayed_messages_and_those_in_flight_too(create):
     queue = create()
+    queue.send("in flight")
+    queue.take()
     queue.send("ready")
     queue.send("delayed", DelaySeconds=900)
-    wait_for("both to be counted", lambda: queue.counts() == [1, 0, 1], 10)
+    wait_for("all to be counted", lambda: queue.counts() == [1, 1, 1], 10)
     queue.purge_queue()
-    wait_for("an empty queue", lambda: queue.counts() == [0, 0, 0], 10)
+    assert queue.counts() == [0, 0, 0]
+
+
+def test_purging_frees_a_group_and_its_deduplication_ids(create):
+    queue, ids = create(fifo=True), {"MessageGroupId": "g", "MessageDeduplicationId": "d"}
+    queue.send("before", **ids)
+    queue.take()
+    queue.purge_queue()
+    queue.send("after", **ids)
+    assert bodies(queue.take()) == ["after"]
+
+
+def test_each_message_of_a_fifo_receive_keeps_its_own_timeout(create):
+    queue = create(fifo=True)
+    for body in ("first", "second"):
+        queue.send(body, **in_group("g"))
+    _, second = queue.take(2, VisibilityTimeout=2)
+    queue.change_message_visibility(ReceiptHandle=second["ReceiptHandle"], VisibilityTimeout=600)
+    assert bodies(queue.poll(WaitTimeSeconds=20)) == ["first"]
+    queue.delete(second)
+
+
+def test_the_trace_header_becomes_an_attribute(gateway, create):
+    queue, trace = create(), "Root=1-65000000-0123456789abcdef01234567;Sampled=1"
+    body = json.dumps({"QueueUrl": queue.url, "MessageBody": "x"})
+    assert gateway.raw(gateway.signed("SendMessage", body) | {"X-Amzn-Trace-Id": trace}, body)[0] == 200
+    assert queue.take()[0]["Attributes"]["AWSTraceHeader"] == trace
+
+
+@pytest.mark.parametrize(("service", "action"), [("sns", "list_topics"), ("sts", "get_caller_identity")])
+def test_a_call_for_another_service_is_told_so(gateway, service, action):
+    with refused("InvalidAction", f"the request is for {service.upper()}"):
+        getattr(gateway.client(service=service), action)()
 
 
 @pytest.mark.parametrize("fifo", [False, True])
@@ -313,8 +347,11 @@ def test_a_redrive_policy_moves_a_message_after_its_last_receive(create, fifo):
     queue, attributes = create(fifo=fifo, RedrivePolicy=dead.as_target(2)), {"n": text("1", "Number")}
     assert dead.list_dead_letter_source_queues()["queueUrls"] == [queue.url]
     sent = queue.send("poison", MessageAttributes=attributes, **in_group("g") if fifo else {})
-    assert [receive_count(*queue.take(VisibilityTimeout=0)) for _ in range(2)] == [1, 2]
-    [letter] = dead.take()
+    receives = [queue.take(VisibilityTimeout=0)[0] for _ in range(2)] + dead.take()
+    assert [receive_count(it) for it in receives] == [1, 2, 3]
+    assert len({it["Attributes"]["ApproximateFirstReceiveTimestamp"] for it in receives}) == 1
+    letter = receives[-1]
+    assert letter["Attributes"]["DeadLetterQueueSourceArn"] == queue.arn
     assert (letter["MessageId"], letter["Body"]) == (sent["MessageId"], "poison")
     assert letter["MessageAttributes"] == attributes
     dead.delete(letter)
@@ -330,11 +367,13 @@ def test_a_late_delete(create, fifo):
     if fifo:
         with refused(INVALID, "expired"):
             queue.delete(first)
+        queue.delete(second)
     else:
-        queue.delete(first)
-    with refused("MessageNotInflight"):
-        queue.release(first)
-    queue.delete(second)
+        queue.release(second)
+        queue.delete(second)
+    with refused(INVALID, "ReceiptHandle"):
+        queue.change_message_visibility(ReceiptHandle=second["ReceiptHandle"], VisibilityTimeout=5)
+    assert queue.poll() == []
 
 
 def test_move_tasks(sqs, create):
@@ -557,28 +596,28 @@ def test_deduplication_holds_across_callers_replicas_and_a_restart(broker_url, t
 # A broker that is away
 
 
-def test_a_send_is_pending_at_its_deadline_unless_it_must_wait_for_the_confirm(broker_url, tmp_path):
+def test_a_send_waits_for_the_confirm_unless_that_is_turned_off(broker_url, tmp_path):
     config = TOKENS + '[limits]\ntimeout = "1s"\n'
     with (
         ThreadPoolExecutor() as pool,
         closing(Link(broker_url)) as link,
-        running(link.url, tmp_path / "default", config) as default,
-        running(link.url, tmp_path / "waiting", config + "[sqs]\nwait_for_confirm = true\n") as waiting,
+        running(link.url, tmp_path / "hasty", config + "[sqs]\nwait_for_confirm = false\n") as hasty,
+        running(link.url, tmp_path / "waiting", config) as waiting,
     ):
-        queue, strict = Queue.create(default.client()), Queue.create(waiting.client())
+        queue, strict = Queue.create(hasty.client()), Queue.create(waiting.client())
         link.cut()
-        wait_for("the links to be down", lambda: not is_linked(default) and not is_linked(waiting))
+        wait_for("the links to be down", lambda: not is_linked(hasty) and not is_linked(waiting))
         held = pool.submit(strict.send, "held")
         wait_for("the journal to have it", lambda: waiting.native("GET", "/v1/messages?state=pending")["messages"], 20)
         # These take two deadlines, so that of the held send has passed too.
         one, batch = queue.send("one"), queue.send_message_batch(Entries=entries({"MessageBody": "batch"}))
         assert state(one) == state(batch) == (200, "pending")
-        assert default.native("GET", f"/v1/messages/{one['MessageId']}")["state"] == "pending"
+        assert hasty.native("GET", f"/v1/messages/{one['MessageId']}")["state"] == "pending"
         assert not held.done(), held.result()
 
         link.mend()
         assert state(held.result(40)) == (200, "confirmed")
-        wait_for("the links", lambda: is_linked(default) and is_linked(waiting))
+        wait_for("the links", lambda: is_linked(hasty) and is_linked(waiting))
         assert bodies(strict.take()) == ["held"]
         expected = {"one": one["MessageId"], "batch": batch["Successful"][0]["MessageId"]}
         assert {it["Body"]: it["MessageId"] for it in queue.take(2)} == expected
@@ -730,7 +769,7 @@ BAD_WITH_NO_QUEUE = [
     ("create_queue", {"QueueName": "sqs-bad", "Attributes": REDRIVE_TO_NOWHERE}, INVALID, "does not exist"),
     ("send_message", X, "MissingParameter", "QueueUrl"),
     ("start_message_move_task", {"SourceArn": NOWHERE}, "ResourceNotFoundException", "sqs-missing", 404),
-    ("cancel_message_move_task", {"TaskHandle": "junk"}, "ResourceNotFoundException", "task", 404),
+    ("cancel_message_move_task", {"TaskHandle": "junk"}, INVALID, "task"),
 ]
 ON_A_MISSING_QUEUE = {
     "send_message": X,

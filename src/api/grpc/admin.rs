@@ -11,10 +11,11 @@ use super::{
 };
 use crate::{
     api::sqs::native_attributes,
+    consume::Unblock,
     error::Result,
     gateway::{
-        self, BulkAction, BulkLimit, BulkRequest, DeadPaging, ExportPage, FindRequest, Listing, MoveOptions, Moves,
-        Paging, QueueFilter, Search, exchange_name,
+        self, BulkAction, BulkLimit, BulkRequest, DeadPaging, ExportPage, FindRequest, GroupFilter, Listing,
+        MoveOptions, Moves, Paging, PurgeOutcome, QueueFilter, Search, exchange_name,
     },
     journal::{FoundMessage, Imported},
     proto::{
@@ -111,8 +112,34 @@ impl v1::admin_service_server::AdminService for Service {
     }
 
     async fn purge_queue(&self, request: Request<PurgeQueueRequest>) -> Reply<PurgeQueueResponse> {
-        let (context, PurgeQueueRequest { queue, broker }) = &unpack(request);
-        Ok(PurgeQueueResponse { count: context.purge_queue(broker, queue).await? as u64 }.into())
+        let (context, PurgeQueueRequest { queue, broker, all }) = &unpack(request);
+        let PurgeOutcome { count, remaining, missed } = context.purge_queue(broker, queue, *all).await?;
+        let (complete, detail) = (missed.is_none(), missed.map(|error| error.detail).unwrap_or_default());
+        Ok(PurgeQueueResponse { count: count as u64, remaining: remaining as u64, complete, detail }.into())
+    }
+
+    async fn list_groups(&self, request: Request<ListGroupsRequest>) -> Reply<ListGroupsResponse> {
+        let (context, ListGroupsRequest { queue, broker, state, prefix, max, cursor }) = unpack(request);
+        let filter = GroupFilter { state: given(&state).map(String::from), prefix };
+        let page = context.groups(&broker, &queue, filter, paging(max, &cursor)).await?;
+        let (groups, next) =
+            (page.groups.into_iter().map(topology::group_message).collect(), page.next.unwrap_or_default());
+        Ok(ListGroupsResponse { groups, next, total: page.total as u64, complete: page.is_complete }.into())
+    }
+
+    async fn retry_group(&self, request: Request<RetryGroupRequest>) -> Reply<RetryGroupResponse> {
+        let (context, RetryGroupRequest { queue, broker, group, id }) = unpack(request);
+        context
+            .unblock_group(&broker, &queue, Unblock { group, id: given(&id).map(String::from), reject_for: None })
+            .await?;
+        Ok(RetryGroupResponse {}.into())
+    }
+
+    async fn reject_group(&self, request: Request<RejectGroupRequest>) -> Reply<RejectGroupResponse> {
+        let (context, RejectGroupRequest { queue, broker, group, id, reason }) = unpack(request);
+        let unblock = Unblock { group, id: given(&id).map(String::from), reject_for: Some(reason) };
+        context.unblock_group(&broker, &queue, unblock).await?;
+        Ok(RejectGroupResponse {}.into())
     }
 
     async fn list_exchanges(&self, request: Request<ListExchangesRequest>) -> Reply<ListExchangesResponse> {

@@ -5,7 +5,7 @@ use super::{MAX_RESPONSE_BYTES, Reply, Service, deadline, nonzero, status, unpac
 use crate::{
     api::BatchFailure,
     broker::Received,
-    consume::{Leased, SettleResult, Settlement},
+    consume::{Leased, PullKind, SettleResult, Settlement},
     gateway::{PullRequest, Pulled},
     message::ShortText,
     proto::{self, v1},
@@ -16,6 +16,7 @@ impl v1::consume_service_server::ConsumeService for Service {
     async fn pull(&self, request: Request<v1::PullRequest>) -> Reply<v1::PullResponse> {
         let (deadline, (context, request)) = (deadline(request.metadata()), unpack(request));
         let pull = PullRequest {
+            kind: PullKind::Runs,
             max: nonzero(request.max),
             max_per_group: nonzero(request.max_per_group),
             max_bytes: MAX_RESPONSE_BYTES,
@@ -73,6 +74,7 @@ impl v1::consume_service_server::ConsumeService for Service {
             unpack(request);
         let (max, visibility) = (nonzero(max_outstanding), proto::duration("visibility", visibility)?);
         let pull = PullRequest {
+            kind: PullKind::Runs,
             max,
             max_per_group: nonzero(max_per_group),
             max_bytes: MAX_RESPONSE_BYTES,

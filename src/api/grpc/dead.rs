@@ -36,7 +36,7 @@ pub fn page_message((page, snapshot): (Page, String)) -> v1::ListDeadLettersResp
 }
 
 /// The count, and whether it was truncated.
-pub fn removed(Removal { count, failed, may_repeat, truncated, error }: &Removal) -> Result<(u64, bool), Status> {
+pub fn removed(Removal { count, failed, may_repeat, truncated, error, .. }: &Removal) -> Result<(u64, bool), Status> {
     let Some(error) = error else { return Ok((*count as u64, *truncated)) };
     let more = [("count", count.to_string()), ("failed", failed.to_string()), ("may_repeat", may_repeat.to_string())];
     Err(status::with_metadata(error, more.map(|(name, value)| (name.into(), value))))

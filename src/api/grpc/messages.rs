@@ -56,7 +56,7 @@ pub fn changed(outcome: BulkOutcome) -> Result<v1::CancelMessagesResponse, tonic
 impl From<Status> for v1::MessageStatus {
     fn from(status: Status) -> Self {
         let time = |time: Option<Time>| time.map(|time| proto::timestamp(time.get()));
-        let (state, Status { id, metadata, progress }) = (status.state(), status);
+        let (id, state, Status { metadata, progress, .. }) = (status.message_id(), status.state(), status);
         Self {
             id: id.to_string(),
             state: state.name().into(),

@@ -4,7 +4,7 @@ use super::policy::{overrides, policy_message, settings_message};
 use crate::{
     api::sqs::native_attributes,
     catalog::QueueChange,
-    consume::{BusyGroup, WindowStatus},
+    consume::{Group, WindowStatus},
     error::Result,
     gateway::{QueueState, exchange_name, queue_name},
     message::{ShortText, duration::HumanDuration},
@@ -63,15 +63,17 @@ pub fn binding(binding: Option<v1::Binding>) -> Result<Binding> {
     Ok(Binding::new(exchange_name(&exchange)?, queue_name(&queue)?, routing_key, proto::headers(arguments)?))
 }
 
-pub fn queue_message(queue @ QueueState { settings, .. }: &QueueState) -> v1::Queue {
-    let (depth, (kind, arguments)) = (queue.depth.unwrap_or_default(), queue.declaration.clone().unwrap_or_default());
+pub fn queue_message(queue @ QueueState { settings, counts, .. }: &QueueState) -> v1::Queue {
+    let (depth, (kind, arguments)) = (counts.depth.unwrap_or_default(), queue.declaration.clone().unwrap_or_default());
     v1::Queue {
         name: String::from(&*settings.name),
         configured: queue.configured_keys.is_some(),
         exists: queue.exists,
         ready: depth.ready as u64,
-        leased: queue.leased as u64,
-        scheduled: queue.scheduled as u64,
+        leased: counts.leased as u64,
+        retrying: counts.retrying as u64,
+        incomplete: counts.is_incomplete,
+        scheduled: counts.scheduled as u64,
         dead: queue.dead as u64,
         consumers: depth.consumers as u64,
         policy: Some(policy_message(&queue.policy)),
@@ -87,24 +89,27 @@ pub fn queue_message(queue @ QueueState { settings, .. }: &QueueState) -> v1::Qu
         paused_by: settings.pause.as_ref().map(|pause| pause.by.clone()).unwrap_or_default(),
         paused_at: settings.pause.as_ref().map(|pause| proto::timestamp(pause.at)),
         oldest_age_seconds: queue.oldest_age_seconds(),
-        uncounted: queue.depth.is_none(),
+        uncounted: counts.depth.is_none(),
         dead_shared: queue.is_dead_shared,
         bindings: queue.bindings.iter().flatten().map(binding_message).collect(),
         ordered: settings.ordered,
-        window: queue.window.clone().map(window_message),
+        window: counts.window.clone().map(window_message),
     }
 }
 
-fn window_message(window: WindowStatus) -> v1::Window {
-    let group_message = |group: BusyGroup| v1::BusyGroup {
-        state: group.state().into(),
+pub fn group_message(group: Group) -> v1::BusyGroup {
+    v1::BusyGroup {
+        state: group.state.name().into(),
         group: group.group.unwrap_or_default(),
         id: group.id.unwrap_or_default(),
         attempt: group.attempt,
         reason: group.reason,
         retry_at: group.retry_at.map(proto::timestamp),
         messages: group.messages as u64,
-    };
+    }
+}
+
+fn window_message(window: WindowStatus) -> v1::Window {
     v1::Window {
         owner: window.owner.unwrap_or_default(),
         messages: window.messages as u64,

@@ -17,7 +17,7 @@ use crate::{
         },
         routes::Class,
     },
-    consume::{SettleResult, Settlement},
+    consume::{PullKind, SettleResult, Settlement},
     error::{Code, Result},
     gateway::{PullRequest, Pulled, RequestContext},
 };
@@ -65,6 +65,7 @@ async fn pull(
 ) -> Result<Reply<Messages<LeaseView<'static>>, Results<ReceiptView<'static>>>> {
     let (BrokerQuery { broker }, body) = (input.query()?, input.json()?);
     let request = PullRequest {
+        kind: PullKind::Runs,
         max: body.max,
         max_per_group: body.max_per_group,
         max_bytes: context.limits().request.as_u64() as usize,

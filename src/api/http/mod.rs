@@ -3,6 +3,7 @@
 mod consume;
 mod dead;
 mod find;
+mod groups;
 mod input;
 mod journal;
 mod messages;
@@ -73,7 +74,11 @@ const GROUPS: [Group; 9] = [
         description: "Messages that have been given up on.",
         operations: || dead::operations().into_iter().chain(redrives::operations()).collect(),
     },
-    Group { name: "queues", description: "Where messages wait.", operations: topology::queues::operations },
+    Group {
+        name: "queues",
+        description: "Where messages wait.",
+        operations: || topology::queues::operations().into_iter().chain(groups::operations()).collect(),
+    },
     Group { name: "exchanges", description: "What routes messages.", operations: topology::exchanges::operations },
     Group { name: "bindings", description: "Which queues get what.", operations: topology::bindings::operations },
     Group { name: "catalog", description: "What the API has declared.", operations: topology::catalog::operations },

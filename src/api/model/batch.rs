@@ -126,6 +126,7 @@ impl BatchMessage {
             content_encoding: self.content_encoding.unwrap_or_default(),
             idempotency_key: self.idempotency_key,
             deduplication: None,
+            invocation: None,
             options,
             headers,
             body,

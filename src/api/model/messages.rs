@@ -23,7 +23,7 @@ filtered!(
         pub broker: String,
         /// Only those in this state.
         #[schemars(extend("enum" = [
-            "pending", "parked", "overdue", "scheduled", "confirmed", "consumed", "dead", "cancelled", "expired",
+            "pending", "parked", "overdue", "scheduled", "confirmed", "retrying", "consumed", "dead", "cancelled", "expired",
         ]))]
         pub state: Option<String>,
         /// The most in one page: 100 by default, and up to `limits.batch`.
@@ -108,7 +108,7 @@ pub struct Cancelled {
 pub struct StatusView<'a> {
     /// The gateway's id.
     pub id: MessageId,
-    /// `pending`, `parked`, `scheduled`, `confirmed`, `overdue`, `consumed`, `dead`, `cancelled` or `expired`.
+    /// `pending`, `parked`, `scheduled`, `confirmed`, `retrying`, `overdue`, `consumed`, `dead`, `cancelled` or `expired`.
     pub state: Cow<'static, str>,
     /// The broker that it is for.
     pub broker: Cow<'a, str>,
@@ -120,11 +120,11 @@ pub struct StatusView<'a> {
     pub routing_key: Option<Cow<'a, str>>,
     /// With `exchange`, the tracked queues from which it has yet to be consumed.
     pub awaited_queues: Option<Vec<Cow<'a, str>>>,
-    /// The sends that got an outcome.
+    /// The sends that got an outcome. If it is `retrying`, the deliveries that have failed.
     pub attempts: u32,
     /// How often it was sent again from its retained copy.
     pub resends: u32,
-    /// Why the last send failed.
+    /// Why the last of those failed.
     pub last_error: Option<Cow<'a, str>>,
     /// What keeps it from being sent now, if that is the broker. A retry has no effect until this is gone.
     pub broker_problem: Option<Cow<'static, str>>,
@@ -134,9 +134,9 @@ pub struct StatusView<'a> {
     pub deliver_at: Option<Time>,
     /// When its `ttl` runs out.
     pub expires_at: Option<Time>,
-    /// When a send last failed.
+    /// When the last of those failed.
     pub failed_at: Option<Time>,
-    /// When it will be sent again.
+    /// When it will be sent or delivered again.
     pub next_attempt_at: Option<Time>,
     /// When the broker confirmed it.
     pub confirmed_at: Option<Time>,
@@ -165,10 +165,10 @@ pub struct MessagePage<M> {
 }
 
 impl<'a> StatusView<'a> {
-    pub fn new(context: &RequestContext, status @ Status { id, metadata, progress }: &'a Status) -> Self {
+    pub fn new(context: &RequestContext, status @ Status { metadata, progress, .. }: &'a Status) -> Self {
         Self {
             broker_problem: context.broker_problem(status).map(Cow::from),
-            id: *id,
+            id: status.message_id(),
             state: status.state().name().into(),
             broker: (&metadata.broker).into(),
             queue: metadata.queue.as_deref().map(Cow::from),

@@ -11,6 +11,7 @@ pub mod content;
 pub mod dead;
 mod filter;
 pub mod find;
+pub mod groups;
 pub mod journal;
 pub mod messages;
 pub mod outcome;

@@ -8,11 +8,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use serde_with::skip_serializing_none;
 
-use super::topology::BindingView;
+use super::{groups::GroupView, topology::BindingView};
 use crate::{
     api::sqs::native_attributes,
-    consume::{BusyGroup, WindowStatus},
-    gateway::QueueState,
+    consume::WindowStatus,
+    gateway::{PurgeOutcome, QueueState},
     message::{duration::HumanDuration, headers_to_json, time::Rfc3339Time},
     topology::{ShownPolicy, Tags},
 };
@@ -69,8 +69,12 @@ pub struct QueueView<'a> {
     pub uncounted: Option<bool>,
     /// Messages that are leased through the gateway.
     pub leased: usize,
+    /// Messages whose last attempt has failed, and that wait for the next.
+    pub retrying: usize,
     /// Delayed messages that were published to it, and are not due yet.
     pub scheduled: usize,
+    /// True if a running gateway has not said what it holds, so that these counts may be too low.
+    pub incomplete: Option<bool>,
     /// Its dead letters.
     pub dead: usize,
     /// True if `dead` includes the letters of other queues that have the same dead-letter queue.
@@ -133,34 +137,12 @@ pub struct WindowView<'a> {
     /// Those whose first message has failed, and waits for its next attempt.
     pub groups_blocked: usize,
     /// Up to 100 of the blocked groups and then of those in flight, oldest first. It is empty in a list of queues.
-    pub busy_groups: Vec<BusyGroupView<'a>>,
-}
-
-/// A group that cannot be leased now, and its first message.
-#[skip_serializing_none]
-#[derive(Serialize, Deserialize, JsonSchema)]
-#[schemars(rename = "BusyGroup")]
-pub struct BusyGroupView<'a> {
-    /// Its name. A message with no group has none.
-    pub group: Option<Cow<'a, str>>,
-    /// `blocked` or `in-flight`.
-    pub state: Cow<'static, str>,
-    /// The gateway's id of its first message.
-    pub id: Option<Cow<'a, str>>,
-    /// The attempt that this message is on, or waits for.
-    pub attempt: u32,
-    /// Why its last attempt failed.
-    pub reason: Option<Cow<'a, str>>,
-    /// If it is blocked, when the message can be leased again.
-    #[schemars(with = "Option<Rfc3339Time>")]
-    pub retry_at: Option<Timestamp>,
-    /// How many of the group's messages the window has.
-    pub messages: usize,
+    pub busy_groups: Vec<GroupView<'a>>,
 }
 
 impl<'a> From<&'a QueueState> for QueueView<'a> {
-    fn from(queue @ QueueState { settings, declaration, .. }: &'a QueueState) -> Self {
-        let depth = queue.depth.unwrap_or_default();
+    fn from(queue @ QueueState { settings, declaration, counts, .. }: &'a QueueState) -> Self {
+        let depth = counts.depth.unwrap_or_default();
         Self {
             name: (*settings.name).into(),
             configured: queue.configured_keys.is_some(),
@@ -168,9 +150,11 @@ impl<'a> From<&'a QueueState> for QueueView<'a> {
             cataloged: queue.is_cataloged,
             exists: queue.exists,
             ready: depth.ready,
-            uncounted: queue.depth.is_none().then_some(true),
-            leased: queue.leased,
-            scheduled: queue.scheduled,
+            uncounted: counts.depth.is_none().then_some(true),
+            leased: counts.leased,
+            retrying: counts.retrying,
+            scheduled: counts.scheduled,
+            incomplete: counts.is_incomplete.then_some(true),
             dead: queue.dead,
             dead_shared: queue.is_dead_shared.then_some(true),
             consumers: depth.consumers,
@@ -187,22 +171,13 @@ impl<'a> From<&'a QueueState> for QueueView<'a> {
             arguments: declaration.as_ref().map(|(_, arguments)| headers_to_json(arguments)),
             bindings: queue.bindings.as_ref().map(|bindings| bindings.iter().map(Into::into).collect()),
             ordered: settings.ordered,
-            window: queue.window.as_ref().map(Into::into),
+            window: counts.window.as_ref().map(Into::into),
         }
     }
 }
 
 impl<'a> From<&'a WindowStatus> for WindowView<'a> {
     fn from(window: &'a WindowStatus) -> Self {
-        let group_view = |group: &'a BusyGroup| BusyGroupView {
-            group: group.group.as_deref().map(Cow::from),
-            state: group.state().into(),
-            id: group.id.as_deref().map(Cow::from),
-            attempt: group.attempt,
-            reason: Some(Cow::from(&group.reason)).filter(|reason| !reason.is_empty()),
-            retry_at: group.retry_at,
-            messages: group.messages,
-        };
         let WindowStatus { messages, max_messages, bytes, max_bytes, groups, groups_in_flight, groups_blocked, .. } =
             *window;
 
@@ -216,7 +191,36 @@ impl<'a> From<&'a WindowStatus> for WindowView<'a> {
             groups,
             groups_in_flight,
             groups_blocked,
-            busy_groups: window.busy_groups.iter().map(group_view).collect(),
+            busy_groups: window.busy_groups.iter().map(Into::into).collect(),
         }
+    }
+}
+
+#[derive(Default, Serialize, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+#[schemars(rename = "Purge")]
+pub struct PurgeBody {
+    /// True to remove the leased, retrying and scheduled messages too.
+    pub all: Option<bool>,
+}
+
+/// The result of a purge.
+#[skip_serializing_none]
+#[derive(Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "PurgedCount")]
+pub struct Purged {
+    /// How many messages were removed.
+    pub count: usize,
+    /// How many leased, retrying and scheduled messages the queue still has.
+    pub remaining: usize,
+    /// False if a running gateway was not reached. What that has fetched or leased may still be delivered.
+    pub complete: bool,
+    /// Why it is not complete, for people.
+    pub detail: Option<String>,
+}
+
+impl From<PurgeOutcome> for Purged {
+    fn from(PurgeOutcome { count, remaining, missed }: PurgeOutcome) -> Self {
+        Self { count, remaining, complete: missed.is_none(), detail: missed.map(|error| error.detail) }
     }
 }

@@ -77,7 +77,7 @@ pub fn is_fifo(QueueSettings { queue, .. }: &QueueSettings) -> bool {
 }
 
 /// In seconds. A lease cannot last 0, so the catalog has that apart, beside a policy of one second.
-pub fn visibility(QueueSettings { queue, policy }: &QueueSettings) -> u32 {
+pub fn visibility(QueueSettings { queue, policy, .. }: &QueueSettings) -> u32 {
     match policy.visibility.as_secs_f64().ceil() as u32 {
         1 if queue.sqs.number(VISIBILITY) == Some(0) => 0,
         seconds => seconds,
@@ -213,7 +213,7 @@ impl Call<'_> {
     /// All its attributes. The counts need its `state`.
     pub(super) fn attributes(
         &self,
-        settings @ QueueSettings { queue, policy }: &QueueSettings,
+        settings @ QueueSettings { queue, policy, .. }: &QueueSettings,
         state: Option<&QueueState>,
     ) -> Values {
         let numbers = NUMBERS
@@ -241,7 +241,8 @@ impl Call<'_> {
             let written = queue.sqs.get(REDRIVE).filter(|text| parse_redrive(text).is_ok_and(|it| it == in_force));
             values.insert(REDRIVE, written.map_or_else(|| made.to_string(), String::from));
         }
-        let counts = state.map(|state| [state.depth.unwrap_or_default().ready, state.leased, state.scheduled]);
+        let counts =
+            state.map(|QueueState { counts, .. }| [counts.ready(), counts.leased + counts.retrying, counts.scheduled]);
         values.extend(COUNTS.into_iter().zip(counts.into_iter().flatten().map(|count| count.to_string())));
         values.into_iter().map(|(name, value)| (name.into(), value)).collect()
     }

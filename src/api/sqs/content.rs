@@ -105,10 +105,10 @@ fn is_xml_text(text: &str) -> bool {
     !has_controls && (text.is_ascii() || !text.contains(['\u{fffe}', '\u{ffff}']))
 }
 
-fn check_xml_text(what: &str, text: &str) -> Result<()> {
+fn check_xml_text(kind: Kind, what: &str, text: &str) -> Result<()> {
     let cause =
         || format!("{what} has a character that SQS does not allow. Those are U+FFFE, U+FFFF and most controls.");
-    if is_xml_text(text) { Ok(()) } else { Err(Kind::InvalidMessageContents.with(cause())) }
+    if is_xml_text(text) { Ok(()) } else { Err(kind.with(cause())) }
 }
 
 fn invalid(cause: String) -> Fault {
@@ -152,10 +152,10 @@ impl Attribute {
     /// A number that would not read back as it was written stays text.
     fn to_header(&self, name: &str) -> Result<Value> {
         let (shown, text) = (quoted(name).replace('"', "'"), self.string_value.as_deref().unwrap_or_default());
-        let is_name = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-.".contains(&byte));
+        let is_name = name.chars().all(|it| it.is_alphanumeric() || "_-.".contains(it));
         if !is_name || name.is_empty() {
             return Err(invalid(format!(
-                "The message attribute name {shown} is invalid. Attribute name can contain A-Z, a-z, 0-9, underscore (_), \
+                "The message attribute name {shown} is invalid. Attribute name can contain letters, digits, underscore (_), \
                  hyphen (-), and period (.) characters."
             )));
         }
@@ -174,7 +174,7 @@ impl Attribute {
                 self.base_type()
             )));
         }
-        check_xml_text(&format!("The message attribute {shown}"), text)?;
+        check_xml_text(Kind::InvalidParameterValue, &format!("The message attribute {shown}"), text)?;
         Ok(match (self.base_type(), text.parse::<i64>(), text.parse::<f64>().ok().filter(|it| !it.is_nan())) {
             ("Binary", ..) => Value::Bytes(self.binary_value.clone().unwrap_or_default()),
             ("Number", Ok(int), _) if int.to_string() == text => Value::Int(int),
@@ -195,7 +195,7 @@ pub fn to_message(body: String, attributes: &Attributes, mut system: Headers) ->
     if count > MAX_ATTRIBUTES {
         return Err(invalid(format!("A message has at most {MAX_ATTRIBUTES} attributes, and this has {count}.")));
     }
-    check_xml_text("The message body", &body)?;
+    check_xml_text(Kind::InvalidMessageContents, "The message body", &body)?;
     let (mut body, mut headers, mut types) = (Bytes::from(body), Headers::new(), Headers::new());
     for (name, attribute) in attributes {
         if is_body_encoding(name, attribute) {

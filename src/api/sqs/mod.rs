@@ -6,12 +6,15 @@ mod attributes;
 mod batch;
 mod content;
 mod fault;
+mod handle;
 mod moves;
 pub mod native_attributes;
 mod queues;
 mod receive;
 mod send;
+mod settle;
 mod signature;
+mod tries;
 
 use axum::{
     extract::Request,
@@ -52,6 +55,7 @@ pub struct Call<'a> {
     pub host: &'a str,
     /// The one that the request was signed for.
     pub region: Option<&'a str>,
+    pub headers: &'a HeaderMap,
     pub body: &'a [u8],
 }
 
@@ -86,11 +90,23 @@ pub fn class_of(action: &str) -> Class {
     }
 }
 
-/// In XML, so that an old SDK can show it.
-pub fn refuse_query_protocol() -> Response {
-    let xml = "<ErrorResponse><Error><Type>Sender</Type><Code>InvalidAction</Code><Message>This server speaks only the \
-               JSON protocol of SQS, and not the Query protocol. Use an AWS SDK from November 2023 or later.</Message>\
-               </Error></ErrorResponse>";
+/// For a signed request that names no action of SQS. An SDK that is given one endpoint for all services sends such ones too.
+pub fn refuse(headers: &HeaderMap) -> Response {
+    let service = Signature::of(headers).ok().map(|signature| signature.service).filter(|service| service != "sqs");
+    let message = match service {
+        Some(service) => format!(
+            "This server speaks only SQS, and the request is for {}. Set its endpoint for SQS alone, as with AWS_ENDPOINT_URL_SQS.",
+            service.to_uppercase()
+        ),
+        None => {
+            "This server speaks only the JSON protocol of SQS, and not the Query protocol. Use a later AWS SDK.".into()
+        }
+    };
+    if headers.contains_key(TARGET) {
+        return Kind::InvalidAction.with(message).into_response();
+    }
+    let error = format!("<Type>Sender</Type><Code>InvalidAction</Code><Message>{message}</Message>");
+    let xml = format!("<ErrorResponse><Error>{error}</Error></ErrorResponse>");
     (StatusCode::BAD_REQUEST, [(CONTENT_TYPE, "text/xml")], xml).into_response()
 }
 
@@ -126,10 +142,10 @@ impl Call<'_> {
             "SendMessage" => self.send_message(self.input()?).await,
             "SendMessageBatch" => self.send_message_batch(self.input()?).await,
             "ReceiveMessage" => self.receive_message(self.input()?).await,
-            "DeleteMessage" => self.settle_one(self.input()?, receive::Verb::Delete).await,
-            "DeleteMessageBatch" => self.settle_batch(self.input()?, receive::Verb::Delete).await,
-            "ChangeMessageVisibility" => self.settle_one(self.input()?, receive::Verb::ChangeVisibility).await,
-            "ChangeMessageVisibilityBatch" => self.settle_batch(self.input()?, receive::Verb::ChangeVisibility).await,
+            "DeleteMessage" => self.settle_one(self.input()?, settle::Verb::Delete).await,
+            "DeleteMessageBatch" => self.settle_batch(self.input()?, settle::Verb::Delete).await,
+            "ChangeMessageVisibility" => self.settle_one(self.input()?, settle::Verb::ChangeVisibility).await,
+            "ChangeMessageVisibilityBatch" => self.settle_batch(self.input()?, settle::Verb::ChangeVisibility).await,
             // These are rare, and would make the future of every request larger.
             _ => Box::pin(self.manage(action)).await,
         }

@@ -8,7 +8,7 @@ use serde_with::skip_serializing_none;
 use super::{Call, Fault, Kind, Result, reply, required, within};
 use crate::{
     dead_letters::{Move, MoveSource, MoveState},
-    error::{Code, Error},
+    error::{Code, Error, quoted},
     gateway::MoveOptions,
 };
 
@@ -92,7 +92,8 @@ impl Call<'_> {
         let parsed = handle
             .split_once('/')
             .and_then(|(id, source)| Some((id.parse().ok()?, crate::message::QueueName::new(source).ok()?)));
-        let (id, source) = parsed.ok_or_else(no_such_task)?;
+        let (id, source) =
+            parsed.ok_or_else(|| Fault::parameter("TaskHandle", quoted(&handle), "It is not the handle of a task."))?;
         let task = self.context.cancel_move(self.broker(), &MoveSource::Holder(source), id).await.map_err(fault)?;
         match task.state {
             MoveState::Cancelling | MoveState::Cancelled => {

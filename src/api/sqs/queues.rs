@@ -14,7 +14,7 @@ use super::{
 use crate::{
     broker::if_present,
     catalog::QueueChange,
-    gateway::{BulkAction, BulkLimit, BulkRequest, QueueSettings, Search},
+    gateway::QueueSettings,
     message::QueueName,
     topology::{MAX_TAGS, Queue, Tags},
 };
@@ -155,18 +155,15 @@ impl Call<'_> {
         done()
     }
 
-    /// As in SQS, the delayed messages go too.
+    /// A gateway that is no replica can never be reached, so an SDK's retry would not help with that.
     pub(super) async fn purge_queue(&self, input: Input) -> Result<Response> {
         let name = Self::name_in("QueueUrl", input.queue_url.as_deref())?;
-        self.context.purge_queue(self.broker(), &name).await?;
-        if self.context.queue(self.broker(), &name).await?.scheduled > 0 {
-            let search =
-                Search { broker: self.broker().into(), queue: Some(String::from(&*name)), ..Search::default() };
-            let extent = BulkLimit { all: false, max: None };
-            let request = BulkRequest { action: BulkAction::Cancel, search, extent, dry_run: false, snapshot: None };
-            self.context.change_messages(request).await?.error.map_or(Ok(()), Err)?;
+        match self.context.purge_queue(self.broker(), &name, true).await?.missed {
+            Some(error) if error.code.is_transient() => {
+                Err(Kind::ServiceUnavailable.with(format!("Some messages may be left: {}", error.detail)))
+            }
+            _ => done(),
         }
-        done()
     }
 
     pub(super) async fn delete_queue(&self, input: Input) -> Result<Response> {

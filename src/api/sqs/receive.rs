@@ -1,27 +1,25 @@
-//! `ReceiveMessage`, and the actions on a receipt handle.
+//! `ReceiveMessage`.
 
 use std::{borrow::Cow, collections::BTreeMap, time::Duration};
 
 use axum::response::Response;
-use futures_util::future::join_all;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
 use super::{
-    Call, Fault, Kind, Result,
+    Call, Kind, Result,
     attributes::{self, MAX_VISIBILITY, MAX_WAIT},
-    batch::{Answer, Batch, Entry, MAX_ENTRIES},
+    batch::MAX_ENTRIES,
     content::{self, Attributes, Wanted, md5, md5_of_attributes, system_attribute},
-    done, reply, required,
+    reply,
     send::{GROUP, TRACE, sequence_number},
     within,
 };
 use crate::{
     api::bounds::Capped,
     broker::Received,
-    consume::{Leased, Settlement},
-    error::{Code, Error, quoted},
+    consume::{Leased, PullKind, Settlement},
     gateway::{PullRequest, Pulled, QueueSettings},
     message::MessageId,
 };
@@ -39,22 +37,6 @@ pub struct ReceiveRequest {
     max_number_of_messages: Option<i64>,
     visibility_timeout: Option<i64>,
     wait_time_seconds: Option<i64>,
-}
-
-/// A request about one receipt handle, or an entry of a batch.
-#[derive(Default, Deserialize)]
-#[serde(default, rename_all = "PascalCase")]
-pub struct Handle {
-    queue_url: Option<String>,
-    id: String,
-    receipt_handle: Option<String>,
-    visibility_timeout: Option<i64>,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Verb {
-    Delete,
-    ChangeVisibility,
 }
 
 #[derive(Serialize)]
@@ -81,21 +63,12 @@ struct MessageView<'a> {
     message_attributes: Attributes,
 }
 
-#[derive(Serialize)]
-struct Settled {}
-
-impl Entry for Handle {
-    fn take_id(&mut self) -> String {
-        std::mem::take(&mut self.id)
-    }
-}
-
 /// A visibility timeout of 0. It counts as a receive, and has no backoff.
-fn visible_again() -> Settlement {
+pub(super) fn visible_again() -> Settlement {
     Settlement::Nack { delay: Some(Duration::ZERO), reason: "it was made visible again".into() }
 }
 
-fn seconds(seconds: u32) -> Duration {
+pub(super) fn seconds(seconds: u32) -> Duration {
     Duration::from_secs(seconds.into())
 }
 
@@ -111,7 +84,7 @@ fn names(field: &str, list: Option<Capped<String>>) -> Result<Vec<String>> {
 /// Workers use it to tell the entries of a batch apart, so an AMQP publisher's message that has no UUID gets a new one.
 fn message_id(message: &Received) -> MessageId {
     let ids = message.id.as_deref().into_iter().chain(message.properties.message_id.as_deref());
-    ids.filter_map(|id| id.parse().ok()).next().unwrap_or_else(|| MessageId::new(Timestamp::now()))
+    ids.filter_map(|id| id.parse().ok()).next().or(message.later_id).unwrap_or_else(|| MessageId::new(Timestamp::now()))
 }
 
 /// Whether it is a dead letter, or was one. An ordered queue's messages are copied for no other reason.
@@ -150,6 +123,7 @@ impl Call<'_> {
             max_bytes: self.context.limits().request.as_u64() as usize,
             wait: wait.map(|wait| wait.min(self.context.limits().wait)),
             deadline: None,
+            kind: PullKind::Separate,
             visibility: if is_a_look { Some(seconds(1)) } else { visibility.map(seconds) },
         };
         let Pulled::Messages(leases) = self.context.pull(self.broker(), &queue.name, pull, &[]).await? else {
@@ -183,7 +157,7 @@ impl Call<'_> {
         }
         MessageView {
             message_id,
-            receipt_handle: lease.receipt(),
+            receipt_handle: self.handle_of(lease, &queue.queue.name),
             md5_of_body: md5(body.as_bytes()),
             body,
             attributes,
@@ -197,15 +171,20 @@ impl Call<'_> {
         message: &Received,
         id: MessageId,
         queue: &QueueSettings,
-    ) -> [(&'static str, Option<String>); 8] {
+    ) -> [(&'static str, Option<String>); 9] {
         let (properties, now) = (&message.properties, Timestamp::now());
         // AMQP's timestamp has whole seconds. The gateway's id has the milliseconds.
         let sent_at =
             message.published_at.map(|at| if id.time().as_second() == at.as_second() { id.time() } else { at });
+        let earlier_receives = message.died_in.as_ref().map_or(0, |(_, attempts)| *attempts);
         let sent_with = |name| system_attribute(&properties.headers, name);
         [
-            ("ApproximateReceiveCount", Some(message.attempt.to_string())),
-            ("ApproximateFirstReceiveTimestamp", Some(now.as_millisecond().to_string())),
+            ("ApproximateReceiveCount", Some(message.attempt.saturating_add(earlier_receives).to_string())),
+            (
+                "ApproximateFirstReceiveTimestamp",
+                Some(message.first_leased_at.unwrap_or(now).as_millisecond().to_string()),
+            ),
+            ("DeadLetterQueueSourceArn", message.died_in.as_ref().map(|(queue, _)| self.arn_of(queue))),
             ("SentTimestamp", Some(sent_at.unwrap_or(now).as_millisecond().to_string())),
             ("SenderId", Some(self.settings.config.account_id.clone())),
             (TRACE, sent_with(TRACE).map(String::from)),
@@ -213,77 +192,5 @@ impl Call<'_> {
             ("MessageDeduplicationId", deduplication_id(message, id, queue)),
             ("SequenceNumber", attributes::is_fifo(queue).then(|| sequence_number(id))),
         ]
-    }
-
-    pub(super) async fn settle_one(&self, handle: Handle, verb: Verb) -> Result<Response> {
-        let queue = self.queue_at(handle.queue_url.as_deref())?;
-        match self.settle(&queue, vec![handle], verb).await?.swap_remove(0) {
-            Err(fault) if fault.kind == Kind::ReceiptHandleIsInvalid => {
-                Err(fault.kind.with("The input receipt handle is invalid."))
-            }
-            result => result.and_then(|_| done()),
-        }
-    }
-
-    pub(super) async fn settle_batch(&self, batch: Batch<Handle>, verb: Verb) -> Result<Response> {
-        let queue = self.queue_at(batch.queue_url.as_deref())?;
-        let (ids, handles) =
-            batch.into_entries(if verb == Verb::Delete { "DeleteMessage" } else { "ChangeMessageVisibility" })?;
-        reply(&Answer::of(ids, self.settle(&queue, handles, verb).await?)?)
-    }
-
-    /// One result for each handle, in order. Those with the same visibility timeout are settled together.
-    async fn settle(&self, queue: &QueueSettings, handles: Vec<Handle>, verb: Verb) -> Result<Vec<Result<Settled>>> {
-        let mut results: Vec<Result<Settled>> = Vec::new();
-        let mut alike: BTreeMap<Option<u32>, (Vec<usize>, Vec<String>)> = BTreeMap::new();
-        for (index, Handle { receipt_handle, visibility_timeout, .. }) in handles.into_iter().enumerate() {
-            let add = || {
-                let timeout = within("VisibilityTimeout", visibility_timeout, 0, MAX_VISIBILITY)?;
-                let timeout =
-                    (verb == Verb::ChangeVisibility).then(|| required("VisibilityTimeout", timeout)).transpose()?;
-                let (receipt, (indexes, receipts)) =
-                    (required("ReceiptHandle", receipt_handle)?, alike.entry(timeout).or_default());
-                indexes.push(index);
-                receipts.push(receipt);
-                Ok(Settled {})
-            };
-            results.push(add());
-        }
-        let settled = alike.iter().map(async |(timeout, (_, receipts))| {
-            let how = match *timeout {
-                None => Settlement::Ack,
-                Some(0) => visible_again(),
-                Some(timeout) => Settlement::Extend { visibility: Some(seconds(timeout)) },
-            };
-            self.context.settle(self.broker(), &queue.queue.name, receipts, how).await
-        });
-        for (settled, (indexes, receipts)) in
-            join_all(settled.collect::<Vec<_>>()).await.into_iter().zip(alike.values())
-        {
-            for ((result, index), receipt) in settled?.into_iter().zip(indexes).zip(receipts) {
-                results[*index] =
-                    result.map(|_| Settled {}).or_else(|error| after_failure(error, receipt, queue, verb));
-            }
-        }
-        // No lease says whether its queue exists.
-        if results.iter().all(|result| result.as_ref().is_err_and(|fault| fault.kind == Kind::ReceiptHandleIsInvalid)) {
-            self.context.find_queue(self.broker(), &queue.queue.name).await?;
-        }
-        Ok(results)
-    }
-}
-
-fn after_failure(error: Error, receipt: &str, queue: &QueueSettings, verb: Verb) -> Result<Settled> {
-    match error.code {
-        Code::InvalidRequest => {
-            let cause = format!("The input receipt handle {} is not a valid receipt handle.", quoted(receipt));
-            Err(Kind::ReceiptHandleIsInvalid.with(cause))
-        }
-        Code::LeaseExpired if verb == Verb::Delete && attributes::is_fifo(queue) => {
-            Err(Fault::parameter("ReceiptHandle", receipt, "The receipt handle has expired."))
-        }
-        // As in SQS, a late delete succeeds although the message may come again.
-        Code::LeaseExpired if verb == Verb::Delete => Ok(Settled {}),
-        _ => Err(error.into()),
     }
 }

@@ -13,12 +13,14 @@ use super::{
     attributes::{self, FIFO_SUFFIX, MAX_DELAY, MAX_MESSAGE},
     batch::{Answer, Batch, Entry},
     content::{self, Attributes, md5, md5_of_attributes, size_of_attributes},
-    reply, required, within,
+    reply, required,
+    tries::Try,
+    within,
 };
 use crate::{
-    error::quoted,
+    error::{Code, quoted},
     gateway::{PublishOptions, QueueSettings},
-    journal::State,
+    journal::{Invoked, State},
     message::{Deduplication, Draft, Headers, MessageId, Value, duration::HumanDuration},
     publish::PublishOutcome,
     topology::SqsAttributes,
@@ -29,6 +31,7 @@ pub const GROUP: &str = "MessageGroupId";
 /// It is `pending` if the broker has yet to confirm a message that the answer calls sent.
 const STATE: &str = "consign-state";
 const MAX_ID: usize = 128;
+const MAX_TRACE: usize = 1024;
 
 /// A request, or an entry of a batch.
 #[derive(Default, Deserialize)]
@@ -58,6 +61,12 @@ struct Sent {
     md5_of_system_attributes: Option<String>,
     #[serde(skip)]
     is_pending: bool,
+    /// Set if an SDK's retry would join this message.
+    #[serde(skip)]
+    invocation: Option<MessageId>,
+    /// The message has a deduplication id, or an invocation.
+    #[serde(skip)]
+    is_safe_to_repeat: bool,
 }
 
 impl Entry for Outbound {
@@ -91,9 +100,9 @@ impl Outbound {
     }
 
     /// In a batch, these fail the whole request, so that no message of a group overtakes this one.
-    fn check_fifo(&self, queue: &QueueSettings) -> Result<()> {
+    fn check_fifo(&self, queue: &QueueSettings, without_group: Kind) -> Result<()> {
         if attributes::is_fifo(queue) {
-            required(GROUP, self.message_group_id.as_ref())?;
+            self.message_group_id.as_ref().ok_or_else(|| without_group.with(Fault::missing(GROUP).message))?;
             if self.message_deduplication_id.is_none() && !queue.queue.sqs.is_true("ContentBasedDeduplication") {
                 return Err(Kind::InvalidParameterValue.with(
                     "The queue should either have ContentBasedDeduplication enabled or MessageDeduplicationId provided explicitly",
@@ -104,7 +113,11 @@ impl Outbound {
     }
 
     /// The message, and its answer with no id yet.
-    fn into_draft(self, settings @ QueueSettings { queue, .. }: &QueueSettings) -> Result<(Draft, Sent)> {
+    fn into_draft(
+        self,
+        settings @ QueueSettings { queue, epoch, .. }: &QueueSettings,
+        trace: Option<&str>,
+    ) -> Result<(Draft, Sent)> {
         let most = queue.sqs.number(SqsAttributes::MAX_SIZE).unwrap_or(MAX_MESSAGE);
         if self.size() > most as usize {
             let cause =
@@ -121,8 +134,11 @@ impl Outbound {
             md5_of_attributes: md5_of_attributes(&attributes),
             md5_of_system_attributes: md5_of_attributes(&system),
             is_pending: false,
+            invocation: None,
+            is_safe_to_repeat: false,
         };
         let (mut draft, mut extras) = (Draft { queue: String::from(&*queue.name), ..Draft::default() }, Headers::new());
+        extras.extend(trace.map(|trace| (TRACE.into(), Value::Text(trace.into()))));
         for (name, attribute) in system {
             let unknown = || {
                 Fault::parameter(
@@ -148,8 +164,11 @@ impl Outbound {
             let by_content = || digest().as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
             let key = key.or_else(|| queue.sqs.is_true("ContentBasedDeduplication").then(by_content));
             let scope = group.as_deref().filter(|_| queue.sqs.get("DeduplicationScope") == Some("messageGroup"));
-            // A queue that is deleted and created again starts afresh.
-            let scope = [queue.sqs.get(attributes::CREATED), scope].map(Option::unwrap_or_default).join(" ");
+            // A queue that is purged, or deleted and created again, starts afresh.
+            let purged = Some(epoch.purged).filter(|purged| *purged > epoch.deleted).map(|it| it.to_string());
+            let scope = [purged.as_deref().or(queue.sqs.get(attributes::CREATED)), scope]
+                .map(Option::unwrap_or_default)
+                .join(" ");
             (draft.deduplication, draft.options.group) = (key.map(|id| Deduplication { id, scope }), group);
         } else {
             key.map_or(Ok(()), |key| Err(wrong_queue_type("MessageDeduplicationId", key)))?;
@@ -158,6 +177,17 @@ impl Outbound {
         }
         (draft.body, draft.headers) = content::to_message(body, &attributes, extras)?;
         Ok((draft, sent))
+    }
+}
+
+fn accepted(outcome: PublishOutcome) -> Result<Invoked> {
+    let is_confirmed = !outcome.is_with_gateway();
+    match (outcome.accepted, outcome.error) {
+        (Some(accepted), Some(error)) if matches!(accepted.state, State::Expired | State::Cancelled) => {
+            Err(error.into())
+        }
+        (Some(accepted), _) => Ok(Invoked { id: accepted.id, is_confirmed }),
+        (None, error) => Err(error.expect("a message that is not accepted has an error").into()),
     }
 }
 
@@ -184,10 +214,15 @@ impl Call<'_> {
     pub(super) async fn send_message(&self, message: Outbound) -> Result<Response> {
         let queue = self.queue_at(message.queue_url.as_deref())?;
         self.check_is_known(&queue, &message).await?;
-        message.check_fifo(&queue)?;
-        let (draft, sent) = message.into_draft(&queue)?;
-        let outcome = self.context.publish(draft, &self.publish_options()).await?.one().await;
-        let sent = self.conclude(sent, outcome).await?;
+        message.check_fifo(&queue, Kind::MissingParameter)?;
+        let (draft, sent) = self.draft(message, "", &queue)?;
+        let sent = match self.earlier_tries(&queue, [&sent].into_iter()).await?.pop().flatten() {
+            Some(earlier) => self.conclude(sent, Ok(earlier)).await?,
+            None => {
+                self.conclude(sent, accepted(self.context.publish(draft, &self.publish_options()).await?.one().await))
+                    .await?
+            }
+        };
         Ok(with_state(reply(&sent)?, sent.is_pending))
     }
 
@@ -203,27 +238,35 @@ impl Call<'_> {
         }
         for message in &messages {
             self.check_is_known(&queue, message).await?;
-            message.check_fifo(&queue)?;
+            message.check_fifo(&queue, Kind::InvalidParameterValue)?;
         }
         // One entry that is not valid must not fail the others, as it would in the gateway's own batch.
-        let (limits, now, mut drafts) = (self.context.limits().message(), Timestamp::now(), Vec::new());
-        let accept = |message: Outbound| {
-            let (draft, sent) = message.into_draft(&queue)?;
+        let (limits, now) = (self.context.limits().message(), Timestamp::now());
+        let check = |(message, id): (Outbound, &String)| {
+            let (draft, sent) = self.draft(message, id, &queue)?;
             draft.clone().validate(limits, now)?;
-            drafts.push(Ok(draft));
-            Ok(sent)
+            Ok((draft, sent))
         };
-        let accepted: Vec<Result<Sent>> = messages.into_iter().map(accept).collect();
+        let checked: Vec<Result<(Draft, Sent)>> = messages.into_iter().zip(&ids).map(check).collect();
+        let mut earlier = self.earlier_tries(&queue, checked.iter().flatten().map(|(_, sent)| sent)).await?.into_iter();
+        let mut drafts = Vec::new();
+        let mut keep_if_new = |(draft, sent)| {
+            let earlier = earlier.next().flatten();
+            drafts.extend(earlier.is_none().then_some(Ok(draft)));
+            (sent, earlier)
+        };
+        let entries: Vec<_> = checked.into_iter().map(|entry| entry.map(&mut keep_if_new)).collect();
         let mut outcomes = match drafts.is_empty() {
             true => Vec::new(),
             false => self.context.publish_batch(drafts.into_iter(), &self.publish_options()).await?.all().await,
         }
         .into_iter();
-        let concluded = accepted.into_iter().map(|sent| {
-            let sent = sent.map(|sent| (sent, outcomes.next().expect("each message has an outcome")));
+        let concluded = entries.into_iter().map(|entry| {
+            let mut outcome = || accepted(outcomes.next().expect("each new message has an outcome"));
+            let entry = entry.map(|(sent, earlier)| (sent, earlier.map_or_else(&mut outcome, Ok)));
             async {
-                let (sent, outcome) = sent?;
-                self.conclude(sent, outcome).await
+                let (sent, message) = entry?;
+                self.conclude(sent, message).await
             }
         });
         let results = join_all(concluded.collect::<Vec<_>>()).await;
@@ -231,22 +274,49 @@ impl Call<'_> {
         Ok(with_state(reply(&Answer::of(ids, results)?)?, is_pending))
     }
 
-    /// SDKs send again after any 5xx, so a message that the journal has gets none.
-    async fn conclude(&self, sent: Sent, outcome: PublishOutcome) -> Result<Sent> {
-        let mut is_pending = outcome.is_with_gateway();
-        let id = match (outcome.accepted, outcome.error) {
-            (Some(accepted), Some(error)) if matches!(accepted.state, State::Expired | State::Cancelled) => {
-                return Err(error.into());
-            }
-            (Some(accepted), _) => accepted.id,
-            (None, error) => return Err(error.expect("a message that is not accepted has an error").into()),
+    /// `entry` is its id in a batch.
+    fn draft(&self, message: Outbound, entry: &str, queue: &QueueSettings) -> Result<(Draft, Sent)> {
+        let trace = self.headers.get("x-amzn-trace-id").and_then(|value| value.to_str().ok());
+        let (mut draft, sent) = message.into_draft(queue, trace.filter(|it| (1..=MAX_TRACE).contains(&it.len())))?;
+        // An SDK's id for a call is not always random.
+        let digest = |Try { invocation, .. }| {
+            let content = [&*sent.md5_of_body, sent.md5_of_attributes.as_deref().unwrap_or_default()];
+            let parts = [invocation, self.broker(), &draft.queue, entry, content[0], content[1]];
+            self.context.digest(&parts.map(str::as_bytes))
         };
-        if is_pending && self.settings.config.wait_for_confirm {
-            Box::pin(self.context.until_confirmed(id)).await.map_err(|error| {
-                Kind::MessagePending
-                    .with(format!("Message {id} is not confirmed, and must not be sent again: {}", error.detail))
+        let invocation = Try::of(self.headers).filter(|_| draft.deduplication.is_none()).map(digest);
+        let is_safe_to_repeat = invocation.is_some() || draft.deduplication.is_some();
+        draft.invocation = invocation;
+        Ok((draft, Sent { invocation, is_safe_to_repeat, ..sent }))
+    }
+
+    /// For each message, what an earlier try of this call has made of it. It is empty in a first try.
+    async fn earlier_tries(
+        &self,
+        queue: &QueueSettings,
+        all: impl Iterator<Item = &Sent>,
+    ) -> Result<Vec<Option<Invoked>>> {
+        let digests = all.map(|sent| sent.invocation.unwrap_or(MessageId::MIN));
+        match Try::of(self.headers).is_some_and(|it| it.is_retry) {
+            true => {
+                Ok(Box::pin(self.context.find_invocations(self.broker(), &queue.queue.name, digests.collect())).await?)
+            }
+            false => Ok(Vec::new()),
+        }
+    }
+
+    /// SDKs send again after any 5xx, so a message that the journal has gets one only if that would join it.
+    async fn conclude(&self, sent: Sent, message: Result<Invoked>) -> Result<Sent> {
+        let Invoked { id, is_confirmed } = message?;
+        let is_pending = !is_confirmed && !self.settings.config.wait_for_confirm;
+        if !is_confirmed && !is_pending {
+            Box::pin(self.context.until_confirmed(id)).await.map_err(|error| match error.code {
+                Code::ShuttingDown if sent.is_safe_to_repeat => {
+                    Kind::InternalError.with(format!("Message {id} is not confirmed yet: {}", error.detail))
+                }
+                _ => Kind::MessagePending
+                    .with(format!("Message {id} is not confirmed, and must not be sent again: {}", error.detail)),
             })?;
-            is_pending = false;
         }
         Ok(Sent {
             message_id: id,

@@ -24,6 +24,7 @@ pub struct Signature {
     /// The name of a token.
     pub access_key: String,
     pub region: String,
+    pub service: String,
     signed_headers: String,
     hex: String,
 }
@@ -47,13 +48,19 @@ impl Signature {
         let credential = rest.strip_prefix("AWS4-HMAC-SHA256")?.trim_start().strip_prefix("Credential=")?;
         let field = |text: &'_ str| text.trim_end_matches([',', ' ']).to_owned();
         let credential = field(credential);
-        let [_terminator, _service, region, _date, access_key] = credential.rsplitn(5, '/').collect::<Vec<_>>()[..]
+        let [_terminator, service, region, _date, access_key] = credential.rsplitn(5, '/').collect::<Vec<_>>()[..]
         else {
             return None;
         };
-        let is_region = region.len() <= 64 && region.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-');
-        let (access_key, region) = (access_key.into(), region.into());
-        is_region.then(|| Self { access_key, region, signed_headers: field(signed_headers), hex: field(hex) })
+        let is_name =
+            |name: &str| name.len() <= 64 && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'-');
+        (is_name(region) && is_name(service)).then(|| Self {
+            access_key: access_key.into(),
+            region: region.into(),
+            service: service.into(),
+            signed_headers: field(signed_headers),
+            hex: field(hex),
+        })
     }
 
     /// The checks that need no body. Returns when the request was signed.
@@ -151,7 +158,7 @@ mod tests {
         #[test]
         fn any_name_of_a_token_is_read_and_no_header_panics(name in "[^ ].{0,20}", comma in ", ?", junk in ".{0,80}") {
             let header = format!("AWS4-HMAC-SHA256 Credential={name}/20260101/eu-1/sqs/aws4_request{comma}SignedHeaders=a;b{comma}Signature=0f");
-            let expected = Signature { access_key: name, region: "eu-1".into(), signed_headers: "a;b".into(), hex: "0f".into() };
+            let expected = Signature { access_key: name, region: "eu-1".into(), service: "sqs".into(), signed_headers: "a;b".into(), hex: "0f".into() };
             prop_assert_eq!(Signature::parse(&header), Some(expected));
             prop_assert_eq!(Signature::parse(&format!("AWS4-HMAC-SHA256 Credential={junk}")), None);
         }

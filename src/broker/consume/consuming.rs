@@ -79,7 +79,7 @@ impl Broker {
 
     /// Looking through a queue can change its messages, so another application's queue is read only if it is named.
     async fn check_unmanaged_dead_letters(&self, queue: &QueueName) -> Result<()> {
-        if self.known().naming_as_dead_letter_queue(queue).next().is_none() {
+        if self.known().naming_as_dead_letter_queue(queue).next().is_none() && !self.known().holds_letters(queue) {
             return Err(Code::TopologyConflict.with(format!(
                 "{queue} was not declared by the gateway; to look through it, name it as the queue's dead_letter_queue"
             )));

@@ -123,7 +123,20 @@ impl Broker {
         }
     }
 
+    /// A copy whose message a purge or a deletion has taken counts as confirmed, so that its original is dropped.
     pub(super) async fn send_and_wait(&self, message: &Outgoing, isolate: bool) -> Outcome {
+        let with_epoch = match message.needs_epoch_of() {
+            Some(queue) => Some(Box::new(message.clone().in_epoch(self.current_epoch(&queue).await))),
+            None => None,
+        };
+        let message = with_epoch.as_deref().unwrap_or(message);
+        match message.epoch.as_deref().map(|epoch| self.begin_sending(epoch)) {
+            Some(None) => Outcome::Confirmed,
+            _sending => self.send_where_known(message, isolate).await,
+        }
+    }
+
+    async fn send_where_known(&self, message: &Outgoing, isolate: bool) -> Outcome {
         let queue = match &message.destination {
             Destination::Exchange(exchange) => return self.send_to_exchange(exchange, message, isolate).await,
             Destination::Queue(queue) => queue,

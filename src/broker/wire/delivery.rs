@@ -3,6 +3,7 @@
 use std::{
     collections::HashMap,
     hash::{DefaultHasher, Hash, Hasher},
+    sync::OnceLock,
     time::Duration,
 };
 
@@ -30,6 +31,9 @@ pub struct Delivery {
     tag: u64,
     /// Stands in for a missing `consign-id`.
     assigned_id: Option<String>,
+    /// The id that its copies get if it has none.
+    copy_id: OnceLock<MessageId>,
+    leased_at: OnceLock<Timestamp>,
     exchange: String,
     routing_key: String,
     redelivered: bool,
@@ -43,7 +47,14 @@ pub struct Delivery {
 #[derive(Debug)]
 pub struct Received {
     pub id: Option<String>,
+    /// If it has no id, the one that it will have after this attempt.
+    pub later_id: Option<MessageId>,
     pub attempt: u32,
+    /// See [`Delivery::stay`].
+    pub stay: i64,
+    pub first_leased_at: Option<Timestamp>,
+    /// For a dead letter that the gateway made, the queue that it died in and its attempts there.
+    pub died_in: Option<(QueueName, u32)>,
     pub redelivered: bool,
     /// A gateway has sent it on since its first publish, as a retry, a dead letter or a redrive, or after a wait.
     pub is_copy: bool,
@@ -82,7 +93,7 @@ fn is_broker_counter(name: &str) -> bool {
 
 /// On a copy, `CC` and `BCC` would route it to other queues too. The gateway's own marks hold for one message only.
 fn is_harmful_on_copy(name: &str) -> bool {
-    matches!(name, "CC" | "BCC" | header::REJECTED | header::NOTE | header::NOT_FOR)
+    matches!(name, "CC" | "BCC" | header::REJECTED | header::NOTE | header::NOT_FOR | header::EPOCH | header::MOVED)
         || name.starts_with(header::LEASE)
         || is_broker_counter(name)
 }
@@ -105,6 +116,8 @@ impl From<lapin::message::Delivery> for Delivery {
             weight: BOOKKEEPING + headers + delivery.data.len(),
             tag: delivery.delivery_tag,
             assigned_id: None,
+            copy_id: OnceLock::new(),
+            leased_at: OnceLock::new(),
             exchange: delivery.exchange.into(),
             routing_key: delivery.routing_key.into(),
             redelivered: delivery.redelivered,
@@ -135,6 +148,8 @@ impl Delivery {
         Self {
             tag: 0,
             assigned_id: None,
+            copy_id: OnceLock::new(),
+            leased_at: OnceLock::new(),
             exchange,
             routing_key,
             redelivered: false,
@@ -159,7 +174,7 @@ impl Delivery {
     }
 
     // Any AMQP publisher can write these headers, so one of the wrong type counts as absent.
-    fn header(&self, name: &str) -> Option<Value> {
+    pub(super) fn header(&self, name: &str) -> Option<Value> {
         self.properties.headers().as_ref()?.inner().get(name).map(fields::value)
     }
 
@@ -181,6 +196,57 @@ impl Delivery {
 
     pub fn id(&self) -> Option<String> {
         self.text_header(header::ID).or_else(|| self.assigned_id.clone())
+    }
+
+    fn copy_id(&self) -> MessageId {
+        *self.copy_id.get_or_init(|| MessageId::new(self.arrived_at))
+    }
+
+    /// Call it for each lease.
+    pub fn note_lease(&self, now: Timestamp) {
+        let _ = self.leased_at.set(now);
+    }
+
+    fn first_leased_at(&self) -> Option<Timestamp> {
+        self.time_header(header::FIRST_LEASED_AT).or(self.leased_at.get().copied())
+    }
+
+    /// When it entered its queue, if that was later than its publish. Its copies in that queue give the same time.
+    fn entered_at(&self) -> Option<Timestamp> {
+        // A retry is due when its backoff ends. But one that lacks this header is from before copies kept their time.
+        let is_first_due = self.failed_attempts() == 0 || self.header(header::FIRST_LEASED_AT).is_none();
+        let queued_at = self.time_header(header::QUEUED_AT).or(self.due_at().filter(|_| is_first_due));
+        queued_at.max(self.died_at())
+    }
+
+    /// Tells this stay in its queue from an earlier one, which ended as a dead letter.
+    pub fn stay(&self) -> i64 {
+        self.entered_at().map_or(0, Timestamp::as_millisecond)
+    }
+
+    /// When it became a dead letter, by the gateway's record or the broker's.
+    fn died_at(&self) -> Option<Timestamp> {
+        let recorded = || {
+            // That is also how a wait queue passes a message on.
+            let has_waited = self.header(header::TO_QUEUE).or(self.header(header::TO_EXCHANGE)).is_some();
+            let Value::List(records) = self.header("x-death").filter(|_| !has_waited)? else { return None };
+            let Value::Table(record) = records.first()? else { return None };
+            if let Value::Time(at) = record.get("time")? { Some(later(*at, Duration::from_secs(1))) } else { None }
+        };
+        self.time_header(header::DEATH_AT).max(recorded())
+    }
+
+    /// When its queue's `retention` began for it. `None` if it has its own `ttl`, and for an AMQP publisher's message,
+    /// whose times prove nothing.
+    pub fn retained_since(&self) -> Option<Timestamp> {
+        if self.properties.expiration().is_some() {
+            return None;
+        }
+        let accepted = || {
+            let id = self.id()?.parse().ok().map(MessageId::time).filter(|time| *time > Timestamp::UNIX_EPOCH)?;
+            Some(id.max(self.properties.timestamp().and_then(fields::time)?))
+        };
+        accepted().max(self.entered_at())
     }
 
     pub fn body(&self) -> &[u8] {
@@ -267,7 +333,7 @@ impl Delivery {
     }
 
     /// The exchange and routing key of the first publish.
-    fn route(&self) -> (String, String) {
+    pub(super) fn route(&self) -> (String, String) {
         let original = self.text_header(header::EXCHANGE).zip(self.text_header(header::ROUTING_KEY));
         original.unwrap_or_else(|| (self.exchange.clone(), self.routing_key.clone()))
     }
@@ -300,7 +366,7 @@ impl Delivery {
     /// may have overtaken others by its priority.
     pub fn queued_after(&self) -> Option<Timestamp> {
         let accepted = || self.id().and(self.properties.timestamp().and_then(fields::time));
-        let queued = self.time_header(header::DUE_AT).or_else(accepted)?;
+        let queued = self.time_header(header::DUE_AT).or_else(accepted).max(self.time_header(header::DEATH_AT))?;
         (self.properties.priority().is_none() && queued <= self.arrived_at).then_some(queued)
     }
 
@@ -317,7 +383,13 @@ impl Delivery {
         let (exchange, routing_key) = self.route();
         Received {
             id: self.id(),
+            later_id: self.id().is_none().then(|| self.copy_id()),
             attempt: self.attempt(),
+            stay: self.stay(),
+            first_leased_at: self.first_leased_at(),
+            died_in: self
+                .text_header(header::DEATH_QUEUE)
+                .and_then(|name| Some((QueueName::new(&name).ok()?, self.count_header(header::DEATH_ATTEMPTS)))),
             redelivered: self.redelivered || self.failed_attempts() > 0,
             is_copy: self.header(header::EXCHANGE).is_some(),
             exchange,
@@ -396,6 +468,7 @@ impl Delivery {
         let owed = (nacks > 0).then(Vec::new);
         let mut outgoing =
             Outgoing { destination: destination.clone(), routing_key, expires_at, has_waited: true, owed, ..copy };
+        outgoing.epoch = self.epoch().map(Box::new);
         outgoing.remove(&[header::TO_QUEUE, header::TO_EXCHANGE, header::TO_ROUTING_KEY, header::NACKS]);
         let outgoing = if self.header(header::REJECTED).is_some() { outgoing.marked_rejected() } else { outgoing };
         Some(DueMessage { outgoing, destination, nacks, due: self.time_header(header::DUE_AT)?, expires_at })
@@ -440,11 +513,16 @@ impl Delivery {
             owed: None,
             behind: Vec::new(),
             kept: None,
+            epoch: None,
             is_only_route: false,
         };
         escapes.record_in(&mut copy.headers);
         copy.remove(&[header::PRIORITY]);
-        copy.set_text(header::ID, &self.id().unwrap_or_else(|| MessageId::new(self.arrived_at).to_string()));
+        copy.set_text(header::ID, &self.id().unwrap_or_else(|| self.copy_id().to_string()));
+        for (name, time) in [(header::FIRST_LEASED_AT, self.first_leased_at()), (header::QUEUED_AT, self.entered_at())]
+        {
+            time.into_iter().for_each(|time| copy.set_int(name, time.as_millisecond()));
+        }
         let (exchange, routing_key) = self.route();
         copy.set_route(&exchange, &routing_key);
         if let Some(user) = text(own.user_id()) {

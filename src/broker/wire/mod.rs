@@ -4,6 +4,7 @@ pub mod delivery;
 pub mod due;
 pub mod error;
 pub mod fields;
+pub mod moved;
 pub mod outgoing;
 pub mod stored;
 pub mod transport;

@@ -11,6 +11,7 @@ use lapin::{
 
 use super::{fields, transport::Escapes, waits};
 use crate::{
+    broker::QueueEpoch,
     error::{Code, Result},
     message::{Death, Destination, ExchangeName, Message, MessageId, QueueName, ShortText, until},
 };
@@ -45,6 +46,14 @@ pub mod header {
     pub const USER_ID: &str = "consign-user-id";
     /// Milliseconds since 1970, before which the message must not enter its destination.
     pub const DUE_AT: &str = "consign-due-at";
+    /// Milliseconds since 1970: when it entered its queue, if that was later than its publish.
+    pub const QUEUED_AT: &str = "consign-queued-at";
+    /// Milliseconds since 1970.
+    pub const FIRST_LEASED_AT: &str = "consign-first-leased-at";
+    /// While it waits, the [epoch](crate::topology::Epoch) of the queue that it is for.
+    pub const EPOCH: &str = "consign-epoch";
+    /// See [`crate::broker::Moved`].
+    pub const MOVED: &str = "consign-moved";
     pub const TO_QUEUE: &str = "consign-to-queue";
     pub const TO_EXCHANGE: &str = "consign-to-exchange";
     pub const TO_ROUTING_KEY: &str = "consign-to-routing-key";
@@ -85,6 +94,8 @@ pub struct Outgoing {
     /// The queues of its exchange that still lack an earlier message of its group.
     pub(in crate::broker) behind: Vec<QueueName>,
     pub(in crate::broker) kept: Option<Kept>,
+    /// Set if its message has been kept outside its queue. It is not sent once that epoch is over.
+    pub(in crate::broker) epoch: Option<Box<QueueEpoch>>,
     /// It comes from [`Self::route`], and must not be sent.
     pub(in crate::broker) is_only_route: bool,
 }
@@ -143,6 +154,7 @@ impl Outgoing {
             owed: None,
             behind: Vec::new(),
             kept: None,
+            epoch: None,
             is_only_route: false,
         };
         escapes.record_in(&mut first.headers);
@@ -210,6 +222,7 @@ impl Outgoing {
             owed: None,
             behind: Vec::new(),
             kept: None,
+            epoch: None,
             is_only_route: false,
         }
     }
@@ -252,6 +265,7 @@ impl Outgoing {
             body: Bytes::new(),
             owed: None,
             behind: Vec::new(),
+            epoch: None,
             is_only_route: true,
             ..*self
         }
@@ -304,9 +318,18 @@ impl Outgoing {
         &self.body
     }
 
+    /// Its queue's `retention` must not count the time that it has spent in the journal.
+    #[must_use]
+    pub fn sent_at(mut self, now: Timestamp, message: &Message) -> Self {
+        if until(now, message.deliver_at.unwrap_or(message.accepted_at)) >= Duration::from_secs(1) {
+            self.set_int(header::QUEUED_AT, now.as_millisecond());
+        }
+        self
+    }
+
     /// False if it is on its way to a wait or to the dead letters already.
     pub fn can_wait(&self) -> bool {
-        self.own_queue.is_none()
+        self.own_queue.is_none() && !self.headers.contains_key(header::MOVED)
     }
 
     #[must_use]
@@ -352,13 +375,16 @@ impl Outgoing {
             Some(expires_at) => self.set_int(header::EXPIRES_AT, expires_at.as_millisecond()),
             None => self.remove(&[header::EXPIRES_AT]),
         }
+        if let Some(number) = self.epoch.as_ref().map(|epoch| epoch.number) {
+            self.set_int(header::EPOCH, number.cast_signed());
+        }
         Self { destination: Destination::Queue(queue), ..self }
     }
 
     /// Sends it to `dead_letters`, where it never expires.
     #[must_use]
     pub fn dead(mut self, dead_letters: QueueName, death: &Death) -> Self {
-        self.remove(&[header::ATTEMPTS, header::EXPIRES_AT]);
+        self.remove(&[header::ATTEMPTS, header::EXPIRES_AT, header::EPOCH]);
         self.set_text(header::DEATH_CAUSE, &death.cause);
         self.set_text(header::DEATH_REASON, &death.reason);
         self.set_int(header::DEATH_ATTEMPTS, death.attempts.into());
@@ -380,6 +406,7 @@ impl Outgoing {
     pub fn for_redrive(mut self, now: Timestamp) -> Self {
         use header::{ATTEMPTS, DEATH_AT, DEATH_ATTEMPTS, DEATH_CAUSE, DEATH_QUEUE, DEATH_REASON, EXPIRES_AT};
         self.remove(&[ATTEMPTS, EXPIRES_AT, DEATH_CAUSE, DEATH_REASON, DEATH_ATTEMPTS, DEATH_AT, DEATH_QUEUE]);
+        self.remove(&[header::FIRST_LEASED_AT, header::QUEUED_AT]);
         self.expiring(None).not_before(now, now)
     }
 

@@ -19,6 +19,12 @@ impl Outgoing {
         Some(bytes.into())
     }
 
+    /// As it would be delivered.
+    pub fn as_delivery(&self) -> Delivery {
+        let (properties, body) = self.clone().stamp(0);
+        Delivery::unreceived(properties, body)
+    }
+
     /// The copy for the back of `queue`, with the expiry that it was stored with.
     pub fn from_stored(bytes: &Bytes, queue: &QueueName) -> Option<(Self, Delivery)> {
         let (body, properties) = parse_properties(&bytes[..]).ok()?;

@@ -9,6 +9,7 @@ mod dead;
 mod drain;
 mod error;
 mod find;
+mod groups;
 pub mod journal;
 mod listing;
 mod messages;
@@ -42,6 +43,7 @@ pub enum Command {
     Status(status::StatusArgs),
     Queues(queues::QueuesArgs),
     Queue(queue::QueueArgs),
+    Groups(groups::GroupsArgs),
     Topology(topology::TopologyArgs),
     Find(find::FindArgs),
     Messages(messages::MessagesArgs),
@@ -60,6 +62,7 @@ pub fn run(command: Command) -> Result<(), Failure> {
             Command::Status(arguments) => status::run(arguments).await,
             Command::Queues(arguments) => queues::run(arguments).await,
             Command::Queue(arguments) => queue::run(arguments).await,
+            Command::Groups(arguments) => groups::run(arguments).await,
             Command::Topology(arguments) => topology::run(arguments).await,
             Command::Find(arguments) => find::run(arguments).await,
             Command::Messages(arguments) => messages::run(arguments).await,

@@ -10,11 +10,23 @@ use reqwest::Method;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::{connection::Connection, error::RequestError, parse_duration, policy::PolicyOptions, remote::parse_name};
+use super::{
+    answer::Answer,
+    connection::Connection,
+    error::RequestError,
+    parse_duration,
+    policy::PolicyOptions,
+    remote::{Remote, parse_name},
+};
 use crate::{
-    api::model::{outcome::Count, queue_settings::QueueSettings, topology::BindingRequest},
+    api::model::{
+        outcome::Count,
+        queue::{PurgeBody, Purged},
+        queue_settings::QueueSettings,
+        topology::BindingRequest,
+    },
     cli::{
-        Exit, Failure,
+        Exit, Failure, note,
         terminal::{confirm, counted, escape, print_json},
     },
     message::{ExchangeName, QueueName, ShortText, duration::HumanDuration},
@@ -78,7 +90,13 @@ enum Action {
     Delete(Removal),
     /// Delete a queue's ready messages.
     #[command(after_help = "Example:\n  consign queue purge orders --yes")]
-    Purge(Removal),
+    Purge {
+        #[command(flatten)]
+        removal: Removal,
+        /// Delete the leased, retrying and scheduled ones too.
+        #[arg(long)]
+        all: bool,
+    },
     /// Make a queue's pulls come back empty. Publishing and settling go on.
     #[command(after_help = "Example:\n  consign queue pause orders")]
     Pause(Name),
@@ -243,10 +261,7 @@ pub async fn run(QueueArgs { action, json, connection }: QueueArgs) -> Result<()
             confirm(yes, &format!("delete queue {:?} with its messages", queue.name))?;
             (on_queue(Method::DELETE, &queue), queue, "deleted".into())
         }
-        Action::Purge(Removal { queue, yes }) => {
-            confirm(yes, &format!("delete the ready messages of queue {:?}", queue.name))?;
-            (post(&queue, "purge"), queue, "purged".into())
-        }
+        Action::Purge { removal, all } => return purge(&remote, removal, all, json).await,
         Action::Pause(queue) => (post(&queue, "pause"), queue, "paused".into()),
         Action::Resume(queue) => (post(&queue, "resume"), queue, "resumed".into()),
         Action::Bind(it) => (on_binding(Method::PUT, &it)?, it.queue, format!("bound to {}", it.exchange)),
@@ -260,4 +275,23 @@ pub async fn run(QueueArgs { action, json, connection }: QueueArgs) -> Result<()
         .ok()
         .map(|Count { count }| format!("; {} removed", counted(count as u64, "ready message")));
     Ok(writeln!(io::stdout(), "{}{}", escape(&format!("{} {done}", queue.name)), removed.unwrap_or_default())?)
+}
+
+async fn purge(remote: &Remote, Removal { queue, yes }: Removal, all: bool, json: bool) -> Result<(), Failure> {
+    confirm(yes, &format!("delete {} messages of queue {:?}", if all { "all" } else { "the ready" }, queue.name))?;
+    let body = PurgeBody { all: Some(all) };
+    let purged: Answer<Purged> = remote.post(&["queues", &queue.name, "purge"], &body).send().await?;
+    if json {
+        print_json(&purged)?;
+    } else {
+        let removed = counted(purged.count as u64, if all { "message" } else { "ready message" });
+        writeln!(io::stdout(), "{} purged; {removed} removed", escape(&queue.name))?;
+    }
+    if purged.remaining > 0 && !all {
+        note!("{} leased, retrying or scheduled; --all takes those too", counted(purged.remaining as u64, "message"));
+    }
+    match &purged.detail {
+        Some(detail) => Err(Exit::Unavailable.with(format!("some messages may be left: {}", escape(detail)))),
+        None => Ok(()),
+    }
 }

@@ -63,10 +63,14 @@ pub async fn run(QueuesArgs { names, prefix, json, connection }: QueuesArgs) -> 
         "OLDEST",
         "PAUSED",
         "SCHEDULED",
+        "RETRYING",
     ];
     print_table(head, queues.iter().map(|queue| row(queue)))?;
     if queues.iter().any(|queue| queue.dead_shared == Some(true)) {
         note!("* includes the letters of other queues that have the same dead-letter queue");
+    }
+    if queues.iter().any(|queue| queue.incomplete == Some(true)) {
+        note!("a running gateway has not said what it holds, so some counts may be too low");
     }
     Ok(())
 }
@@ -94,7 +98,7 @@ pub async fn list(remote: &Remote, prefix: Option<&str>) -> Result<Vec<Answer<Qu
     }
 }
 
-fn row(queue: &QueueView) -> [String; 10] {
+fn row(queue: &QueueView) -> [String; 11] {
     let count = |count: usize| if queue.uncounted == Some(true) { "?".into() } else { count.to_string() };
     let age = queue.oldest_age_seconds.map(Duration::from_secs);
     [
@@ -108,5 +112,6 @@ fn row(queue: &QueueView) -> [String; 10] {
         age.map_or("?".into(), |age| duration::show(age).replace(' ', "")),
         if queue.paused { "yes" } else { "no" }.into(),
         queue.scheduled.to_string(),
+        queue.retrying.to_string(),
     ]
 }

@@ -31,8 +31,8 @@ impl SharedLog {
     }
 
     /// Reports facts, and returns when they are in force on every replica that answers. Other gateways get them from the log.
-    pub async fn put_in_force(self: &Arc<Self>, facts: Facts) {
-        let (reported, events) = (self.journal.report(vec![facts.clone()]), vec![Event::Facts(facts)]);
+    pub async fn put_in_force(self: &Arc<Self>, facts: Vec<Facts>) {
+        let (reported, events) = (self.journal.report(facts.clone()), facts.into_iter().map(Event::Facts).collect());
         let _ = tokio::join!(reported, self.try_flush(), self.send_directly(events, false));
     }
 

@@ -262,6 +262,11 @@ impl SharedLog {
         self.state.lock().presence.is_running(origin, Instant::now())
     }
 
+    /// For each other gateway that is running, the ids of its journal.
+    pub fn running_journals(&self) -> Vec<Vec<MessageId>> {
+        self.state.lock().presence.journals(Instant::now())
+    }
+
     /// The other journals that are sure to have heard what this one heard a minute ago.
     pub fn informed_journals(&self) -> HashSet<MessageId> {
         self.state.lock().presence.caught_up(Instant::now())
@@ -335,6 +340,18 @@ impl SharedLog {
             |log: &Log, barrier| log.has_returned(barrier) && (has_started || log.is_caught_up(Instant::now()));
         if !self.is_alone() {
             let _ = self.pass_marker(SHORT_PATIENCE, is_read).await;
+        }
+    }
+
+    /// The same, with no wait for a snapshot. Returns whether it has got to the end.
+    pub async fn has_read_latest(&self) -> bool {
+        self.is_alone() || self.pass_marker(SHORT_PATIENCE, |log, barrier| log.has_returned(barrier)).await.is_ok()
+    }
+
+    /// Gives records to the journal, and sends them. The future ends when other gateways can find them.
+    pub async fn record(&self, events: Vec<Event>) {
+        if !events.is_empty() && self.journal.merge(events, true).await.is_ok() {
+            self.try_flush().await;
         }
     }
 

@@ -49,6 +49,10 @@ impl Presence {
         self.running(now).any(|gateway| gateway.origins.contains(&origin))
     }
 
+    pub fn journals(&self, now: Instant) -> Vec<Vec<MessageId>> {
+        self.running(now).map(|gateway| gateway.origins.clone()).collect()
+    }
+
     pub fn caught_up(&self, now: Instant) -> HashSet<MessageId> {
         let is_caught_up =
             |gateway: &&Gateway| gateway.caught_up_since.is_some_and(|since| gateway.heard_at >= since + CAUGHT_UP_FOR);

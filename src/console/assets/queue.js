@@ -41,6 +41,7 @@ function messages(queue, broker) {
   const list = facts([
     ["Ready", countOf(queue, "ready")],
     ["Leased", count(queue.leased)],
+    ["Retrying", count(queue.retrying)],
     ["Scheduled", el("a", { href: href("scheduled", { by: "queue", value: queue.name, broker }) }, count(queue.scheduled))],
     ["Dead", deadCount(queue, broker)],
     ["Oldest age", oldest],

@@ -9,6 +9,7 @@ const STATES = new Map([
   ["parked", ["warn", "Parked", "Every attempt to send it failed. Mend the cause and retry it, or cancel it."]],
   ["scheduled", ["plain", "Scheduled", "The broker has it, and it is not due yet."]],
   ["confirmed", ["plain", "Taken by the broker", "The journal knows no more. It may be in its queue, leased, consumed or a dead letter."]],
+  ["retrying", ["warn", "Retrying", "Its last delivery failed, and it waits for the next."]],
   ["overdue", ["warn", "Overdue", "No ack came in time. It may be lost, or still in its queue."]],
   ["consumed", ["good", "Consumed", "A consumer acked it."]],
   ["dead", ["warn", "Became a dead letter", "It may have been redriven or discarded since."]],

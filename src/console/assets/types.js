@@ -49,6 +49,7 @@
  * @property {boolean} exists
  * @property {number} ready
  * @property {number} leased
+ * @property {number} retrying
  * @property {number} scheduled
  * @property {number} dead
  * @property {number} consumers

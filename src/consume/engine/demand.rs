@@ -6,7 +6,7 @@ use std::{
 };
 
 use super::RequestId;
-use crate::consume::{Pull, subscription::Slots};
+use crate::consume::{Pull, PullKind, subscription::Slots};
 
 /// The most that one round of fetching tries to satisfy.
 const MAX_MESSAGES: usize = 4096;
@@ -23,6 +23,7 @@ pub struct WaitingPull {
 pub struct Demand {
     pulls: BTreeMap<RequestId, WaitingPull>,
     deadlines: BTreeSet<(Instant, RequestId)>,
+    looks: usize,
 }
 
 impl Demand {
@@ -34,13 +35,26 @@ impl Demand {
         self.pulls.len()
     }
 
+    /// Whether any of them only has the queue read.
+    pub fn has_looks(&self) -> bool {
+        self.looks > 0
+    }
+
+    pub fn has_pulls(&self) -> bool {
+        self.pulls.len() > self.looks
+    }
+
     pub fn add(&mut self, id: RequestId, pull: WaitingPull) {
         self.deadlines.insert((pull.deadline, id));
+        self.looks += usize::from(pull.pull.kind == PullKind::Look);
         self.pulls.insert(id, pull);
     }
 
     pub fn remove(&mut self, id: RequestId) -> Option<WaitingPull> {
-        self.pulls.remove(&id).inspect(|pull| _ = self.deadlines.remove(&(pull.deadline, id)))
+        let pull = self.pulls.remove(&id)?;
+        self.deadlines.remove(&(pull.deadline, id));
+        self.looks -= usize::from(pull.pull.kind == PullKind::Look);
+        Some(pull)
     }
 
     pub fn newest(&self) -> Option<RequestId> {

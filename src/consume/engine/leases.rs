@@ -71,6 +71,10 @@ impl<T> Leases<T> {
         self.live.get(&receipt).filter(|lease| lease.ends > now).map(|lease| &lease.item)
     }
 
+    pub fn item_mut(&mut self, receipt: Receipt) -> Option<&mut T> {
+        self.live.get_mut(&receipt).map(|lease| &mut lease.item)
+    }
+
     /// Takes back a lease that its caller never heard of.
     pub fn revoke(&mut self, receipt: Receipt) -> Option<T> {
         self.take(receipt).map(|(_, item)| item)

@@ -14,13 +14,20 @@
 //! | [`serve`] | Decides how many to fetch for the waiting pulls ([`demand`], [`prefetch`]), and leases them |
 //! | [`settle`] | Ends leases, when they are settled or expire, and has retries copied ([`failure`](crate::failure)) |
 //! | [`persist`] | Has old leases persisted, and then acks their deliveries |
+//! | [`gone`] | Drops what is past its retention, or was deleted late |
+//! | [`freeze`] | Holds everything still for a purge, and discards it |
 //!
-//! An [`ordered`] queue has a [`standing`] consumer in place of the source, and a [`window`] in place of the buffer.
+//! An [`ordered`] queue has a [`standing`] consumer in place of the source, and a [`window`] in place of the buffer. Its
+//! [`groups`] can be listed and unblocked, and one that is stuck is kept [`moving`].
 
 mod demand;
+mod freeze;
+mod gone;
+mod groups;
 mod leases;
 #[cfg(test)]
 mod model;
+mod moving;
 mod ordered;
 mod persist;
 mod prefetch;
@@ -30,8 +37,10 @@ mod source;
 mod standing;
 mod window;
 
+pub use freeze::Step;
+
 use std::{
-    collections::VecDeque,
+    collections::{HashSet, VecDeque},
     mem,
     sync::Arc,
     time::{Duration, Instant},
@@ -49,11 +58,12 @@ use self::{
     settle::{Held, Settling},
     source::Source,
     standing::Standing,
-    window::Window,
+    window::{Entry, Window},
 };
 use super::{
-    Leased, Pull, Receipt, SettleResult, Settlement,
+    Holding, Leased, Pull, Receipt, SettleResult, Settlement, Unblock,
     budget::{Budget, Claim},
+    late::LateSettlements,
     lease::OpenLease,
     subscription::Slots,
 };
@@ -61,7 +71,7 @@ use crate::{
     broker::{ConsumerId, Delivery, Outgoing, QueueTraits, Tag},
     cluster::tracking::Completion,
     error::{Code, Error, Result},
-    journal::Attempts,
+    journal::{Attempts, LateSettlement, Retry},
     message::{QueueName, later},
     quota::Tenant,
     topology::QueuePolicy,
@@ -94,11 +104,11 @@ pub enum Event {
     HungUp(RequestId),
     /// The answer to a pull found its caller gone.
     NotReceived(Vec<Leased>),
-    /// The queue was purged or deleted through the API, at this time.
-    Emptied {
-        deleted: bool,
-        at: Timestamp,
-    },
+    /// The queue was deleted through the API, since the channel was opened.
+    Deleted,
+    Step(RequestId, Step),
+    /// It is answered as a settle with one result.
+    Unblock(RequestId, Unblock),
     PolicyChanged(QueuePolicy),
     /// Whether the gateway is draining. It then gives up an ordered queue, so that another replica can serve it.
     Draining(bool),
@@ -131,6 +141,12 @@ pub enum Event {
         tag: Tag,
         confirmed: bool,
     },
+    /// With what [`Action::Move`] had.
+    Moved {
+        tag: Tag,
+        next: Option<Tag>,
+        confirmed: bool,
+    },
     Reported(Vec<Receipt>),
 
     /// Send it after each run of other events, and at [`Engine::next_wake`]. Work is batched between two of these.
@@ -140,6 +156,8 @@ pub enum Event {
 pub enum Action {
     AnswerPull(RequestId, Result<Vec<Leased>>),
     AnswerSettle(RequestId, Vec<SettleResult>),
+    /// With how many messages it discarded. `None` if the freeze had ended.
+    AnswerStep(RequestId, Option<usize>),
     /// It ends in [`Event::ChannelOpened`].
     OpenChannel,
     /// Drop the channel and all that is in progress on it. No event about it may follow.
@@ -151,10 +169,12 @@ pub enum Action {
     Cancel(ConsumerId),
     /// Publish this copy of a delivery. It ends in [`Event::Copied`].
     Copy(Tag, Box<Outgoing>),
+    /// Publish this copy of the first delivery, which the second follows in its group. It ends in [`Event::Moved`].
+    Move(Tag, Option<Tag>, Box<Outgoing>),
     /// Stop publishing the copies that have not been confirmed. No event about them may follow.
     AbortCopies,
-    /// Report finished tracked messages to their journals. It ends in [`Event::Reported`], with these receipts.
-    Report(Vec<Completion>, Vec<Receipt>),
+    /// Report finished tracked messages, and record backoffs. It ends in [`Event::Reported`], with these receipts.
+    Report(Vec<Completion>, Vec<Retry>, Vec<Receipt>),
     /// It ends in [`Event::Persisted`], even if the channel is dropped.
     Persist(Vec<OpenLease>),
     /// The engine has let go of a lease that the last [`Event::Persisted`] named. The others of those have ended.
@@ -165,6 +185,7 @@ pub enum Action {
     },
     /// For the next owner of an ordered queue: the attempts of the message with this fingerprint.
     RecordAttempts(u64, Attempts),
+    RecordLate(LateSettlement),
     Record(Stats),
 }
 
@@ -194,6 +215,7 @@ pub struct Stats {
     pub retries: u64,
     pub dead_letters: u64,
     pub failed_copies: u64,
+    pub past_retention: u64,
     /// The messages that are still ready entered the queue after this.
     pub queued_after: Option<Timestamp>,
 }
@@ -207,6 +229,9 @@ pub struct Settings {
     pub persist_after: Duration,
     /// This replica's name, which receipts carry.
     pub replica: Option<Arc<str>>,
+    pub late: Arc<LateSettlements>,
+    /// How many bytes may be acked behind a group before it is [moved](moving). `None` if no group may be.
+    pub move_after: Option<u64>,
 }
 
 enum ChannelState {
@@ -237,6 +262,16 @@ pub struct Engine {
     leases: Leases<Held>,
     settling: Settling,
     persisting: Persisting,
+    freeze: freeze::Freeze,
+    moving: moving::Moving,
+    /// Those of the moved copies that it has sent, and that have not come back.
+    moved_ranks: HashSet<i64>,
+    /// How many fetched messages were gone, since the last that was not. As many more are fetched at once.
+    dropped_in_a_row: usize,
+    /// A paused ordered queue keeps its window until then, for whoever has had it read.
+    looked_at_until: Option<Instant>,
+    /// Whether the channel has served more than looks.
+    has_had_pulls: bool,
     last_request: Instant,
     /// Set by a shutdown: when to stop waiting for copies.
     closing_deadline: Option<Instant>,
@@ -293,6 +328,12 @@ impl Engine {
             leases: Leases::new(random),
             settling: Settling::default(),
             persisting: Persisting::default(),
+            freeze: Default::default(),
+            moving: Default::default(),
+            moved_ranks: HashSet::new(),
+            dropped_in_a_row: 0,
+            looked_at_until: None,
+            has_had_pulls: false,
             last_request: now.instant,
             closing_deadline: None,
             stats: Stats::default(),
@@ -309,16 +350,18 @@ impl Engine {
                 self.settling.forget_request(id);
             }
             Event::NotReceived(leased) => self.take_back(&leased),
-            Event::Emptied { deleted, at } => {
-                self.discard_buffered(at, now);
-                if deleted {
-                    self.drop_channel();
-                }
-            }
+            Event::Deleted => self.drop_channel(),
+            Event::Step(id, step) => self.begin_step(id, step, now),
+            Event::Unblock(id, unblock) => self.unblock(id, &unblock, now),
             Event::PolicyChanged(policy) => {
                 self.is_outdated |= self.window.len() > 0 && policy.group_header != self.settings.policy.group_header;
                 self.is_outdated |= self.channel.traits().is_some_and(|traits| traits.is_ordered != policy.is_ordered);
+                let has_new_retention = policy.retention != self.settings.policy.retention;
                 self.settings.policy = policy;
+                if has_new_retention {
+                    let tags: Vec<Tag> = self.window.entries().map(|entry| entry.delivery.tag()).collect();
+                    tags.into_iter().for_each(|tag| self.set_retention(tag, now));
+                }
             }
             Event::Draining(is_draining) => self.is_draining = is_draining,
             Event::MayPersist(is_allowed) => self.persisting.is_allowed = is_allowed,
@@ -337,8 +380,14 @@ impl Engine {
                 self.refuse_long_visibilities();
             }
             Event::ChannelRetired => self.is_retired = true,
-            Event::ChannelClosed => self.drop_channel(),
-            Event::ChannelLost(error) => self.lose_channel(&error),
+            Event::ChannelClosed => {
+                self.freeze.note_return(now.instant);
+                self.drop_channel();
+            }
+            Event::ChannelLost(error) => {
+                self.has_deliveries().then(|| self.freeze.note_return(now.instant));
+                self.lose_channel(&error);
+            }
             Event::Counted(ready) if let Some(standing) = self.channel.standing() => {
                 standing.counted(ready, now.instant)
             }
@@ -357,7 +406,8 @@ impl Engine {
             }
             Event::FramesSent => self.frames_sent(now),
             Event::Copied { tag, confirmed } => self.copied(tag, confirmed, now),
-            Event::Reported(receipts) => self.answer_settles(receipts, &Ok(None)),
+            Event::Moved { tag, next, confirmed } => self.moved(tag, next, confirmed, now),
+            Event::Reported(receipts) => self.reported(receipts),
             Event::Tick => self.tick(now),
         }
         mem::take(&mut self.actions)
@@ -374,7 +424,7 @@ impl Engine {
         };
         let closing = self.closing_deadline.filter(|deadline| *deadline > now.instant);
         let deadlines = [self.leases.next_deadline(), self.demand.next_deadline(now.instant), source, closing];
-        deadlines.into_iter().flatten().chain(self.persisting.next_wake()).min()
+        deadlines.into_iter().flatten().chain(self.persisting.next_wake()).chain(self.freeze.next_wake()).min()
     }
 
     pub fn leased(&self) -> usize {
@@ -385,15 +435,26 @@ impl Engine {
         self.leases.iter().map(|(receipt, lease)| OpenLease::of(receipt, lease, now)).collect()
     }
 
-    pub fn buffered(&self) -> usize {
-        self.buffer.len() + self.window.waiting()
+    /// What it has, without the persisted leases.
+    pub fn holding(&self, now: Now) -> Holding {
+        let count = |is_counted: fn(&Entry, Instant) -> bool| {
+            self.window.entries().filter(|entry| is_counted(entry, now.instant)).count()
+        };
+        let (retrying, delayed) = (count(Entry::is_retrying), count(Entry::is_delayed));
+        let ready = self.buffer.len() + self.window.waiting().saturating_sub(retrying + delayed);
+        Holding { leased: self.leases.len(), ready, retrying, delayed, copies: self.window.copies() }
+    }
+
+    /// That is of use only on a quorum queue, and would confuse a scan of dead letters.
+    pub fn allow_moving_groups(&mut self, is_allowed: bool) {
+        self.settings.move_after = is_allowed.then_some(moving::MAX_PINNED_BYTES);
     }
 
     /// Whether it has nothing to do and nothing to remember, and has had no use for its channel in a while.
     pub fn is_idle(&self, now: Now) -> bool {
         let is_unused = matches!(self.channel, ChannelState::Closed) || now.instant >= self.last_request + IDLE_TIMEOUT;
         let has_work = !self.demand.is_empty() || self.has_deliveries() || self.closing_deadline.is_some();
-        is_unused && !has_work && !self.leases.remembers_any()
+        is_unused && !has_work && !self.freeze.is_in_use() && !self.leases.remembers_any()
     }
 
     /// Whether a shutdown is complete.
@@ -412,11 +473,17 @@ impl Engine {
         !self.buffer.is_empty() || self.window.len() > 0 || self.leases.len() > 0 || self.settling.has_deliveries()
     }
 
+    /// Whether pulls are to wait, and come back empty.
+    fn is_paused(&self) -> bool {
+        self.settings.policy.is_paused || self.freeze.is_on()
+    }
+
     fn can_leave_connection(&self) -> bool {
         (self.is_retired || self.is_outdated) && !self.has_deliveries()
     }
 
     fn tick(&mut self, now: Now) {
+        self.end_old_freezes(now);
         self.expire_leases(now);
         if !self.demand.is_empty() {
             self.last_request = now.instant;
@@ -430,6 +497,7 @@ impl Engine {
         } else {
             self.tick_unordered(now);
         }
+        self.advance_steps(now);
         if self.stats != Stats::default() {
             self.actions.push(Action::Record(mem::take(&mut self.stats)));
         }
@@ -488,8 +556,9 @@ impl Engine {
     /// Every lease ends, because the broker takes back all that the channel was delivered.
     fn drop_channel(&mut self) {
         (self.channel, self.is_retired, self.round) = (ChannelState::Closed, false, None);
-        self.is_outdated = false;
+        (self.is_outdated, self.has_had_pulls) = (false, false);
         self.window.clear();
+        self.moving = Default::default();
         self.prefetch.restart();
         self.buffer.clear();
         self.leases.clear();

@@ -8,6 +8,7 @@ use rand::{Rng, SeedableRng};
 use super::*;
 use crate::{
     config::Limits,
+    consume::PullKind,
     message::{MessageId, ShortText, Value, tests::sample},
     quota::Tenant,
 };
@@ -15,7 +16,7 @@ use crate::{
 const OUT_OF_ORDER: &str = "a message is leased before an earlier one of its group is finished";
 
 /// A fault that a test plants between the engine and the broker, to show that the checks notice it.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 enum Planted {
     Nothing,
     LeasesAgain,
@@ -43,6 +44,7 @@ struct Channel {
     unacked: BTreeMap<Tag, (Stored, Option<ConsumerId>)>,
     last_tag: u64,
     copies: Vec<(Tag, Outgoing)>,
+    moves: Vec<(Tag, Option<Tag>, Outgoing)>,
     copied: HashSet<Tag>,
     may_be_stranded: HashSet<Tag>,
     is_node_lost: bool,
@@ -74,6 +76,7 @@ struct World {
     persisting: Vec<(Receipt, Vec<u8>)>,
     /// Those of the last batch that the journal and the broker have taken.
     persisted: HashMap<Receipt, Vec<u8>>,
+    reports: Vec<Vec<Receipt>>,
     published: u32,
     /// Acked by a caller, taken by another client, or dead.
     finished: HashSet<Vec<u8>>,
@@ -85,6 +88,15 @@ struct World {
 impl Stored {
     fn body(&self) -> Vec<u8> {
         self.message.body().into()
+    }
+
+    fn is_moved(&self) -> bool {
+        self.deliver(Tag(0)).moved().is_some()
+    }
+
+    /// A moved copy that has never been delivered is dropped if its original is gone.
+    fn would_be_leased(&self) -> bool {
+        self.deliveries > 0 || !self.is_moved()
     }
 
     fn deliver(&self, tag: Tag) -> Box<Delivery> {
@@ -101,6 +113,7 @@ impl World {
         visibility: Duration::from_secs(30),
         subscription: None,
         tenant: Tenant::WHOLE,
+        kind: PullKind::Runs,
     };
 
     fn new(seed: u64, planted: Planted, is_ordered: bool) -> Self {
@@ -117,6 +130,8 @@ impl World {
             longest_lease: Duration::from_secs(60),
             persist_after: Duration::from_millis(300),
             replica: None,
+            late: Arc::default(),
+            move_after: (is_ordered && random.random()).then_some(1),
         };
         Self {
             engine: Engine::new(settings, StdRng::seed_from_u64(seed), now),
@@ -140,6 +155,7 @@ impl World {
             leases: Vec::new(),
             persisting: Vec::new(),
             persisted: HashMap::new(),
+            reports: Vec::new(),
             published: 0,
             finished: HashSet::new(),
             repeated: HashSet::new(),
@@ -181,7 +197,7 @@ impl World {
         }
         self.run_without_faults(30);
         let may_keep = !self.engine.settings.policy.is_paused || (self.traits.is_ordered && self.engine.leased() > 0);
-        self.require(may_keep || self.engine.buffered() == 0, "a pause keeps messages");
+        self.require(may_keep || self.engine.buffer.len() + self.engine.window.len() == 0, "a pause keeps messages");
         let has_leases = self.leases.iter().any(|lease| lease.ends > self.now.wall);
         let needs_keepalive = self.channel.unacked.values().any(|(_, consumer)| consumer.is_some()) && has_leases;
         let has_keepalive = !self.channel.prefetches.is_empty();
@@ -201,7 +217,7 @@ impl World {
         }
         self.require(self.unanswered.is_empty(), "a request is never answered");
         self.require(self.channel.unacked.is_empty() && self.channel.prefetches.is_empty(), "a message is stranded");
-        self.finished.extend(self.ready.iter().map(Stored::body));
+        self.finished.extend(self.ready.iter().filter(|it| it.would_be_leased()).map(Stored::body));
         self.require(self.finished.len() == self.published as usize, "a message is lost");
         self.violations
     }
@@ -230,8 +246,8 @@ impl World {
                 assert!(step < 5000, "the engine keeps making requests while no time passes");
                 self.finish_persisting(0.0);
                 self.feed(Event::Tick);
-                let Channel { requests, answers, copies, .. } = &self.channel;
-                if requests.is_empty() && answers.is_empty() && copies.is_empty() {
+                let Channel { requests, answers, copies, moves, .. } = &self.channel;
+                if requests.is_empty() && answers.is_empty() && copies.is_empty() && moves.is_empty() {
                     break;
                 }
                 self.exchange();
@@ -276,7 +292,8 @@ impl World {
         let (max, max_bytes) = (self.random.random_range(1..9), self.random.random_range(1..9000));
         let id = self.next_request(self.ready.back().map(Stored::body).filter(|_| !self.traits.is_ordered));
         let max_per_group = self.random.random_range(1..4);
-        self.feed(Event::Pull(id, Pull { max, max_per_group, max_bytes, wait, visibility, ..Self::PULL }, None));
+        let kind = [PullKind::Runs, PullKind::Separate][self.random.random_range(0..2)];
+        self.feed(Event::Pull(id, Pull { max, max_per_group, max_bytes, wait, visibility, kind, ..Self::PULL }, None));
     }
 
     fn settle(&mut self) {
@@ -360,11 +377,13 @@ impl World {
                     self.finished.extend(self.persisted.remove(&receipt));
                     self.leases.retain(|lease| lease.receipt != receipt);
                 }
-                Action::AbortCopies => self.channel.copies.clear(),
+                Action::Move(tag, next, copy) => self.channel.moves.push((tag, next, *copy)),
+                Action::AbortCopies => (self.channel.copies, self.channel.moves) = Default::default(),
                 Action::DropChannel => self.close_channel(),
                 Action::MayBeStranded(_) if self.planted == Planted::CopiesNoStranded => {}
                 Action::MayBeStranded(all) => self.channel.may_be_stranded.extend(all.iter().map(|it| it.tag())),
-                Action::Report(..) | Action::RecordAttempts(..) | Action::Record(_) => {}
+                Action::Report(_, _, receipts) => self.reports.push(receipts),
+                Action::RecordAttempts(..) | Action::Record(_) => {}
                 request => self.channel.requests.push_back(request),
             }
         }
@@ -380,6 +399,7 @@ impl World {
             if let Some(group) = self.groups.get(&message.body[..]).copied() {
                 let number = |body: &[u8]| str::from_utf8(body).unwrap().parse::<u32>().unwrap();
                 let in_broker = self.ready.iter().chain(self.channel.unacked.values().map(|(stored, _)| stored));
+                let in_broker = in_broker.filter(|it| !self.finished.contains(&it.body()) || !it.is_moved());
                 let mut earlier = in_broker.map(Stored::body).filter(|body| number(body) < number(&message.body));
                 let is_in_run = |body: &[u8]| leased[..index].iter().any(|lease| lease.message.body == body);
                 let is_in_order = earlier.all(|body| self.groups.get(&body) != Some(&group) || is_in_run(&body));
@@ -425,6 +445,11 @@ impl World {
 
     /// A copy that is not confirmed may have reached its queue all the same.
     fn finish_copy(&mut self, failure_rate: f64) {
+        if let Some((tag, next, message)) = self.channel.moves.pop() {
+            let confirmed = !self.random.random_bool(failure_rate);
+            self.ready.extend((confirmed || self.random.random()).then_some(Stored { message, deliveries: 0 }));
+            self.channel.answers.push_back(Event::Moved { tag, next, confirmed });
+        }
         if self.channel.copies.is_empty() {
             return;
         }
@@ -444,6 +469,7 @@ impl World {
     }
 
     fn finish_persisting(&mut self, failure_rate: f64) {
+        mem::take(&mut self.reports).into_iter().for_each(|receipts| self.feed(Event::Reported(receipts)));
         let batch = mem::take(&mut self.persisting);
         if !batch.is_empty() {
             self.persisted = batch.iter().filter(|_| !self.random.random_bool(failure_rate)).cloned().collect();
@@ -499,7 +525,9 @@ impl World {
                 self.require(!self.traits.is_ordered || requeues.is_empty(), "a message is requeued out of order");
                 for tag in acks {
                     let body = self.remove_unacked(tag).body();
-                    let is_safe = self.channel.copied.contains(&tag) || self.finished.contains(&body);
+                    let mut others = self.ready.iter().chain(self.channel.unacked.values().map(|(stored, _)| stored));
+                    let is_moved = self.traits.is_ordered && others.any(|it| it.body() == body && it.would_be_leased());
+                    let is_safe = self.channel.copied.contains(&tag) || self.finished.contains(&body) || is_moved;
                     self.require(is_safe, "a message is acked before its copy is confirmed");
                 }
                 for tag in
@@ -558,8 +586,8 @@ fn each_kind_of_planted_fault_is_caught() {
     ] {
         let is_ordered = violation == OUT_OF_ORDER;
         assert!(
-            (0..40).any(|seed| World::new(seed, planted, is_ordered).run().contains(&violation)),
-            "not caught: {violation}"
+            (0..200).any(|seed| World::new(seed, planted, is_ordered).run().contains(&violation)),
+            "not caught: {planted:?}"
         );
     }
 }

@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     broker::{ConsumerId, Delivery, Tag},
-    consume::{BusyGroup, Settlement, WindowStatus},
+    consume::{Pull, PullKind, Settlement},
     error::Code,
     failure::Failure,
     journal::{Attempts, Time},
@@ -26,7 +26,7 @@ const RECOVERY_SILENCE: Duration = Duration::from_millis(200);
 const DROP_FACTOR: usize = 2;
 /// How long past its wait a pull waits for a recovery.
 const RECOVERY_WAIT: Duration = Duration::from_secs(10);
-const GROUPS_SHOWN: usize = 100;
+const KEEP_AFTER_LOOK: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 enum Closing {
@@ -46,6 +46,7 @@ impl Engine {
         if self.ack_if_early_copy(&delivery) {
             return;
         }
+        let Some(delivery) = self.replace_original(delivery, now) else { return };
         let policy = &self.settings.policy;
         let permit = self.settings.budget.charge_window(self.window_tenant, delivery.weight());
         let group = delivery.group(policy.group_header.as_deref());
@@ -58,6 +59,12 @@ impl Engine {
         if let Some(left) = left.filter(|left| !left.is_zero()) {
             self.window.put_back(tag, |history| history.not_before = history.not_before.max(Some(now.instant + left)));
         }
+        self.set_retention(tag, now);
+    }
+
+    pub(super) fn set_retention(&mut self, tag: Tag, now: Now) {
+        let until = self.window.get(tag).and_then(|entry| self.retained_until(&entry.delivery, now));
+        self.window.set_retention(tag, until);
     }
 
     pub(super) fn recall_attempts(
@@ -88,14 +95,21 @@ impl Engine {
 
     pub(super) fn tick_ordered(&mut self, now: Now) {
         self.window.end_backoffs(now.instant);
+        self.window.take_duplicates().into_iter().for_each(|tag| self.ack_tag(tag));
+        self.has_had_pulls |= self.demand.has_pulls();
+        if self.demand.has_looks() {
+            self.looked_at_until = Some(now.instant + KEEP_AFTER_LOOK);
+        }
         let closing = self.closing(now.instant);
         if closing == Closing::Now {
             self.return_leases();
         }
-        if closing < Closing::AfterLeases {
+        if closing < Closing::AfterLeases && !self.freeze.is_on() {
             self.dead_letter_expired(now);
+            self.move_stuck_groups(now);
         }
-        let has_leases = self.leases.len() > 0 || self.settling.has_deliveries();
+        let has_leases = self.leases.len() > 0 || self.settling.has_deliveries() || !self.moving.is_quiet();
+        let is_serving = !self.freeze.is_on() && (!self.settings.policy.is_paused || self.demand.has_looks());
         let is_over_bound = self.window.is_recovered()
             && (self.window.has_dropped() || self.window.bytes() > self.settings.budget.window_limit().1);
         let Some(standing) = self.channel.standing() else { return };
@@ -108,13 +122,13 @@ impl Engine {
         if is_over_bound && standing.is_live() && standing.credit() == 0 && !standing.is_busy() {
             self.actions.push(standing.cancel(None));
         }
-        if closing < Closing::AfterLeases && !self.settings.policy.is_paused {
-            while self.serve_round(now) {}
+        if closing < Closing::AfterLeases && is_serving {
+            while (!self.settings.policy.is_paused || self.demand.has_looks()) && self.serve_round(now) {}
         } else {
             standing.end_probe();
             self.round = None;
             // Without leases the channel is about to close, and the next one can serve the pulls.
-            if has_leases || self.settings.policy.is_paused {
+            if (has_leases && !self.freeze.is_on()) || self.settings.policy.is_paused {
                 self.answer_due_pulls(RequestId::MAX, now.instant);
             }
         }
@@ -127,11 +141,20 @@ impl Engine {
         let has_room_for_dropped =
             self.window.is_recovered() && self.window.has_dropped() && self.window.bytes() <= bound;
         let needs_dropped = has_room_for_dropped && self.window.leasable(1).next().is_none();
-        let is_paused = self.settings.policy.is_paused && standing.has_consumed();
+        // A gateway that nobody pulls from must not keep the queue from one that is no replica of it.
+        let is_unwanted = self.settings.policy.is_paused || !self.has_had_pulls;
+        let is_unwanted = is_unwanted && standing.has_consumed() && self.looked_at_until < Some(now);
         if self.closing_deadline.is_some() {
             Closing::Now
+        } else if self.freeze.is_on() {
+            Closing::No
         // With leases of at most two fifths of the consumer timeout, the last one ends before the broker acts.
-        } else if is_paused || self.is_draining || self.is_outdated || held_for >= timeout / 2 {
+        } else if is_unwanted
+            || self.freeze.is_yielding()
+            || self.is_draining
+            || self.is_outdated
+            || held_for >= timeout / 2
+        {
             Closing::AfterLeases
         } else if self.is_retired || needs_dropped || (held_for >= timeout / 4 && !self.is_recovering()) {
             Closing::WhenIdle
@@ -140,7 +163,7 @@ impl Engine {
         }
     }
 
-    fn is_recovering(&self) -> bool {
+    pub(super) fn is_recovering(&self) -> bool {
         !self.window.is_recovered() && self.window.len() > 0
     }
 
@@ -166,15 +189,29 @@ impl Engine {
         let (wanted, _) = self.demand.total(round.last_pull);
         let per_group = self.demand.iter().map(|(_, pull)| pull.max_per_group).next().unwrap_or(1);
         let available = self.window.leasable(per_group).take(wanted).count();
-        if available < wanted && !self.fetch_more(round, available, now.instant) {
+        // Groups that are still in the broker go ahead of one that has come back.
+        let in_line = self.window.in_line(per_group).take(wanted).count();
+        if in_line < wanted && !self.fetch_more(round, available, now.instant) {
             return false;
         }
+        self.window.line_up_returned();
         // A recovery may have just ended.
         if self.dead_letter_expired(now) {
             return true;
         }
         let pulls = self.demand.len();
-        self.lease_available(round, now);
+        let is_look = |(id, pull): (_, &Pull)| (id <= round.last_pull && pull.kind == PullKind::Look).then_some(id);
+        let looks = if self.demand.has_looks() { self.demand.iter().filter_map(is_look).collect() } else { Vec::new() };
+        for id in looks {
+            self.demand.remove(id);
+            let nothing = self.look();
+            self.actions.push(Action::AnswerPull(id, Ok(nothing)));
+        }
+        if self.settings.policy.is_paused {
+            self.answer_due_pulls(round.last_pull, now.instant);
+        } else {
+            self.lease_available(round, now);
+        }
         if available < wanted && self.window.leasable(1).next().is_none() {
             self.answer_due_pulls(round.last_pull, round.began);
         }
@@ -241,51 +278,29 @@ impl Engine {
     fn dead_letter_expired(&mut self, now: Now) -> bool {
         let has_expired = self.window.first_expired(now.instant).is_some();
         while let Some(delivery) = self.window.first_expired(now.instant) {
-            self.fail_unleased(&delivery, Failure::Expired, now);
+            match self.is_past_retention(&delivery, now) {
+                true => self.drop_past_retention(&delivery),
+                false if self.window.has_expired(delivery.tag(), now.instant) => {
+                    self.fail_unleased(&delivery, Failure::Expired, now)
+                }
+                // The wall clock has gone back.
+                false => self.set_retention(delivery.tag(), now),
+            }
         }
         has_expired
     }
 
     /// When a message of a run fails or is released, those after it go back, and spend no attempt. Settling one of
-    /// them as `how` still succeeds.
+    /// them as `how` still succeeds. A lease that an SQS client has keeps its own timeout.
     pub(super) fn return_rest_of_run(&mut self, tag: Tag, how: &Settlement, now: Now) {
         for (behind, receipt) in self.window.leases_after(tag) {
+            if self.leases.item_mut(receipt).is_some_and(|held| held.kind == PullKind::Separate) {
+                continue;
+            }
             if self.leases.settle(receipt, how, now.instant).is_err() {
                 self.leases.revoke(receipt);
             }
             self.window.put_back(behind, |_| {});
         }
-    }
-
-    /// `None` unless this gateway owns the ordered queue.
-    pub fn window_status(&self, now: Now) -> Option<WindowStatus> {
-        let ChannelState::Ordered(_) = &self.channel else { return None };
-        let is_blocked = |head: &Entry| head.is_waiting() && head.history.not_before.is_some();
-        let mut busy: Vec<_> =
-            self.window.heads().filter(|(head, _, is_leased)| *is_leased || is_blocked(head)).collect();
-        busy.sort_unstable_by_key(|(head, ..)| (!is_blocked(head), head.rank));
-        let blocked = busy.iter().filter(|(head, ..)| is_blocked(head)).count();
-        let show = |&(head, messages, _): &(&Entry, usize, bool)| BusyGroup {
-            group: head.group().map(String::from),
-            id: head.delivery.id(),
-            messages,
-            attempt: head.history.failed_attempts.saturating_add(1),
-            retry_at: head.history.not_before.filter(|_| is_blocked(head)).map(|end| now.wall_time(end)),
-            reason: head.history.reason.clone(),
-        };
-        let (max_messages, max_bytes) = self.settings.budget.window_limit();
-        Some(WindowStatus {
-            owner: self.settings.replica.as_deref().map(String::from),
-            messages: self.window.len(),
-            max_messages,
-            bytes: self.window.bytes(),
-            max_bytes,
-            overflow: self.window.dropped(),
-            waiting: self.window.waiting(),
-            groups: self.window.heads().count(),
-            groups_in_flight: busy.len() - blocked,
-            groups_blocked: blocked,
-            busy_groups: busy.iter().take(GROUPS_SHOWN).map(show).collect(),
-        })
     }
 }

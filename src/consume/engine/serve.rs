@@ -12,7 +12,7 @@ use std::{
 use super::{Action, ChannelState, Engine, Now, RequestId, demand::WaitingPull, settle::Held, source::Fetched};
 use crate::{
     broker::{ConsumerId, Delivery},
-    consume::{Leased, Pull, subscription::Slots},
+    consume::{Leased, Pull, PullKind, subscription::Slots},
     error::{Code, Error, Result},
     message::{ShortText, duration::show},
     quota::Tenant,
@@ -78,17 +78,22 @@ impl Engine {
 
     pub(super) fn serve(&mut self, now: Now) {
         if let (ChannelState::Closed, Some(newest)) = (&self.channel, self.demand.newest()) {
+            if self.freeze.is_yielding() {
+                return self.answer_due_pulls(RequestId::MAX, now.instant);
+            }
             (self.channel, self.opened_for) = (ChannelState::Opening, newest);
             self.actions.push(Action::OpenChannel);
         }
-        if self.settings.policy.is_paused {
+        if self.is_paused() {
             return self.serve_paused(now);
         }
         while let Some(mut round) = self.round.take().or_else(|| self.begin_round(now.instant)) {
+            self.drop_gone(now);
             match self.fetch(&mut round, now.instant) {
                 Ok(Progress::Fetching) => return self.round = Some(round),
                 Ok(Progress::Satisfied) => self.lease_available(round, now),
                 Ok(Progress::QueueIsEmpty) => {
+                    self.dropped_in_a_row = 0;
                     self.lease_available(round, now);
                     self.answer_due_pulls(round.last_pull, round.began);
                     self.with_source(|source| source.watch(true));
@@ -106,7 +111,10 @@ impl Engine {
         if source.fetched().is_some() || !source.is_fetching() {
             self.round = None;
         }
-        self.answer_due_pulls(RequestId::MAX, now.instant);
+        // A pull is not answered as empty for a freeze, which is short.
+        if self.settings.policy.is_paused {
+            self.answer_due_pulls(RequestId::MAX, now.instant);
+        }
     }
 
     /// Answers as empty the pulls up to `last` whose wait had ended by `time`.
@@ -150,6 +158,7 @@ impl Engine {
 
         let (budget, budget_bytes) = self.settings.budget.room(Tenant::WHOLE)?;
         let (messages, bytes) = self.demand.total(round.last_pull);
+        let messages = if self.buffer.is_empty() { messages.max(self.dropped_in_a_row) } else { messages };
         let wanted = messages.min(budget).saturating_sub(self.buffer.len());
         let wanted = self.fitting(wanted, bytes, budget_bytes);
         let has_due_pull = self.due_in(*round).next().is_some();
@@ -179,9 +188,18 @@ impl Engine {
         while (!self.buffer.is_empty() || self.window.leasable(1).next().is_some())
             && let Some((id, waiting)) = self.demand.pop(round.last_pull)
         {
-            let leased = self.lease_to(waiting, now);
+            self.dropped_in_a_row = 0;
+            let leased =
+                if waiting.pull.kind == PullKind::Look { Ok(self.look()) } else { self.lease_to(waiting, now) };
             self.actions.push(Action::AnswerPull(id, leased));
         }
+    }
+
+    /// Notes the age of the oldest message.
+    pub(super) fn look(&mut self) -> Vec<Leased> {
+        let oldest = self.buffer.front().map(|(_, it)| it).or_else(|| Some(&self.window.entries().next()?.delivery));
+        self.stats.queued_after = self.stats.queued_after.max(oldest.and_then(|delivery| delivery.queued_after()));
+        Vec::new()
     }
 
     fn lease_to(&mut self, WaitingPull { pull, mut slots, .. }: WaitingPull, now: Now) -> Result<Vec<Leased>> {
@@ -205,11 +223,12 @@ impl Engine {
                 Err(error) if leased.is_empty() => return Err(error),
                 Err(_) => break,
             };
+            delivery.note_lease(now.wall);
             let (tag, mut message) = (delivery.tag(), delivery.received());
             let (_slot, replica) = (slots.as_mut().and_then(|slots| slots.split(1)), self.settings.replica.clone());
             let receipt = self.leases.grant(
                 pull.tenant,
-                Held { delivery, arrived_at, leased_at: now.instant, charge, _slot },
+                Held { delivery, arrived_at, leased_at: now.instant, kind: pull.kind, charge, _slot },
                 ends,
                 ceiling,
             );

@@ -12,15 +12,23 @@ use std::{
 
 use jiff::Timestamp;
 
-use super::{Action, ChannelRequest, ChannelState, Engine, Now, RequestId, leases::Denied, window::History};
+use super::{
+    Action, ChannelRequest, ChannelState, Engine, Now, RequestId,
+    leases::Denied,
+    window::{Entry, History},
+};
 use crate::{
     broker::{Delivery, Outgoing, Tag},
     cluster::tracking::{Completion, Progress},
-    consume::{Receipt, SettleResult, Settlement, budget::Charge, lease_ended_error, subscription::Slots},
+    consume::{
+        PullKind, Receipt, SettleResult, Settlement, budget::Charge, lease::retry_of, lease_ended_error,
+        subscription::Slots,
+    },
     error::Code,
     failure::{DeadLetterRoute, Failure, RetryDecision, decide},
-    journal::Attempts,
+    journal::{Attempts, Retry},
     message::{QueueName, until},
+    quota::Tenant,
     topology::DeadLetter,
 };
 
@@ -35,6 +43,7 @@ pub struct Held {
     pub delivery: Arc<Delivery>,
     pub arrived_at: Instant,
     pub leased_at: Instant,
+    pub kind: PullKind,
     pub charge: Charge,
     pub _slot: Option<Slots>,
 }
@@ -46,6 +55,8 @@ struct PendingSettlement {
     receipt: Option<Receipt>,
     /// For a tracked message that is finished.
     completion: Option<Completion>,
+    /// For a message whose copy waits.
+    retry: Option<Box<Retry>>,
     /// The message, unless a copy or the journal has it, or it is to be dropped.
     unfinished: Option<Arc<Delivery>>,
     /// The body stays in memory until its copy is confirmed.
@@ -74,6 +85,8 @@ pub struct Settling {
     /// The receipts of all those, and of those that wait for a tracking report.
     receipts: HashSet<Receipt>,
     requests: BTreeMap<RequestId, SettleRequest>,
+    /// How many reports have yet to end.
+    reports: usize,
 }
 
 impl PendingSettlement {
@@ -82,7 +95,7 @@ impl PendingSettlement {
     }
 
     fn of_tag(tag: Tag) -> Self {
-        Self { tag, receipt: None, completion: None, unfinished: None, _charge: None }
+        Self { tag, receipt: None, completion: None, retry: None, unfinished: None, _charge: None }
     }
 
     fn of_lease(Held { delivery, charge, .. }: Held, receipt: Option<Receipt>) -> (Self, Arc<Delivery>) {
@@ -101,6 +114,10 @@ impl PendingSettlement {
 impl Settling {
     pub fn has_deliveries(&self) -> bool {
         !self.copying.is_empty() || !self.to_send.is_empty() || !self.sending.is_empty()
+    }
+
+    pub fn is_quiet(&self) -> bool {
+        !self.has_deliveries() && self.reports == 0
     }
 
     /// The messages that have to be delivered again if the channel is lost now.
@@ -167,7 +184,10 @@ impl Engine {
                 return self.fail(ending, &delivery, Failure::Nacked { delay: *delay, reason }, now);
             }
             Settlement::Reject { reason } => return self.fail(ending, &delivery, Failure::Rejected { reason }, now),
-            Settlement::Release => self.give_back(ending, &delivery),
+            Settlement::Release => {
+                self.window.lose_turn(ending.tag);
+                self.give_back(ending, &delivery);
+            }
             Settlement::Ack | Settlement::Extend { .. } => {
                 self.stats.acks += 1;
                 self.window.begin_ending(ending.tag);
@@ -183,12 +203,15 @@ impl Engine {
     pub(super) fn expire_leases(&mut self, now: Now) {
         let mut expired = self.leases.expire(now.instant);
         expired.sort_by_key(|held| self.window.get(held.delivery.tag()).map(|entry| entry.rank));
-        for (ending, delivery) in expired.into_iter().map(|held| PendingSettlement::of_lease(held, None)) {
+        for held in expired {
+            let (kind, (ending, delivery)) = (held.kind, PendingSettlement::of_lease(held, None));
             // Of a run, only the first has had its turn. The others have gone back with it.
             if self.window.get(ending.tag).is_none_or(|entry| !entry.is_waiting()) {
                 self.stats.expiries += 1;
-                self.return_rest_of_run(ending.tag, &Settlement::Release, now);
-                if self.window.is_behind_a_lease(ending.tag) {
+                if kind == PullKind::Runs {
+                    self.return_rest_of_run(ending.tag, &Settlement::Release, now);
+                }
+                if kind == PullKind::Runs && self.window.is_behind_a_lease(ending.tag) {
                     self.put_back(ending, |_| {});
                 } else {
                     let _ = self.fail(ending, &delivery, Failure::LeaseExpired, now);
@@ -212,6 +235,7 @@ impl Engine {
                 let attempts =
                     Attempts { failed: attempt, reason: failure.reason().into(), retry_at: Some(due.into()) };
                 self.actions.push(Action::RecordAttempts(delivery.fingerprint(), attempts));
+                self.window.lose_turn(ending.tag);
                 self.put_back(ending, |history| {
                     (history.failed_attempts, history.reason) = (attempt, failure.reason().into());
                     history.not_before = (due > now.wall).then(|| now.instant + until(due, now.wall));
@@ -220,14 +244,7 @@ impl Engine {
             }
             RetryDecision::Retry { due } => {
                 self.stats.retries += 1;
-                self.copy(
-                    ending,
-                    delivery
-                        .copy(&self.settings.queue)
-                        .with_failed_attempts(attempt)
-                        .expiring(expires_at)
-                        .not_before(due, now.wall),
-                );
+                self.copy_for_later(ending, delivery, attempt, (due, failure.reason()), now);
                 return Ok(None);
             }
             RetryDecision::Dead(death, route) => (death, route),
@@ -245,6 +262,36 @@ impl Engine {
             }
         }
         Ok(None)
+    }
+
+    fn copy_for_later(
+        &mut self,
+        ending: PendingSettlement,
+        delivery: &Delivery,
+        failed_attempts: u32,
+        (due, reason): (Timestamp, &str),
+        now: Now,
+    ) {
+        let (queue, expires_at) = (&self.settings.queue, delivery.expires_at(self.settings.policy.message_ttl));
+        let retry = (due > now.wall).then(|| retry_of(delivery, queue, failed_attempts, due, reason)).flatten();
+        let copy = delivery.copy(queue).with_failed_attempts(failed_attempts).expiring(expires_at);
+        self.copy(PendingSettlement { retry: retry.map(Box::new), ..ending }, copy.not_before(due, now.wall));
+    }
+
+    /// Has a message that is not leased wait, with no attempt spent.
+    pub(super) fn hide(&mut self, delivery: &Arc<Delivery>, until: Timestamp, now: Now) {
+        delivery.note_lease(now.wall);
+        let (ending, attempts) = (PendingSettlement::of_unfinished(delivery), delivery.failed_attempts().max(1));
+        self.copy_for_later(ending, delivery, attempts, (until, "its visibility timeout was changed"), now);
+    }
+
+    /// Makes a dead letter of a window's message that is not leased. The request is answered when that is confirmed.
+    pub(super) fn reject_unleased(&mut self, id: RequestId, delivery: &Delivery, reason: &str, now: Now) {
+        let receipt = Receipt::new(id.into(), Tenant::WHOLE);
+        self.settling.receipts.insert(receipt);
+        self.settling.requests.insert(id, SettleRequest { results: vec![Ok(None)], open: vec![(0, receipt)] });
+        let ending = PendingSettlement { receipt: Some(receipt), ..PendingSettlement::of(delivery) };
+        let _ = self.fail(ending, delivery, Failure::Rejected { reason }, now);
     }
 
     /// Spends no attempt. A requeue may count against a delivery limit, which a policy can give any quorum queue. So a
@@ -289,6 +336,7 @@ impl Engine {
         let mut tags: Vec<Tag> = self.settling.copying.keys().copied().collect();
         tags.sort_unstable();
         self.actions.push(Action::AbortCopies);
+        self.moving = Default::default();
         tags.into_iter().for_each(|tag| self.copied(tag, false, now));
     }
 
@@ -296,7 +344,7 @@ impl Engine {
     fn requeue_instead(&mut self, ending: PendingSettlement, cause: &str, now: Now) -> SettleResult {
         let failed = Err(Code::LeaseExpired.with(format!("{cause}; it goes back and will be delivered again")));
         self.fail_settles(Vec::from_iter(ending.receipt), &failed);
-        let ending = PendingSettlement { receipt: None, completion: None, ..ending };
+        let ending = PendingSettlement { receipt: None, completion: None, retry: None, ..ending };
         if self.channel.is_ordered() {
             let not_before = Some(now.instant + PAUSE_AFTER_FAILED_COPY);
             self.put_back(ending, |history| (history.not_before, history.reason) = (not_before, cause.into()));
@@ -307,7 +355,17 @@ impl Engine {
     }
 
     pub(super) fn ack_unleased(&mut self, delivery: &Delivery) {
-        self.settling.to_send.push((Frame::Ack, PendingSettlement::of(delivery)));
+        self.ack_tag(delivery.tag());
+    }
+
+    pub(super) fn ack_tag(&mut self, tag: Tag) {
+        self.settling.to_send.push((Frame::Ack, PendingSettlement::of_tag(tag)));
+    }
+
+    pub(super) fn ack_as_consumed(&mut self, delivery: &Delivery) {
+        self.stats.acks += 1;
+        let ending = PendingSettlement::of(delivery).completing(delivery, &self.settings.queue, Progress::Consumed);
+        self.settling.to_send.push((Frame::Ack, ending));
     }
 
     pub(super) fn requeue_over_budget(&mut self, delivery: &Delivery) {
@@ -350,31 +408,34 @@ impl Engine {
             KEEP_BUFFERED
         };
         while self.round.is_none()
-            && let Some((_, delivery)) = self.buffer.pop_front_if(|(since, _)| *since + keep <= now.instant)
+            && !self.freeze.is_on()
+            && let Some((_, delivery)) =
+                self.buffer.pop_front_if(|(since, _)| *since + keep <= now.instant || self.freeze.wants_buffer_back())
         {
             self.give_back(PendingSettlement::of_unfinished(&delivery), &delivery);
         }
     }
 
-    /// Buffered messages were ready as far as any caller knew, so a purge takes them too. Another replica's purge is
-    /// heard of late, so those that were fetched since may be new, and stay.
-    pub(super) fn discard_buffered(&mut self, purged_at: Timestamp, now: Now) {
-        let ago = until(now.wall, purged_at);
-        while let Some((_, delivery)) = self.buffer.pop_front_if(|(since, _)| *since + ago <= now.instant) {
-            self.settling.to_send.push((Frame::Ack, PendingSettlement::of(&delivery)));
+    /// Acks what a purge takes, and returns how many that is.
+    pub(super) fn discard_fetched(&mut self, takes_leases: bool, now: Now) -> usize {
+        let leases = if takes_leases { self.leases.clear() } else { Vec::new() };
+        let leased = leases.iter().map(|held| &held.delivery);
+        let is_ready = |entry: &Entry| !entry.is_retrying(now.instant) && !entry.is_delayed(now.instant);
+        let waiting = self
+            .window
+            .entries()
+            .filter(|entry| entry.is_waiting() && (takes_leases || is_ready(entry)))
+            .map(|entry| &entry.delivery);
+        let mut tags: Vec<Tag> =
+            self.buffer.iter().map(|(_, it)| it).chain(leased).chain(waiting).map(|it| it.tag()).collect();
+        tags.extend(self.window.take_dropped());
+        self.buffer.clear();
+        self.window.expect_no_copies();
+        for tag in &tags {
+            self.window.begin_ending(*tag);
+            self.ack_tag(*tag);
         }
-        // No ack can be sent any more, so the window goes back.
-        if matches!(self.channel, ChannelState::Closing) {
-            return;
-        }
-        for tag in self.window.take_dropped(now.instant.checked_sub(ago).unwrap_or(now.instant)) {
-            self.settling.to_send.push((Frame::Ack, PendingSettlement::of_tag(tag)));
-        }
-        let purged = self.window.entries().filter(|entry| entry.is_waiting() && entry.arrived_at + ago <= now.instant);
-        for ending in purged.map(|entry| PendingSettlement::of(&entry.delivery)).collect::<Vec<_>>() {
-            self.window.begin_ending(ending.tag);
-            self.settling.to_send.push((Frame::Ack, ending));
-        }
+        tags.len()
     }
 
     /// Sends one batch at a time, because an ack of several messages relies on earlier frames having gone first.
@@ -418,16 +479,24 @@ impl Engine {
         }
         if let requeued @ 1.. = sent.iter().filter(|(frame, _)| *frame == Frame::Requeue).count() {
             self.with_source(|source| source.note_requeued(requeued, now.instant));
+            self.freeze.note_return(now.instant);
         }
         let given_back = sent.iter().filter(|(frame, _)| *frame == Frame::Requeue);
         self.report_stranded(given_back.filter_map(|(_, ending)| ending.unfinished.clone()).collect());
         let completions: Vec<_> = sent.iter().filter_map(|(_, ending)| ending.completion.clone()).collect();
         let receipts = sent.iter().filter_map(|(_, ending)| ending.receipt).collect();
-        if completions.is_empty() {
+        let retries: Vec<_> = sent.into_iter().filter_map(|(_, ending)| ending.retry.map(|retry| *retry)).collect();
+        if completions.is_empty() && retries.is_empty() {
             self.answer_settles(receipts, &Ok(None));
         } else {
-            self.actions.push(Action::Report(completions, receipts));
+            self.settling.reports += 1;
+            self.actions.push(Action::Report(completions, retries, receipts));
         }
+    }
+
+    pub(super) fn reported(&mut self, receipts: Vec<Receipt>) {
+        self.settling.reports -= 1;
+        self.answer_settles(receipts, &Ok(None));
     }
 
     /// The channel is gone, so every settlement whose frame has not been sent has failed.

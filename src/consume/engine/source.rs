@@ -184,6 +184,11 @@ impl Source {
         self.cancel_all(|_| true);
     }
 
+    /// Whether the broker has nothing more to send it.
+    pub fn is_quiet(&self) -> bool {
+        self.request.is_none() && self.fetch.is_none() && !self.has(|role| role != Role::Keepalive)
+    }
+
     pub fn is_stopped(&self) -> bool {
         self.consumers.is_empty() && self.request.is_none()
     }

@@ -156,6 +156,11 @@ impl Standing {
         };
     }
 
+    /// Call it with a count whose number nobody needs.
+    pub fn begin_round_trip(&mut self) {
+        self.request = Some(Request::EarlierCount);
+    }
+
     pub fn end_probe(&mut self) {
         self.probe = None;
         if self.request == Some(Request::Count) {

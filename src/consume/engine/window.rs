@@ -1,5 +1,6 @@
 //! The unacked deliveries of an ordered queue, by group. Only the first messages of a group can be leased, and only
-//! while none of that group is leased, being settled or in a backoff.
+//! while the very first is not leased, being settled or in a backoff. Groups take turns in the order of those first messages,
+//! and one whose message has come back goes behind those that are waiting.
 //!
 //! # Deliveries that come again
 //!
@@ -14,8 +15,7 @@
 //! messages, and keeps only their tags. They come again after the channel has closed.
 
 use std::{
-    cmp::Reverse,
-    collections::{BTreeMap, BTreeSet, HashMap, VecDeque},
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet, VecDeque},
     mem,
     sync::Arc,
     time::Instant,
@@ -29,6 +29,9 @@ use crate::{
 
 /// For how many messages the failed attempts are kept from one channel to the next.
 const MAX_REMEMBERED: usize = 65_536;
+
+/// The turns from here on are of messages that have come back, until the window has looked for groups that are waiting.
+const RETURNED: u64 = 1 << 62;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 enum GroupKey {
@@ -63,6 +66,13 @@ pub struct Entry {
     pub history: History,
     /// Its place in the true order of the queue.
     pub rank: u64,
+    /// Its group's place among the free ones, while it is the first.
+    turn: u64,
+    /// The window's acked bytes when it was first leased here, or last copied to the back of the queue.
+    stuck_since: Option<u64>,
+    /// Such a copy is in the queue, where the broker counts it.
+    has_copy: bool,
+    retained_until: Option<Instant>,
     key: GroupKey,
     state: State,
     _permit: Permit,
@@ -81,7 +91,7 @@ pub struct Window {
     /// No group is empty.
     groups: HashMap<GroupKey, Group>,
     /// The first message of each group that can be leased now.
-    free: BTreeSet<Tag>,
+    free: BTreeSet<(u64, Tag)>,
     /// The first message of each group that is waiting only for its backoff to end.
     backoffs: BTreeSet<(Instant, Tag)>,
     /// When to dead-letter each waiting message that has a TTL. The broker does not expire what it has delivered.
@@ -89,19 +99,39 @@ pub struct Window {
     /// While this is false, no entry is in a group yet.
     is_recovered: bool,
     /// Until then, the entries in their true order.
-    recovering: BTreeSet<(Reverse<u32>, Tag)>,
-    /// With when each arrived. In the true order, they all follow the entries.
-    dropped: Vec<(Tag, Instant)>,
+    recovering: BTreeSet<((i64, i64), Tag)>,
+    /// In the true order, they all follow the entries.
+    dropped: Vec<Tag>,
+    /// Originals that came back beside their moved copies.
+    duplicates: Vec<Tag>,
     /// How many deliveries the last channel had when it closed.
     returned: usize,
     last_rank: u64,
     bytes: usize,
+    acked_bytes: u64,
     busy: usize,
     /// By the fingerprints of the messages of earlier channels.
     remembered: HashMap<u64, History>,
 }
 
+/// An original that its moved copy has replaced.
+pub struct Replaced {
+    pub original: Tag,
+    pub copy: Arc<Delivery>,
+    pub receipt: Option<Receipt>,
+}
+
 impl Entry {
+    /// Whether it waits for its next attempt.
+    pub fn is_retrying(&self, now: Instant) -> bool {
+        self.is_waiting() && self.history.failed_attempts > 0 && self.history.not_before > Some(now)
+    }
+
+    /// Whether it waits for its queue's `delay`.
+    pub fn is_delayed(&self, now: Instant) -> bool {
+        self.is_waiting() && self.history.reason.is_empty() && self.history.not_before > Some(now)
+    }
+
     pub fn group(&self) -> Option<&str> {
         if let GroupKey::Named(name) = &self.key { Some(name) } else { None }
     }
@@ -112,8 +142,8 @@ impl Entry {
 
     /// After a failed copy it has a pause to wait for.
     fn expiry(&self) -> Option<(Instant, Tag)> {
-        let at = self.expires_at.filter(|_| self.is_waiting())?;
-        Some((self.history.not_before.map_or(at, |end| end.max(at)), self.delivery.tag()))
+        let at = self.expires_at.map(|at| self.history.not_before.map_or(at, |end| end.max(at)));
+        Some((at.into_iter().chain(self.retained_until).min().filter(|_| self.is_waiting())?, self.delivery.tag()))
     }
 }
 
@@ -140,9 +170,9 @@ impl Window {
         self.entries.values()
     }
 
-    /// The first message of each group, with how many the group has and whether any is leased.
-    pub fn heads(&self) -> impl Iterator<Item = (&Entry, usize, bool)> {
-        self.groups.values().map(|group| (&self.entries[&group.tags[0]], group.tags.len(), group.busy > 0))
+    /// The first message of each group, with how many the group has.
+    pub fn heads(&self) -> impl Iterator<Item = (&Entry, usize)> {
+        self.groups.values().map(|group| (&self.entries[&group.tags[0]], group.tags.len()))
     }
 
     pub fn is_recovered(&self) -> bool {
@@ -157,9 +187,12 @@ impl Window {
         !self.dropped.is_empty()
     }
 
-    /// Forgets the dropped messages that had arrived by `time`.
-    pub fn take_dropped(&mut self, time: Instant) -> Vec<Tag> {
-        self.dropped.extract_if(.., |(_, arrived_at)| *arrived_at <= time).map(|(tag, _)| tag).collect()
+    pub fn take_dropped(&mut self) -> Vec<Tag> {
+        mem::take(&mut self.dropped)
+    }
+
+    pub fn take_duplicates(&mut self) -> Vec<Tag> {
+        mem::take(&mut self.duplicates)
     }
 
     pub fn returned(&self) -> usize {
@@ -169,6 +202,11 @@ impl Window {
     pub fn first_expired(&self, now: Instant) -> Option<Arc<Delivery>> {
         let (_, tag) = self.expiries.first().filter(|(at, _)| self.is_recovered && *at <= now)?;
         Some(self.entries[tag].delivery.clone())
+    }
+
+    /// Whether its `ttl` has run out.
+    pub fn has_expired(&self, tag: Tag, now: Instant) -> bool {
+        self.entries.get(&tag).and_then(|entry| entry.expires_at).is_some_and(|at| at <= now)
     }
 
     /// Takes in what a message has been through in another window, unless more is known here.
@@ -202,7 +240,7 @@ impl Window {
             self.finish_recovery();
         }
         if self.is_recovered && (self.has_dropped() || self.bytes > most_bytes) {
-            return self.dropped.push((delivery.tag(), now));
+            return self.dropped.push(delivery.tag());
         }
         let remembered = (self.remembers_any() && delivery.is_redelivered()).then(|| delivery.fingerprint());
         let history = remembered.and_then(|fingerprint| self.remembered.remove(&fingerprint));
@@ -210,20 +248,33 @@ impl Window {
         let (tag, state) = (delivery.tag(), State::Waiting);
         let key = group.map_or(GroupKey::None(tag), |name| GroupKey::Named(name.into()));
         self.bytes += delivery.weight();
-        let (deliveries, delivery) = (delivery.earlier_deliveries(), delivery.into());
-        let entry = Entry { delivery, arrived_at: now, expires_at, history, rank: 0, key, state, _permit: permit };
+        let (place, stuck_since) = (delivery.place_in_order(), history.was_leased.then_some(self.acked_bytes));
+        let entry = Entry {
+            delivery: delivery.into(),
+            arrived_at: now,
+            expires_at,
+            history,
+            rank: 0,
+            turn: 0,
+            stuck_since,
+            has_copy: false,
+            retained_until: None,
+            key,
+            state,
+            _permit: permit,
+        };
         self.expiries.extend(entry.expiry());
         self.entries.insert(tag, entry);
         if self.is_recovered {
             return self.join_group(tag);
         }
-        self.recovering.insert((Reverse(deliveries), tag));
+        self.recovering.insert((place, tag));
         while let Some(&(_, last)) = self.recovering.last()
             && self.bytes - self.entries[&last].delivery.weight() > most_bytes
             && self.entries[&last].is_waiting()
             && let Some(entry) = self.take(last)
         {
-            self.dropped.push((last, entry.arrived_at));
+            self.dropped.push(last);
             self.remember(entry);
         }
     }
@@ -231,14 +282,27 @@ impl Window {
     /// Call it once every message that was delivered before has come.
     pub fn finish_recovery(&mut self) {
         self.is_recovered = true;
-        mem::take(&mut self.recovering).into_iter().for_each(|(_, tag)| self.join_group(tag));
+        let mut moved = HashSet::new();
+        for (_, tag) in mem::take(&mut self.recovering) {
+            let Entry { delivery, state, .. } = &self.entries[&tag];
+            let is_duplicate = match delivery.moved() {
+                Some(_) => !moved.insert(delivery.fingerprint()),
+                None => !moved.is_empty() && moved.contains(&delivery.fingerprint()),
+            };
+            if is_duplicate && *state == State::Waiting {
+                self.take(tag);
+                self.duplicates.push(tag);
+            } else {
+                self.join_group(tag);
+            }
+        }
     }
 
     fn join_group(&mut self, tag: Tag) {
         self.last_rank += 1;
         let rank = self.last_rank;
         self.update(tag, |entry, group| {
-            entry.rank = rank;
+            (entry.rank, entry.turn) = (rank, rank);
             group.tags.push_back(tag);
             group.busy += usize::from(!entry.is_waiting());
         });
@@ -248,10 +312,10 @@ impl Window {
     fn update(&mut self, tag: Tag, change: impl FnOnce(&mut Entry, &mut Group)) {
         let Some(key) = self.entries.get(&tag).map(|entry| entry.key.clone()) else { return };
         let group = self.groups.entry(key.clone()).or_default();
-        if let Some(head) = group.tags.front().filter(|_| group.busy == 0) {
+        if let Some(head) = group.tags.front() {
             match self.entries[head].history.not_before {
                 Some(end) => self.backoffs.remove(&(end, *head)),
-                None => self.free.remove(head),
+                None => self.free.remove(&(self.entries[head].turn, *head)),
             };
         }
         let entry = self.entries.get_mut(&tag).expect("it was just found");
@@ -259,9 +323,9 @@ impl Window {
         change(entry, group);
         self.expiries.extend(entry.expiry());
         match group.tags.front() {
-            Some(head) if group.busy == 0 => match self.entries[head].history.not_before {
+            Some(head) if self.entries[head].is_waiting() => match self.entries[head].history.not_before {
                 Some(end) => _ = self.backoffs.insert((end, *head)),
-                None => _ = self.free.insert(*head),
+                None => _ = self.free.insert((self.entries[head].turn, *head)),
             },
             Some(_) => {}
             None => _ = self.groups.remove(&key),
@@ -289,16 +353,128 @@ impl Window {
 
     /// The messages that can be leased now, group by group, with up to `per_group` of each.
     pub fn leasable(&self, per_group: usize) -> impl Iterator<Item = &Entry> {
-        self.free.iter().flat_map(move |head| {
+        self.free.iter().flat_map(move |(_, head)| {
             let head = &self.entries[head];
             let rest = (per_group > 1).then(|| self.groups[&head.key].tags.iter().take(per_group).skip(1));
             let rest = rest.into_iter().flatten().map(|tag| &self.entries[tag]);
-            [head].into_iter().chain(rest.take_while(|entry| entry.history.not_before.is_none()))
+            [head].into_iter().chain(rest.take_while(|entry| entry.is_waiting() && entry.history.not_before.is_none()))
         })
     }
 
     pub fn lease(&mut self, tag: Tag, receipt: Receipt) {
         self.set_state(tag, State::Leased(receipt), |history| history.was_leased = true);
+        self.entries.get_mut(&tag).map(|entry| *entry.stuck_since.get_or_insert(self.acked_bytes));
+    }
+
+    /// Sends the message's group behind the others.
+    pub fn lose_turn(&mut self, tag: Tag) {
+        self.last_rank += 1;
+        let turn = RETURNED + self.last_rank;
+        self.update(tag, |entry, _| entry.turn = turn);
+    }
+
+    /// Puts the groups that have come back behind those that the window has by now.
+    pub fn line_up_returned(&mut self) {
+        while let Some(&(_, tag)) = self.free.range((RETURNED, Tag(0))..).next() {
+            self.last_rank += 1;
+            let turn = self.last_rank;
+            self.update(tag, |entry, _| entry.turn = turn);
+        }
+    }
+
+    /// As [`Self::leasable`], without the groups that have yet to [line up](Self::line_up_returned).
+    pub fn in_line(&self, per_group: usize) -> impl Iterator<Item = &Entry> {
+        let first_returned = self.free.range((RETURNED, Tag(0))..).next().map(|(_, tag)| *tag);
+        self.leasable(per_group).take_while(move |entry| Some(entry.delivery.tag()) != first_returned)
+    }
+
+    pub fn set_retention(&mut self, tag: Tag, until: Option<Instant>) {
+        if self.entries.get(&tag).is_some_and(|entry| entry.retained_until != until) {
+            self.update(tag, |entry, _| entry.retained_until = until);
+        }
+    }
+
+    pub fn head_of(&self, group: &str) -> Option<&Entry> {
+        self.groups.get(&GroupKey::Named(group.into())).map(|group| &self.entries[&group.tags[0]])
+    }
+
+    pub fn acked_bytes(&self) -> u64 {
+        self.acked_bytes
+    }
+
+    /// The first messages behind which `least` bytes have been acked, and `factor` times their group's size.
+    pub fn stuck_heads(&self, least: u64, factor: u64) -> Vec<Tag> {
+        let is_stuck = |group: &&Group| {
+            let pinned = self.entries[&group.tags[0]].stuck_since.map_or(0, |since| self.acked_bytes - since);
+            let size = || group.tags.iter().map(|tag| self.entries[tag].delivery.weight() as u64).sum::<u64>();
+            pinned >= least && pinned >= factor * size()
+        };
+        self.groups.values().filter(is_stuck).map(|group| group.tags[0]).collect()
+    }
+
+    /// `None` if it has left, or its last copy has yet to come back.
+    pub fn begin_move(&mut self, tag: Tag) -> Option<Arc<Delivery>> {
+        let entry = self.entries.get_mut(&tag).filter(|entry| entry.state != State::Ending)?;
+        entry.stuck_since = entry.stuck_since.and(Some(self.acked_bytes));
+        (!entry.has_copy).then(|| entry.delivery.clone())
+    }
+
+    pub fn expect_copy(&mut self, tag: Tag, is_expected: bool) {
+        self.entries.get_mut(&tag).into_iter().for_each(|entry| entry.has_copy = is_expected);
+    }
+
+    /// For a queue that was purged.
+    pub fn expect_no_copies(&mut self) {
+        self.entries.values_mut().for_each(|entry| entry.has_copy = false);
+    }
+
+    /// How many of the broker's ready messages are copies of those that are here.
+    pub fn copies(&self) -> usize {
+        self.entries.values().filter(|entry| entry.has_copy).count()
+    }
+
+    pub fn next_in_group(&self, tag: Tag) -> Option<Tag> {
+        let tags = &self.groups.get(&self.entries.get(&tag)?.key)?.tags;
+        tags.iter().skip_while(|other| **other != tag).nth(1).copied()
+    }
+
+    pub fn original_of(&self, copy: &Delivery, group: Option<&str>) -> Option<Tag> {
+        let id = copy.id();
+        match group {
+            Some(name) => {
+                let tags = &self.groups.get(&GroupKey::Named(name.into()))?.tags;
+                tags.iter().copied().find(|tag| self.entries[tag].delivery.id() == id)
+            }
+            None => {
+                self.entries.iter().find(|(_, it)| it.group().is_none() && it.delivery.id() == id).map(|(tag, _)| *tag)
+            }
+        }
+    }
+
+    /// Puts a moved copy in its original's place, unless the ranks in its group would then be out of order.
+    pub fn replace(&mut self, copy: Delivery, group: Option<String>, now: Instant) -> Option<Replaced> {
+        let original = self.original_of(&copy, group.as_deref())?;
+        self.expect_copy(original, false);
+        let (entry, tag) = (&self.entries[&original], copy.tag());
+        let earlier = self.groups[&entry.key].tags.iter().take_while(|other| **other != original).last();
+        let follows = |earlier: &Tag| self.entries[earlier].delivery.moved().is_some_and(|it| Some(it) < copy.moved());
+        let keeps_rank = entry.delivery.moved().is_none_or(|moved| Some(moved) == copy.moved());
+        if entry.state == State::Ending || self.has_dropped() || !keeps_rank || !earlier.is_none_or(follows) {
+            return None;
+        }
+        let (state, key, copy) = (entry.state, entry.key.clone(), Arc::new(copy));
+        // While it is ending, no index has its tag.
+        self.begin_ending(original);
+        let entry = self.take(original)?;
+        self.bytes += copy.weight();
+        self.entries.insert(tag, Entry { delivery: copy.clone(), arrived_at: now, ..entry });
+        self.groups.get_mut(&key)?.tags.iter_mut().filter(|it| **it == original).for_each(|it| *it = tag);
+        self.set_state(tag, state, |_| {});
+        Some(Replaced {
+            original,
+            copy,
+            receipt: if let State::Leased(receipt) = state { Some(receipt) } else { None },
+        })
     }
 
     /// The leases on the messages that follow this one in its group.
@@ -338,7 +514,10 @@ impl Window {
                 group.busy -= 1;
             }
         });
-        self.busy -= usize::from(self.take(tag).is_some());
+        if let Some(entry) = self.take(tag) {
+            self.busy -= 1;
+            self.acked_bytes += entry.delivery.weight() as u64;
+        }
     }
 
     /// Call it for an entry that is in no group.
@@ -347,7 +526,7 @@ impl Window {
         self.bytes -= entry.delivery.weight();
         entry.expiry().map(|expiry| self.expiries.remove(&expiry));
         if !self.is_recovered {
-            self.recovering.remove(&(Reverse(entry.delivery.earlier_deliveries()), tag));
+            self.recovering.remove(&(entry.delivery.place_in_order(), tag));
         }
         Some(entry)
     }

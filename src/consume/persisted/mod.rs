@@ -237,6 +237,7 @@ impl Persisted {
 
     /// Returns each lease that the journal has taken, with its waiting copy.
     async fn journal_leases(self: &Arc<Self>, queue: &QueueName, leases: Vec<OpenLease>) -> Vec<(Prepared, Outgoing)> {
+        let epoch = self.broker.current_epoch(queue).await;
         let (queue_ttl, now) = (self.broker.policy(queue).message_ttl, Timestamp::now());
         let (mut items, mut rest) = (Vec::new(), Vec::new());
         for OpenLease { receipt, delivery, ends_at, extendable_until } in leases {
@@ -257,7 +258,7 @@ impl Persisted {
             let message = Message::internal(OWNER, Destination::Queue(queue.clone()), properties, body, now);
             let ends = Instant::now() + until(ends_at, Timestamp::now());
             let entry = Entry::new(queue.clone(), receipt, record.clone(), ends, message.weight());
-            items.push(AppendItem::leased(self.broker.name(), message, record));
+            items.push(AppendItem::leased(self.broker.name(), message, record, epoch.number));
             // If the copy is ever delivered, the lease has expired.
             rest.push((entry, copy.with_failed_attempts(delivery.attempt())));
         }
@@ -273,7 +274,10 @@ impl Persisted {
             let mark = LeaseCopy { origin: self.journal.origin(), id, ends_at, unanswered: Duration::ZERO };
             let prepared = Prepared { receipt: entry.receipt, id, persisted: Some(self.clone()) };
             self.ledger.lock().add(id, entry);
-            Some((prepared, copies::for_next_round(copy, mark, self.settings.holder_timeout, now)))
+            Some((
+                prepared,
+                copies::for_next_round(copy, mark, self.settings.holder_timeout, now).in_epoch(epoch.clone()),
+            ))
         });
         taken.collect()
     }
@@ -306,10 +310,11 @@ impl Persisted {
         self.ledger.lock().leased().keys().cloned().collect()
     }
 
-    /// The open leases on a queue whose holders are away.
-    pub fn leased_by_absent(&self, queue: &QueueName) -> usize {
+    /// The open leases on a queue whose holders are away. The journals that have `answered` have counted their own.
+    pub fn leased_by_absent(&self, queue: &QueueName, answered: &[MessageId]) -> usize {
         let by_holder = self.journal.leases().remote(self.broker.name(), queue);
-        by_holder.into_iter().filter(|(holder, _)| !self.log.is_running(*holder)).map(|(_, count)| count).sum()
+        let is_away = |holder: &MessageId| !answered.contains(holder) && !self.log.is_running(*holder);
+        by_holder.into_iter().filter(|(holder, _)| is_away(holder)).map(|(_, count)| count).sum()
     }
 
     /// How many leases have ended, and still have a copy in the broker.
@@ -317,26 +322,10 @@ impl Persisted {
         self.journal.leases().awaited_copies(self.broker.name())
     }
 
-    /// Ends the leases on a queue that was deleted at this time, whoever holds them. Their messages go with it.
-    pub async fn queue_deleted(&self, queue: &QueueName, at: Timestamp) -> Result<()> {
-        self.loaded().await;
-        let (broker, queue) = (self.broker.name().clone(), queue.clone());
-        let mut pages =
-            self.journal.pages(Scope::In(State::Leased)).matching(move |it @ Status { id, metadata, .. }| {
-                !it.is_finished()
-                    && id.time() <= at
-                    && metadata.broker == *broker
-                    && metadata.queue.as_deref() == Some(&*queue)
-            });
-        while let Some(page) = pages.next().await? {
-            for Status { id, progress, .. } in page.into_iter().map(|found| found.status) {
-                if let Some(record) = progress.lease {
-                    self.ledger.lock().remove(id);
-                    self.journal.record(id, Change::Lease(ended(record, "").into()));
-                }
-            }
-        }
-        Ok(())
+    /// Forgets a lease that a purge or a deletion has taken. The caller ends its record.
+    pub fn forget(&self, id: MessageId) {
+        self.ledger.lock().remove(id);
+        self.changed.notify_waiters();
     }
 
     /// Settles nothing more, and waits for what is in progress. Call it before the journal closes.

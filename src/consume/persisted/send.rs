@@ -8,10 +8,14 @@ use super::Persisted;
 use crate::{
     broker::{Outcome, Outgoing, Tracked},
     cluster::tracking::{Completion, Progress},
-    consume::Settlement,
+    consume::{
+        Settlement,
+        lease::{record_retries, retry_of},
+    },
     error::Result,
     failure::{DeadLetterRoute, Failure, RetryDecision, decide},
     forward::{self, OnFailure},
+    journal::Retry,
     message::QueueName,
     telemetry::metrics::METRICS,
 };
@@ -47,8 +51,9 @@ impl Persisted {
             Some(Settlement::Reject { reason }) => Some(Failure::Rejected { reason }),
             None => Some(Failure::LeaseExpired),
         };
+        let mut retry = None;
         let (next, is_dead) = match failure {
-            Some(failure) => self.after_failure(&message, failure),
+            Some(failure) => self.after_failure(&message, failure, &mut retry),
             None => (Some(message.copy.clone()), false),
         };
         let sent = async {
@@ -72,6 +77,13 @@ impl Persisted {
         if is_as_asked && failure.is_some() {
             if is_dead { &counters.dead_letters } else { &counters.retries }.inc();
         }
+        if let Some(retry) = retry.filter(|_| is_as_asked) {
+            let current = self.broker.known().epoch(&message.queue).number();
+            // A copy from an earlier epoch has not been sent.
+            if message.copy.epoch().is_none_or(|epoch| !self.broker.is_over(epoch)) {
+                record_retries(self.log.clone(), vec![retry], current).await;
+            }
+        }
         if is_as_asked && is_dead {
             report(Progress::Dead).await;
         }
@@ -79,14 +91,20 @@ impl Persisted {
     }
 
     /// The retry or the dead letter, and whether it is the latter. There is no dead letter if it has no queue to go to.
+    /// It sets `retry` if the message is to wait.
     fn after_failure(
         &self,
         LeasedMessage { queue, copy, attempt, .. }: &LeasedMessage,
         failure: Failure,
+        retry: &mut Option<Retry>,
     ) -> (Option<Outgoing>, bool) {
         let (copy, attempt, now) = (copy.clone(), *attempt, Timestamp::now());
         match decide(failure, attempt, copy.expires_at(), queue, &self.broker.policy(queue), now) {
-            RetryDecision::Retry { due } => (Some(copy.with_failed_attempts(attempt).not_before(due, now)), false),
+            RetryDecision::Retry { due } => {
+                *retry =
+                    (due > now).then(|| retry_of(&copy.as_delivery(), queue, attempt, due, failure.reason())).flatten();
+                (Some(copy.with_failed_attempts(attempt).not_before(due, now)), false)
+            }
             RetryDecision::Dead(death, DeadLetterRoute::CopyTo(target)) => (Some(copy.dead(target, &death)), true),
             RetryDecision::Dead(_, DeadLetterRoute::Broker) => (Some(copy.marked_rejected()), true),
             RetryDecision::Dead(_, DeadLetterRoute::None) => (None, true),

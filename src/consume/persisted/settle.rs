@@ -20,10 +20,10 @@ use super::{
     send::LeasedMessage,
 };
 use crate::{
-    broker::Outgoing,
+    broker::{Outgoing, QueueEpoch},
     consume::{Receipt, SettleResult, Settlement, lease_ended_error},
     error::{Code, Error, Result},
-    journal::{Change, Event, Lease, Status},
+    journal::{Change, Event, FoundMessage, Lease, Status},
     message::{MessageId, QueueName, duration::show, later, until},
     telemetry::metrics::METRICS,
 };
@@ -212,13 +212,14 @@ impl Persisted {
         let entry = self.ledger.lock().get(id).map(|entry| (entry.queue.clone(), entry.weight));
         let (queue, weight) = entry.ok_or_else(lease_ended_error)?;
         let _room = self.sending.acquire_many(weight.clamp(LEAST_WEIGHT, MAX_SENDING_BYTES) as u32).await;
-        let Some(stored) = self.journal.find(id).await?.and_then(|found| found.message) else {
+        let Some(FoundMessage { status, message: Some(stored) }) = self.journal.find(id).await? else {
             self.ledger.lock().remove(id);
             return Err(lease_ended_error());
         };
         let Some((copy, delivery)) = Outgoing::from_stored(&stored.body, &queue) else {
             return Err(Code::BrokerUnavailable.with("the journal's record of the lease cannot be read"));
         };
+        let copy = copy.in_epoch(QueueEpoch { queue: queue.clone(), number: status.progress.epoch });
         self.send(LeasedMessage { queue, copy, attempt: delivery.attempt(), tracked: delivery.tracked() }, how).await
     }
 

@@ -58,6 +58,7 @@ impl Matches<'_> {
             BulkAction::Cancel => self.context.may_cancel(metadata),
         };
         is_allowed
+            && found.status.state() != State::Retrying
             && (self.context.answers_for(&found.status)
                 || (self.counted.is_some() && found.status.state() == State::Scheduled))
             && self.due_after.is_none_or(|now| metadata.deliver_at.is_some_and(|due| due.get() > now))

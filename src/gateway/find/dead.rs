@@ -129,8 +129,9 @@ impl RequestContext {
             };
             // The dead letters of a deleted queue outlast it.
             let has_letters = async { backend.dead_letters.count(&queue.dead_letters().ok()?).await.ok()? };
+            let has_left_letters = backend.broker.known().former_holders().contains_key(queue);
             if let Err(error) = found.await
-                && (error.code != Code::QueueNotFound || has_letters.await.is_none())
+                && (error.code != Code::QueueNotFound || (!has_left_letters && has_letters.await.is_none()))
             {
                 return findings.places.push(Place::failed(PLACE, &broker, &error));
             }
@@ -196,7 +197,9 @@ impl RequestContext {
         holders: impl Iterator<Item = &QueueName>,
         stop: &CancellationToken,
     ) -> BTreeSet<QueueName> {
-        let (mut empty, holders) = (BTreeSet::new(), holders.collect::<Vec<_>>());
+        // A replica that is consuming one may have fetched all its letters.
+        let known = backend.broker.known();
+        let (mut empty, holders) = (BTreeSet::new(), holders.filter(|it| !known.holds_letters(it)).collect::<Vec<_>>());
         let mut scanned_before = backend.scanned_elsewhere(&self.relay()).await;
         for some in holders.chunks(CONCURRENT_COUNTS).take_while(|_| !stop.is_cancelled()) {
             let counts = join_all(some.iter().map(|holder| backend.dead_letters.count(holder))).await;

@@ -18,7 +18,7 @@ use crate::{
     config::Right,
     dead_letters::Words,
     error::{Error, Result},
-    journal::FoundMessage,
+    journal::{FoundMessage, State},
     message::{QueueName, duration::show},
 };
 
@@ -141,6 +141,7 @@ impl RequestContext {
             max: self.page_size(&Paging { max, max_bytes, cursor: "" })?,
             timeout,
         };
+        self.reveal_all_retries(access, query.queue.as_deref()).await;
         let call = SearchReplica { query: query.clone() };
         let relay = self.relay();
         let (here, elsewhere, mut findings) = tokio::join!(
@@ -154,11 +155,12 @@ impl RequestContext {
         answers.into_iter().for_each(|found| findings.add(found));
         findings.places.extend(unsearched_places(access, failures));
         findings.places.extend(dead_places);
-        let detail = "RabbitMQ cannot search the messages that are ready in a queue, wait for a retry, or are held by \
-                      an AMQP consumer";
+        let detail = "RabbitMQ cannot search the messages that are ready in a queue, or are held by an AMQP consumer";
         findings.places.push(Place::new("queues", "", "unsearchable", detail));
         findings.journal.sort_by_key(|found| (std::cmp::Reverse(found.status.id), found.status.is_remote()));
         findings.journal.dedup_by_key(|found| found.status.id);
+        let retrying: Vec<_> = findings.journal.iter().filter_map(|found| found.status.progress.backoff_of).collect();
+        findings.journal.retain(|it| it.status.state() != State::Confirmed || !retrying.contains(&it.status.id.into()));
         findings.truncated |= findings.journal.len() > query.max || findings.leases.len() > query.max;
         findings.journal.truncate(query.max);
         findings.leases.truncate(query.max);

@@ -57,10 +57,10 @@ impl Query {
         self.text.parse().ok().filter(|id: &MessageId| self.names(Some(&id.to_string()), std::iter::empty()))
     }
 
-    fn matches(&self, as_id: Option<MessageId>, Status { id, metadata, progress }: &Status) -> bool {
+    fn matches(&self, as_id: Option<MessageId>, status @ Status { metadata, progress, .. }: &Status) -> bool {
         let is_named = match &progress.lease {
             Some(lease) => lease.ended_by.is_none() && self.names(lease.message_id.as_deref(), metadata.ids()),
-            None => as_id == Some(*id) || self.names(None, metadata.ids()),
+            None => as_id == Some(status.message_id()) || self.names(None, metadata.ids()),
         };
         // A message to an exchange may be in any queue.
         let is_in_queue = self.queue.as_deref().zip(metadata.queue.as_deref()).is_none_or(|(one, other)| one == other);
@@ -80,7 +80,9 @@ impl RequestContext {
         for scope in [Scope::In(State::Leased), Scope::Held, Scope::In(State::Scheduled), Scope::Finished] {
             is_whole.push(self.search_journal(access, scope, query, deadline, &mut records).await?);
         }
-        let mut journal = Vec::new();
+        let mut journal = self.retries_in_windows(access).await;
+        journal.retain(|found| query.matches(query.as_id(), &found.status));
+        journal.truncate(query.max + 1);
         for found in records.into_values().rev() {
             let Status { metadata, progress, .. } = &found.status;
             match &progress.lease {

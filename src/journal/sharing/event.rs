@@ -13,6 +13,7 @@ use crate::{
         record::{Record, status_bytes},
     },
     message::{MessageId, QueueName},
+    topology::Epoch,
 };
 
 #[derive(Clone, PartialEq)]
@@ -45,9 +46,15 @@ struct EncodedRecord {
 impl Event {
     /// The record of a lease, with nothing of its message but the queue.
     pub fn of_lease(broker: &str, queue: &QueueName, id: MessageId, holder: MessageId, lease: Lease) -> Self {
+        let epoch = Epoch::UNKNOWN;
         let metadata = Metadata { broker: broker.into(), queue: Some(String::from(&**queue)), ..Metadata::default() };
-        let progress =
-            Progress { state: State::Leased, lease: Some(lease), holder: Some(holder.into()), ..Progress::default() };
+        let progress = Progress {
+            state: State::Leased,
+            lease: Some(lease),
+            holder: Some(holder.into()),
+            epoch,
+            ..Progress::default()
+        };
         Self::Record(Box::new((Status { id, metadata, progress }, None)))
     }
 
@@ -104,6 +111,7 @@ fn check(status: &Status, headers: Option<&Content>) -> io::Result<()> {
     let is_lease = status.state() == State::Leased;
     let is_valid = status.is_remote()
         && is_lease == progress.lease.is_some()
+        && (status.state() != State::Retrying || progress.backoff_of.is_some())
         && (metadata.fingerprint.is_none() || (metadata.idempotency_key.is_some() && !is_lease))
         && headers.is_none_or(|headers| headers.body.is_empty() && status.tree() == Tree::Scheduled);
     if is_valid { Ok(()) } else { Err(damaged("a record contradicts itself")) }

@@ -61,8 +61,8 @@ pub enum Report {
     Consumed(String),
     #[prost(message, tag = "8")]
     Attempts(Attempts),
-    #[prost(string, tag = "9")]
-    QueueDeleted(String),
+    #[prost(message, tag = "9")]
+    SettledLate(LateSettlement),
     /// The changed entries, as the catalog encodes them.
     #[prost(bytes = "bytes", tag = "10")]
     CatalogChanged(Bytes),
@@ -77,6 +77,39 @@ pub struct Attempts {
     pub reason: String,
     #[prost(message, optional, tag = "3")]
     pub retry_at: Option<Time>,
+}
+
+/// What an SQS client has asked for a message whose lease had run out.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, prost::Message)]
+pub struct LateSettlement {
+    #[prost(string, tag = "1")]
+    pub queue: String,
+    #[prost(message, required, tag = "2")]
+    pub id: StoredId,
+    /// The attempt that the lease was for.
+    #[prost(uint32, tag = "3")]
+    pub attempt: u32,
+    /// Without it, the message is deleted.
+    #[prost(message, optional, tag = "4")]
+    pub hidden_until: Option<Time>,
+    /// A gateway has deleted the message.
+    #[prost(bool, tag = "5")]
+    pub is_done: bool,
+    /// The [stay](crate::broker::Delivery::stay) that the lease was in.
+    #[prost(int64, tag = "6")]
+    pub stay: i64,
+}
+
+impl LateSettlement {
+    /// `at` is when it was reported.
+    pub fn needed_until(&self, at: Time) -> Time {
+        self.hidden_until.unwrap_or(at.plus(if self.is_done { MINUTE } else { 24 * 60 * MINUTE }))
+    }
+}
+
+/// The subjects of late settlements are a range, which begins here.
+pub(in crate::journal) fn first_late_subject() -> MessageId {
+    (hashed_subject(&[b"late"]) << 64).into()
 }
 
 fn hashed_subject(parts: &[&[u8]]) -> u128 {
@@ -111,7 +144,7 @@ impl Fact {
             Report::Dead(_) => Change::Dead(queue),
             Report::Redriven(_) => Change::Redriven(queue, self.at),
             Report::Consumed(_) => Change::Consumed(queue),
-            Report::Attempts(_) | Report::QueueDeleted(_) | Report::CatalogChanged(_) => return None,
+            Report::Attempts(_) | Report::SettledLate(_) | Report::CatalogChanged(_) => return None,
         })
     }
 
@@ -121,7 +154,7 @@ impl Fact {
             Some(Report::Attempts(Attempts { failed: 1.., retry_at, .. })) => {
                 retry_at.unwrap_or(self.at).plus(24 * 60 * MINUTE)
             }
-            Some(Report::QueueDeleted(_)) => self.at.plus(60 * MINUTE),
+            Some(Report::SettledLate(late)) => late.needed_until(self.at),
             // A gateway that was away for longer reads the whole catalog.
             Some(Report::CatalogChanged(_)) => self.at.plus(5 * MINUTE),
             _ => self.at.plus(MINUTE),
@@ -145,9 +178,9 @@ impl Facts {
         Self::of_message(broker, attempts_subject(queue, fingerprint), None, Report::Attempts(attempts), at)
     }
 
-    pub fn of_deleted_queue(broker: &str, queue: &QueueName, at: Timestamp) -> Self {
-        let subject = hashed_subject(&[b"deleted", queue.as_bytes()]).into();
-        Self::of_message(broker, subject, None, Report::QueueDeleted(String::from(&**queue)), at)
+    pub fn of_late_settlement(broker: &str, late: LateSettlement, at: Timestamp) -> Self {
+        let hash = hashed_subject(&[late.queue.as_bytes(), &late.id.get().to_bytes()]) >> 64;
+        Self::of_message(broker, (u128::from(first_late_subject()) | hash).into(), None, Report::SettledLate(late), at)
     }
 
     pub fn of_catalog(broker: &str, changes: Bytes, at: Timestamp) -> Self {

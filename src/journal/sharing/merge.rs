@@ -43,7 +43,7 @@ impl Status {
 
     fn stage(&self) -> Stage {
         match self.state() {
-            State::Scheduled => Stage::Scheduled,
+            State::Scheduled | State::Retrying => Stage::Scheduled,
             _ if self.progress.is_in_doubt => Stage::Guessed,
             State::Pending | State::Parked => Stage::Unsent,
             _ if self.is_finished() => Stage::Finished,
@@ -66,7 +66,11 @@ impl Status {
             progress.is_in_doubt |= due.plus(FORWARD_WITHIN) < now;
         } else if let Some(lease) = progress.lease.clone() {
             self.merge_lease(&lease, now);
-        } else if is_finished && self.metadata.deliver_at.is_none() && progress.handovers == 0 {
+        } else if is_finished
+            && self.metadata.deliver_at.is_none()
+            && progress.handovers == 0
+            && progress.backoff_of.is_none()
+        {
             // Only its key is of use here.
             progress.forget_at = progress.forget_at.min(progress.key_until);
         }
@@ -86,7 +90,7 @@ impl Status {
             (Some(lease), true) => {
                 let mut next = self.clone();
                 if self.is_remote() && self.metadata.owner.is_empty() {
-                    next.metadata = other.metadata.clone();
+                    (next.metadata, next.progress.epoch) = (other.metadata.clone(), other.progress.epoch);
                 }
                 next.merge_lease(lease, now);
                 next

@@ -13,7 +13,7 @@ use std::{collections::HashSet, sync::Arc};
 use tokio::sync::Notify;
 
 pub use event::{ClusterTags, Event};
-pub use facts::{Attempts, Fact, Facts, Report};
+pub use facts::{Attempts, Fact, Facts, LateSettlement, Report};
 
 use super::{Callback, Command, Journal, Lane, Read, Status, Time, keys};
 use crate::{
@@ -67,13 +67,28 @@ pub enum SharingCommand {
 
 pub enum SharingRead {
     Log(Arc<str>, Callback<(Option<Vec<u8>>, Arc<Notify>)>),
-    Unsent { broker: Arc<str>, first: u64, max_bytes: usize, done: Callback<UnsentEvents> },
-    Snapshot { broker: Arc<str>, cursor: Vec<u8>, max_bytes: usize, done: Callback<(Vec<Event>, Option<Vec<u8>>)> },
+    Unsent {
+        broker: Arc<str>,
+        first: u64,
+        max_bytes: usize,
+        done: Callback<UnsentEvents>,
+    },
+    Snapshot {
+        broker: Arc<str>,
+        cursor: Vec<u8>,
+        max_bytes: usize,
+        done: Callback<(Vec<Event>, Option<Vec<u8>>)>,
+    },
     Keys(Vec<keys::Digest>, Callback<Vec<Event>>),
     Known(MessageId, Callback<Known>),
-    Attempts(MessageId, Callback<Vec<(u64, Attempts)>>),
+    /// The facts whose subjects share their first 64 bits with this one.
+    Range(MessageId, usize, Callback<Vec<Facts>>),
     RenewKeys(MessageId, Callback<Option<MessageId>>),
-    DueLanes { broker: Arc<str>, until: Time, done: Callback<Vec<Lane>> },
+    DueLanes {
+        broker: Arc<str>,
+        until: Time,
+        done: Callback<Vec<Lane>>,
+    },
     Deadlines(Deadlines, Callback<usize>),
 }
 
@@ -86,8 +101,10 @@ impl SharingRead {
 
 impl Journal {
     /// Later reads see the events, though they may not be flushed yet. With `passes_on`, this gateway sends them too.
-    pub async fn merge(&self, events: Vec<Event>, passes_on: bool) -> Result<Merged> {
-        self.ask(|done| Command::Sharing(SharingCommand::Merge { events, passes_on, done })).await?
+    /// The merge is requested at once.
+    pub fn merge(&self, events: Vec<Event>, passes_on: bool) -> impl Future<Output = Result<Merged>> + use<> {
+        let merged = self.ask(move |done| Command::Sharing(SharingCommand::Merge { events, passes_on, done }));
+        async { merged.await? }
     }
 
     /// Applies what this gateway has seen or done, and shares it. That is requested at once, and the future ends when it
@@ -142,7 +159,19 @@ impl Journal {
 
     /// The failed attempts of an ordered queue's messages, by their fingerprints.
     pub async fn attempts(&self, queue: &QueueName) -> Result<Vec<(u64, Attempts)>> {
-        self.read_shared(|done| SharingRead::Attempts(facts::attempts_subject(queue, 0), done)).await
+        /// More than a window has.
+        const MOST: usize = 65_536;
+        let found = self.read_shared(|done| SharingRead::Range(facts::attempts_subject(queue, 0), MOST, done)).await?;
+        let attempts = found.iter().filter_map(|facts| match facts.reports().next()? {
+            Report::Attempts(attempts) => Some((u128::from(facts.subject.get()) as u64, attempts.clone())),
+            _ => None,
+        });
+        Ok(attempts.collect())
+    }
+
+    /// Up to about `most`, of all brokers.
+    pub async fn late_settlements(&self, most: usize) -> Result<Vec<Facts>> {
+        self.read_shared(|done| SharingRead::Range(facts::first_late_subject(), most, done)).await
     }
 
     /// Shares the keys of its unfinished messages again, because remote records of those last for one key window.

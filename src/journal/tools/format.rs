@@ -72,6 +72,7 @@ struct MetadataFields {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     tracked_queues: Vec<TrackedQueue>,
     key_scope: Option<String>,
+    invocation: Option<StoredId>,
 }
 
 #[skip_serializing_none]
@@ -97,11 +98,15 @@ struct ProgressFields {
     is_in_doubt: bool,
     #[serde(default, skip_serializing_if = "is_default")]
     handovers: u32,
+    #[serde(default, skip_serializing_if = "is_default")]
+    epoch: u64,
     // Remote records are not exported.
     #[serde(skip)]
     holder: Option<StoredId>,
     #[serde(skip)]
     foreign_cluster: Option<u64>,
+    #[serde(skip)]
+    backoff_of: Option<StoredId>,
 }
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {

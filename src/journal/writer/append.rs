@@ -56,7 +56,8 @@ impl<D: Disk> Writer<D> {
                     let id = self.store.next_id(now);
                     self.appended += u64::from(metadata.weight);
                     let state = if lease.is_some() { State::Leased } else { State::Pending };
-                    let progress = Progress { state, lease: lease.map(|lease| *lease), ..Progress::default() };
+                    let (lease, epoch) = lease.map_or((None, 0), |leased| (Some(leased.0), leased.1));
+                    let progress = Progress { state, lease, epoch, ..Progress::default() };
                     let status = Status { id, metadata, progress };
                     let is_blocked = self.store.groups.has_unsent(&status.metadata);
                     match status.is_shared(self.limits.has_replicas) {

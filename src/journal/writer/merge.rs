@@ -6,7 +6,7 @@ use super::Writer;
 use crate::{
     error::{Code, Result},
     journal::{
-        Change, Event, Fact, Facts, Merged, State, Status, Time,
+        Change, Event, Fact, Facts, MAX_BACKOFFS, Merged, State, Status, Time,
         content::Content,
         disk::Disk,
         sharing::{SharingCommand, unsent::Item},
@@ -61,6 +61,7 @@ impl<D: Disk> Writer<D> {
         let old = self.store.status(other.id)?;
         let new = match &old {
             Some(old) if old.metadata.broker != other.metadata.broker => None,
+            None if other.state() == State::Retrying && self.has_too_many_backoffs(&other.metadata.broker) => None,
             Some(old) => old.merged(&other, &self.origins, lifetimes, now),
             None => Some(other.into_stored(now)),
         };
@@ -88,6 +89,10 @@ impl<D: Disk> Writer<D> {
         }
         self.apply_stored_facts(&new, now)?;
         Ok(Some(new))
+    }
+
+    fn has_too_many_backoffs(&self, broker: &str) -> bool {
+        self.store.totals().brokers.get(broker).is_some_and(|counts| counts.retrying >= MAX_BACKOFFS)
     }
 
     /// Two replicas that could not reach each other have each accepted the key, or it has been used again since it ended.

@@ -202,6 +202,7 @@ impl<D: Disk> Writer<D> {
             _ => {}
         }
         if is_confirm {
+            self.store.invocations.confirm(old);
             crash::point("removed");
         } else if old.holds_up_its_group() && !self.store.groups.unblocked.is_empty() {
             // This forces a flush. Otherwise a crash could bring the message back after the next of its group was sent.

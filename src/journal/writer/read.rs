@@ -5,7 +5,8 @@ use std::io;
 use super::Writer;
 use crate::{
     journal::{
-        Exported, FoundMessage, MessageSummary, Page, PendingIndex, Predicate, Read, Scope, State, Status, Time, Usage,
+        Exported, FoundMessage, Invoked, MessageSummary, OutcomeSlot, Page, PendingIndex, Predicate, Read, Scope,
+        State, Status, Time, Usage, backoff,
         disk::{Disk, Tree},
         record::status_bytes,
         store::{read_content, read_headers},
@@ -45,6 +46,15 @@ impl<D: Disk> Writer<D> {
                 behind_parked: self.store.groups.behind_parked(),
             }),
             Read::Scheduled { broker, queue, done } => done(self.store.scheduled.of(&broker, queue.as_deref())),
+            Read::Backoffs(id, done) => {
+                let (mut statuses, _) = self.store.list(Tree::Scheduled, backoff::ids_of(id))?;
+                statuses.retain(|status| status.state() == State::Retrying && status.message_id() == id);
+                done(statuses);
+            }
+            Read::Invocations(digests, done) => {
+                let is_kept = |found: &Invoked| self.slots.get(&found.id).is_none_or(OutcomeSlot::close);
+                done(digests.into_iter().map(|digest| self.store.invocations.get(digest).filter(is_kept)).collect());
+            }
             Read::UnsentBuckets(done) => done(self.store.groups.buckets()),
         }
         Ok(())
@@ -110,7 +120,7 @@ impl<D: Disk> Writer<D> {
             Scope::In(State::Pending) => &[Untried, Retrying],
             Scope::In(State::Parked) => &[Parked],
             Scope::In(State::Overdue) => &[Overdue],
-            Scope::In(State::Scheduled) => &[Scheduled],
+            Scope::In(State::Scheduled | State::Retrying) => &[Scheduled],
             Scope::In(State::Confirmed) => &[Tracked, Finished],
             Scope::In(State::Leased) => &[Leases],
             Scope::In(_) | Scope::Finished => &[Cancelled, Finished],

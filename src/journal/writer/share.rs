@@ -5,7 +5,7 @@ use std::io;
 use super::Writer;
 use crate::{
     journal::{
-        Attempts, Change, Event, Known, Page, Report, Scope, State, Status, Time, UnsentEvents,
+        Attempts, Change, Event, Facts, Known, Page, Report, Scope, State, Status, Time, UnsentEvents,
         disk::{Disk, Tree},
         keys::Digest,
         outcome::OutcomeSlot,
@@ -32,8 +32,6 @@ const SNAPSHOT_TREES: [Tree; 10] = [
 /// The most reads for one page, and the most events in one batch, so that publishes are served in between.
 const SLICES_IN_PAGE: usize = 16;
 const EVENTS_IN_BATCH: usize = 1024;
-/// More than a window has.
-const MAX_ATTEMPTS: usize = 65_536;
 
 impl<D: Disk> Writer<D> {
     pub(super) fn read_sharing(&mut self, read: SharingRead, now: Time) -> io::Result<()> {
@@ -63,7 +61,7 @@ impl<D: Disk> Writer<D> {
                 };
                 done(Known { status, is_cancelled });
             }
-            SharingRead::Attempts(first, done) => done(self.attempts(first)?),
+            SharingRead::Range(first, most, done) => done(self.range_of_facts(first, most)?),
             SharingRead::RenewKeys(first, done) => {
                 let Page { items, next } = self.statuses(Scope::Held, first, &Status::has_key)?;
                 items.iter().for_each(|status| self.share(status));
@@ -185,16 +183,14 @@ impl<D: Disk> Writer<D> {
         status.map_or(Ok(None), |status| self.event_of(status, now))
     }
 
-    fn attempts(&mut self, first: MessageId) -> io::Result<Vec<(u64, Attempts)>> {
+    /// It leaves out attempts that have been cleared.
+    fn range_of_facts(&mut self, first: MessageId, most: usize) -> io::Result<Vec<Facts>> {
         let last = MessageId::from(u128::from(first) | u128::from(u64::MAX));
         let (mut found, mut next) = (Vec::new(), Some(first));
-        while let Some(first) = next.filter(|_| found.len() < MAX_ATTEMPTS) {
+        while let Some(first) = next.filter(|_| found.len() < most) {
             let (page, rest) = self.store.list_facts(first..=last)?;
-            for facts in page {
-                if let Some(Report::Attempts(attempts @ Attempts { failed: 1.., .. })) = facts.reports().next() {
-                    found.push((u128::from(facts.subject.get()) as u64, attempts.clone()));
-                }
-            }
+            let is_cleared = |report: &Report| matches!(report, Report::Attempts(Attempts { failed: 0, .. }));
+            found.extend(page.into_iter().filter(|facts| !facts.reports().any(is_cleared)));
             next = rest;
         }
         Ok(found)

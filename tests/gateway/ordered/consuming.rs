@@ -61,10 +61,14 @@ async fn a_blocked_group_shows_in_the_status_and_metrics_with_its_first_message_
         {"group": "b", "state": "in-flight", "id": first[1]["id"], "attempt": 1, "messages": 2},
     ]);
     assert_eq!((&shown["busy_groups"], &shown["messages"], &shown["groups"]), (&busy, &json!(4), &json!(2)));
-    assert_eq!(gateway.depths("q").await, [3, 1, 0]);
-    for (gauge, value) in
-        [("window_messages", 4), ("groups_blocked", 1), ("groups_in_flight", 1), ("queue_ready_messages", 3)]
-    {
+    assert_eq!(gateway.depths("q").await, [2, 1, 0]);
+    for (gauge, value) in [
+        ("window_messages", 4),
+        ("groups_blocked", 1),
+        ("groups_in_flight", 1),
+        ("queue_ready_messages", 2),
+        ("queue_retrying_messages", 1),
+    ] {
         let series = format!(r#"{gauge}{{broker="default",queue="q"}}"#);
         eventually(&series, async || gateway.metric(&series).await == Some(value.into())).await;
     }

@@ -34,6 +34,7 @@ fn in_path(name: &str, components: &mut Components) -> Value {
         "queue" => (components.schemas.read(|it| it.subschema_for::<QueueName>()), "The queue's name."),
         "exchange" => (components.schemas.read(|it| it.subschema_for::<ExchangeName>()), "The exchange's name."),
         "id" => (components.schemas.read(|it| it.subschema_for::<MessageId>()), "The `id` that a publish returned."),
+        "group" => (components.schemas.read(|it| it.subschema_for::<String>()), "The group's name."),
         "redrive" => (components.schemas.read(|it| it.subschema_for::<String>()), "The redrive's `id`."),
         "replica" => (components.schemas.read(|it| it.subschema_for::<String>()), "The replica's `cluster.node`."),
         _ => panic!("the path parameter {name} is not described"),

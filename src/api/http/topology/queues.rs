@@ -4,7 +4,7 @@ use crate::{
         http::{BrokerQuery, input::Params, operation::Operation, output::Reply},
         model::{
             outcome::Count,
-            queue::{QueueList, QueueListQuery, QueueView},
+            queue::{PurgeBody, Purged, QueueList, QueueListQuery, QueueView},
             queue_settings::{QueuePatch, QueueSettings},
         },
         sqs::native_attributes,
@@ -54,14 +54,16 @@ pub fn operations() -> Vec<Operation> {
             .errors(errors)
             .errors(CHANGE_ERRORS),
         Operation::new("DELETE /v1/queues/{queue}", "deleteQueue", delete)
-            .summary("Delete a queue", "Its messages go with it, and so does its dead-letter queue if that is empty.")
+            .summary("Delete a queue", "All its messages go with it, and so does its dead-letter queue if that is empty.")
             .success(200, "How many ready messages went with it.")
             .errors(errors)
             .errors(CHANGE_ERRORS),
         Operation::new("POST /v1/queues/{queue}/purge", "purgeQueue", purge)
-            .summary("Remove a queue's ready messages", "Leased, waiting and dead ones stay.")
-            .success(200, "How many were removed.")
-            .errors(errors),
+            .summary("Remove a queue's ready messages", "With `all`, the leased, retrying and scheduled ones go too. Dead letters stay.")
+            .body_is_optional()
+            .success(200, "How many were removed, and how many others remain.")
+            .errors(errors)
+            .errors(CHANGE_ERRORS),
     ]
 }
 
@@ -113,7 +115,7 @@ async fn delete(context: RequestContext, input: Params<BrokerQuery>) -> Result<R
     Ok(Reply::ok(&Count { count: context.delete_queue(&broker, &name).await? }))
 }
 
-async fn purge(context: RequestContext, input: Params<BrokerQuery>) -> Result<Reply<Count>> {
-    let (broker, name) = subject(input).await?;
-    Ok(Reply::ok(&Count { count: context.purge_queue(&broker, &name).await? }))
+async fn purge(context: RequestContext, mut input: Params<BrokerQuery, PurgeBody>) -> Result<Reply<Purged>> {
+    let (BrokerQuery { broker }, PurgeBody { all }) = (input.query()?, input.json()?);
+    Ok(Reply::ok(&context.purge_queue(&broker, &input.name()?, all == Some(true)).await?.into()))
 }

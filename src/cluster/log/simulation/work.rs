@@ -118,7 +118,7 @@ impl Work<'_> {
     fn persist_lease(&mut self, receipt: u128) -> Promise {
         let lease =
             Lease { receipt: format!("{receipt:032x}"), ends_at: later(self.now, HOUR).into(), ..Lease::default() };
-        Promise::Lease(self.append(AppendItem::leased(BROKER, self.message(), lease)), 0)
+        Promise::Lease(self.append(AppendItem::leased(BROKER, self.message(), lease, 0)), 0)
     }
 
     fn settle(&mut self, id: MessageId, is_ack: bool) -> Option<Promise> {

@@ -1,0 +1,60 @@
+//! The groups of an ordered queue.
+
+use super::{BrokerQuery, input::Params, operation::Operation, output::Reply};
+use crate::{
+    api::model::{
+        groups::{GroupList, GroupListQuery, GroupView, RejectBody, RetryBody},
+        outcome::Count,
+    },
+    consume::Unblock,
+    error::{Code, Result},
+    gateway::{GroupFilter, Paging, RequestContext},
+};
+
+pub fn operations() -> Vec<Operation> {
+    let errors = &[Code::QueueNotFound, Code::BrokerUnavailable, Code::PeerUnavailable];
+    let refusals = &[Code::MessageNotFound, Code::MessageDecided, Code::MessageInFlight];
+    vec![
+        Operation::new("GET /v1/queues/{queue}/groups", "listGroups", list)
+            .summary("List an ordered queue's groups", "Gives those that have messages in the queue's window.")
+            .success(200, "The groups, each with its first message.")
+            .errors(errors),
+        Operation::new("POST /v1/queues/{queue}/groups/{group}/retry", "retryGroup", retry)
+            .summary("End a group's backoff", "Its first message can be pulled at once.")
+            .body_is_optional()
+            .success(200, "The count is 1.")
+            .errors(errors)
+            .errors(refusals),
+        Operation::new("POST /v1/queues/{queue}/groups/{group}/reject", "rejectGroup", reject)
+            .summary("Make a dead letter of a group's first message", "The group goes on with its next one.")
+            .body_is_optional()
+            .success(200, "The count is 1.")
+            .errors(errors)
+            .errors(refusals),
+    ]
+}
+
+async fn list(
+    context: RequestContext,
+    mut input: Params<GroupListQuery>,
+) -> Result<Reply<GroupList<GroupView<'static>>>> {
+    let GroupListQuery { broker, state, prefix, max, cursor } = input.query()?;
+    let paging = Paging { max, max_bytes: usize::MAX, cursor: &cursor };
+    let page = context.groups(&broker, &input.name()?, GroupFilter { state, prefix }, paging).await?;
+    let groups = page.groups.iter().map(GroupView::from).collect();
+    Ok(Reply::ok(&GroupList { groups, next: page.next, total: page.total, complete: page.is_complete }))
+}
+
+async fn retry(context: RequestContext, mut input: Params<BrokerQuery, RetryBody>) -> Result<Reply<Count>> {
+    let (BrokerQuery { broker }, RetryBody { id }) = (input.query()?, input.json()?);
+    let (queue, group): (String, String) = input.path()?;
+    context.unblock_group(&broker, &queue, Unblock { group, id, reject_for: None }).await?;
+    Ok(Reply::ok(&Count { count: 1 }))
+}
+
+async fn reject(context: RequestContext, mut input: Params<BrokerQuery, RejectBody>) -> Result<Reply<Count>> {
+    let (BrokerQuery { broker }, RejectBody { id, reason }) = (input.query()?, input.json()?);
+    let (queue, group): (String, String) = input.path()?;
+    context.unblock_group(&broker, &queue, Unblock { group, id, reject_for: Some(reason.unwrap_or_default()) }).await?;
+    Ok(Reply::ok(&Count { count: 1 }))
+}

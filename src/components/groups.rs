@@ -1,0 +1,63 @@
+//! Lists and unblocks the groups of an ordered queue, on whichever replica owns it.
+
+use std::{sync::Arc, time::Duration};
+
+use jiff::Timestamp;
+
+use super::Backend;
+use crate::{
+    cluster::{PROMPT, Peer, Relay, call},
+    consume::{GroupPage, GroupQuery, Pull, Unblock},
+    error::{Code, Error, Result},
+    gate::Gate,
+    message::QueueName,
+};
+
+call! { ListGroups { broker: String, queue: QueueName, query: GroupQuery } -> GroupPage, Control, |_| PROMPT }
+call! { UnblockGroup { broker: String, queue: QueueName, unblock: Unblock } -> (), Change, |_| Duration::from_secs(30) }
+
+fn no_owner() -> Error {
+    Code::PeerUnavailable.with("the queue is changing its owner, or is being looked through; try again shortly")
+}
+
+impl Backend {
+    /// Has the queue's window filled, by up to `most` messages, and returns its owner. `None` for this replica.
+    pub async fn fill_window(
+        &self,
+        relay: &Relay,
+        gate: &Gate,
+        queue: &QueueName,
+        most: usize,
+    ) -> Result<Option<Arc<Peer>>> {
+        self.log.read_latest().await;
+        if !self.broker.known().is_ordered(queue) {
+            self.broker.manager().find_queue(queue).await?;
+            return Err(Error::invalid(format!("{queue} is not ordered, so it has no groups")));
+        }
+        self.lease(|| relay.clone(), gate, queue, Pull::look(most)).await?;
+        let owner = self.window(relay, queue).await.ok_or_else(no_owner)?.owner;
+        Ok(relay.others().await.into_iter().find(|peer| owner.is_some() && peer.node() == owner))
+    }
+
+    /// Whether an ordered queue may have retrying or delayed messages that look ready, because no window has them.
+    pub async fn has_hidden_waits(&self, relay: &Relay, queue: &QueueName) -> bool {
+        let policy = self.broker.policy(queue);
+        if !policy.is_ordered {
+            return false;
+        }
+        let (attempts, now) = (self.log.journal().attempts(queue).await.unwrap_or_default(), Timestamp::now());
+        let retrying = attempts.iter().filter(|(_, it)| it.retry_at.is_some_and(|at| at.get() > now)).count();
+        (policy.delay.is_some() && self.broker.manager().depth(queue).await.is_ok_and(|depth| depth.ready > 0))
+            || (retrying > 0 && self.window(relay, queue).await.is_none_or(|window| window.holding.retrying < retrying))
+    }
+
+    pub async fn groups_here(&self, queue: &QueueName, query: GroupQuery) -> Result<GroupPage> {
+        let page = self.consumers.groups(queue, query).await.ok_or_else(no_owner)?;
+        let is_all_read = self.broker.manager().depth(queue).await?.ready <= self.consumers.holding(queue).await.copies;
+        Ok(GroupPage { is_complete: page.is_complete && is_all_read, ..page })
+    }
+
+    pub async fn unblock_here(&self, queue: &QueueName, unblock: Unblock) -> Result<()> {
+        self.consumers.unblock(queue, unblock).await.unwrap_or_else(|| Err(no_owner()))
+    }
+}

@@ -1,0 +1,164 @@
+//! Takes a queue's messages from every place that has any, on every replica.
+//!
+//! A *round* freezes each replica's engine, purges the broker, and has the engines discard what they hold. A full purge takes
+//! the leases in its first round, so that none can become a retry. It then raises the queue's [epoch](crate::topology::Epoch),
+//! which ends whatever waits outside the queue. A second round takes the copies that had entered the queue by then.
+
+use std::{sync::Arc, time::Duration};
+
+use futures_util::FutureExt;
+use serde::{Deserialize, Serialize};
+use tokio::time::timeout;
+
+use super::{Backend, counts::Census};
+use crate::{
+    cluster::{PROMPT, Relay, call},
+    consume::{Consumers, Step},
+    dead_letters::{ClearWay, Scanning},
+    error::{Code, Error, Result},
+    message::QueueName,
+};
+
+/// An engine stays busy while the broker confirms none of its copies, as during an alarm.
+const STEP_TIMEOUT: Duration = Duration::from_secs(3);
+/// A freeze runs out if the broker takes long to purge. The queue is short after that.
+const TRIES: usize = 2;
+
+/// Replicas send this to each other.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum PurgeStep {
+    Engine(Step),
+    /// Ends when no copy from an earlier epoch can enter the queue, and the log has the records of that epoch.
+    EndEpoch,
+    /// Ends those records.
+    Sweep,
+}
+
+call! {
+    TakeStep { broker: String, queue: QueueName, step: PurgeStep } -> Option<usize>, Change, |_| STEP_TIMEOUT + PROMPT
+}
+
+#[derive(Default)]
+pub struct Purged {
+    pub count: usize,
+    /// Why some messages may be left.
+    pub missed: Option<Error>,
+}
+
+/// How a scan of dead letters has every replica's engine take a step.
+pub(super) fn step_everywhere(broker: Arc<str>, consumers: Consumers, relay: Relay) -> ClearWay {
+    Box::new(move |queue, scanning| {
+        let step = match scanning {
+            Scanning::Begins => Step::Yield,
+            Scanning::HasEnded => Step::Resume,
+        };
+        let call = TakeStep { broker: String::from(&*broker), queue, step: PurgeStep::Engine(step) };
+        let (consumers, relay) = (consumers.clone(), relay.clone());
+        async move {
+            _ = tokio::join!(timeout(STEP_TIMEOUT, consumers.take_step(&call.queue, step)), relay.ask_answering(&call))
+        }
+        .boxed()
+    })
+}
+
+impl Backend {
+    /// Returns how many messages it discarded. `None` if the freeze had run out.
+    pub async fn take_step(self: &Arc<Self>, queue: &QueueName, step: PurgeStep) -> Result<Option<usize>> {
+        let busy = |_| Code::BrokerUnavailable.with("the broker has yet to confirm some of the queue's messages");
+        match step {
+            PurgeStep::Engine(step) => timeout(STEP_TIMEOUT, self.consumers.take_step(queue, step)).await.map_err(busy),
+            PurgeStep::EndEpoch => {
+                self.forget_deleted(queue).await;
+                timeout(STEP_TIMEOUT, self.broker.until_earlier_epochs_sent(queue)).await.map_err(busy)?;
+                let _ = timeout(PROMPT / 2, self.log.try_flush()).await;
+                Ok(Some(0))
+            }
+            PurgeStep::Sweep => {
+                let backend = self.clone();
+                let swept = tokio::spawn(async move {
+                    backend.log.read_latest().await;
+                    backend.sweep().await
+                });
+                // A long sweep goes on by itself, and only the counts lag.
+                let _ = timeout(STEP_TIMEOUT, swept).await;
+                Ok(Some(0))
+            }
+        }
+    }
+
+    /// Returns whether it came in time everywhere.
+    async fn step_everywhere(
+        self: &Arc<Self>,
+        relay: &Relay,
+        queue: &QueueName,
+        step: PurgeStep,
+        purged: &mut Purged,
+    ) -> bool {
+        let call = TakeStep { broker: String::from(&**self.broker.name()), queue: queue.clone(), step };
+        let (here, elsewhere) = tokio::join!(self.take_step(queue, step), relay.ask_answering(&call));
+        purged.missed = purged.missed.take().or(here.clone().err()).or(self.unreached(&elsewhere));
+        let answers: Vec<_> = elsewhere.partial().into_iter().chain(here).collect();
+        purged.count += answers.iter().flatten().sum::<usize>();
+        answers.iter().all(Option::is_some)
+    }
+
+    /// `raise_epoch` makes it a full purge.
+    pub async fn purge(
+        self: &Arc<Self>,
+        relay: &Relay,
+        queue: &QueueName,
+        raise_epoch: Option<impl Future<Output = Result<()>>>,
+    ) -> Result<Purged> {
+        self.broker.manager().find_queue(queue).await?;
+        let (purge, mut purged) = (rand::random(), Purged::default());
+        let rounds = async {
+            self.round(relay, queue, purge, raise_epoch.is_some(), &mut purged).await?;
+            let Some(raise_epoch) = raise_epoch else { return Ok(()) };
+            self.log.read_latest().await;
+            let outside = self.count(relay, queue, &self.census(relay, Some(vec![queue.clone()])).await?).await?;
+            raise_epoch.await?;
+            purged.count += outside.not_ready();
+            self.step_everywhere(relay, queue, PurgeStep::EndEpoch, &mut purged).await;
+            self.round(relay, queue, purge, true, &mut purged).await?;
+            self.step_everywhere(relay, queue, PurgeStep::Sweep, &mut Purged::default()).await;
+            Ok(())
+        };
+        let result = rounds.await;
+        if result.is_ok() && purged.missed.is_none() && self.broker.known().is_ordered(queue) {
+            let is_held = self.count(relay, queue, &Census::default()).await.is_ok_and(|counts| counts.is_incomplete);
+            purged.missed = is_held
+                .then(|| Code::PeerUnavailable.with("the queue has a consumer that is no replica which answers"));
+        }
+        self.step_everywhere(relay, queue, PurgeStep::Engine(Step::Thaw(purge)), &mut Purged::default()).await;
+        result.map(|()| purged)
+    }
+
+    async fn round(
+        self: &Arc<Self>,
+        relay: &Relay,
+        queue: &QueueName,
+        purge: u64,
+        takes_leases: bool,
+        purged: &mut Purged,
+    ) -> Result<()> {
+        for _ in 0..TRIES {
+            self.step_everywhere(relay, queue, PurgeStep::Engine(Step::Freeze(purge)), purged).await;
+            purged.count += self.broker.manager().purge(queue).await?;
+            if self
+                .step_everywhere(relay, queue, PurgeStep::Engine(Step::Discard { purge, takes_leases }), purged)
+                .await
+            {
+                return Ok(());
+            }
+        }
+        purged.missed = Some(Code::BrokerUnavailable.with("the broker took too long to purge the queue"));
+        Ok(())
+    }
+
+    /// Call it once a deletion is in force. Returns when every replica that answers has let go of the queue's messages.
+    pub async fn finish_deletion(self: &Arc<Self>, relay: &Relay, queue: &QueueName) {
+        for step in [PurgeStep::EndEpoch, PurgeStep::Sweep] {
+            self.step_everywhere(relay, queue, step, &mut Purged::default()).await;
+        }
+    }
+}

@@ -1,0 +1,54 @@
+//! The groups of an ordered queue.
+
+use super::{Paging, RequestContext, queue_name};
+use crate::{
+    access::Target,
+    components::groups::{ListGroups, UnblockGroup},
+    config::Right,
+    consume::{GroupPage, GroupQuery, GroupState, Unblock},
+    error::{Result, quoted},
+    message::Death,
+};
+
+pub struct GroupFilter {
+    pub state: Option<String>,
+    pub prefix: String,
+}
+
+impl RequestContext {
+    pub async fn groups(
+        &self,
+        broker: &str,
+        queue: &str,
+        filter: GroupFilter,
+        paging: Paging<'_>,
+    ) -> Result<GroupPage> {
+        let queue = queue_name(queue)?;
+        let backend = self.authorize(Right::Inspect, broker, Target::Queue(&queue))?;
+        let (state, max) = (filter.state.as_deref().map(GroupState::parse).transpose()?, self.page_size(&paging)?);
+        let (query, relay) =
+            (GroupQuery { state, prefix: filter.prefix, max, cursor: paging.cursor.into() }, self.relay());
+        match backend.fill_window(&relay, self.gate(), &queue, self.limits().window).await? {
+            Some(owner) => relay.call_idempotent(&owner, &ListGroups { broker: broker.into(), queue, query }).await,
+            None => backend.groups_here(&queue, query).await,
+        }
+    }
+
+    pub async fn unblock_group(&self, broker: &str, queue: &str, mut unblock: Unblock) -> Result<()> {
+        let queue = queue_name(queue)?;
+        let backend = self.authorize(Right::Manage, broker, Target::Queue(&queue))?;
+        unblock.reject_for = unblock.reject_for.map(|reason| Death::shorten(&reason).into());
+        let action = if unblock.reject_for.is_some() { "reject" } else { "retry" };
+        let subject = format!("the first message of group {} of {queue}", quoted(&unblock.group));
+        let (audit, relay) = (self.audit(action, backend.broker.name(), subject), self.relay());
+        let unblocked = async {
+            match backend.fill_window(&relay, self.gate(), &queue, self.limits().window).await? {
+                Some(owner) => {
+                    relay.call_idempotent(&owner, &UnblockGroup { broker: broker.into(), queue, unblock }).await
+                }
+                None => backend.unblock_here(&queue, unblock).await,
+            }
+        };
+        audit.finish(unblocked.await)
+    }
+}
