@@ -43,6 +43,7 @@ mod persisted_leases;
 mod policies;
 mod protocol;
 mod publishing;
+mod purging;
 mod queue_times;
 mod replicas;
 mod retention;
