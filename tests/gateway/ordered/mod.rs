@@ -4,6 +4,7 @@
 
 mod consuming;
 mod faults;
+mod groups;
 mod publishing;
 mod settings;
 
