@@ -54,6 +54,7 @@ mod settings;
 mod shared_log;
 mod shared_queues;
 mod shutdown;
+mod sqs;
 mod startup;
 mod stranded;
 mod subscribing;
