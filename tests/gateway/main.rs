@@ -34,6 +34,7 @@ mod locks;
 mod logs;
 mod memory;
 mod metrics;
+mod model;
 mod moves;
 mod openapi;
 mod ordered;
