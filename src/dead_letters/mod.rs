@@ -380,19 +380,13 @@ impl Shared {
         }
         let name = scan_lock_owner(holder);
         let turn = scanner.stop.run_until_cancelled(timeout(LOCK_WAIT, self.turn(&name, scanner))).await;
-        let mut turn = turn.and_then(|it| it.ok()).ok_or_else(|| match self.draining.is_cancelled() {
+        let turn = turn.and_then(|it| it.ok()).ok_or_else(|| match self.draining.is_cancelled() {
             true => Error::shutting_down(),
             false => Code::Overloaded
                 .with("other requests or a move task are looking through dead letters; try again shortly"),
         })??;
         // A scan that has lost its lock may have missed the letters that another one had taken.
-        let result = async {
-            let found = scan.await?;
-            turn.lock.check().await.map(|()| found)
-        }
-        .await;
-        turn.lock.release().await;
-        result
+        turn.lock.hold_for(scan).await
     }
 
     async fn exists(&self, holder: &QueueName) -> Result<bool> {

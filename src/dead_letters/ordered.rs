@@ -46,18 +46,12 @@ impl Shared {
         };
         let as_owner = async {
             let lock = scanner.stop.run_until_cancelled(timeout(LOCK_WAIT, self.owner_lock(holder))).await;
-            let mut lock = lock.and_then(|it| it.ok()).ok_or_else(|| {
+            let lock = lock.and_then(|it| it.ok()).ok_or_else(|| {
                 Code::Overloaded.with(format!(
                     "{holder} is ordered, and can be looked through only while none of its messages is leased; try again shortly"
                 ))
             })??;
-            let result = async {
-                let found = scan.await?;
-                lock.check().await.map(|()| found)
-            };
-            let result = result.await;
-            lock.release().await;
-            result
+            lock.hold_for(scan).await
         };
         let result = tokio::select! { result = as_owner => result, never = keep_clear => never };
         (self.clear_way)(holder.clone(), Scanning::HasEnded).await;

@@ -189,6 +189,16 @@ impl Lock {
         }
     }
 
+    /// Runs `work`, and then releases the lock. It fails if the lock was lost meanwhile.
+    pub async fn hold_for<T>(mut self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let result = match work.await {
+            Ok(done) => self.check().await.map(|()| done),
+            failed => failed,
+        };
+        self.release().await;
+        result
+    }
+
     /// Returns when the lock is known to be lost. A token that is not confirmed does not show that.
     pub(in crate::broker) async fn until_lost(&mut self) {
         loop {
