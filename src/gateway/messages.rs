@@ -231,17 +231,18 @@ impl RequestContext {
     /// Lists messages in the order in which they were accepted.
     pub async fn messages(&self, search: Search, paging: Paging<'_>) -> Result<Page<FoundMessage>> {
         let access = self.authorize_any(&[Right::Inspect, Right::Publish])?;
-        let needed = Needed::of(listed_state(&search)?);
+        let state = listed_state(&search)?;
+        let needed = Needed::of(state);
         self.check_search(&search)?;
         let is_whole = !search.local && !self.is_forwarded();
         if is_whole && matches!(needed, Needed::Scheduled | Needed::All) {
             access.catch_up(self.named_broker(&search.broker)?.as_deref()).await?;
         }
-        if is_whole && listed_state(&search)? == Some(State::Retrying) {
+        if is_whole && state == Some(State::Retrying) {
             self.reveal_all_retries(access, search.queue.as_deref()).await;
         }
         let mut pages = vec![self.messages_here(access, &search, &paging).await?];
-        if listed_state(&search)? == Some(State::Retrying) {
+        if state == Some(State::Retrying) {
             let mut items = self.retries_in_windows(access).await;
             let first = paging.cursor.parse().ok();
             items.retain(|found| search.matches(found) && first <= Some(found.status.id));
