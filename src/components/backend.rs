@@ -54,7 +54,7 @@ impl Backend {
             async move { OptionFuture::from(log.as_deref().map(SharedLog::has_read_latest)).await == Some(true) }
                 .boxed()
         }));
-        let clear_way = purge::step_everywhere(broker.name().clone(), consumers.clone(), components.relay());
+        let clear_way = purge::clear_way(broker.name().clone(), consumers.clone(), components.relay());
         let backend = Arc::new(Self {
             catalog,
             outbox: outbox.into(),

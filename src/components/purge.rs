@@ -46,7 +46,7 @@ pub struct Purged {
 }
 
 /// How a scan of dead letters has every replica's engine take a step.
-pub(super) fn step_everywhere(broker: Arc<str>, consumers: Consumers, relay: Relay) -> ClearWay {
+pub(super) fn clear_way(broker: Arc<str>, consumers: Consumers, relay: Relay) -> ClearWay {
     Box::new(move |queue, scanning| {
         let step = match scanning {
             Scanning::Begins => Step::Yield,
