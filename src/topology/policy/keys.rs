@@ -38,8 +38,8 @@ macro_rules! policy_keys {
             group_header: Option<$crate::message::ShortText> {
                 default: None, label: "Group header", hint: "if ordered", in_defaults: false
             }
-            /// The `ttl` of a message that is published to the queue without one. A message that expires after at least
-            /// this long is deleted, and is not kept as a dead letter. `0` turns it off.
+            /// A message with no `ttl` is deleted after this long in the queue, and is not kept as a dead letter. A change also
+            /// applies to the messages that are there. `0` turns it off.
             retention: Option<std::time::Duration> { default: None, label: "Retention", hint: "none", in_defaults: false }
             /// The `delay` of a message that is published to the queue without one. On an ordered queue it applies to every
             /// message that was published through the gateway, and is at most 15 minutes. `0` turns it off.
