@@ -137,3 +137,15 @@ async fn a_move_task_takes_what_was_sent_straight_to_the_dead_letter_queue_or_sa
     assert_eq!([moved(None).await, moved(Some("b")).await], ["FAILED 0", "COMPLETED 1"]);
     assert_eq!([gateway.depths("a").await[0], gateway.depths("b").await[0]], [1, 1]);
 }
+
+#[tokio::test]
+async fn an_ordered_queue_that_is_made_again_natively_forgets_its_deduplication_ids() {
+    let gateway = Setup::isolated().await.start().await;
+    let message =
+        json!({"QueueUrl": "q.fifo", "MessageBody": "x", "MessageGroupId": "g", "MessageDeduplicationId": "k"});
+    for _ in 0..2 {
+        gateway.put("/v1/queues/q.fifo", json!({"ordered": true})).await.expect(201);
+        gateway.sqs("SendMessage", message.clone()).await.expect(200);
+        assert_eq!(gateway.send("DELETE", "/v1/queues/q.fifo", json!({})).await.expect(200)["count"], 1);
+    }
+}

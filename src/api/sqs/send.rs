@@ -166,7 +166,8 @@ impl Outbound {
             let scope = group.as_deref().filter(|_| queue.sqs.get("DeduplicationScope") == Some("messageGroup"));
             // A queue that is purged, or deleted and created again, starts afresh.
             let purged = Some(epoch.purged).filter(|purged| *purged > epoch.deleted).map(|it| it.to_string());
-            let scope = [purged.as_deref().or(queue.sqs.get(attributes::CREATED)), scope]
+            let deleted = Some(epoch.deleted).filter(|deleted| *deleted > 0).map(|it| it.to_string());
+            let scope = [purged.as_deref().or(queue.sqs.get(attributes::CREATED)).or(deleted.as_deref()), scope]
                 .map(Option::unwrap_or_default)
                 .join(" ");
             (draft.deduplication, draft.options.group) = (key.map(|id| Deduplication { id, scope }), group);
