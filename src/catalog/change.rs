@@ -207,9 +207,10 @@ impl Transaction<'_> {
         }
         let was_recorded = self.forget_queue(name, author).await?;
         // A gateway that could not read an epoch would give new messages the earlier one, and they would be dropped.
+        let last_deletion = self.broker().known().epoch(name).deleted;
         match self.check_writable() {
             Ok(()) => self.add_tombstone(epoch_key(DELETED, name))?,
-            Err(_) => self.session.deleted_unrecorded.push(name.clone()),
+            Err(_) => _ = self.session.deleted_unrecorded.insert(name.clone(), last_deletion),
         }
         forgiving(self.broker().manager().delete_queue(name).await, was_recorded)
     }
@@ -222,8 +223,12 @@ impl Transaction<'_> {
 
     /// Raises the epochs of the queues that were deleted during an alarm, and are still gone.
     pub(super) async fn record_deletions(&mut self) -> Result<()> {
-        for name in std::mem::take(&mut self.session.deleted_unrecorded) {
-            if if_present(self.broker().manager().find_queue(&name).await)?.is_none() {
+        for (name, epoch) in self.session.deleted_unrecorded.clone() {
+            // It stays until a transaction with its tombstone has been committed.
+            let is_recorded = self.broker().known().epoch(&name).deleted > epoch;
+            if is_recorded || if_present(self.broker().manager().find_queue(&name).await)?.is_some() {
+                self.session.deleted_unrecorded.remove(&name);
+            } else {
                 self.add_tombstone(epoch_key(DELETED, &name))?;
             }
         }

@@ -1,6 +1,10 @@
 //! One use of the broker's copy of the catalog, under its lock.
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use bytes::Bytes;
 use jiff::Timestamp;
@@ -31,8 +35,8 @@ pub struct Session {
     published: (Arc<Snapshot>, Bytes),
     /// Set when the broker turns out to have lost the catalog, until a repair has begun.
     pub was_lost: bool,
-    /// The queues that were deleted while the catalog could not be written.
-    pub deleted_unrecorded: Vec<QueueName>,
+    /// The queues that were deleted while the catalog could not be written, each with its last recorded deletion.
+    pub deleted_unrecorded: BTreeMap<QueueName, u64>,
 }
 
 /// The token that makes a change.
@@ -64,7 +68,7 @@ impl Author<'_> {
 
 impl Session {
     pub fn new(store: QueueStore) -> Self {
-        Self { store, published: Default::default(), was_lost: false, deleted_unrecorded: Vec::new() }
+        Self { store, published: Default::default(), was_lost: false, deleted_unrecorded: BTreeMap::new() }
     }
 }
 
