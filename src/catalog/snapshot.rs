@@ -182,6 +182,21 @@ mod tests {
         assert_eq!(zstd::decode_all(&snapshot.encode(&[])[..]).unwrap(), text.as_bytes());
     }
 
+    #[test]
+    fn trimming_keeps_the_epoch_of_a_queue_that_has_an_entry() {
+        let mut snapshot = copy_of(&[(1, 1, false)]);
+        for (key, version) in [("purged/1", 2), ("deleted/1", 3), ("purged/2", 4), ("deleted/3", 5)] {
+            snapshot.insert(Entry::new(key.into(), version, "", None).unwrap().into());
+        }
+        let old = snapshot.clone();
+        assert!(snapshot.trim_to(1));
+        for copy in [merged([&old, &snapshot]), merged([&snapshot, &old]), snapshot] {
+            let epochs = copy.cataloged().epochs;
+            let numbers: Vec<_> = epochs.iter().map(|(queue, it)| (&**queue, it.purged, it.deleted)).collect();
+            assert_eq!(numbers, [("1", 2, 3), ("3", 0, 5)]);
+        }
+    }
+
     proptest! {
         #![proptest_config(crate::seeded())]
 

@@ -1,6 +1,11 @@
 //! The policy keys `retention` and `delay`.
 
+use lapin::{BasicProperties, types::AMQPValue};
+
 use crate::support::*;
+
+/// Of a message that was published in 2024.
+const OLD_ID: &str = "01900000-0000-7000-8000-000000000000";
 
 #[tokio::test]
 async fn a_queues_delay_applies_to_a_message_that_has_none() {
@@ -126,4 +131,20 @@ async fn retention_counts_neither_the_time_in_the_journal_nor_that_in_an_earlier
     gateway.becomes(&pending, "confirmed").await;
     gateway.connected().await;
     assert_eq!(bodies(&gateway.pull(&queue, json!({"wait": "3s"})).await), ["pending"]);
+}
+
+#[tokio::test]
+async fn a_retry_that_format_2_left_in_the_broker_is_retained_from_its_due_time() {
+    let (gateway, amqp) = isolated("[[queues]]\nname = 'q'\nretention = '1h'").await;
+    let now = jiff::Timestamp::now();
+    for (body, hours_since_due) in [("due long ago", 2), ("just due", 0)] {
+        let headers = table(&[
+            ("consign-id", AMQPValue::LongString(OLD_ID.into())),
+            ("consign-attempts", AMQPValue::LongLongInt(1)),
+            ("consign-due-at", AMQPValue::LongLongInt(now.as_millisecond() - hours_since_due * 3_600_000)),
+        ]);
+        amqp.publish("q", body.as_bytes(), BasicProperties::default().with_headers(headers)).await;
+    }
+    assert_eq!(gateway.pull_one("q", "1m").await["body"], "just due");
+    assert_eq!(gateway.depths("q").await, [0, 1, 0]);
 }
