@@ -434,7 +434,18 @@ impl Shared {
             }
             return Ok(None);
         };
-        let copies_back = keeps_any && may_have_limit && !self.broker.known().is_ordered(name);
+        let known = self.broker.known();
+        let (is_at_risk, is_ordered) = (keeps_any && may_have_limit, known.is_ordered(name));
+        let is_managed = known.queues().get(name).is_some_and(|queue| queue.declare);
+        // Copies would lose their order. With no management API, a managed queue is taken to have no limit.
+        if is_at_risk && is_ordered && (self.broker.management().is_some() || !is_managed) {
+            return Err(Code::TopologyConflict.with(format!(
+                "{name} is ordered, and may have a delivery limit, which each look through it would count towards. Pull \
+                 its letters instead, or have the gateway declare it, exempt it from any delivery-limit policy, and check \
+                 that management_url answers"
+            )));
+        }
+        let copies_back = is_at_risk && !is_ordered;
         Scan::begin(self.broker.clone(), channel, name.clone(), copies_back, self.scanned.clone()).await.map(Some)
     }
 }

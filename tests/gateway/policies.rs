@@ -35,7 +35,25 @@ async fn dead_letters_outlast_any_number_of_looks_under_a_delivery_limit() {
 }
 
 #[tokio::test]
-async fn so_do_those_of_a_dead_letter_queue_that_a_policy_has_made_full() {
+async fn an_ordered_dead_letter_queue_loses_no_letter_to_a_delivery_limit() {
+    let (node, management) = Node::with_management();
+    let config = format!("{QUEUE}\ndead_letter_queue = 'dead'\n[[queues]]\nname = 'dead'\nordered = true");
+    let mut gateway =
+        Setup::on(&node.url()).toml(&config).set("brokers.default.management_url", &management).start().await;
+    gateway.publish("q", "x").await;
+    gateway.settle("q", "reject", &[gateway.pull_one("q", "1m").await]).await.expect(200);
+    node.ctl(&["set_policy", "limit", "^dead$", r#"{"delivery-limit": 1}"#]).await;
+    gateway.get("/v1/queues/q/dead").await.problem(409, "topology-conflict", "delivery limit");
+    gateway.stop().await;
+
+    let unaware = Setup::on(&node.url()).toml(&config).start().await;
+    eventually("the limit is reached", async || unaware.dead("q", "").await.is_empty()).await;
+    Amqp::to(&node.url()).await.counts("dead.dlq", 1).await;
+    assert_eq!(unaware.get("/v1/queues/dead").await.expect(200)["dead"], 1);
+}
+
+#[tokio::test]
+async fn dead_letters_outlast_looks_at_a_queue_that_a_policy_has_made_full() {
     let (gateway, _) = under_policy("dlq$", json!({"delivery-limit": 1, "max-length": 9}), QUEUE).await;
     gateway.fill("q", 10).await;
     for lease in gateway.pull("q", json!({"max": 10, "wait": "5s"})).await {
