@@ -147,3 +147,40 @@ async fn a_nack_that_waits_for_its_absent_holder_is_counted_and_purged() {
     assert_eq!(purge(&b, false).await, json!({"count": 0, "remaining": 1, "complete": true}));
     assert_eq!(purge(&b, true).await, json!({"count": 1, "remaining": 0, "complete": true}));
 }
+
+#[tokio::test]
+async fn an_alarm_refuses_a_full_purge_and_a_deletion_during_it_still_takes_what_waits() {
+    let node = Node::start("");
+    let gateway = Setup::on(&node.url()).start().await;
+    gateway.put("/v1/queues/q", json!({})).await.expect(201);
+    gateway.publish("q", "ready").await;
+    let waiting = gateway.post("/v1/queues/q/messages?delay=1h", &[], "x").await.expect(201);
+    node.ctl(&["set_vm_memory_high_watermark", "0.000001"]).await;
+    gateway.patch("/v1/queues/q", json!({"max_deliveries": 3})).await.problem(503, "broker-unavailable", "alarm");
+    gateway.on("q", "purge", json!({"all": true})).await.problem(503, "broker-unavailable", "alarm");
+    assert_eq!(gateway.send("DELETE", "/v1/queues/q", json!({})).await.expect(200)["count"], 1);
+    node.ctl(&["set_vm_memory_high_watermark", "0.6"]).await;
+    gateway.connected().await;
+    gateway.send("DELETE", "/v1/queues/missing", json!({})).await.expect(404);
+    gateway.put("/v1/queues/q", json!({})).await.expect(201);
+    gateway.becomes(text(&waiting["id"]), "cancelled").await;
+    only_a_later_message_comes(&gateway).await;
+}
+
+#[tokio::test]
+async fn a_replica_that_stalls_through_a_deletion_puts_nothing_into_the_new_queue() {
+    let setup = Setup::isolated().await;
+    let [a, b, mut c] = replicas(Setup::on(&format!("{}?heartbeat=60", setup.url())).without_persisted_leases()).await;
+    c.stop().await;
+    a.put("/v1/queues/q", json!({})).await.expect(201);
+    a.fill("q", 12).await;
+    let receipts: Vec<_> = a.pull("q", json!({"max": 8})).await.iter().map(|it| it["receipt"].clone()).collect();
+    a.on("q", "nack", json!({"receipts": receipts, "delay": "3s"})).await.expect(200);
+    assert_eq!(b.pull("q", json!({"max": 4, "visibility": "2s"})).await.len(), 4);
+    b.signal(Signal::STOP);
+    a.send("DELETE", "/v1/queues/q", json!({})).await.expect(200);
+    a.put("/v1/queues/q", json!({})).await.expect(201);
+    sees(&a, "b", "silent").await;
+    b.signal(Signal::CONT);
+    only_a_later_message_comes(&a).await;
+}

@@ -6,17 +6,25 @@ use std::{
         OnceLock,
         atomic::{AtomicBool, Ordering},
     },
+    time::{Duration, Instant},
 };
 
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
-use tokio::sync::Notify;
+use tokio::{sync::Notify, time::sleep};
 
 use crate::{
     broker::{Broker, QueueEpoch},
     message::QueueName,
     topology::Epoch,
 };
+
+/// A deletion waits longer than this for a replica that has stalled.
+const HEARD_FOR: Duration = Duration::from_secs(1);
+
+/// After a long stall, the shared log needs a moment to work again. If it takes longer, messages go on without it.
+const RECOVERY_WAIT: Duration = Duration::from_secs(5);
+const TRY_EVERY: Duration = Duration::from_millis(100);
 
 /// Ends with true once the gateway has heard of every purge and deletion that was answered before the call.
 pub type HearOfEpochs = Box<dyn Fn() -> BoxFuture<'static, bool> + Send + Sync>;
@@ -26,6 +34,10 @@ pub struct Epochs {
     hear: OnceLock<HearOfEpochs>,
     /// Whether the catalog has been read since the broker was last out of reach.
     are_current: AtomicBool,
+    /// What was answered before this is known.
+    heard_at: Mutex<Option<Instant>>,
+    /// The first failure to read the shared log since then.
+    failed_at: Mutex<Option<Instant>>,
     /// How many copies of each epoch are on their way.
     sending: Mutex<HashMap<QueueEpoch, usize>>,
     sent: Notify,
@@ -58,12 +70,38 @@ impl Broker {
 
     /// The epoch for a message that the queue has now. An earlier one would get the message dropped, so it is never guessed.
     pub async fn current_epoch(&self, queue: &QueueName) -> QueueEpoch {
-        let has_heard = match self.epochs.hear.get() {
-            Some(hear) => hear().await && self.epochs.are_current.load(Ordering::Relaxed),
-            None => false,
-        };
+        let has_heard = self.hear_of_epochs().await && self.epochs.are_current.load(Ordering::Relaxed);
         let number = if has_heard { self.known().epoch(queue).number() } else { Epoch::UNKNOWN };
         QueueEpoch { queue: queue.clone(), number }
+    }
+
+    /// The same, for a message that was taken from the queue. If that turns out to be deleted, the epoch is over.
+    pub async fn epoch_of_taken(&self, queue: &QueueName) -> QueueEpoch {
+        let before = self.known().epoch(queue);
+        let current = self.current_epoch(queue).await;
+        let is_deleted = self.known().epoch(queue).deleted > before.deleted;
+        QueueEpoch { number: if is_deleted { before.number() } else { current.number }, ..current }
+    }
+
+    /// Returns whether it has got to the end of the shared log.
+    async fn hear_of_epochs(&self) -> bool {
+        let (began, Some(hear)) = (Instant::now(), self.epochs.hear.get()) else { return false };
+        let has_heard = hear().await;
+        if has_heard {
+            (*self.epochs.heard_at.lock(), *self.epochs.failed_at.lock()) = (Some(began), None);
+        } else {
+            self.epochs.failed_at.lock().get_or_insert_with(Instant::now);
+        }
+        has_heard
+    }
+
+    /// Call it before a message enters its queue again, in case this process has stalled since the message left.
+    pub async fn refresh_epochs(&self) {
+        let is_stale = || self.epochs.heard_at.lock().is_none_or(|at| at.elapsed() > HEARD_FOR);
+        let may_recover = || self.epochs.failed_at.lock().is_some_and(|at| at.elapsed() < RECOVERY_WAIT);
+        while is_stale() && !self.hear_of_epochs().await && may_recover() {
+            sleep(TRY_EVERY).await;
+        }
     }
 
     pub fn is_over(&self, epoch: &QueueEpoch) -> bool {

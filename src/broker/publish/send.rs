@@ -126,9 +126,14 @@ impl Broker {
     /// A copy whose message a purge or a deletion has taken counts as confirmed, so that its original is dropped.
     pub(super) async fn send_and_wait(&self, message: &Outgoing, isolate: bool) -> Outcome {
         let with_epoch = match message.needs_epoch_of() {
-            Some(queue) => Some(Box::new(message.clone().in_epoch(self.current_epoch(&queue).await))),
+            Some(queue) if message.own_queue.is_some() => Some(self.epoch_of_taken(&queue).await),
+            Some(queue) => Some(self.current_epoch(&queue).await),
             None => None,
         };
+        let with_epoch = with_epoch.map(|epoch| Box::new(message.clone().in_epoch(epoch)));
+        if message.epoch.is_some() && message.own_queue.is_none() {
+            self.refresh_epochs().await;
+        }
         let message = with_epoch.as_deref().unwrap_or(message);
         match message.epoch.as_deref().map(|epoch| self.begin_sending(epoch)) {
             Some(None) => Outcome::Confirmed,

@@ -237,7 +237,7 @@ impl Persisted {
 
     /// Returns each lease that the journal has taken, with its waiting copy.
     async fn journal_leases(self: &Arc<Self>, queue: &QueueName, leases: Vec<OpenLease>) -> Vec<(Prepared, Outgoing)> {
-        let epoch = self.broker.current_epoch(queue).await;
+        let epoch = self.broker.epoch_of_taken(queue).await;
         let (queue_ttl, now) = (self.broker.policy(queue).message_ttl, Timestamp::now());
         let (mut items, mut rest) = (Vec::new(), Vec::new());
         for OpenLease { receipt, delivery, ends_at, extendable_until } in leases {
