@@ -6,14 +6,17 @@
 
 use std::{sync::Arc, time::Duration};
 
-use futures_util::FutureExt;
+use futures_util::{
+    FutureExt,
+    future::{OptionFuture, join_all},
+};
 use serde::{Deserialize, Serialize};
-use tokio::time::timeout;
+use tokio::time::{Instant, sleep_until, timeout};
 
 use super::{Backend, counts::Census};
 use crate::{
-    cluster::{PROMPT, Relay, call},
-    consume::{Consumers, Step},
+    cluster::{PROMPT, Relay, Replies, call},
+    consume::{Consumers, LONGEST_FREEZE, Step},
     dead_letters::{ClearWay, Scanning},
     error::{Code, Error, Result},
     message::QueueName,
@@ -43,6 +46,8 @@ pub struct Purged {
     pub count: usize,
     /// Why some messages may be left.
     pub missed: Option<Error>,
+    /// Until then, a replica that has not answered may still discard what it holds.
+    may_discard_until: Option<Instant>,
 }
 
 /// How a scan of dead letters has every replica's engine take a step.
@@ -86,20 +91,39 @@ impl Backend {
         }
     }
 
-    /// Returns whether it came in time everywhere.
     async fn step_everywhere(
         self: &Arc<Self>,
         relay: &Relay,
         queue: &QueueName,
         step: PurgeStep,
         purged: &mut Purged,
-    ) -> bool {
+    ) -> Replies<Option<usize>> {
         let call = TakeStep { broker: String::from(&**self.broker.name()), queue: queue.clone(), step };
         let (here, elsewhere) = tokio::join!(self.take_step(queue, step), relay.ask_answering(&call));
-        purged.missed = purged.missed.take().or(here.clone().err()).or(self.unreached(&elsewhere));
-        let answers: Vec<_> = elsewhere.partial().into_iter().chain(here).collect();
-        purged.count += answers.iter().flatten().sum::<usize>();
-        answers.iter().all(Option::is_some)
+        purged.missed = purged.missed.take().or(here.err()).or(self.unreached(&elsewhere));
+        elsewhere
+    }
+
+    /// Asks only the replicas that have frozen in time. Another might freeze and discard long after the purge's answer.
+    /// Returns false if a freeze had run out.
+    async fn discard(
+        self: &Arc<Self>,
+        relay: &Relay,
+        call: TakeStep,
+        Replies(frozen): Replies<Option<usize>>,
+        purged: &mut Purged,
+    ) -> bool {
+        let (call, thawed_by) = (&call, Instant::now() + LONGEST_FREEZE);
+        let frozen = frozen.into_iter().filter(|(_, reply)| reply.is_ok());
+        let elsewhere = join_all(frozen.map(async |(peer, _)| relay.call_idempotent(&peer, call).await));
+        let (here, elsewhere) = tokio::join!(self.take_step(&call.queue, call.step), elsewhere);
+        if elsewhere.iter().any(Result::is_err) {
+            purged.may_discard_until = Some(thawed_by);
+        }
+        let answers: Vec<_> = elsewhere.into_iter().chain([here]).collect();
+        purged.missed = purged.missed.take().or_else(|| answers.iter().find_map(|it| it.clone().err()));
+        purged.count += answers.iter().flatten().flatten().sum::<usize>();
+        answers.iter().flatten().all(Option::is_some)
     }
 
     /// `raise_epoch` makes it a full purge.
@@ -130,6 +154,8 @@ impl Backend {
                 .then(|| Code::PeerUnavailable.with("the queue has a consumer that is no replica which answers"));
         }
         self.step_everywhere(relay, queue, PurgeStep::Engine(Step::Thaw(purge)), &mut Purged::default()).await;
+        // Otherwise it could take a message that is published after the answer.
+        OptionFuture::from(purged.may_discard_until.map(sleep_until)).await;
         result.map(|()| purged)
     }
 
@@ -142,12 +168,11 @@ impl Backend {
         purged: &mut Purged,
     ) -> Result<()> {
         for _ in 0..TRIES {
-            self.step_everywhere(relay, queue, PurgeStep::Engine(Step::Freeze(purge)), purged).await;
+            let frozen = self.step_everywhere(relay, queue, PurgeStep::Engine(Step::Freeze(purge)), purged).await;
             purged.count += self.broker.manager().purge(queue).await?;
-            if self
-                .step_everywhere(relay, queue, PurgeStep::Engine(Step::Discard { purge, takes_leases }), purged)
-                .await
-            {
+            let step = PurgeStep::Engine(Step::Discard { purge, takes_leases });
+            let call = TakeStep { broker: String::from(&**self.broker.name()), queue: queue.clone(), step };
+            if self.discard(relay, call, frozen, purged).await {
                 return Ok(());
             }
         }

@@ -24,7 +24,7 @@ use tokio::{
 
 use super::{
     GroupPage, GroupQuery, Holding, Leased, Receipt, SettleResult, Shared, Step, WindowStatus,
-    engine::{Action, ChannelRequest, Engine, Event, Now, RequestId, Settings, Stats},
+    engine::{Action, ChannelRequest, Engine, Event, MAX_UNREAD_MOVES, Now, RequestId, Settings, Stats},
     lease::{OpenLease, record_retries},
     persisted::Prepared,
     stranded::Stranded,
@@ -34,7 +34,7 @@ use crate::{
     cluster::log::SharedLog,
     error::{Code, Result},
     forward::{Forwarder, OnFailure},
-    journal::{Attempts, Facts, Retry},
+    journal::{Facts, Retry},
     message::QueueName,
     telemetry::metrics::{METRICS, QueueCounters},
     topology::QueueType,
@@ -62,8 +62,8 @@ pub enum Command {
 
 /// How a request to the broker ended.
 enum Response {
-    /// With the failed attempts of an ordered queue's messages.
-    Opened(ConsumerChannel, Vec<(u64, Attempts)>),
+    /// With what earlier owners of an ordered queue have recorded.
+    Opened(ConsumerChannel, Vec<Event>),
     Consuming(ConsumerId, Box<Consumer>),
     Other(Event),
 }
@@ -149,6 +149,10 @@ impl Driver {
                 () = poll_fn(|context| self.poll_broker(context)) => None,
                 () = sleep_until(wake_at.into()) => None,
             };
+            // After a stall the queue may be another one, which the messages that are here must not enter.
+            if tick_at.elapsed() > TICK_EVERY && self.channel.as_ref().is_some_and(ConsumerChannel::is_open) {
+                self.shared.broker.refresh_epochs().await;
+            }
             // Every settle that arrived before now is handled before the tick expires the leases that have ended.
             self.now = read_clocks();
             self.follow_catalog();
@@ -302,8 +306,8 @@ impl Driver {
         }
         let Poll::Ready(Some(response)) = self.requests.poll_next_unpin(context) else { return None };
         Some(match response {
-            Ok(Response::Opened(channel, attempts)) => {
-                self.handle(Event::EarlierAttempts(attempts));
+            Ok(Response::Opened(channel, recorded)) => {
+                recorded.into_iter().for_each(|event| self.handle(event));
                 Event::ChannelOpened(self.channel.insert(channel).traits())
             }
             Ok(Response::Consuming(id, consumer)) => {
@@ -345,6 +349,10 @@ impl Driver {
             Action::RecordAttempts(fingerprint, attempts) => {
                 let facts =
                     Facts::of_attempts(self.shared.broker.name(), &self.queue, fingerprint, attempts, self.now.wall);
+                self.shared.log.journal().report_later(facts);
+            }
+            Action::RecordMove(number, is_unread) => {
+                let facts = Facts::of_move(self.shared.broker.name(), &self.queue, number, is_unread, self.now.wall);
                 self.shared.log.journal().report_later(facts);
             }
             Action::DropChannel => {
@@ -410,7 +418,9 @@ async fn open_channel(log: Arc<SharedLog>, queue: QueueName) -> Result<Response>
     }
     // The last owner has sent its attempts before it let go. One that is missed only gives a message another try.
     let _ = log.catch_up().await;
-    Ok(Response::Opened(channel, log.journal().attempts(&queue).await?))
+    let attempts = Event::EarlierAttempts(log.journal().attempts(&queue).await?);
+    let moves = Event::EarlierMoves(log.journal().unread_moves(&queue, MAX_UNREAD_MOVES).await?);
+    Ok(Response::Opened(channel, vec![attempts, moves]))
 }
 
 async fn ask(channel: ConsumerChannel, log: Arc<SharedLog>, request: ChannelRequest) -> Result<Response> {

@@ -29,7 +29,7 @@ use tokio::sync::{mpsc, oneshot};
 
 pub use ages::{Age, Ages};
 pub use budget::Budget;
-pub use engine::Step;
+pub use engine::{LONGEST_FREEZE, Step};
 pub use lease::lease_ended_error;
 pub use persisted::Persisted;
 pub use receipt::Receipt;

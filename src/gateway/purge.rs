@@ -37,7 +37,7 @@ impl RequestContext {
         };
         let purged = backend.dead_letters.between_scans(&name, self.tenant(), Box::pin(purge)).await;
         audit.count = purged.as_ref().ok().map(|purged| purged.count);
-        let Purged { count, missed } = audit.finish(purged)?;
+        let Purged { count, missed, .. } = audit.finish(purged)?;
         backend.log.read_latest().await;
         let left =
             backend.count_beside(&relay, &name, None, &backend.census(&relay, Some(vec![name.clone()])).await?).await;

@@ -93,8 +93,10 @@ fn is_broker_counter(name: &str) -> bool {
 
 /// On a copy, `CC` and `BCC` would route it to other queues too. The gateway's own marks hold for one message only.
 fn is_harmful_on_copy(name: &str) -> bool {
-    matches!(name, "CC" | "BCC" | header::REJECTED | header::NOTE | header::NOT_FOR | header::EPOCH | header::MOVED)
-        || name.starts_with(header::LEASE)
+    matches!(
+        name,
+        "CC" | "BCC" | header::REJECTED | header::NOTE | header::NOT_FOR | header::EPOCH | header::MOVED | header::MOVE
+    ) || name.starts_with(header::LEASE)
         || is_broker_counter(name)
 }
 

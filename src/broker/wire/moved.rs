@@ -17,6 +17,11 @@ impl Delivery {
         self.int_header(header::MOVED).filter(|_| self.can_move()).map(|rank| Moved { rank })
     }
 
+    /// The number of the move that made this copy. A message keeps its rank through several.
+    pub fn move_number(&self) -> Option<i64> {
+        self.int_header(header::MOVE)
+    }
+
     /// Only an id tells which original a copy is of. The broker's dead letters keep a rank from the queue that they died in.
     pub fn can_move(&self) -> bool {
         self.id().is_some() && self.header("x-death").is_none()
@@ -28,12 +33,13 @@ impl Delivery {
     }
 
     /// A copy for the back of its own queue, which consumers cannot tell from it.
-    pub fn moved_copy(&self, queue: &QueueName, Moved { rank }: Moved) -> Outgoing {
+    pub fn moved_copy(&self, queue: &QueueName, Moved { rank }: Moved, number: i64) -> Outgoing {
         let mut copy = self.exact_copy(queue);
         if self.header(header::EXCHANGE).is_none() && self.route() == (String::new(), String::from(&**queue)) {
             copy.remove(&[header::EXCHANGE, header::ROUTING_KEY]);
         }
         copy.set_int(header::MOVED, rank);
+        copy.set_int(header::MOVE, number);
         copy
     }
 }

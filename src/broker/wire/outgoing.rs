@@ -54,6 +54,7 @@ pub mod header {
     pub const EPOCH: &str = "consign-epoch";
     /// See [`crate::broker::Moved`].
     pub const MOVED: &str = "consign-moved";
+    pub const MOVE: &str = "consign-move";
     pub const TO_QUEUE: &str = "consign-to-queue";
     pub const TO_EXCHANGE: &str = "consign-to-exchange";
     pub const TO_ROUTING_KEY: &str = "consign-to-routing-key";

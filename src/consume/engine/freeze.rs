@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Action, ChannelRequest, ChannelState, Engine, Now, RequestId};
 
-const LONGEST_FREEZE: Duration = Duration::from_secs(10);
+pub const LONGEST_FREEZE: Duration = Duration::from_secs(10);
 /// How long a message that was given back may take to be ready in the broker.
 const RETURN_LAG: Duration = Duration::from_millis(250);
 /// A scan that wants an ordered queue asks again within this time.
@@ -136,7 +136,7 @@ impl Engine {
             ChannelState::Ordered(standing) => !standing.is_busy(),
             ChannelState::Closing => false,
         };
-        is_channel_quiet && self.freeze.returned_at.is_none() && self.settling.is_quiet()
+        is_channel_quiet && self.freeze.returned_at.is_none() && self.settling.is_quiet() && self.moving.is_quiet()
     }
 
     /// Returns how many messages went, once their acks have been sent.

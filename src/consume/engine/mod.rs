@@ -37,7 +37,8 @@ mod source;
 mod standing;
 mod window;
 
-pub use freeze::Step;
+pub use freeze::{LONGEST_FREEZE, Step};
+pub use moving::MAX_UNREAD_MOVES;
 
 use std::{
     collections::{HashSet, VecDeque},
@@ -124,6 +125,8 @@ pub enum Event {
 
     /// What any gateway has recorded of an ordered queue's messages, by their fingerprints. It comes before the channel.
     EarlierAttempts(Vec<(u64, Attempts)>),
+    /// The same, for the moves whose copies have not come back.
+    EarlierMoves(Vec<i64>),
     ChannelOpened(QueueTraits),
     /// The channel's connection is waiting to close.
     ChannelRetired,
@@ -185,6 +188,8 @@ pub enum Action {
     },
     /// For the next owner of an ordered queue: the attempts of the message with this fingerprint.
     RecordAttempts(u64, Attempts),
+    /// The same, for whether the copy of the move with this number has yet to come back.
+    RecordMove(i64, bool),
     RecordLate(LateSettlement),
     Record(Stats),
 }
@@ -264,8 +269,8 @@ pub struct Engine {
     persisting: Persisting,
     freeze: freeze::Freeze,
     moving: moving::Moving,
-    /// Those of the moved copies that it has sent, and that have not come back.
-    moved_ranks: HashSet<i64>,
+    /// The numbers of the moves whose copies have not come back.
+    unread_moves: HashSet<i64>,
     /// How many fetched messages were gone, since the last that was not. As many more are fetched at once.
     dropped_in_a_row: usize,
     /// A paused ordered queue keeps its window until then, for whoever has had it read.
@@ -330,7 +335,7 @@ impl Engine {
             persisting: Persisting::default(),
             freeze: Default::default(),
             moving: Default::default(),
-            moved_ranks: HashSet::new(),
+            unread_moves: HashSet::new(),
             dropped_in_a_row: 0,
             looked_at_until: None,
             has_had_pulls: false,
@@ -372,6 +377,7 @@ impl Engine {
             Event::EarlierAttempts(all) => {
                 all.into_iter().for_each(|(fingerprint, it)| self.recall_attempts(fingerprint, it, now))
             }
+            Event::EarlierMoves(numbers) => self.unread_moves.extend(numbers),
             Event::ChannelOpened(traits) => {
                 self.channel = match traits.is_ordered {
                     true => ChannelState::Ordered(Box::new(Standing::new(traits, now.instant))),
@@ -508,6 +514,10 @@ impl Engine {
         let is_closing = self.closing_deadline.is_some() || (self.can_leave_connection() && self.round.is_none());
         if is_closing {
             self.with_source(Source::stop);
+        }
+        // A late settlement may have come through another replica, while the message was here.
+        if self.round.is_none() && !self.freeze.is_on() && self.settings.late.has_any(&self.settings.queue) {
+            self.drop_gone(now);
         }
         self.return_buffered(now);
         self.give_up_copies(now);

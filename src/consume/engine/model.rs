@@ -383,7 +383,7 @@ impl World {
                 Action::MayBeStranded(_) if self.planted == Planted::CopiesNoStranded => {}
                 Action::MayBeStranded(all) => self.channel.may_be_stranded.extend(all.iter().map(|it| it.tag())),
                 Action::Report(_, _, receipts) => self.reports.push(receipts),
-                Action::RecordAttempts(..) | Action::Record(_) => {}
+                Action::RecordAttempts(..) | Action::RecordMove(..) | Action::Record(_) => {}
                 request => self.channel.requests.push_back(request),
             }
         }

@@ -5,8 +5,8 @@
 //! only when it has *come back* through the window. It has then been delivered, so every later owner reads it while it
 //! [recovers](super::window), and puts it ahead of the rest of its group.
 //!
-//! A copy that has never been delivered still has its original, or that has been settled. So the engine that sent it drops it
-//! if it cannot replace the original. Any other engine leases it, because a shovel may have brought it from another broker.
+//! A copy that has never been delivered still has its original, or that has been settled. So it is dropped if it cannot
+//! replace the original, provided that the shared log has its move. Otherwise a shovel may have brought it from another broker.
 
 use super::{Engine, Now};
 use crate::{
@@ -21,7 +21,7 @@ const PINNED_FACTOR: u64 = 4;
 /// A copy that expired in the queue would become a dead letter beside its original.
 const LEAST_TIME_LEFT: std::time::Duration = std::time::Duration::from_secs(3600);
 const MAX_GROUPS_AT_ONCE: usize = 64;
-const MAX_REMEMBERED: usize = 100_000;
+pub const MAX_UNREAD_MOVES: usize = 100_000;
 
 #[derive(Default)]
 pub struct Moving {
@@ -55,16 +55,19 @@ impl Engine {
     fn send_to_back(&mut self, tag: Tag, now: Now) {
         let Some(delivery) = self.window.begin_move(tag) else { return };
         let expires_at = delivery.expires_at(self.settings.policy.message_ttl);
-        if !delivery.can_move() || expires_at.is_some_and(|at| at < later(now.wall, LEAST_TIME_LEFT)) {
+        if !delivery.can_move()
+            || self.unread_moves.len() >= MAX_UNREAD_MOVES
+            || expires_at.is_some_and(|at| at < later(now.wall, LEAST_TIME_LEFT))
+        {
             return;
         }
         self.moving.last_rank = now.wall.as_microsecond().max(self.moving.last_rank + 1);
-        let moved = delivery.moved().unwrap_or(Moved { rank: self.moving.last_rank });
-        let copy = delivery.moved_copy(&self.settings.queue, moved).expiring(expires_at);
+        let number = self.moving.last_rank;
+        let moved = delivery.moved().unwrap_or(Moved { rank: number });
+        let copy = delivery.moved_copy(&self.settings.queue, moved, number).expiring(expires_at);
         self.moving.sending.push(tag);
-        if self.moved_ranks.len() < MAX_REMEMBERED {
-            self.moved_ranks.insert(moved.rank);
-        }
+        self.unread_moves.insert(number);
+        self.actions.push(super::Action::RecordMove(number, true));
         self.window.expect_copy(tag, true);
         self.actions.push(super::Action::Move(tag, self.window.next_in_group(tag), copy.into()));
     }
@@ -80,17 +83,28 @@ impl Engine {
         }
     }
 
+    /// Call it when the queue has been purged.
+    pub(super) fn forget_moves(&mut self) {
+        self.window.expect_no_copies();
+        self.actions.extend(self.unread_moves.drain().map(|number| super::Action::RecordMove(number, false)));
+    }
+
     /// Returns the delivery unless it is a copy that has come for the first time.
     pub(super) fn replace_original(&mut self, delivery: Delivery, now: Now) -> Option<Delivery> {
         let Some(moved) = delivery.moved() else { return Some(delivery) };
         self.moving.last_rank = self.moving.last_rank.max(moved.rank);
+        let known_move = delivery.move_number().filter(|number| self.unread_moves.remove(number));
+        self.actions.extend(known_move.map(|number| super::Action::RecordMove(number, false)));
         if delivery.is_redelivered() {
             return Some(delivery);
         }
         let (copy, group) = (delivery.tag(), delivery.group(self.settings.policy.group_header.as_deref()));
         self.window.finish_recovery();
-        if !self.moved_ranks.remove(&moved.rank) && self.window.original_of(&delivery, group.as_deref()).is_none() {
-            return Some(delivery);
+        if self.window.original_of(&delivery, group.as_deref()).is_none() {
+            if known_move.is_none() {
+                return Some(delivery);
+            }
+            self.window.note_needless_copy();
         }
         match self.window.replace(delivery, group, now.instant) {
             Some(replaced) => {

@@ -430,7 +430,7 @@ impl Engine {
             self.buffer.iter().map(|(_, it)| it).chain(leased).chain(waiting).map(|it| it.tag()).collect();
         tags.extend(self.window.take_dropped());
         self.buffer.clear();
-        self.window.expect_no_copies();
+        self.forget_moves();
         for tag in &tags {
             self.window.begin_ending(*tag);
             self.ack_tag(*tag);

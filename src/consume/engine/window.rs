@@ -102,8 +102,10 @@ pub struct Window {
     recovering: BTreeSet<((i64, i64), Tag)>,
     /// In the true order, they all follow the entries.
     dropped: Vec<Tag>,
-    /// Originals that came back beside their moved copies.
+    /// Of each message that came back both as its original and as a moved copy, the one that is not needed.
     duplicates: Vec<Tag>,
+    /// How many messages have left while their moved copies were in the queue, and still are.
+    needless_copies: usize,
     /// How many deliveries the last channel had when it closed.
     returned: usize,
     last_rank: u64,
@@ -282,11 +284,13 @@ impl Window {
     /// Call it once every message that was delivered before has come.
     pub fn finish_recovery(&mut self) {
         self.is_recovered = true;
-        let mut moved = HashSet::new();
-        for (_, tag) in mem::take(&mut self.recovering) {
+        let (in_order, mut moved) =
+            (Vec::from_iter(mem::take(&mut self.recovering).into_iter().map(|(_, tag)| tag)), HashSet::new());
+        let keeping_place = self.originals_that_keep_their_place(&in_order);
+        for tag in in_order {
             let Entry { delivery, state, .. } = &self.entries[&tag];
             let is_duplicate = match delivery.moved() {
-                Some(_) => !moved.insert(delivery.fingerprint()),
+                Some(_) => keeping_place.contains(&delivery.fingerprint()) || !moved.insert(delivery.fingerprint()),
                 None => !moved.is_empty() && moved.contains(&delivery.fingerprint()),
             };
             if is_duplicate && *state == State::Waiting {
@@ -296,6 +300,23 @@ impl Window {
                 self.join_group(tag);
             }
         }
+    }
+
+    /// The fingerprints of those that follow an original with no copy. A copy of one of them would overtake that.
+    fn originals_that_keep_their_place(&self, in_order: &[Tag]) -> HashSet<u64> {
+        let (copies, originals): (Vec<_>, Vec<_>) =
+            in_order.iter().map(|tag| &self.entries[tag]).partition(|entry| entry.delivery.moved().is_some());
+        let copied: HashSet<u64> = copies.iter().map(|copy| copy.delivery.fingerprint()).collect();
+        let (mut stopped, mut keeping_place) = (HashSet::new(), HashSet::new());
+        for original in originals.into_iter().filter(|_| !copied.is_empty()) {
+            let fingerprint = original.delivery.fingerprint();
+            if !copied.contains(&fingerprint) {
+                stopped.insert(&original.key);
+            } else if stopped.contains(&original.key) {
+                keeping_place.insert(fingerprint);
+            }
+        }
+        keeping_place
     }
 
     fn join_group(&mut self, tag: Tag) {
@@ -426,11 +447,17 @@ impl Window {
     /// For a queue that was purged.
     pub fn expect_no_copies(&mut self) {
         self.entries.values_mut().for_each(|entry| entry.has_copy = false);
+        self.needless_copies = 0;
     }
 
-    /// How many of the broker's ready messages are copies of those that are here.
+    /// Call it when the copy of a message that has left comes back.
+    pub fn note_needless_copy(&mut self) {
+        self.needless_copies = self.needless_copies.saturating_sub(1);
+    }
+
+    /// How many of the broker's ready messages are copies of those that are or were here.
     pub fn copies(&self) -> usize {
-        self.entries.values().filter(|entry| entry.has_copy).count()
+        self.entries.values().filter(|entry| entry.has_copy).count() + self.needless_copies
     }
 
     pub fn next_in_group(&self, tag: Tag) -> Option<Tag> {
@@ -516,6 +543,7 @@ impl Window {
         });
         if let Some(entry) = self.take(tag) {
             self.busy -= 1;
+            self.needless_copies += usize::from(entry.has_copy);
             self.acked_bytes += entry.delivery.weight() as u64;
         }
     }

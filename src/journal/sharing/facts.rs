@@ -39,7 +39,7 @@ pub struct Facts {
 pub struct Fact {
     #[prost(message, required, tag = "1")]
     pub at: Time,
-    #[prost(oneof = "Report", tags = "2, 3, 4, 5, 6, 7, 8, 9, 10")]
+    #[prost(oneof = "Report", tags = "2, 3, 4, 5, 6, 7, 8, 9, 10, 11")]
     pub report: Option<Report>,
 }
 
@@ -66,6 +66,9 @@ pub enum Report {
     /// The changed entries, as the catalog encodes them.
     #[prost(bytes = "bytes", tag = "10")]
     CatalogChanged(Bytes),
+    /// Whether the copy that a move has put at the back of an ordered queue has yet to be read.
+    #[prost(bool, tag = "11")]
+    Moving(bool),
 }
 
 /// The failed attempts of a message in an ordered queue, where no copy carries them. The default is none.
@@ -121,6 +124,11 @@ pub(in crate::journal) fn attempts_subject(queue: &QueueName, fingerprint: u64) 
     (hashed_subject(&[b"attempts", queue.as_bytes()]) << 64 | u128::from(fingerprint)).into()
 }
 
+/// The subject of a move in an ordered queue. Those of one queue are a range.
+pub(in crate::journal) fn move_subject(queue: &QueueName, number: i64) -> MessageId {
+    (hashed_subject(&[b"moves", queue.as_bytes()]) << 64 | u128::from(number.cast_unsigned())).into()
+}
+
 impl Fact {
     fn is_about_the_same(&self, other: &Self) -> bool {
         let kind = |fact: &Self| fact.report.as_ref().map(mem::discriminant);
@@ -144,7 +152,9 @@ impl Fact {
             Report::Dead(_) => Change::Dead(queue),
             Report::Redriven(_) => Change::Redriven(queue, self.at),
             Report::Consumed(_) => Change::Consumed(queue),
-            Report::Attempts(_) | Report::SettledLate(_) | Report::CatalogChanged(_) => return None,
+            Report::Attempts(_) | Report::SettledLate(_) | Report::CatalogChanged(_) | Report::Moving(_) => {
+                return None;
+            }
         })
     }
 
@@ -154,6 +164,7 @@ impl Fact {
             Some(Report::Attempts(Attempts { failed: 1.., retry_at, .. })) => {
                 retry_at.unwrap_or(self.at).plus(24 * 60 * MINUTE)
             }
+            Some(Report::Moving(true)) => self.at.plus(30 * 24 * 60 * MINUTE),
             Some(Report::SettledLate(late)) => late.needed_until(self.at),
             // A gateway that was away for longer reads the whole catalog.
             Some(Report::CatalogChanged(_)) => self.at.plus(5 * MINUTE),
@@ -176,6 +187,10 @@ impl Facts {
 
     pub fn of_attempts(broker: &str, queue: &QueueName, fingerprint: u64, attempts: Attempts, at: Timestamp) -> Self {
         Self::of_message(broker, attempts_subject(queue, fingerprint), None, Report::Attempts(attempts), at)
+    }
+
+    pub fn of_move(broker: &str, queue: &QueueName, number: i64, is_unread: bool, at: Timestamp) -> Self {
+        Self::of_message(broker, move_subject(queue, number), None, Report::Moving(is_unread), at)
     }
 
     pub fn of_late_settlement(broker: &str, late: LateSettlement, at: Timestamp) -> Self {

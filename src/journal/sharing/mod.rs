@@ -169,6 +169,13 @@ impl Journal {
         Ok(attempts.collect())
     }
 
+    /// The numbers of up to `most` moves in an ordered queue whose copies have yet to be read.
+    pub async fn unread_moves(&self, queue: &QueueName, most: usize) -> Result<Vec<i64>> {
+        let found = self.read_shared(|done| SharingRead::Range(facts::move_subject(queue, 0), most, done)).await?;
+        let unread = found.iter().filter(|facts| facts.reports().any(|report| *report == Report::Moving(true)));
+        Ok(unread.map(|facts| u128::from(facts.subject.get()) as i64).collect())
+    }
+
     /// Up to about `most`, of all brokers.
     pub async fn late_settlements(&self, most: usize) -> Result<Vec<Facts>> {
         self.read_shared(|done| SharingRead::Range(facts::first_late_subject(), most, done)).await

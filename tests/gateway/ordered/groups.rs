@@ -95,6 +95,29 @@ async fn a_stuck_group_is_moved_to_the_back_and_keeps_its_order_and_attempts_thr
 }
 
 #[tokio::test]
+async fn a_message_that_is_acked_while_its_moved_copy_is_in_the_queue_does_not_come_again_after_a_restart() {
+    let (mut gateway, _) = isolated(ORDERED).await;
+    send(&gateway, "q", &["a0"]).await;
+    for _ in 0..24 {
+        gateway.post("/v1/queues/q/messages?group=other", &[], noise(1, 1 << 20)).await.expect(201);
+    }
+    let backlog = interleaved(1, 100);
+    send(&gateway, "q", &backlog).await;
+    let stuck = gateway.pull_one("q", "5m").await;
+    for _ in 0..24 {
+        gateway.settle("q", "ack", &[gateway.pull_one("q", "5m").await]).await.expect(200);
+    }
+    gateway.settle("q", "ack", &[stuck]).await.expect(200);
+    gateway.reaches("q", [100, 0, 0]).await;
+    gateway.stop().await;
+    let amqp = Amqp::to(&gateway.setup.url()).await;
+    amqp.counts("q", 101).await;
+    let gateway = gateway.setup.start().await;
+    drains_in_order(&gateway, "q", &backlog).await;
+    assert_eq!(gateway.pull("q", json!({"wait": "1s"})).await, [Value::Null; 0]);
+}
+
+#[tokio::test]
 async fn a_moved_message_that_a_shovel_brings_from_elsewhere_is_delivered() {
     let (gateway, amqp) = isolated(ORDERED).await;
     let id = lapin::types::AMQPValue::LongString("01a2d05d-90c9-7fa5-9363-02199fb0359c".into());
@@ -130,4 +153,23 @@ async fn a_gateway_that_has_only_listed_the_groups_leaves_the_queue_to_another()
     send(&one, "q", &["a0"]).await;
     assert_eq!(one.get("/v1/queues/q/groups").await.expect(200)["total"], 1);
     drains_in_order(&other, "q", &["a0"]).await;
+}
+
+#[tokio::test]
+async fn a_moved_copy_does_not_overtake_an_earlier_message_that_has_none() {
+    let (gateway, amqp) = isolated(ORDERED).await;
+    for (body, is_copy) in [("a0", false), ("a1", false), ("a1", true)] {
+        let id = format!("01a2d05d-90c9-7fa5-9363-02199fb035{body}");
+        let text = |text: &str| lapin::types::AMQPValue::LongString(text.into());
+        let mut headers = vec![("consign-id", text(&id)), ("consign-group", text("a"))];
+        headers.extend(is_copy.then(|| ("consign-moved", 7_i64.into())));
+        amqp.publish("q", body.as_bytes(), lapin::BasicProperties::default().with_headers(table(&headers))).await;
+    }
+    let other = Amqp::to(&gateway.setup.url()).await;
+    let last_owner = &other.channel;
+    let _consumer = last_owner.basic_consume("q".into(), "".into(), Default::default(), table(&[])).await.unwrap();
+    amqp.counts("q", 0).await;
+    last_owner.close(200, "done".into()).await.unwrap();
+    amqp.counts("q", 3).await;
+    assert_eq!(bodies(&gateway.pull("q", json!({"max": 3, "max_per_group": 3, "wait": "10s"})).await), ["a0", "a1"]);
 }
