@@ -4,6 +4,7 @@
 //! | --- | --- |
 //! | `MODEL_SEED` | The first seed. |
 //! | `MODEL_SECONDS` | Goes on to further seeds for this long. |
+//! | `MODEL_STEPS` | Takes only some kinds of step: the starts of their names, as in `Publish;Pull(;Purge`. |
 //! | `MODEL_BINARY` | Tests another build of the gateway. |
 
 mod reference;
@@ -75,8 +76,10 @@ async fn check(api: Api, is_ordered: bool, gateways: usize) {
     let number = |name| env::var(name).ok().map(|text| text.parse::<u64>().expect(name));
     let (variant, first) = (Variant { api, is_ordered, gateways }, number("MODEL_SEED").unwrap_or(1));
     let (end, mut system) = (Instant::now() + Duration::from_secs(number("MODEL_SECONDS").unwrap_or(0)), None);
+    let kinds = env::var("MODEL_STEPS").unwrap_or_default();
+    let is_wanted = |step: &Step| kinds.split(';').any(|kind| format!("{:?}", step.action).starts_with(kind));
     for seed in (first..).take_while(|seed| *seed == first || Instant::now() < end) {
-        let steps = steps::generate(seed, variant, STEPS);
+        let steps = Vec::from_iter(steps::generate(seed, variant).take(1000 * STEPS).filter(is_wanted).take(STEPS));
         if let Some((failure, begun)) = attempt(&mut system, variant, &steps).await {
             eprintln!("{variant:?} fails with MODEL_SEED={seed} at step {begun}: {failure}");
             let (steps, failure) = shrink(variant, steps[..begun].to_vec(), failure).await;

@@ -83,20 +83,21 @@ impl<'a> Run<'a> {
                 }
             }
             Action::Delay => self.model.add(client.publish(None, LONG).await, None, State::Scheduled),
-            Action::Pull(max) => self.pull(gateway, max).await,
+            Action::Pull(max) => _ = self.pull(gateway, max).await,
+            Action::TakeTurns => self.take_turns(gateway).await,
             Action::Settle(verb) => self.settle(gateway, pick, verb).await,
             Action::AckLate => self.settle_late(&client, pick, Verb::Ack).await,
             Action::ExtendLate => self.settle_late(&client, pick, Verb::Extend).await,
             Action::Wait(timer, upheaval) => self.wait(gateway, pick, timer, upheaval).await,
             Action::Upheaval(upheaval) => self.upheave(gateway, upheaval, true).await,
             Action::Purge => self.purge(&client, false, true).await,
-            Action::Pause | Action::Resume => {
-                self.model.is_paused = action == Action::Pause;
-                client
-                    .http
-                    .on(&self.queue, if self.model.is_paused { "pause" } else { "resume" }, json!({}))
-                    .await
-                    .expect(200);
+            Action::Pause | Action::Resume => self.set_paused(&client, action == Action::Pause).await,
+            Action::PauseAndPurge => {
+                while self.leased(0).is_some() {
+                    self.settle(gateway, 0, Verb::Ack).await;
+                }
+                self.set_paused(&client, true).await;
+                self.purge(&client, false, true).await;
             }
             Action::Cancel => {
                 if let Some(Message { id, .. }) = self.model.pick(pick, |it| it.state == State::Scheduled) {
@@ -157,7 +158,13 @@ impl<'a> Run<'a> {
         }
     }
 
-    async fn pull(&mut self, gateway: usize, max: usize) {
+    async fn set_paused(&mut self, client: &Client, is_paused: bool) {
+        self.model.is_paused = is_paused;
+        client.http.on(&self.queue, if is_paused { "pause" } else { "resume" }, json!({})).await.expect(200);
+    }
+
+    /// Returns the ids.
+    async fn pull(&mut self, gateway: usize, max: usize) -> Vec<String> {
         let has_any = self.model.can_lease_any();
         let leases = self.client(gateway).pull(max, if has_any { WAIT_FOR_MESSAGE } else { 0 }).await;
         assert!(leases.len() <= max && (!has_any || !leases.is_empty()), "a pull for {max} got {}", leases.len());
@@ -166,6 +173,18 @@ impl<'a> Run<'a> {
             self.model.lease(&lease.id, lease.attempt, lease.receipt, &with);
             with.push(lease.id);
         }
+        with
+    }
+
+    async fn take_turns(&mut self, gateway: usize) {
+        let waiting = self.model.messages.iter().filter(|it| it.state == State::Ready && self.model.is_head(it));
+        if self.model.is_paused || waiting.count() < 2 {
+            return;
+        }
+        let first = self.pull(gateway, 1).await;
+        let pick = self.model.ids(State::Leased).iter().position(|id| *id == first[0]).unwrap();
+        self.settle(gateway, pick, Verb::Release).await;
+        assert_ne!(self.pull(gateway, 1).await, first, "one group keeps the others waiting");
     }
 
     fn leased(&self, pick: usize) -> Option<(String, String)> {

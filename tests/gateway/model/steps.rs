@@ -18,6 +18,8 @@ pub enum Action {
     /// For longer than any run.
     Delay,
     Pull(usize),
+    /// Pulls a message and gives it back. Another group must then have its turn.
+    TakeTurns,
     Settle(Verb),
     /// With the last receipt of a message whose lease has ended.
     AckLate,
@@ -27,6 +29,8 @@ pub enum Action {
     Upheaval(Upheaval),
     Purge,
     Pause,
+    /// Acks every lease, pauses, and purges while the gateway is still giving back what it has fetched.
+    PauseAndPurge,
     Resume,
     Cancel,
     Find,
@@ -68,10 +72,10 @@ pub enum Upheaval {
     Replace,
 }
 
-pub fn generate(seed: u64, variant: Variant, count: usize) -> Vec<Step> {
+pub fn generate(seed: u64, variant: Variant) -> impl Iterator<Item = Step> {
     use Action::*;
     let mut random = StdRng::seed_from_u64(seed);
-    let mut next = || {
+    std::iter::repeat_with(move || {
         let upheavals =
             [self::Upheaval::PurgeAll, self::Upheaval::Recreate, self::Upheaval::Restart, self::Upheaval::Replace];
         let upheaval = *upheavals.choose(&mut random).unwrap();
@@ -81,6 +85,7 @@ pub fn generate(seed: u64, variant: Variant, count: usize) -> Vec<Step> {
             (Publish(random.random_range(1..6)), 14),
             (Delay, 4 * plain),
             (Pull(random.random_range(1..5)), 20),
+            (TakeTurns, 2 * ordered),
             (Settle(Verb::Ack), 4),
             (Settle(Verb::Extend), 2),
             (Settle(Verb::Release), 3),
@@ -94,7 +99,8 @@ pub fn generate(seed: u64, variant: Variant, count: usize) -> Vec<Step> {
             (Upheaval(upheaval), 3),
             (Purge, 2),
             (Pause, 2),
-            (Resume, 6),
+            (PauseAndPurge, 1),
+            (Resume, 7),
             (Cancel, 2 * plain),
             (Find, 5),
             (ListDead, 2),
@@ -107,6 +113,5 @@ pub fn generate(seed: u64, variant: Variant, count: usize) -> Vec<Step> {
         ];
         let action = weights.choose_weighted(&mut random, |(_, weight)| *weight).unwrap().0;
         Step { action, gateway: random.random_range(0..variant.gateways), pick: random.random_range(0..60) }
-    };
-    (0..count).map(|_| next()).collect()
+    })
 }
