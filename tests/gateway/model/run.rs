@@ -111,6 +111,16 @@ impl<'a> Run<'a> {
                     client.http.dead(&self.queue, "max=1000").await.iter().map(|it| text(&it["id"]).into()).collect();
                 assert_eq!(sorted(listed), sorted(self.model.ids(State::Dead)), "the dead letters");
             }
+            Action::RejectDuringSearch => {
+                let search = format!("/v1/find?q=nothing&queue={}", self.queue);
+                let reject = async {
+                    for _ in 0..6 {
+                        self.pull(gateway + pick, 1).await;
+                        self.settle(gateway + pick, pick, Verb::Reject).await;
+                    }
+                };
+                tokio::join!(client.http.get(&search), reject).0.expect(200);
+            }
             Action::PullDead => {
                 let holder = client.at(self.holders.last().unwrap());
                 for lease in holder.pull(3, 0).await {

@@ -35,6 +35,8 @@ pub enum Action {
     Cancel,
     Find,
     ListDead,
+    /// Pulls and rejects messages while a search looks through the dead letters.
+    RejectDuringSearch,
     /// Leases dead letters as their own queue's messages, and gives them back.
     PullDead,
     Redrive,
@@ -104,6 +106,7 @@ pub fn generate(seed: u64, variant: Variant) -> impl Iterator<Item = Step> {
             (Cancel, 2 * plain),
             (Find, 5),
             (ListDead, 2),
+            (RejectDuringSearch, 1),
             (PullDead, 3),
             (Redrive, 3),
             (ChangeDeadLetterQueue, 1),
