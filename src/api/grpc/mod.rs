@@ -56,9 +56,10 @@ const ADMIN: [Method; 3] = [
     ("ImportJournal", Class::Standard, InputKind::Import),
     STANDARD,
 ];
-const READING: [&str; 9] = [
+const READING: [&str; 10] = [
     "ListQueues",
     "GetQueue",
+    "ListGroups",
     "GetCatalog",
     "ListExchanges",
     "GetExchange",
