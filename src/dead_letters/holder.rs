@@ -62,7 +62,7 @@ impl Holder {
             None if self.takes_all => death,
             None => return None,
         };
-        Some(DeadLetter { death, message: delivery.received(), position, is_unseen })
+        Some(DeadLetter { death, message: delivery.received(), position, failures: delivery.failures(), is_unseen })
     }
 
     /// Whether a request about `subject` covers the letter. One about a shared queue itself covers all its letters.

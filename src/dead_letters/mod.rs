@@ -43,7 +43,7 @@ use crate::{
     cluster::log::SharedLog,
     error::{Code, Error, Result},
     keyed_semaphore::KeyedSemaphore,
-    message::{Death, QueueName},
+    message::{Death, FailedAttempt, QueueName},
     quota::Tenant,
     topology,
 };
@@ -56,6 +56,8 @@ pub struct DeadLetter {
     pub message: Received,
     pub death: Death,
     pub position: Position,
+    /// Those before its last attempt.
+    pub failures: Vec<FailedAttempt>,
     /// It has been neither requeued nor copied, so no earlier scan has seen it.
     is_unseen: bool,
 }

@@ -47,7 +47,7 @@ use crate::{
     config::Publish,
     error::{Code, Result},
     forward::{Forwarder, OnFailure},
-    journal::{Backoff, Change, Facts, Report},
+    journal::{Backoff, Change, Facts, Report, Retry},
     message::{Destination, QueueName, until},
     publish::Outbox,
 };
@@ -106,10 +106,11 @@ pub async fn move_due_messages(
     tokio::join!(move_from(QueueName::due()), move_from(QueueName::held()));
 }
 
-fn backoff_of(delivery: &Delivery) -> Option<Backoff> {
+fn backoff_of(delivery: &Delivery) -> Option<Retry> {
     let failed_attempts = Some(delivery.failed_attempts()).filter(|it| *it > 0 && delivery.lease_copy().is_none())?;
     let (id, due) = (delivery.id()?.parse().ok()?, delivery.due_at()?);
-    Some(Backoff { id, queue: delivery.waits_for_queue()?, failed_attempts, due })
+    let backoff = Backoff { id, queue: delivery.waits_for_queue()?, failed_attempts, due };
+    Some(Retry::new(backoff, delivery.failures(), delivery.received().properties, delivery.body().len()))
 }
 
 fn death_of(delivery: &Delivery) -> Option<Completion> {

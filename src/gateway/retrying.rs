@@ -72,9 +72,7 @@ impl RequestContext {
             let known = backend.broker.known();
             for queue in backend.consumers.active().iter().filter(|queue| known.is_ordered(queue)) {
                 let retries = backend.consumers.retries(queue).await;
-                found.extend(
-                    retries.iter().map(|it| it.status(backend.broker.name(), access.journal().origin(), 0, None)),
-                );
+                found.extend(retries.iter().map(|it| it.status(backend.broker.name(), access.journal().origin(), 0)));
             }
         }
         found.retain(|status| self.may_access(Right::Inspect, &status.metadata));

@@ -8,13 +8,14 @@ use std::{ops::RangeInclusive, time::Duration};
 use jiff::Timestamp;
 
 use super::{Event, Metadata, Progress, State, Status, Time, keys};
-use crate::message::{MessageId, Properties, QueueName};
+use crate::message::{FailedAttempt, Headers, MessageId, Properties, QueueName};
 
 /// Beyond this many on one broker, no more are recorded.
 pub const MAX_BACKOFFS: u64 = 1_000_000;
 /// A record that nobody has ended goes this long after its due time.
 const KEEP_OVERDUE: Duration = Duration::from_secs(60);
-const MAX_REASON_BYTES: usize = 256;
+/// The record of one that has ended stays this long, so that a search still shows why the message failed.
+const KEEP_ENDED: Duration = Duration::from_secs(300);
 const UUID_VERSION: u128 = 0xf << 76;
 const HASH: u128 = u32::MAX as u128;
 
@@ -31,7 +32,7 @@ pub struct Backoff {
 #[derive(Clone)]
 pub struct Retry {
     pub backoff: Backoff,
-    pub reason: String,
+    pub failures: Vec<FailedAttempt>,
     pub properties: Properties,
     pub body_bytes: usize,
 }
@@ -74,8 +75,12 @@ impl Backoff {
 }
 
 impl Retry {
-    pub fn status(&self, broker: &str, origin: MessageId, epoch: u64, failed_at: Option<Timestamp>) -> Status {
-        let Self { backoff, reason, properties, body_bytes } = self;
+    pub fn new(backoff: Backoff, failures: Vec<FailedAttempt>, properties: Properties, body_bytes: usize) -> Self {
+        Self { backoff, failures, properties: Properties { headers: Headers::new(), ..properties }, body_bytes }
+    }
+
+    pub fn status(&self, broker: &str, origin: MessageId, epoch: u64) -> Status {
+        let Self { backoff, failures, properties, body_bytes } = self;
         let Status { id, metadata, progress } = backoff.record(broker, State::Retrying, origin);
         let metadata = Metadata {
             message_id: properties.message_id.as_deref().map(String::from),
@@ -86,13 +91,22 @@ impl Retry {
             ..metadata
         };
         let progress = Progress {
-            last_error: Some(reason[..reason.floor_char_boundary(MAX_REASON_BYTES)].into()),
-            failed_at: failed_at.map(Into::into),
+            last_error: failures.last().map(|last| last.reason.clone()),
+            failed_at: failures.last().map(|last| last.time().into()),
+            failed_deliveries: failures.clone(),
             next_attempt_at: Some(backoff.due.into()),
             epoch,
             ..progress
         };
         Status { id, metadata, progress }
+    }
+
+    /// As [`Backoff::ended`], for a message that has gone back to its queue.
+    pub fn ended(&self, broker: &str, origin: MessageId, now: Timestamp) -> Event {
+        let mut status = self.status(broker, origin, 0);
+        status.end_backoff(now.into());
+        status.progress.forget_at = status.progress.forget_at.max(Some(Time::from(now).plus(KEEP_ENDED)));
+        Event::Record(Box::new((status, None)))
     }
 }
 

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
 use super::{StoredId, Time};
-use crate::message::until;
+use crate::message::{FailedAttempt, until};
 
 #[skip_serializing_none]
 #[derive(Clone, PartialEq, prost::Message, Serialize, Deserialize)]
@@ -50,6 +50,14 @@ pub struct Lease {
     #[prost(bool, tag = "12")]
     #[serde(default)]
     pub is_tracked_by_queue: bool,
+    /// When it began, and which attempt it is. Format 2 did not record these.
+    #[prost(message, optional, tag = "13")]
+    pub began_at: Option<Time>,
+    #[prost(uint32, optional, tag = "14")]
+    pub attempt: Option<u32>,
+    #[prost(message, repeated, tag = "15")]
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub failures: Vec<FailedAttempt>,
 }
 
 /// A nack, a reject or a release that was taken by a gateway which does not have the message.

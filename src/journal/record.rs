@@ -33,7 +33,7 @@ use super::{
     lease::Lease,
     status::{Metadata, Progress, State, Status, TrackedQueue},
 };
-use crate::message::MessageId;
+use crate::message::{FailedAttempt, MessageId};
 
 pub const FORMAT_VERSION: u32 = 3;
 const RECORD_VERSION: u8 = 1;
@@ -125,6 +125,7 @@ stored! { Progress as StoredProgress:
     #[prost(fixed64, optional, tag = "19")] foreign_cluster: Option<u64>,
     #[prost(uint64, tag = "20")] epoch: u64,
     #[prost(message, optional, tag = "21")] backoff_of: Option<StoredId>,
+    #[prost(message, repeated, tag = "22")] failed_deliveries: Vec<FailedAttempt>,
 }
 
 impl Record {

@@ -14,7 +14,7 @@ use super::{
     keys,
     lease::Lease,
 };
-use crate::message::{Destination, ExchangeName, Message, MessageId, QueueName, Tracking};
+use crate::message::{Destination, ExchangeName, FailedAttempt, Message, MessageId, QueueName, Tracking};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Status {
@@ -123,6 +123,8 @@ pub struct Progress {
     pub epoch: u64,
     /// In the record of a backoff, the id of its message.
     pub backoff_of: Option<StoredId>,
+    /// In that record, the deliveries that have failed.
+    pub failed_deliveries: Vec<FailedAttempt>,
 }
 
 impl State {

@@ -4,6 +4,7 @@ pub mod cloudevents;
 mod death;
 mod draft;
 pub mod duration;
+mod failures;
 mod filter;
 pub mod group;
 mod id;
@@ -20,6 +21,7 @@ use serde::{Deserialize, Serialize};
 
 pub use death::{Cause, Death};
 pub use draft::{Deduplication, Draft, MessageLimits, check_headers, check_table, idempotency_key};
+pub use failures::FailedAttempt;
 pub use filter::{Filter, passes};
 pub use id::MessageId;
 pub use name::{Destination, ExchangeName, QueueName, ShortText, check_text, is_reserved};

@@ -21,8 +21,8 @@ use super::{
     transport::{self, Escapes},
 };
 use crate::message::{
-    Death, Destination, ExchangeName, Headers, MessageId, Properties, QueueName, ShortText, Value, duration,
-    is_gateway_header, later, until,
+    Death, Destination, ExchangeName, FailedAttempt, Headers, MessageId, Properties, QueueName, ShortText, Value,
+    duration, is_gateway_header, later, until,
 };
 
 /// The properties stay in AMQP's own types, so that a copy keeps a foreign publisher's exactly.
@@ -286,6 +286,10 @@ impl Delivery {
 
     pub fn failed_attempts(&self) -> u32 {
         self.count_header(header::ATTEMPTS)
+    }
+
+    pub fn failures(&self) -> Vec<FailedAttempt> {
+        self.text_header(header::FAILURES).as_deref().map(FailedAttempt::read_all).unwrap_or_default()
     }
 
     pub fn attempt(&self) -> u32 {

@@ -13,7 +13,7 @@ use super::{fields, transport::Escapes, waits};
 use crate::{
     broker::QueueEpoch,
     error::{Code, Result},
-    message::{Death, Destination, ExchangeName, Message, MessageId, QueueName, ShortText, until},
+    message::{Death, Destination, ExchangeName, FailedAttempt, Message, MessageId, QueueName, ShortText, until},
 };
 
 /// The names are a stored format: messages in the broker carry them from one release to the next.
@@ -40,6 +40,8 @@ pub mod header {
     pub const EXPIRES_AT: &str = "consign-expires-at";
     /// How many attempts have failed.
     pub const ATTEMPTS: &str = "consign-attempts";
+    /// Some of those, as a JSON list of [`crate::message::FailedAttempt`]s.
+    pub const FAILURES: &str = "consign-failures";
     pub const EXCHANGE: &str = "consign-exchange";
     pub const ROUTING_KEY: &str = "consign-routing-key";
     /// The broker accepts `user_id` only from that user.
@@ -334,6 +336,14 @@ impl Outgoing {
     }
 
     #[must_use]
+    pub fn with_failures(mut self, failures: &[FailedAttempt]) -> Self {
+        if !failures.is_empty() {
+            self.set_text(header::FAILURES, &serde_json::json!(failures).to_string());
+        }
+        self
+    }
+
+    #[must_use]
     pub fn with_nacks(mut self, nacks: u32) -> Self {
         self.set_int(header::NACKS, nacks.into());
         self
@@ -407,7 +417,7 @@ impl Outgoing {
     pub fn for_redrive(mut self, now: Timestamp) -> Self {
         use header::{ATTEMPTS, DEATH_AT, DEATH_ATTEMPTS, DEATH_CAUSE, DEATH_QUEUE, DEATH_REASON, EXPIRES_AT};
         self.remove(&[ATTEMPTS, EXPIRES_AT, DEATH_CAUSE, DEATH_REASON, DEATH_ATTEMPTS, DEATH_AT, DEATH_QUEUE]);
-        self.remove(&[header::FIRST_LEASED_AT, header::QUEUED_AT]);
+        self.remove(&[header::FIRST_LEASED_AT, header::QUEUED_AT, header::FAILURES]);
         self.expiring(None).not_before(now, now)
     }
 

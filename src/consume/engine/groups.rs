@@ -74,7 +74,7 @@ impl Engine {
         let retrying = self.window.entries().filter(|entry| entry.is_retrying(now.instant));
         let retry = |Entry { delivery, history, .. }: &Entry| {
             let due = now.wall_time(history.not_before?);
-            retry_of(delivery, &self.settings.queue, history.failed_attempts, due, &history.reason)
+            retry_of(delivery, &self.settings.queue, history.failed_attempts, due, history.failures.clone())
         };
         retrying.filter_map(retry).collect()
     }
@@ -85,7 +85,12 @@ impl Engine {
             (Ok((delivery, _)), Some(reason)) => return self.reject_unleased(id, &delivery, reason, now),
             (Ok((delivery, history)), None) => {
                 if history.failed_attempts > 0 {
-                    let attempts = Attempts { failed: history.failed_attempts, reason: history.reason, retry_at: None };
+                    let attempts = Attempts {
+                        failed: history.failed_attempts,
+                        reason: history.reason,
+                        retry_at: None,
+                        failures: history.failures,
+                    };
                     self.actions.push(Action::RecordAttempts(delivery.fingerprint(), attempts));
                     self.window.put_back(delivery.tag(), |history| history.not_before = None);
                 }

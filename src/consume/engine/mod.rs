@@ -438,7 +438,15 @@ impl Engine {
     }
 
     pub fn open_leases(&self, now: Now) -> Vec<OpenLease> {
-        self.leases.iter().map(|(receipt, lease)| OpenLease::of(receipt, lease, now)).collect()
+        let with_history = |lease: OpenLease| match self.window.get(lease.delivery.tag()) {
+            Some(Entry { history, .. }) => OpenLease {
+                attempt: history.failed_attempts.saturating_add(1),
+                failures: history.failures.clone(),
+                ..lease
+            },
+            None => lease,
+        };
+        self.leases.iter().map(|(receipt, lease)| with_history(OpenLease::of(receipt, lease, now))).collect()
     }
 
     /// What it has, without the persisted leases.

@@ -70,12 +70,13 @@ impl Engine {
     pub(super) fn recall_attempts(
         &mut self,
         fingerprint: u64,
-        Attempts { failed, reason, retry_at }: Attempts,
+        Attempts { failed, reason, retry_at, failures }: Attempts,
         now: Now,
     ) {
         let not_before =
             retry_at.map(Time::get).filter(|at| *at > now.wall).map(|at| now.instant + until(at, now.wall));
-        self.window.recall(fingerprint, History { failed_attempts: failed, was_leased: true, not_before, reason });
+        self.window
+            .recall(fingerprint, History { failed_attempts: failed, was_leased: true, not_before, reason, failures });
     }
 
     /// Call it before a message leaves the window for good.

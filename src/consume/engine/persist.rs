@@ -25,7 +25,10 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 impl OpenLease {
     pub(super) fn of(receipt: Receipt, lease: &super::leases::Lease<super::Held>, now: Now) -> Self {
         let (ends_at, extendable_until) = (now.wall_time(lease.ends), now.wall_time(lease.ceiling));
-        Self { receipt, delivery: lease.item.delivery.clone(), ends_at, extendable_until }
+        let (delivery, age) = (lease.item.delivery.clone(), now.instant - lease.item.leased_at);
+        let (began_at, attempt, failures) =
+            (now.wall.checked_sub(age).unwrap_or(now.wall), delivery.attempt(), delivery.failures());
+        Self { receipt, delivery, began_at, attempt, failures, ends_at, extendable_until }
     }
 }
 

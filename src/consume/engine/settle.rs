@@ -27,7 +27,7 @@ use crate::{
     error::Code,
     failure::{DeadLetterRoute, Failure, RetryDecision, decide},
     journal::{Attempts, Retry},
-    message::{QueueName, until},
+    message::{FailedAttempt, QueueName, until},
     quota::Tenant,
     topology::DeadLetter,
 };
@@ -228,23 +228,30 @@ impl Engine {
     fn fail(&mut self, ending: PendingSettlement, delivery: &Delivery, failure: Failure, now: Now) -> SettleResult {
         let (policy, entry) = (self.settings.policy.clone(), self.window.get(ending.tag));
         let attempt = entry.map_or(delivery.attempt(), |entry| entry.history.failed_attempts.saturating_add(1));
+        let earlier = entry.map_or_else(|| delivery.failures(), |entry| entry.history.failures.clone());
+        let failures = FailedAttempt::new(attempt, now.wall, failure.reason()).after(earlier.clone());
         let expires_at = delivery.expires_at(policy.message_ttl);
         let (death, route) = match decide(failure, attempt, expires_at, &self.settings.queue, &policy, now.wall) {
             RetryDecision::Retry { due } if entry.is_some() => {
                 self.stats.retries += 1;
-                let attempts =
-                    Attempts { failed: attempt, reason: failure.reason().into(), retry_at: Some(due.into()) };
+                let attempts = Attempts {
+                    failed: attempt,
+                    reason: failure.reason().into(),
+                    retry_at: Some(due.into()),
+                    failures: failures.clone(),
+                };
                 self.actions.push(Action::RecordAttempts(delivery.fingerprint(), attempts));
                 self.window.lose_turn(ending.tag);
                 self.put_back(ending, |history| {
                     (history.failed_attempts, history.reason) = (attempt, failure.reason().into());
+                    history.failures = failures;
                     history.not_before = (due > now.wall).then(|| now.instant + until(due, now.wall));
                 });
                 return Ok(None);
             }
             RetryDecision::Retry { due } => {
                 self.stats.retries += 1;
-                self.copy_for_later(ending, delivery, attempt, (due, failure.reason()), now);
+                self.copy_for_later(ending, delivery, attempt, (due, failures), now);
                 return Ok(None);
             }
             RetryDecision::Dead(death, route) => (death, route),
@@ -254,9 +261,8 @@ impl Engine {
         let ending = ending.completing(delivery, &self.settings.queue, Progress::Dead);
         match route {
             DeadLetterRoute::Broker => self.settling.to_send.push((Frame::Reject, ending)),
-            DeadLetterRoute::CopyTo(dead_letters) => {
-                self.copy(ending, delivery.copy(&self.settings.queue).dead(dead_letters, &death))
-            }
+            DeadLetterRoute::CopyTo(dead_letters) => self
+                .copy(ending, delivery.copy(&self.settings.queue).with_failures(&earlier).dead(dead_letters, &death)),
             DeadLetterRoute::None => {
                 return self.requeue_instead(ending, "the queue's name leaves no room for \".dlq\"", now);
             }
@@ -269,12 +275,13 @@ impl Engine {
         ending: PendingSettlement,
         delivery: &Delivery,
         failed_attempts: u32,
-        (due, reason): (Timestamp, &str),
+        (due, failures): (Timestamp, Vec<FailedAttempt>),
         now: Now,
     ) {
         let (queue, expires_at) = (&self.settings.queue, delivery.expires_at(self.settings.policy.message_ttl));
-        let retry = (due > now.wall).then(|| retry_of(delivery, queue, failed_attempts, due, reason)).flatten();
-        let copy = delivery.copy(queue).with_failed_attempts(failed_attempts).expiring(expires_at);
+        let copy =
+            delivery.copy(queue).with_failed_attempts(failed_attempts).with_failures(&failures).expiring(expires_at);
+        let retry = (due > now.wall).then(|| retry_of(delivery, queue, failed_attempts, due, failures)).flatten();
         self.copy(PendingSettlement { retry: retry.map(Box::new), ..ending }, copy.not_before(due, now.wall));
     }
 
@@ -282,7 +289,7 @@ impl Engine {
     pub(super) fn hide(&mut self, delivery: &Arc<Delivery>, until: Timestamp, now: Now) {
         delivery.note_lease(now.wall);
         let (ending, attempts) = (PendingSettlement::of_unfinished(delivery), delivery.failed_attempts().max(1));
-        self.copy_for_later(ending, delivery, attempts, (until, "its visibility timeout was changed"), now);
+        self.copy_for_later(ending, delivery, attempts, (until, delivery.failures()), now);
     }
 
     /// Makes a dead letter of a window's message that is not leased. The request is answered when that is confirmed.

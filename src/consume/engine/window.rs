@@ -24,6 +24,7 @@ use std::{
 use crate::{
     broker::{Delivery, Tag},
     consume::Receipt,
+    message::FailedAttempt,
     quota::Permit,
 };
 
@@ -57,6 +58,7 @@ pub struct History {
     pub not_before: Option<Instant>,
     /// Why its last attempt failed.
     pub reason: String,
+    pub failures: Vec<FailedAttempt>,
 }
 
 pub struct Entry {
@@ -246,7 +248,11 @@ impl Window {
         }
         let remembered = (self.remembers_any() && delivery.is_redelivered()).then(|| delivery.fingerprint());
         let history = remembered.and_then(|fingerprint| self.remembered.remove(&fingerprint));
-        let history = history.unwrap_or(History { failed_attempts: delivery.failed_attempts(), ..History::default() });
+        let history = history.unwrap_or_else(|| History {
+            failed_attempts: delivery.failed_attempts(),
+            failures: delivery.failures(),
+            ..History::default()
+        });
         let (tag, state) = (delivery.tag(), State::Waiting);
         let key = group.map_or(GroupKey::None(tag), |name| GroupKey::Named(name.into()));
         self.bytes += delivery.weight();

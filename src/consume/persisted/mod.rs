@@ -240,7 +240,7 @@ impl Persisted {
         let epoch = self.broker.epoch_of_taken(queue).await;
         let (queue_ttl, now) = (self.broker.policy(queue).message_ttl, Timestamp::now());
         let (mut items, mut rest) = (Vec::new(), Vec::new());
-        for OpenLease { receipt, delivery, ends_at, extendable_until } in leases {
+        for OpenLease { receipt, delivery, began_at, attempt, failures, ends_at, extendable_until } in leases {
             let copy = delivery.copy(queue).expiring(delivery.expires_at(queue_ttl));
             let (Some(body), shown) = (copy.clone().into_stored(), delivery.received()) else { continue };
             let record = Lease {
@@ -249,6 +249,9 @@ impl Persisted {
                 ends_at: ends_at.into(),
                 extendable_until: extendable_until.into(),
                 message_id: shown.id,
+                began_at: Some(began_at.into()),
+                attempt: Some(attempt),
+                failures,
                 is_tracked: delivery.tracked().is_some(),
                 tracked_origin: delivery.tracked().map(|tracked| tracked.origin.into()),
                 is_tracked_by_queue: delivery.tracked().is_some_and(|tracked| tracked.is_by_queue),

@@ -16,7 +16,7 @@ use crate::{
     failure::{DeadLetterRoute, Failure, RetryDecision, decide},
     forward::{self, OnFailure},
     journal::Retry,
-    message::QueueName,
+    message::{FailedAttempt, QueueName},
     telemetry::metrics::METRICS,
 };
 
@@ -101,9 +101,11 @@ impl Persisted {
         let (copy, attempt, now) = (copy.clone(), *attempt, Timestamp::now());
         match decide(failure, attempt, copy.expires_at(), queue, &self.broker.policy(queue), now) {
             RetryDecision::Retry { due } => {
-                *retry =
-                    (due > now).then(|| retry_of(&copy.as_delivery(), queue, attempt, due, failure.reason())).flatten();
-                (Some(copy.with_failed_attempts(attempt).not_before(due, now)), false)
+                let delivery = copy.as_delivery();
+                let failures = FailedAttempt::new(attempt, now, failure.reason()).after(delivery.failures());
+                let copy = copy.with_failed_attempts(attempt).with_failures(&failures);
+                *retry = (due > now).then(|| retry_of(&delivery, queue, attempt, due, failures)).flatten();
+                (Some(copy.not_before(due, now)), false)
             }
             RetryDecision::Dead(death, DeadLetterRoute::CopyTo(target)) => (Some(copy.dead(target, &death)), true),
             RetryDecision::Dead(_, DeadLetterRoute::Broker) => (Some(copy.marked_rejected()), true),

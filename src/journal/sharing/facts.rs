@@ -10,7 +10,7 @@ use jiff::Timestamp;
 
 use crate::{
     journal::{Change, Lane, StoredId, Time, deadline::next_review, keys},
-    message::{MessageId, QueueName},
+    message::{FailedAttempt, MessageId, QueueName},
 };
 
 const MINUTE: Duration = Duration::from_secs(60);
@@ -80,6 +80,8 @@ pub struct Attempts {
     pub reason: String,
     #[prost(message, optional, tag = "3")]
     pub retry_at: Option<Time>,
+    #[prost(message, repeated, tag = "4")]
+    pub failures: Vec<FailedAttempt>,
 }
 
 /// What an SQS client has asked for a message whose lease had run out.
