@@ -55,6 +55,12 @@ impl Words {
         text.split_whitespace().map(str::to_lowercase).collect::<Vec<_>>().try_into()
     }
 
+    /// It looks in the ids that a publisher gave to the message `id`.
+    pub fn occur_in_ids<'a>(&self, id: &str, ids: impl Iterator<Item = &'a str>) -> bool {
+        let ids: Vec<String> = ids.filter(|other| *other != id).map(str::to_lowercase).collect();
+        self.0.iter().all(|word| ids.iter().any(|id| id.contains(word)))
+    }
+
     /// It looks in the body, the reason, the ids and the headers' values.
     pub fn occur_in(&self, DeadLetter { message, death, .. }: &DeadLetter) -> bool {
         let headers = message

@@ -36,7 +36,7 @@ pub use caller::CallerAccess;
 pub use consume::{PullRequest, Pulled};
 pub use context::{RequestContext, RequestInfo};
 pub use dead::DeadPaging;
-pub use find::{FindRequest, Findings, FoundLease, Place};
+pub use find::{FindRequest, Findings, FoundLease, HistoryEntry, MatchedBy, MessageHistory, Place, QueueHistory};
 pub use groups::GroupFilter;
 pub use journal::{ExportPage, MAX_IMPORTED_LINES};
 pub use listing::Listing;

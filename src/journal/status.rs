@@ -202,7 +202,7 @@ impl Metadata {
     }
 
     /// The ids that its publisher gave it.
-    pub fn ids(&self) -> impl Iterator<Item = &str> {
+    pub fn ids(&self) -> impl Iterator<Item = &str> + Clone {
         [&self.message_id, &self.correlation_id, &self.idempotency_key].into_iter().filter_map(Option::as_deref)
     }
 

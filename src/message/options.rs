@@ -86,7 +86,7 @@ pub struct Properties {
 
 impl Properties {
     /// The ids that its publisher gave it.
-    pub fn ids(&self) -> impl Iterator<Item = &str> {
+    pub fn ids(&self) -> impl Iterator<Item = &str> + Clone {
         [self.message_id.as_deref(), self.correlation_id.as_deref(), self.idempotency_key.as_deref()]
             .into_iter()
             .flatten()

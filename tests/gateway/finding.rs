@@ -141,3 +141,99 @@ async fn an_error_names_the_field_and_not_the_column_and_a_browser_is_led_to_the
     root("*/*").await.problem(404, "route-not-found", "/");
     root("text/html,*/*").await.expect(307);
 }
+
+/// Each message's `matched_by` and stages, with the events of each of its queues.
+async fn stages(gateway: &Http, id: &str) -> Vec<String> {
+    let words = |list: &Value, field: &str| {
+        list.as_array().unwrap().iter().map(|it| text(&it[field])).collect::<Vec<_>>().join(" ")
+    };
+    let line = |message: &Value| {
+        let queues = message["queues"].as_array().unwrap().iter().map(|it| {
+            format!(
+                "{} {} [{}]",
+                it["queue"].as_str().unwrap_or("*"),
+                text(&it["stage"]),
+                words(&it["history"], "event")
+            )
+        });
+        format!("{}: {}", text(&message["matched_by"]), queues.collect::<Vec<_>>().join(", "))
+    };
+    find(gateway, id).await["messages"].as_array().unwrap().iter().map(line).collect()
+}
+
+#[tokio::test]
+async fn a_match_by_text_and_an_earlier_message_with_the_same_id_are_kept_apart() {
+    let (gateway, _amqp) = isolated(QUEUE).await;
+    gateway.post("/v1/queues/jobs/messages?correlation_id=inv-4711", &[], "x").await.expect(201);
+    gateway.settle("jobs", "reject", &[gateway.pull_one("jobs", "5m").await]).await.expect(200);
+    gateway.post("/v1/queues/jobs/messages", &[("Idempotency-Key", "inv-471")], "x").await.expect(201);
+    assert_eq!(stages(&gateway, "inv-471").await, ["id: jobs unknown []", "text: jobs dead [dead]"]);
+    assert_eq!(stages(&gateway, "471").await, ["text: jobs unknown []", "text: jobs dead [dead]"]);
+    let possible = &find(&gateway, "inv-471").await["messages"][0]["queues"][0]["possibilities"];
+    assert_eq!(*possible, json!(["ready", "acked", "amqp-consumer", "removed"]));
+    let printed = consign(&["find", "inv-471", "--url", &format!("http://{}", gateway.address)]).await.ok();
+    assert!(printed.contains("only contain the text") && !printed.contains("redrive"), "{printed}");
+
+    let path = "/v1/queues/jobs/messages?message_id=appt-88&delay=1h";
+    let first = gateway.post(path, &[], "x").await.expect(201);
+    gateway.send("DELETE", &format!("/v1/messages/{}", text(&first["id"])), Value::Null).await.expect(200);
+    gateway.post(path, &[], "x").await.expect(201);
+    assert_eq!(stages(&gateway, "appt-88").await, ["id: jobs scheduled []", "id: jobs cancelled []"]);
+}
+
+#[tokio::test]
+async fn a_message_may_be_dead_only_if_its_own_queues_letters_cannot_be_searched() {
+    let (gateway, _amqp) = isolated(QUEUE).await;
+    let arguments = json!({"x-dead-letter-exchange": "amq.fanout"});
+    gateway.put("/v1/queues/theirs", json!({"dead_letter": "broker", "arguments": arguments})).await.expect(201);
+    for (queue, may_be_dead) in [("theirs", true), ("jobs", false)] {
+        gateway.post(&format!("/v1/queues/{queue}/messages"), &[("Idempotency-Key", queue)], "x").await.expect(201);
+        let possible = find(&gateway, queue).await["messages"][0]["queues"][0]["possibilities"].to_string();
+        assert_eq!((possible.contains("dead"), possible.contains("leased")), (may_be_dead, false), "{queue}");
+    }
+}
+
+#[tokio::test]
+async fn a_history_has_each_failed_attempt_with_its_reason_through_any_replica() {
+    let queues = "[[queues]]\nname = 'plain'\n[[queues]]\nname = 'ordered'\nordered = true";
+    let [a, b, _c] = replicas(Setup::isolated().await.toml(queues)).await;
+    sees(&a, "b", "up").await;
+    for queue in ["plain", "ordered"] {
+        let is = async |expected: &str| {
+            let expected = [format!("id: {queue} {expected}")];
+            eventually(&expected[0], async || stages(&a, queue).await == expected).await;
+        };
+        let nack = async |delay: &str, reason: &str| {
+            let receipts = [b.pull_one(queue, "5m").await["receipt"].take()];
+            b.on(queue, "nack", json!({"receipts": receipts, "delay": delay, "reason": reason})).await.expect(200);
+        };
+        let path = format!("/v1/queues/{queue}/messages?correlation_id={queue}&group=g");
+        b.post(&path, &[], "x").await.expect(201);
+        nack("0s", "timed out").await;
+        nack("5s", "declined").await;
+        is("retrying [failed failed next-attempt]").await;
+        let leased = b.pull_one(queue, "5m").await;
+        is("leased [failed failed leased lease-ends]").await;
+        b.on(queue, "reject", json!({"receipts": [leased["receipt"]], "reason": "closed"})).await.expect(200);
+        is("dead [failed failed dead]").await;
+        let request = pb::FindMessagesRequest { q: queue.into(), ..Default::default() };
+        let found = a.admin().await.find_messages(request).await.unwrap().into_inner();
+        let history: Vec<_> = found.messages[0].queues[0].history.iter().map(|it| (it.attempt, &*it.reason)).collect();
+        assert_eq!(history, [(1, "timed out"), (2, "declined"), (3, "closed")]);
+    }
+}
+
+#[tokio::test]
+async fn a_message_to_an_exchange_has_a_stage_in_each_tracked_queue() {
+    let tracked = |name: &str| {
+        format!("[[queues]]\nname = '{name}'\ntrack = '1h'\n[[bindings]]\nexchange = 'events'\nqueue = '{name}'\n")
+    };
+    let exchange = "[[exchanges]]\nname = 'events'\ntype = 'fanout'\n";
+    let (gateway, _amqp) = isolated(&[exchange, &tracked("billing"), &tracked("mail")].concat()).await;
+    gateway.post("/v1/exchanges/events/messages?message_id=m-1", &[], "x").await.expect(201);
+    gateway.settle("mail", "ack", &[gateway.pull_one("mail", "5m").await]).await.expect(200);
+    assert_eq!(stages(&gateway, "m-1").await, ["id: billing unknown [], mail acked [acked], * unknown []"]);
+    let found = find(&gateway, "m-1").await;
+    assert_eq!(found["journal"][0]["awaited_queues"], json!(["billing"]));
+    assert_eq!(found["messages"][0]["queues"][0]["possibilities"], json!(["ready", "amqp-consumer", "removed"]));
+}

@@ -2,7 +2,8 @@ use tonic::{Request, Status};
 
 use super::{
     MAX_RESPONSE_BYTES, Reply, Service,
-    dead::{findings_message, page_message, redrive_message, removed},
+    dead::{page_message, redrive_message, removed},
+    find::findings_message,
     gateway_status::status_message,
     messages::{changed, dead_filter, message_status, search},
     nonzero,

@@ -2,14 +2,13 @@
 
 use tonic::Status;
 
-use super::{consume::received, messages::message_status, status};
+use super::{consume::received, status};
 use crate::{
     dead_letters::{DeadLetter, Move, Page, Position, Removal},
-    gateway::{Findings, RequestContext},
     proto::{self, v1},
 };
 
-fn letter_message(DeadLetter { message, death, position, .. }: DeadLetter) -> v1::DeadLetter {
+pub fn letter_message(DeadLetter { message, death, position, .. }: DeadLetter) -> v1::DeadLetter {
     let death = v1::Death {
         at: death.time().map(proto::timestamp),
         reason: death.reason,
@@ -54,39 +53,5 @@ pub fn redrive_message(task: Move) -> v1::Redrive {
         truncated: task.is_truncated,
         error: task.failure.unwrap_or_default(),
         started_at: Some(proto::timestamp(task.id.time())),
-    }
-}
-
-pub fn findings_message(context: &RequestContext, findings: Findings) -> v1::FindMessagesResponse {
-    let complete = findings.is_complete();
-    let dead_letters = findings.dead_letters.into_iter().map(|found| v1::FoundDeadLetter {
-        broker: found.broker.to_string(),
-        queue: String::from(&*found.queue),
-        matched_by: found.matched_by().into(),
-        letter: Some(letter_message(found.letter)),
-    });
-    let leases = findings.leases.into_iter().map(|lease| v1::FoundLease {
-        broker: lease.broker,
-        queue: lease.queue,
-        replica: lease.replica.unwrap_or_default(),
-        expires_at: Some(proto::timestamp(lease.expires_at)),
-        id: lease.id.unwrap_or_default(),
-        message_id: lease.message_id.unwrap_or_default(),
-        correlation_id: lease.correlation_id.unwrap_or_default(),
-        idempotency_key: lease.idempotency_key.unwrap_or_default(),
-    });
-    let places = findings.places.into_iter().map(|it| v1::SearchedPlace {
-        place: it.place,
-        subject: it.subject,
-        outcome: it.outcome,
-        detail: it.detail,
-    });
-    v1::FindMessagesResponse {
-        dead_letters: dead_letters.collect(),
-        leases: leases.collect(),
-        journal: findings.journal.into_iter().map(|found| message_status(context, found)).collect(),
-        places: places.collect(),
-        complete,
-        truncated: findings.truncated,
     }
 }

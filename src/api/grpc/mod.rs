@@ -3,6 +3,7 @@
 mod admin;
 mod consume;
 mod dead;
+mod find;
 mod gateway_status;
 mod input;
 mod messages;

@@ -2,7 +2,7 @@ use super::{input::Params, operation::Operation, output::Reply};
 use crate::{
     api::model::{
         dead::LetterView,
-        find::{FindQuery, FindingsView, FoundLetterView},
+        find::{FindQuery, FindingsView, FoundLetterView, FoundRecordView},
         messages::StatusView,
     },
     error::Result,
@@ -27,13 +27,18 @@ async fn find(context: RequestContext, input: Params<FindQuery>) -> Result<Reply
     let dead_letters = findings.dead_letters.iter().map(|found| FoundLetterView {
         broker: (*found.broker).into(),
         queue: (*found.queue).into(),
-        matched_by: found.matched_by().into(),
+        matched_by: found.matched_by,
         letter: LetterView::new(&found.letter, body_encoding),
     });
     Ok(Reply::ok(&FindingsView {
+        messages: findings.messages,
         dead_letters: dead_letters.collect(),
         leases: findings.leases,
-        journal: findings.journal.iter().map(|found| StatusView::of(&context, found)).collect(),
+        journal: findings
+            .journal
+            .iter()
+            .map(|it| FoundRecordView { matched_by: it.matched_by, status: StatusView::new(&context, &it.status) })
+            .collect(),
         places: findings.places,
         complete,
         truncated: findings.truncated,

@@ -8,7 +8,7 @@ use serde_with::skip_serializing_none;
 
 use super::{content::BodyEncoding, dead::LetterView, messages::StatusView};
 use crate::{
-    gateway::{FoundLease, Place},
+    gateway::{FoundLease, MatchedBy, MessageHistory, Place},
     message::duration::HumanDuration,
 };
 
@@ -16,8 +16,8 @@ use crate::{
 #[derive(Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct FindQuery {
-    /// A gateway id, a message id, a correlation id or an idempotency key. A dead letter also matches if each word of
-    /// this occurs in its body, reason, ids or headers.
+    /// A gateway id, a message id, a correlation id or an idempotency key. A message also matches, by text, if each word
+    /// of this occurs in its publisher's ids, or for a dead letter in its body, reason or headers.
     #[schemars(length(min = 1, max = 1024), example = &"order-17")]
     pub q: String,
     /// Only this broker, by its name in the config.
@@ -39,13 +39,16 @@ pub struct FindQuery {
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[schemars(rename = "Findings")]
 pub struct FindingsView<'a> {
-    /// Those that `q` names come first, and then the newest.
+    /// Each message that the lists below have, with its history and its stage in each queue. In every list, the matches by id
+    /// come first, and then the newest.
+    pub messages: Vec<MessageHistory>,
+    /// The dead letters, with their bodies.
     pub dead_letters: Vec<FoundLetterView<'a>>,
     /// The open leases.
     pub leases: Vec<FoundLease>,
-    /// The journal's records, newest first, without headers and bodies. `confirmed` says only that the broker took the
+    /// The journal's records, without headers and bodies. `confirmed` says only that the broker took the
     /// message, which may since have been consumed or have died.
-    pub journal: Vec<StatusView<'a>>,
+    pub journal: Vec<FoundRecordView<'a>>,
     /// Where it looked, and where it did not.
     pub places: Vec<Place>,
     /// False if it left out a place that can be searched.
@@ -61,8 +64,15 @@ pub struct FoundLetterView<'a> {
     pub broker: Cow<'a, str>,
     /// The queue through whose routes it can be redriven or discarded.
     pub queue: Cow<'a, str>,
-    /// `id` if `q` is one of its ids, and `text` if the words of `q` occur in it.
-    pub matched_by: Cow<'static, str>,
+    pub matched_by: MatchedBy,
     #[serde(flatten)]
     pub letter: LetterView<'a>,
+}
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+#[schemars(rename = "FoundRecord")]
+pub struct FoundRecordView<'a> {
+    pub matched_by: MatchedBy,
+    #[serde(flatten)]
+    pub status: StatusView<'a>,
 }

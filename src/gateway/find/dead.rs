@@ -10,12 +10,12 @@ use futures_util::{FutureExt, StreamExt, future::join_all, stream};
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
-use super::{Findings, Place, Query};
+use super::{Findings, MatchedBy, Place, Query};
 use crate::{
     access::Target,
     components::Backend,
     config::Right,
-    dead_letters::{DeadLetter, Page, PageRequest, Scanner, Words},
+    dead_letters::{DeadLetter, Page, PageRequest, Scanner},
     error::{Code, Result},
     gateway::{RequestContext, context::PartialAccess},
     message::{QueueName, passes},
@@ -30,21 +30,13 @@ pub struct FoundLetter {
     pub broker: Arc<str>,
     /// The queue among whose dead letters it is listed.
     pub queue: QueueName,
-    /// The text is one of its ids, and does not merely occur in it.
-    is_named: bool,
+    pub matched_by: MatchedBy,
     pub letter: DeadLetter,
-}
-
-impl FoundLetter {
-    pub fn matched_by(&self) -> &'static str {
-        if self.is_named { "id" } else { "text" }
-    }
 }
 
 /// What the search of each dead-letter queue needs.
 struct Search<'a> {
     query: &'a Query,
-    words: &'a Words,
     max_bytes: usize,
     scanner: Scanner,
 }
@@ -62,8 +54,8 @@ impl Search<'_> {
         holder: &QueueName,
         subjects: Vec<QueueName>,
     ) -> Result<Page<(QueueName, DeadLetter)>> {
-        let (query, words, max, max_bytes) = (self.query.clone(), self.words.clone(), self.query.max, self.max_bytes);
-        let is_wanted = move |letter: &DeadLetter| query.names_letter(letter) || words.occur_in(letter);
+        let (query, max, max_bytes) = (self.query.clone(), self.query.max, self.max_bytes);
+        let is_wanted = move |letter: &DeadLetter| query.names_letter(letter) || query.words.occur_in(letter);
         let is_named = {
             let query = self.query.clone();
             move |letter: &DeadLetter| query.names_letter(letter)
@@ -75,7 +67,7 @@ impl Search<'_> {
     /// Keeps those that the text names, and then the newest.
     fn keep_the_best(&self, findings: &mut Findings) {
         let letters = &mut findings.dead_letters;
-        letters.sort_by_key(|found| Reverse((found.is_named, found.letter.death.at)));
+        letters.sort_by_key(|found| (found.matched_by, Reverse(found.letter.death.at)));
         let mut bytes = 0;
         let fitting = letters.iter().take(self.query.max).take_while(|found| {
             bytes += found.letter.message.body.len();
@@ -92,11 +84,10 @@ impl RequestContext {
         &self,
         access: PartialAccess<'_>,
         query: &Query,
-        words: &Words,
         max_bytes: usize,
     ) -> Findings {
         let scanner = Scanner { tenant: self.tenant(), stop: access.stop_token(), is_move: false };
-        let search = Search { query, words, max_bytes, scanner };
+        let search = Search { query, max_bytes, scanner };
         let mut findings = Findings::default();
         let _stops_with_the_request = search.scanner.stop.clone().drop_guard();
         let all = async {
@@ -142,6 +133,7 @@ impl RequestContext {
             if !backend.broker.known().knows_dead_letters_of(queue) {
                 let detail = "it has dead_letter = \"broker\", and no dead_letter_queue says where those go";
                 findings.places.push(Place::new(PLACE, &format!("{queue} of {broker}"), "unsearchable", detail));
+                findings.unsearchable_letters.insert((String::from(&**name), String::from(&**queue)));
             }
             for holder in backend.dead_letters.holders(queue).unwrap_or_default() {
                 holders.entry(holder).or_default().push(queue.clone());
@@ -153,18 +145,21 @@ impl RequestContext {
                 let found = if search.scanner.stop.is_cancelled() {
                     None
                 } else {
-                    Some(search.look_in(backend, &holder, subjects).await)
+                    Some(search.look_in(backend, &holder, subjects.clone()).await)
                 };
-                (holder, found)
+                (holder, subjects, found)
             });
         }
         let (mut looks, mut unreached) = (stream::iter(looks).buffer_unordered(CONCURRENT_SCANS), 0);
-        while let Some((holder, found)) = looks.next().await {
+        while let Some((holder, subjects, found)) = looks.next().await {
             let subject = format!("{holder} of {broker}");
             match found {
                 None => unreached += 1,
                 Some(Err(error)) if error.code == Code::TopologyConflict => {
                     findings.places.push(Place::new(PLACE, &subject, "unsearchable", error.detail));
+                    findings
+                        .unsearchable_letters
+                        .extend(subjects.iter().map(|it| (String::from(&**name), String::from(&**it))));
                 }
                 Some(Err(error)) => findings.places.push(Place::failed(PLACE, &subject, &error)),
                 Some(Ok(page)) => {
@@ -173,7 +168,7 @@ impl RequestContext {
                     findings.dead_letters.extend(page.letters.into_iter().map(|(queue, letter)| FoundLetter {
                         broker: name.clone(),
                         queue,
-                        is_named: search.query.names_letter(&letter),
+                        matched_by: if search.query.names_letter(&letter) { MatchedBy::Id } else { MatchedBy::Text },
                         letter,
                     }));
                     search.keep_the_best(findings);

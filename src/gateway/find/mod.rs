@@ -1,24 +1,27 @@
 //! One search for a message, in every place that the gateway can look into.
 
 mod dead;
+mod history;
 mod replica;
 
-use std::{sync::Arc, time::Duration};
+use std::{cmp::Reverse, collections::BTreeSet, sync::Arc, time::Duration};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub use dead::FoundLetter;
-pub use replica::FoundLease;
+pub use history::{HistoryEntry, MessageHistory, QueueHistory};
+pub use replica::{FoundLease, FoundRecord};
 
 use self::replica::ReplicaFindings;
 use super::{Paging, RequestContext, context::PartialAccess, queues::inspectable_queue, replicas::Needed};
 use crate::{
+    access::Target,
     cluster::{PROMPT, Peer, call},
     config::Right,
     dead_letters::Words,
     error::{Error, Result},
-    journal::{FoundMessage, State},
+    journal::State,
     message::{QueueName, duration::show},
 };
 
@@ -40,6 +43,7 @@ pub struct FindRequest {
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Query {
     text: String,
+    words: Words,
     broker: Option<String>,
     queue: Option<QueueName>,
     max: usize,
@@ -48,12 +52,33 @@ pub(super) struct Query {
 
 #[derive(Default)]
 pub struct Findings {
-    pub journal: Vec<FoundMessage>,
+    /// What follows from the three lists below.
+    pub messages: Vec<MessageHistory>,
+    pub journal: Vec<FoundRecord>,
     pub leases: Vec<FoundLease>,
     pub dead_letters: Vec<FoundLetter>,
     pub places: Vec<Place>,
     /// More matched than are returned.
     pub truncated: bool,
+    /// The brokers and queues that have dead letters where no search can look.
+    unsearchable_letters: BTreeSet<(String, String)>,
+}
+
+/// `id` if `q` is one of the message's ids. `text` if the words of `q` only occur in it, so it may be another message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum MatchedBy {
+    Id,
+    Text,
+}
+
+impl MatchedBy {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Id => "id",
+            Self::Text => "text",
+        }
+    }
 }
 
 /// A place in which a message can be, and whether the search looked there.
@@ -96,12 +121,39 @@ impl Query {
     fn names<'a>(&self, id: Option<&str>, mut others: impl Iterator<Item = &'a str>) -> bool {
         id.is_some_and(|id| id.eq_ignore_ascii_case(&self.text)) || others.any(|other| other.trim() == self.text)
     }
+
+    /// How a message matches of which only the ids are known.
+    fn matches_ids<'a>(&self, id: Option<&str>, others: impl Iterator<Item = &'a str> + Clone) -> Option<MatchedBy> {
+        match self.names(id, others.clone()) {
+            true => Some(MatchedBy::Id),
+            false => self.words.occur_in_ids(id.unwrap_or_default(), others).then_some(MatchedBy::Text),
+        }
+    }
 }
 
 impl Findings {
     /// Whether it looked through all that can be looked through.
     pub fn is_complete(&self) -> bool {
         self.places.iter().all(|place| matches!(&*place.outcome, "searched" | "unsearchable"))
+    }
+
+    /// Keeps those that the text names, and then the newest. A holder's own record comes before a remote one.
+    fn keep_the_best(&mut self, max: usize) {
+        self.journal.sort_by_key(|it| (it.matched_by, Reverse(it.status.id), it.status.is_remote()));
+        self.journal.dedup_by_key(|it| it.status.id);
+        self.leases.sort_by_key(|lease| lease.matched_by);
+        self.truncated |= self.journal.len() > max || self.leases.len() > max;
+        self.journal.truncate(max);
+        self.leases.truncate(max);
+    }
+
+    /// Leaves out the backoffs that have ended, and the publish to a queue of a message that is retrying there.
+    fn drop_replaced_records(&mut self) {
+        let retrying: Vec<_> = self.journal.iter().filter_map(|it| Some(it.status.backoff()?.id)).collect();
+        self.journal.retain(|FoundRecord { status, .. }| {
+            let is_replaced = status.metadata.queue.is_some() && retrying.contains(&status.id);
+            status.state() != State::Confirmed || (status.progress.backoff_of.is_none() && !is_replaced)
+        });
     }
 
     fn add(&mut self, ReplicaFindings { journal, leases, places }: ReplicaFindings) {
@@ -136,6 +188,7 @@ impl RequestContext {
         }
         let query = Query {
             text: text.trim().into(),
+            words,
             broker: self.named_broker(&broker)?,
             queue: queue.as_deref().map(inspectable_queue).transpose()?,
             max: self.page_size(&Paging { max, max_bytes, cursor: "" })?,
@@ -147,7 +200,7 @@ impl RequestContext {
         let (here, elsewhere, mut findings) = tokio::join!(
             self.find_here(&query),
             relay.ask_all(&call),
-            self.find_dead_letters(access, &query, &words, max_bytes),
+            self.find_dead_letters(access, &query, max_bytes),
         );
         let dead_places = std::mem::take(&mut findings.places);
         findings.add(here?);
@@ -157,13 +210,17 @@ impl RequestContext {
         findings.places.extend(dead_places);
         let detail = "RabbitMQ cannot search the messages that are ready in a queue, or are held by an AMQP consumer";
         findings.places.push(Place::new("queues", "", "unsearchable", detail));
-        findings.journal.sort_by_key(|found| (std::cmp::Reverse(found.status.id), found.status.is_remote()));
-        findings.journal.dedup_by_key(|found| found.status.id);
-        let retrying: Vec<_> = findings.journal.iter().filter_map(|found| found.status.progress.backoff_of).collect();
-        findings.journal.retain(|it| it.status.state() != State::Confirmed || !retrying.contains(&it.status.id.into()));
-        findings.truncated |= findings.journal.len() > query.max || findings.leases.len() > query.max;
-        findings.journal.truncate(query.max);
-        findings.leases.truncate(query.max);
+        findings.keep_the_best(query.max);
+        let is_whole = findings.is_complete() && !findings.truncated;
+        findings.messages = history::of(&findings, |broker, queue| {
+            let may_inspect = |queue| self.token().may(Right::Inspect, broker, Target::Queue(queue));
+            is_whole
+                && queue.map_or(self.token().admin && query.queue.is_none(), |queue| {
+                    may_inspect(queue) && query.queue.as_deref().is_none_or(|only| only == queue)
+                })
+        });
+        findings.leases.iter_mut().for_each(|lease| lease.failures.clear());
+        findings.drop_replaced_records();
         Ok(findings)
     }
 }

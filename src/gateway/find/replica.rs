@@ -1,6 +1,9 @@
 //! The part of a search that each replica does itself: its journal and its leases.
 
-use std::collections::{BTreeMap, HashSet};
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, HashSet},
+};
 
 use jiff::Timestamp;
 use schemars::JsonSchema;
@@ -8,14 +11,14 @@ use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 use tokio::time::{Instant, timeout_at};
 
-use super::{Place, Query};
+use super::{MatchedBy, Place, Query};
 use crate::{
     access::Target,
     config::Right,
     error::Result,
     gateway::{RequestContext, context::PartialAccess},
-    journal::{FoundMessage, Scope, State, Status},
-    message::{MessageId, passes, time::Rfc3339Time},
+    journal::{FoundMessage, Scope, State, Status, Time},
+    message::{FailedAttempt, MessageId, passes, time::Rfc3339Time},
 };
 
 const PLACES: [&str; 3] = ["journal", "scheduled", "leases"];
@@ -23,9 +26,15 @@ const PLACES: [&str; 3] = ["journal", "scheduled", "leases"];
 /// Part of the format between replicas.
 #[derive(Serialize, Deserialize)]
 pub struct ReplicaFindings {
-    pub journal: Vec<FoundMessage>,
+    pub journal: Vec<FoundRecord>,
     pub leases: Vec<FoundLease>,
     pub places: Vec<Place>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct FoundRecord {
+    pub matched_by: MatchedBy,
+    pub status: Status,
 }
 
 /// A message that a consumer has pulled, and has not settled yet.
@@ -38,6 +47,12 @@ pub struct FoundLease {
     pub queue: String,
     /// The replica that holds the lease, if there are several and that one is running.
     pub replica: Option<String>,
+    pub matched_by: MatchedBy,
+    /// Which attempt this is, counting from 1.
+    pub attempt: Option<u32>,
+    /// When it was pulled.
+    #[schemars(with = "Option<Rfc3339Time>")]
+    pub leased_at: Option<Timestamp>,
     /// When the lease ends, unless it is extended.
     #[schemars(with = "Rfc3339Time")]
     pub expires_at: Timestamp,
@@ -49,24 +64,32 @@ pub struct FoundLease {
     pub correlation_id: Option<String>,
     /// The key that it was published with.
     pub idempotency_key: Option<String>,
+    /// Only replicas send these. Callers find them in the message's history.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(skip)]
+    pub failures: Vec<FailedAttempt>,
 }
 
 impl Query {
-    /// The gateway id that [`Self::names`] would match.
-    fn as_id(&self) -> Option<MessageId> {
-        self.text.parse().ok().filter(|id: &MessageId| self.names(Some(&id.to_string()), std::iter::empty()))
-    }
-
-    fn matches(&self, as_id: Option<MessageId>, status @ Status { metadata, progress, .. }: &Status) -> bool {
-        let is_named = match &progress.lease {
-            Some(lease) => lease.ended_by.is_none() && self.names(lease.message_id.as_deref(), metadata.ids()),
-            None => as_id == Some(status.message_id()) || self.names(None, metadata.ids()),
-        };
+    fn matches(&self, status @ Status { metadata, progress, .. }: &Status) -> Option<MatchedBy> {
         // A message to an exchange may be in any queue.
         let is_in_queue = self.queue.as_deref().zip(metadata.queue.as_deref()).is_none_or(|(one, other)| one == other);
-        is_named && is_in_queue && passes(&self.broker, Some(&metadata.broker))
+        let matched_by = match &progress.lease {
+            Some(lease) if lease.ended_by.is_some() => None,
+            Some(lease) => self.matches_ids(lease.message_id.as_deref(), metadata.ids()),
+            None => self.matches_ids(Some(&status.message_id().to_string()), metadata.ids()),
+        };
+        matched_by.filter(|_| is_in_queue && passes(&self.broker, Some(&metadata.broker)))
+    }
+
+    /// Without its headers, any number of them fits in an answer.
+    fn record(&self, FoundMessage { status, .. }: FoundMessage) -> Option<FoundRecord> {
+        Some(FoundRecord { matched_by: self.matches(&status)?, status })
     }
 }
+
+/// Of more records than fit, the lowest goes first: a text match before one by id, and an old one before a new one.
+type Rank = (Reverse<MatchedBy>, MessageId);
 
 impl RequestContext {
     pub(in crate::gateway) async fn find_here(&self, query: &Query) -> Result<ReplicaFindings> {
@@ -80,8 +103,9 @@ impl RequestContext {
         for scope in [Scope::In(State::Leased), Scope::Held, Scope::In(State::Scheduled), Scope::Finished] {
             is_whole.push(self.search_journal(access, scope, query, deadline, &mut records).await?);
         }
-        let mut journal = self.retries_in_windows(access).await;
-        journal.retain(|found| query.matches(query.as_id(), &found.status));
+        let mut journal =
+            Vec::from_iter(self.retries_in_windows(access).await.into_iter().filter_map(|it| query.record(it)));
+        journal.sort_by_key(|found| found.matched_by);
         journal.truncate(query.max + 1);
         for found in records.into_values().rev() {
             let Status { metadata, progress, .. } = &found.status;
@@ -97,6 +121,10 @@ impl RequestContext {
                     broker: metadata.broker.clone(),
                     queue: metadata.queue.clone().unwrap_or_default(),
                     replica: replica.clone().filter(|_| progress.holder.is_none()),
+                    matched_by: found.matched_by,
+                    attempt: lease.attempt,
+                    leased_at: lease.began_at.map(Time::get),
+                    failures: lease.failures.clone(),
                     expires_at: lease.ends_at.get(),
                     id: lease.message_id.clone(),
                     message_id: metadata.message_id.clone(),
@@ -117,32 +145,32 @@ impl RequestContext {
         Ok(ReplicaFindings { journal, leases, places: places.collect() })
     }
 
-    /// Adds the newest matches to `found`, up to one more than the query's `max`. Returns whether it got to the end.
+    /// Adds the best matches to `found`, up to one more than the query's `max`. Returns whether it got to the end.
     async fn search_journal(
         &self,
         access: PartialAccess<'_>,
         scope: Scope,
         query: &Query,
         deadline: Instant,
-        found: &mut BTreeMap<MessageId, FoundMessage>,
+        found: &mut BTreeMap<Rank, FoundRecord>,
     ) -> Result<bool> {
         let wanted = query.clone();
-        let as_id = query.as_id();
         let mut pages = access
             .journal()
             .pages(scope)
-            .matching(move |status| wanted.matches(as_id, status))
+            .matching(move |status| wanted.matches(status).is_some())
             .for_tenant(self.tenant());
         let mut matches = BTreeMap::new();
         while Instant::now() < deadline
             && let Ok(page) = timeout_at(deadline, pages.next()).await
             && let Some(page) = page?
         {
-            let visible = page
-                .into_iter()
-                .filter(|it| self.answers_for(&it.status) && self.may_access(Right::Inspect, &it.status.metadata));
-            // Without their headers, any number of them fits in an answer.
-            matches.extend(visible.map(|it| (it.status.id, FoundMessage { message: None, ..it })));
+            let is_visible = |FoundMessage { status, .. }: &FoundMessage| {
+                let is_backoff = status.progress.backoff_of.is_some() && !self.is_forwarded();
+                (is_backoff || self.answers_for(status)) && self.may_access(Right::Inspect, &status.metadata)
+            };
+            let records = page.into_iter().filter(is_visible).filter_map(|found| query.record(found));
+            matches.extend(records.map(|it| ((Reverse(it.matched_by), it.status.id), it)));
             while matches.len() > query.max + 1 {
                 matches.pop_first();
             }
@@ -160,13 +188,19 @@ impl RequestContext {
             for queue in queues.iter().filter(|queue| self.may(Right::Inspect, backend, Target::Queue(queue))) {
                 let leases = backend.consumers.unpersisted_leases(queue).await.into_iter();
                 let leases = leases.map(|lease| (lease.delivery.received(), lease));
-                let leases = leases.filter(|(message, _)| query.names(message.id.as_deref(), message.properties.ids()));
-                for (message, lease) in leases.take((query.max + 1).saturating_sub(found.len())) {
+                let leases = leases.filter_map(|(message, lease)| {
+                    Some((query.matches_ids(message.id.as_deref(), message.properties.ids())?, message, lease))
+                });
+                for (matched_by, message, lease) in leases {
                     receipts.insert(lease.receipt.to_string());
                     found.push(FoundLease {
                         broker: backend.broker.name().to_string(),
                         queue: String::from(&**queue),
                         replica: access.node(),
+                        matched_by,
+                        attempt: Some(lease.attempt),
+                        leased_at: Some(lease.began_at),
+                        failures: lease.failures,
                         expires_at: lease.ends_at,
                         id: message.id,
                         message_id: message.properties.message_id.as_deref().map(String::from),
@@ -176,6 +210,8 @@ impl RequestContext {
                 }
             }
         }
+        found.sort_by_key(|lease| lease.matched_by);
+        found.truncate(query.max + 1);
         (found, receipts)
     }
 }

@@ -10,7 +10,7 @@ use crate::{
         Exported, Lease, Metadata, Progress, State, Status, StoredId, Time, Totals, TrackedQueue,
         content::{Content, ExportedContent},
     },
-    message::MessageId,
+    message::{FailedAttempt, MessageId},
 };
 
 pub const EXPORT_FORMAT: &str = "consign-journal";
@@ -107,6 +107,8 @@ struct ProgressFields {
     foreign_cluster: Option<u64>,
     #[serde(skip)]
     backoff_of: Option<StoredId>,
+    #[serde(skip)]
+    failed_deliveries: Vec<FailedAttempt>,
 }
 
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
