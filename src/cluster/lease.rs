@@ -1,4 +1,4 @@
-//! A lease as the owner of an ordered queue sends it to the replica that took the pull.
+//! A lease or a message, as the owner of an ordered queue sends it to the replica that took the request.
 
 use bytes::Bytes;
 use jiff::Timestamp;
@@ -17,6 +17,9 @@ pub struct LeaseFrame {
     #[serde(with = "ReceivedFrame")]
     message: Received,
 }
+
+#[derive(Serialize, Deserialize)]
+pub struct MessageFrame(#[serde(with = "ReceivedFrame")] pub Received);
 
 #[derive(Serialize, Deserialize)]
 #[serde(remote = "Received")]

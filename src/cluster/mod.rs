@@ -42,7 +42,7 @@ pub use auth::PeerSettings;
 pub(crate) use call::call;
 pub use call::{Call, PROMPT, split_call};
 pub use group_turns::GroupTurns;
-pub use lease::LeaseFrame;
+pub use lease::{LeaseFrame, MessageFrame};
 pub use member::{Peer, PeerStatus};
 pub use ownership::Owners;
 pub use relay::{Reach, Relay, Replies};

@@ -6,14 +6,17 @@ use jiff::Timestamp;
 
 use super::Backend;
 use crate::{
-    cluster::{PROMPT, Peer, Relay, call},
-    consume::{GroupPage, GroupQuery, Pull, Unblock},
+    cluster::{MessageFrame, PROMPT, Peer, Relay, call},
+    consume::{Group, GroupPage, GroupQuery, Pull, Unblock},
     error::{Code, Error, Result},
     gate::Gate,
     message::QueueName,
 };
 
 call! { ListGroups { broker: String, queue: QueueName, query: GroupQuery } -> GroupPage, Control, |_| PROMPT }
+call! {
+    GetGroup { broker: String, queue: QueueName, group: String } -> (Group, MessageFrame), Pull, |_| Duration::from_secs(10)
+}
 call! { UnblockGroup { broker: String, queue: QueueName, unblock: Unblock } -> (), Change, |_| Duration::from_secs(30) }
 
 fn no_owner() -> Error {
@@ -55,6 +58,11 @@ impl Backend {
         let page = self.consumers.groups(queue, query).await.ok_or_else(no_owner)?;
         let is_all_read = self.broker.manager().depth(queue).await?.ready <= self.consumers.holding(queue).await.copies;
         Ok(GroupPage { is_complete: page.is_complete && is_all_read, ..page })
+    }
+
+    pub async fn group_here(&self, queue: &QueueName, group: String) -> Result<(Group, MessageFrame)> {
+        let (group, message) = self.consumers.head(queue, group).await.ok_or_else(no_owner)??;
+        Ok((group, MessageFrame(message)))
     }
 
     pub async fn unblock_here(&self, queue: &QueueName, unblock: Unblock) -> Result<()> {

@@ -23,14 +23,14 @@ use tokio::{
 };
 
 use super::{
-    GroupPage, GroupQuery, Holding, Leased, Receipt, SettleResult, Shared, Step, WindowStatus,
+    Group, GroupPage, GroupQuery, Holding, Leased, Receipt, SettleResult, Shared, Step, WindowStatus,
     engine::{Action, ChannelRequest, Engine, Event, MAX_UNREAD_MOVES, Now, RequestId, Settings, Stats},
     lease::{OpenLease, record_retries},
     persisted::Prepared,
     stranded::Stranded,
 };
 use crate::{
-    broker::{Consumer, ConsumerChannel, ConsumerId, Outcome, Tag},
+    broker::{Consumer, ConsumerChannel, ConsumerId, Outcome, Received, Tag},
     cluster::log::SharedLog,
     error::{Code, Result},
     forward::{Forwarder, OnFailure},
@@ -52,6 +52,7 @@ pub enum Command {
     Leases(oneshot::Sender<Vec<OpenLease>>),
     Window(oneshot::Sender<Option<WindowStatus>>),
     Groups(GroupQuery, oneshot::Sender<Option<GroupPage>>),
+    Head(String, oneshot::Sender<Result<(Group, Received)>>),
     Retries(oneshot::Sender<Vec<Retry>>),
     Step(RequestId, Step, oneshot::Sender<Option<usize>>),
     /// The sender is dropped when no more leases can be persisted.
@@ -210,6 +211,7 @@ impl Driver {
             Command::Leases(reply) => _ = reply.send(self.engine.open_leases(self.now)),
             Command::Window(reply) => _ = reply.send(self.engine.window_status(self.now)),
             Command::Groups(query, reply) => _ = reply.send(self.engine.groups(&query, self.now)),
+            Command::Head(group, reply) => _ = reply.send(self.engine.head(&group, self.now)),
             Command::Retries(reply) => _ = reply.send(self.engine.retries(self.now)),
             Command::Step(id, step, reply) => {
                 self.steps.insert(id, reply);

@@ -341,6 +341,11 @@ impl Consumers {
         self.ask(queue, |reply| Command::Groups(query, reply)).await.flatten()
     }
 
+    /// A group and its first message. `None` unless this gateway is consuming the queue.
+    pub async fn head(&self, queue: &QueueName, group: String) -> Option<Result<(Group, Received)>> {
+        self.ask(queue, |reply| Command::Head(group, reply)).await
+    }
+
     /// The messages that wait in an ordered queue's window for their next attempt.
     pub async fn retries(&self, queue: &QueueName) -> Vec<Retry> {
         self.ask(queue, Command::Retries).await.unwrap_or_default()

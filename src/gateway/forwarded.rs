@@ -28,7 +28,7 @@ use crate::{
         Backend,
         catalogs::CopyCatalog,
         counts::CountHeld,
-        groups::{ListGroups, UnblockGroup},
+        groups::{GetGroup, ListGroups, UnblockGroup},
         handover::HandOver,
         ordered::{GetWindow, PullFromOwner},
         purge::TakeStep,
@@ -90,6 +90,9 @@ impl RequestContext {
 
             CountHeld { broker, queues } => Ok(self.replica_backend(&broker)?.held(queues).await),
             ListGroups { broker, queue, query } => self.replica_backend(&broker)?.groups_here(&queue, query).await,
+            GetGroup { broker, queue, group } => {
+                self.require(Right::Inspect, &broker, Target::Queue(&queue))?.group_here(&queue, group).await
+            },
             UnblockGroup { broker, queue, unblock } => {
                 self.require(Right::Manage, &broker, Target::Queue(&queue))?.unblock_here(&queue, unblock).await
             },

@@ -3,9 +3,11 @@
 use super::{Paging, RequestContext, queue_name};
 use crate::{
     access::Target,
-    components::groups::{ListGroups, UnblockGroup},
+    broker::Received,
+    cluster::MessageFrame,
+    components::groups::{GetGroup, ListGroups, UnblockGroup},
     config::Right,
-    consume::{GroupPage, GroupQuery, GroupState, Unblock},
+    consume::{Group, GroupPage, GroupQuery, GroupState, Unblock},
     error::{Result, quoted},
     message::Death,
 };
@@ -32,6 +34,18 @@ impl RequestContext {
             Some(owner) => relay.call_idempotent(&owner, &ListGroups { broker: broker.into(), queue, query }).await,
             None => backend.groups_here(&queue, query).await,
         }
+    }
+
+    /// A group, and its first message.
+    pub async fn group(&self, broker: &str, queue: &str, group: String) -> Result<(Group, Received)> {
+        let (queue, relay) = (queue_name(queue)?, self.relay());
+        let backend = self.authorize(Right::Inspect, broker, Target::Queue(&queue))?;
+        let (group, MessageFrame(message)) =
+            match backend.fill_window(&relay, self.gate(), &queue, self.limits().window).await? {
+                Some(owner) => relay.call_idempotent(&owner, &GetGroup { broker: broker.into(), queue, group }).await?,
+                None => backend.group_here(&queue, group).await?,
+            };
+        Ok((group, message))
     }
 
     pub async fn unblock_group(&self, broker: &str, queue: &str, mut unblock: Unblock) -> Result<()> {

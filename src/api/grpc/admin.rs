@@ -2,6 +2,7 @@ use tonic::{Request, Status};
 
 use super::{
     MAX_RESPONSE_BYTES, Reply, Service,
+    consume::received,
     dead::{page_message, redrive_message, removed},
     find::findings_message,
     gateway_status::status_message,
@@ -126,6 +127,12 @@ impl v1::admin_service_server::AdminService for Service {
         let (groups, next) =
             (page.groups.into_iter().map(topology::group_message).collect(), page.next.unwrap_or_default());
         Ok(ListGroupsResponse { groups, next, total: page.total as u64, complete: page.is_complete }.into())
+    }
+
+    async fn get_group(&self, request: Request<GetGroupRequest>) -> Reply<GetGroupResponse> {
+        let (context, GetGroupRequest { queue, broker, group }) = unpack(request);
+        let (group, message) = context.group(&broker, &queue, group).await?;
+        Ok(GetGroupResponse { group: Some(topology::group_message(group)), message: Some(received(message)) }.into())
     }
 
     async fn retry_group(&self, request: Request<RetryGroupRequest>) -> Reply<RetryGroupResponse> {

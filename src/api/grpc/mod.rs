@@ -57,10 +57,11 @@ const ADMIN: [Method; 3] = [
     ("ImportJournal", Class::Standard, InputKind::Import),
     STANDARD,
 ];
-const READING: [&str; 10] = [
+const READING: [&str; 11] = [
     "ListQueues",
     "GetQueue",
     "ListGroups",
+    "GetGroup",
     "GetCatalog",
     "ListExchanges",
     "GetExchange",

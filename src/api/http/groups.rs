@@ -3,7 +3,8 @@
 use super::{BrokerQuery, input::Params, operation::Operation, output::Reply};
 use crate::{
     api::model::{
-        groups::{GroupList, GroupListQuery, GroupView, RejectBody, RetryBody},
+        content::MessageView,
+        groups::{GroupHead, GroupHeadQuery, GroupList, GroupListQuery, GroupView, RejectBody, RetryBody},
         outcome::Count,
     },
     consume::Unblock,
@@ -19,6 +20,11 @@ pub fn operations() -> Vec<Operation> {
             .summary("List an ordered queue's groups", "Gives those that have messages in the queue's window.")
             .success(200, "The groups, each with its first message.")
             .errors(errors),
+        Operation::new("GET /v1/queues/{queue}/groups/{group}", "getGroup", get)
+            .summary("Show a group's first message", "It stays where it is, and spends no attempt.")
+            .success(200, "The group, and that message with its body.")
+            .errors(errors)
+            .errors(&[Code::MessageNotFound]),
         Operation::new("POST /v1/queues/{queue}/groups/{group}/retry", "retryGroup", retry)
             .summary("End a group's backoff", "Its first message can be pulled at once.")
             .body_is_optional()
@@ -43,6 +49,13 @@ async fn list(
     let page = context.groups(&broker, &input.name()?, GroupFilter { state, prefix }, paging).await?;
     let groups = page.groups.iter().map(GroupView::from).collect();
     Ok(Reply::ok(&GroupList { groups, next: page.next, total: page.total, complete: page.is_complete }))
+}
+
+async fn get(context: RequestContext, mut input: Params<GroupHeadQuery>) -> Result<Reply<GroupHead<'static>>> {
+    let GroupHeadQuery { broker, body_encoding } = input.query()?;
+    let (queue, group): (String, String) = input.path()?;
+    let (group, message) = context.group(&broker, &queue, group).await?;
+    Ok(Reply::ok(&GroupHead { group: (&group).into(), message: MessageView::new(&message, body_encoding) }))
 }
 
 async fn retry(context: RequestContext, mut input: Params<BrokerQuery, RetryBody>) -> Result<Reply<Count>> {

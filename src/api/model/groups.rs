@@ -7,6 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
+use super::content::{BodyEncoding, MessageView};
 use crate::{consume::Group, message::time::Rfc3339Time};
 
 #[skip_serializing_none]
@@ -84,6 +85,24 @@ pub struct GroupView<'a> {
     pub retry_at: Option<Timestamp>,
     /// How many of the group's messages the window has.
     pub messages: usize,
+}
+
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct GroupHeadQuery {
+    /// The broker's name in the config; `default` if it is left out.
+    pub broker: String,
+    /// `base64` asks for the body in base64 even if it is UTF-8.
+    pub body_encoding: Option<BodyEncoding>,
+}
+
+/// A group, with the whole of its first message.
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct GroupHead<'a> {
+    #[serde(flatten)]
+    pub group: GroupView<'a>,
+    /// Its first message.
+    pub message: MessageView<'a>,
 }
 
 impl<'a> From<&'a Group> for GroupView<'a> {

@@ -7,11 +7,12 @@ use clap::{Args, Subcommand};
 use super::{
     answer::Answer,
     connection::Connection,
+    pull::print_body,
     remote::{Remote, parse_name},
 };
 use crate::{
     api::model::{
-        groups::{GroupList, GroupListQuery, GroupView, RejectBody},
+        groups::{GroupHead, GroupList, GroupListQuery, GroupView, RejectBody},
         outcome::Count,
     },
     cli::{
@@ -50,6 +51,16 @@ enum Action {
         #[arg(long, value_name = "TEXT")]
         prefix: Option<String>,
     },
+    /// Print the body of a group's first message, or with --json all of it.
+    #[command(after_help = "Example:\n  consign groups show orders customer-17")]
+    Show {
+        /// The ordered queue.
+        #[arg(value_parser = parse_name)]
+        queue: String,
+        /// The group.
+        #[arg(value_parser = parse_name)]
+        group: String,
+    },
     /// End the backoff of a group's first message.
     #[command(after_help = "Example:\n  consign groups retry orders customer-17")]
     Retry(Head),
@@ -83,6 +94,10 @@ pub async fn run(GroupsArgs { action, json, connection }: GroupsArgs) -> Result<
         Action::List { queue, state, prefix } => {
             let query = GroupListQuery { state, prefix: prefix.unwrap_or_default(), ..GroupListQuery::default() };
             return list(&remote, &queue, query, json).await;
+        }
+        Action::Show { queue, group } => {
+            let head: Answer<GroupHead> = remote.get(&["queues", &queue, "groups", &group]).read().await?;
+            return if json { Ok(print_json(&head)?) } else { print_body(&head.message, false) };
         }
         Action::Retry(head) => (head, None, "retry", "can be pulled"),
         Action::Reject { head, reason } => (head, reason, "reject", "is a dead letter"),

@@ -140,7 +140,7 @@ pub async fn run(arguments: PullArgs) -> Result<(), Failure> {
     Ok(())
 }
 
-fn print_body(message: &MessageView, raw: bool) -> Result<(), Failure> {
+pub fn print_body(message: &MessageView, raw: bool) -> Result<(), Failure> {
     let (body, mut out) = (body_of(message)?, io::stdout().lock());
     match str::from_utf8(&body) {
         _ if !out.is_terminal() => out.write_all(&body)?,

@@ -2,6 +2,7 @@
 
 use super::{Action, ChannelState, Engine, Now, RequestId, window::Entry};
 use crate::{
+    broker::Received,
     consume::{Group, GroupPage, GroupQuery, GroupState, Unblock, WindowStatus, lease::retry_of},
     error::{Code, Result, quoted},
     journal::{Attempts, Retry},
@@ -69,6 +70,11 @@ impl Engine {
         (!self.is_recovering()).then_some(page)
     }
 
+    pub fn head(&self, group: &str, now: Now) -> Result<(Group, Received)> {
+        let head = self.head_of(group)?;
+        Ok((show(head, self.window.size_of(group), now), head.delivery.received()))
+    }
+
     /// The messages that wait in the window for their next attempt.
     pub fn retries(&self, now: Now) -> Vec<Retry> {
         let retrying = self.window.entries().filter(|entry| entry.is_retrying(now.instant));
@@ -101,15 +107,21 @@ impl Engine {
         self.actions.push(Action::AnswerSettle(id, vec![answer]));
     }
 
-    fn head_to_unblock(&self, Unblock { group, id, reject_for }: &Unblock) -> Result<&Entry> {
+    fn head_of(&self, group: &str) -> Result<&Entry> {
         if !self.channel.is_ordered() || self.is_recovering() {
             return Err(Code::PeerUnavailable.with("the queue is changing its owner; try again shortly"));
         }
-        let group_name = quoted(group);
-        let head = self.window.head_of(group).ok_or_else(|| {
-            Code::MessageNotFound
-                .with(format!("the window of {} has no message of group {group_name}", self.settings.queue))
-        })?;
+        self.window.head_of(group).ok_or_else(|| {
+            Code::MessageNotFound.with(format!(
+                "the window of {} has no message of group {}",
+                self.settings.queue,
+                quoted(group)
+            ))
+        })
+    }
+
+    fn head_to_unblock(&self, Unblock { group, id, reject_for }: &Unblock) -> Result<&Entry> {
+        let (head, group_name) = (self.head_of(group)?, quoted(group));
         let is_named = |id: &String| head.delivery.id().is_some_and(|own| own.eq_ignore_ascii_case(id.trim()));
         if !id.as_ref().is_none_or(is_named) {
             return Err(Code::MessageDecided.with(format!("id: group {group_name} has another first message by now")));

@@ -425,6 +425,11 @@ impl Window {
         self.groups.get(&GroupKey::Named(group.into())).map(|group| &self.entries[&group.tags[0]])
     }
 
+    /// How many messages the group has.
+    pub fn size_of(&self, group: &str) -> usize {
+        self.groups.get(&GroupKey::Named(group.into())).map_or(0, |group| group.tags.len())
+    }
+
     pub fn acked_bytes(&self) -> u64 {
         self.acked_bytes
     }

@@ -29,6 +29,14 @@ async fn groups_are_listed_by_state_and_name_and_unblocked_through_any_replica()
     assert_eq!(names("cursor=x/a").await, ("x/b y".into(), Value::Null));
     c.get("/v1/queues/q/groups?state=stuck").await.problem(400, "invalid-request", "state");
 
+    for replica in [&a, &b, &c] {
+        let head = replica.get("/v1/queues/q/groups/x%2Fa").await.expect(200);
+        assert_eq!(json!([head["state"], head["messages"], head["message"]["body"]]), json!(["blocked", 2, "x/a0"]));
+    }
+    let request = pb::GetGroupRequest { queue: "q".into(), group: "y".into(), ..Default::default() };
+    assert_eq!(c.admin().await.get_group(request).await.unwrap().into_inner().message.unwrap().body, "y0");
+    c.get("/v1/queues/q/groups/z").await.problem(404, "message-not-found", "z");
+
     b.on("q", "groups/x%2Fb/retry", json!({})).await.problem(409, "message-in-flight", "leased");
     b.on("q", "groups/z/retry", json!({})).await.problem(404, "message-not-found", "z");
     b.on("q", "groups/x%2Fa/reject", json!({"id": first[1]["id"]})).await.problem(409, "message-decided", "another");
@@ -40,6 +48,7 @@ async fn groups_are_listed_by_state_and_name_and_unblocked_through_any_replica()
     let retry = pb::RetryGroupRequest { queue: "q".into(), group: "x/b".into(), ..Default::default() };
     c.admin().await.retry_group(retry).await.unwrap();
     let url = format!("http://{}", b.address);
+    assert_eq!(consign(&["groups", "show", "q", "x/a", "--url", &url]).await.ok().trim(), "x/a1");
     let listed = consign(&["groups", "list", "q", "--state", "waiting", "--url", &url]).await.ok();
     assert_eq!(
         listed.lines().skip(1).filter_map(|line| line.split(' ').next()).collect::<Vec<_>>(),
