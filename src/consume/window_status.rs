@@ -5,7 +5,10 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::Holding;
-use crate::error::{Error, Result, quoted};
+use crate::{
+    error::{Error, Result, quoted},
+    message::NameFilter,
+};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct WindowStatus {
@@ -52,7 +55,7 @@ pub enum GroupState {
 #[derive(Clone, Serialize, Deserialize)]
 pub struct GroupQuery {
     pub state: Option<GroupState>,
-    pub prefix: String,
+    pub name: NameFilter,
     pub max: usize,
     /// The last name of the page before.
     pub cursor: String,

@@ -9,12 +9,12 @@ use crate::{
     config::Right,
     consume::{Group, GroupPage, GroupQuery, GroupState, Unblock},
     error::{Result, quoted},
-    message::Death,
+    message::{Death, NameFilter},
 };
 
 pub struct GroupFilter {
     pub state: Option<String>,
-    pub prefix: String,
+    pub name: NameFilter,
 }
 
 impl RequestContext {
@@ -28,8 +28,7 @@ impl RequestContext {
         let queue = queue_name(queue)?;
         let backend = self.authorize(Right::Inspect, broker, Target::Queue(&queue))?;
         let (state, max) = (filter.state.as_deref().map(GroupState::parse).transpose()?, self.page_size(&paging)?);
-        let (query, relay) =
-            (GroupQuery { state, prefix: filter.prefix, max, cursor: paging.cursor.into() }, self.relay());
+        let (query, relay) = (GroupQuery { state, name: filter.name, max, cursor: paging.cursor.into() }, self.relay());
         match backend.fill_window(&relay, self.gate(), &queue, self.limits().window).await? {
             Some(owner) => relay.call_idempotent(&owner, &ListGroups { broker: broker.into(), queue, query }).await,
             None => backend.groups_here(&queue, query).await,

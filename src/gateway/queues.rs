@@ -21,7 +21,7 @@ use crate::{
     config::Right,
     consume::Age,
     error::{Code, Result},
-    message::{Headers, QueueName},
+    message::{Headers, NameFilter, QueueName},
     topology::{Binding, Epoch, Queue, QueuePolicy},
 };
 
@@ -29,7 +29,7 @@ use crate::{
 const CONCURRENT_COUNTS: usize = 8;
 
 pub struct QueueFilter {
-    pub prefix: String,
+    pub name: NameFilter,
     pub max: Option<u32>,
     /// The last name of the page before.
     pub cursor: String,
@@ -87,7 +87,7 @@ impl RequestContext {
 
         let mut known = backend.known_queues();
         known.extend(census.elsewhere.engines.keys().cloned());
-        let names = self.visible_names(backend, known.clone(), &all, &filter.prefix);
+        let names = self.visible_names(backend, known.clone(), &all, &filter.name);
         let (total, mut rest) = (names.len(), names.into_iter().filter(|name| **name > *filter.cursor));
         let page: Vec<_> = rest.by_ref().take(filter.max.map_or(usize::MAX, |max| max as usize)).collect();
         let next = rest.next().and(page.last()).map(|name| String::from(&**name));
@@ -103,12 +103,12 @@ impl RequestContext {
         backend: &Backend,
         mut names: BTreeSet<QueueName>,
         all: &BTreeMap<String, ListedQueue>,
-        prefix: &str,
+        filter: &NameFilter,
     ) -> BTreeSet<QueueName> {
         let others =
             all.values().filter(|it| it.exclusive != Some(true)).filter_map(|it| QueueName::new(&it.name).ok());
         names.extend(others.filter(|name| name.dead_letter_source().is_none_or(|source| !all.contains_key(&*source))));
-        names.retain(|name| name.starts_with(prefix) && self.may(Right::Inspect, backend, Target::Queue(name)));
+        names.retain(|name| filter.admits(name) && self.may(Right::Inspect, backend, Target::Queue(name)));
         names
     }
 
@@ -117,7 +117,12 @@ impl RequestContext {
         let backend = self.authorize_any(&[Right::Inspect])?.backend(broker)?;
         let (all, _) = listed(backend.broker.management().map(|api| api.queues())).await;
         let all = all.into_iter().flatten().map(|it| (it.name.clone(), it)).collect();
-        Ok(self.visible_names(backend, backend.broker.known().queues().keys().cloned().collect(), &all, prefix))
+        Ok(self.visible_names(
+            backend,
+            backend.broker.known().queues().keys().cloned().collect(),
+            &all,
+            &NameFilter::new(prefix.into(), ""),
+        ))
     }
 
     /// The queues whose dead letters go to `name`.

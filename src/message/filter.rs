@@ -83,3 +83,21 @@ impl Filter {
             && self.until.is_none_or(|until| at.is_some_and(|at| at < until))
     }
 }
+
+/// Which names a list of queues or groups has.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct NameFilter {
+    prefix: String,
+    /// In lower case.
+    part: String,
+}
+
+impl NameFilter {
+    pub fn new(prefix: String, contains: &str) -> Self {
+        Self { prefix, part: contains.trim().to_lowercase() }
+    }
+
+    pub fn admits(&self, name: &str) -> bool {
+        name.starts_with(&self.prefix) && (self.part.is_empty() || name.to_lowercase().contains(&self.part))
+    }
+}

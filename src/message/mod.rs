@@ -22,7 +22,7 @@ use serde::{Deserialize, Serialize};
 pub use death::{Cause, Death};
 pub use draft::{Deduplication, Draft, MessageLimits, check_headers, check_table, idempotency_key};
 pub use failures::FailedAttempt;
-pub use filter::{Filter, passes};
+pub use filter::{Filter, NameFilter, passes};
 pub use id::MessageId;
 pub use name::{Destination, ExchangeName, QueueName, ShortText, check_text, is_reserved};
 pub(crate) use options::with_message_options;

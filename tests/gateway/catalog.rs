@@ -343,3 +343,11 @@ async fn an_empty_redrive_policy_means_the_same_in_a_put_as_in_a_patch() {
     }
     assert!(policies[0] == policies[1] && policies[0] != 5, "{policies:?}");
 }
+
+#[tokio::test]
+async fn queues_are_found_by_any_part_of_their_names_in_any_letter_case() {
+    let names = ["billing.Invoices", "invoices", "mail"].map(|name| format!("[[queues]]\nname = '{name}'\n"));
+    let (gateway, _amqp) = isolated(&names.concat()).await;
+    assert_eq!(gateway.queue_names("contains=INVOICE").await, ["billing.Invoices", "invoices"]);
+    assert_eq!(gateway.queue_names("contains=invoice&prefix=b").await, ["billing.Invoices"]);
+}

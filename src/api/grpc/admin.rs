@@ -20,6 +20,7 @@ use crate::{
         MoveOptions, Moves, Paging, PurgeOutcome, QueueFilter, Search, exchange_name,
     },
     journal::{FoundMessage, Imported},
+    message::NameFilter,
     proto::{
         self,
         v1::{self, *},
@@ -60,8 +61,10 @@ impl v1::admin_service_server::AdminService for Service {
     }
 
     async fn list_queues(&self, request: Request<ListQueuesRequest>) -> Reply<ListQueuesResponse> {
-        let (context, ListQueuesRequest { broker, prefix, max, cursor }) = unpack(request);
-        let page = context.queues(&broker, QueueFilter { prefix, max: nonzero(max), cursor }).await?;
+        let (context, ListQueuesRequest { broker, prefix, contains, max, cursor }) = unpack(request);
+        let page = context
+            .queues(&broker, QueueFilter { name: NameFilter::new(prefix, &contains), max: nonzero(max), cursor })
+            .await?;
         let (queues, next) = (page.items.iter().map(queue_message).collect(), page.next.unwrap_or_default());
         Ok(ListQueuesResponse { queues, note: page.note.into(), next, total: page.total as u64 }.into())
     }
@@ -121,8 +124,8 @@ impl v1::admin_service_server::AdminService for Service {
     }
 
     async fn list_groups(&self, request: Request<ListGroupsRequest>) -> Reply<ListGroupsResponse> {
-        let (context, ListGroupsRequest { queue, broker, state, prefix, max, cursor }) = unpack(request);
-        let filter = GroupFilter { state: given(&state).map(String::from), prefix };
+        let (context, ListGroupsRequest { queue, broker, state, prefix, contains, max, cursor }) = unpack(request);
+        let filter = GroupFilter { state: given(&state).map(String::from), name: NameFilter::new(prefix, &contains) };
         let page = context.groups(&broker, &queue, filter, paging(max, &cursor)).await?;
         let (groups, next) =
             (page.groups.into_iter().map(topology::group_message).collect(), page.next.unwrap_or_default());

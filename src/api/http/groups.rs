@@ -10,6 +10,7 @@ use crate::{
     consume::Unblock,
     error::{Code, Result},
     gateway::{GroupFilter, Paging, RequestContext},
+    message::NameFilter,
 };
 
 pub fn operations() -> Vec<Operation> {
@@ -44,9 +45,11 @@ async fn list(
     context: RequestContext,
     mut input: Params<GroupListQuery>,
 ) -> Result<Reply<GroupList<GroupView<'static>>>> {
-    let GroupListQuery { broker, state, prefix, max, cursor } = input.query()?;
+    let GroupListQuery { broker, state, prefix, contains, max, cursor } = input.query()?;
     let paging = Paging { max, max_bytes: usize::MAX, cursor: &cursor };
-    let page = context.groups(&broker, &input.name()?, GroupFilter { state, prefix }, paging).await?;
+    let page = context
+        .groups(&broker, &input.name()?, GroupFilter { state, name: NameFilter::new(prefix, &contains) }, paging)
+        .await?;
     let groups = page.groups.iter().map(GroupView::from).collect();
     Ok(Reply::ok(&GroupList { groups, next: page.next, total: page.total, complete: page.is_complete }))
 }

@@ -23,6 +23,9 @@ pub struct GroupListQuery {
     /// Only those whose names start with this.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub prefix: String,
+    /// Only those whose names contain this, in any letter case.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub contains: String,
     /// The most in one page: 100 by default, and up to `limits.batch`.
     #[schemars(range(min = 1))]
     pub max: Option<u32>,

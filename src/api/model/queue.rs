@@ -27,6 +27,9 @@ pub struct QueueListQuery {
     /// Only those whose names start with this.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub prefix: String,
+    /// Only those whose names contain this, in any letter case.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub contains: String,
     /// The most in one page, up to `limits.batch`. By default all are listed.
     #[schemars(range(min = 1))]
     pub max: Option<u32>,
@@ -43,7 +46,7 @@ pub struct QueueList<Q> {
     pub queues: Vec<Q>,
     /// The `cursor` of the following page. The last has none.
     pub next: Option<String>,
-    /// How many have the prefix, on all pages.
+    /// How many match, on all pages.
     pub total: usize,
     /// What the list covers.
     pub note: Cow<'static, str>,

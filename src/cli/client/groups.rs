@@ -50,6 +50,9 @@ enum Action {
         /// Only those whose names start with this.
         #[arg(long, value_name = "TEXT")]
         prefix: Option<String>,
+        /// Only those whose names contain this, in any letter case.
+        #[arg(long, value_name = "TEXT")]
+        contains: Option<String>,
     },
     /// Print the body of a group's first message, or with --json all of it.
     #[command(after_help = "Example:\n  consign groups show orders customer-17")]
@@ -91,8 +94,9 @@ struct Head {
 pub async fn run(GroupsArgs { action, json, connection }: GroupsArgs) -> Result<(), Failure> {
     let remote = connection.open()?;
     let (Head { queue, group, id }, reason, verb, done) = match action {
-        Action::List { queue, state, prefix } => {
-            let query = GroupListQuery { state, prefix: prefix.unwrap_or_default(), ..GroupListQuery::default() };
+        Action::List { queue, state, prefix, contains } => {
+            let (prefix, contains) = (prefix.unwrap_or_default(), contains.unwrap_or_default());
+            let query = GroupListQuery { state, prefix, contains, ..GroupListQuery::default() };
             return list(&remote, &queue, query, json).await;
         }
         Action::Show { queue, group } => {

@@ -29,6 +29,9 @@ pub struct QueuesArgs {
     /// Only those whose names start with this.
     #[arg(long, value_name = "TEXT", conflicts_with = "names")]
     prefix: Option<String>,
+    /// Only those whose names contain this, in any letter case.
+    #[arg(long, value_name = "TEXT", conflicts_with = "names")]
+    contains: Option<String>,
     /// Print JSON, a queue a line.
     #[arg(long)]
     json: bool,
@@ -36,11 +39,11 @@ pub struct QueuesArgs {
     connection: Connection,
 }
 
-pub async fn run(QueuesArgs { names, prefix, json, connection }: QueuesArgs) -> Result<(), Failure> {
+pub async fn run(QueuesArgs { names, prefix, contains, json, connection }: QueuesArgs) -> Result<(), Failure> {
     let remote = connection.open()?;
     let mut queues = Vec::new();
     if names.is_empty() {
-        queues = list(&remote, prefix.as_deref()).await?;
+        queues = list(&remote, prefix.as_deref(), contains.as_deref()).await?;
     }
     for name in &names {
         queues.push(remote.get(&["queues", name]).read().await?);
@@ -49,7 +52,7 @@ pub async fn run(QueuesArgs { names, prefix, json, connection }: QueuesArgs) -> 
         return Ok(queues.iter().try_for_each(print_json)?);
     }
     if queues.is_empty() {
-        let such = if prefix.is_some() { "such " } else { "" };
+        let such = if prefix.or(contains).is_some() { "such " } else { "" };
         note!("the gateway knows of no {such}queue that you may inspect; name one to look it up on the broker");
     }
     let head = [
@@ -76,10 +79,15 @@ pub async fn run(QueuesArgs { names, prefix, json, connection }: QueuesArgs) -> 
 }
 
 /// The queues of every page.
-pub async fn list(remote: &Remote, prefix: Option<&str>) -> Result<Vec<Answer<QueueView<'static>>>, Failure> {
+pub async fn list(
+    remote: &Remote,
+    prefix: Option<&str>,
+    contains: Option<&str>,
+) -> Result<Vec<Answer<QueueView<'static>>>, Failure> {
     let mut queues = Vec::new();
     let mut query = QueueListQuery {
         prefix: prefix.unwrap_or_default().into(),
+        contains: contains.unwrap_or_default().into(),
         max: Some(LARGEST_PAGE as u32),
         ..Default::default()
     };

@@ -58,7 +58,7 @@ impl Engine {
     pub fn groups(&self, query: &GroupQuery, now: Now) -> Option<GroupPage> {
         let ChannelState::Ordered(_) = &self.channel else { return None };
         let is_wanted = |(head, _): &(&Entry, usize)| {
-            head.group().is_some_and(|name| name.starts_with(&query.prefix))
+            head.group().is_some_and(|name| query.name.admits(name))
                 && query.state.is_none_or(|state| state == state_of(head))
         };
         let mut all: Vec<_> = self.window.heads().filter(is_wanted).collect();

@@ -26,6 +26,7 @@ async fn groups_are_listed_by_state_and_name_and_unblocked_through_any_replica()
     };
     assert_eq!(names("state=Blocked").await, ("x/a".into(), Value::Null));
     assert_eq!(names("prefix=x&max=1").await, ("x/a".into(), json!("x/a")));
+    assert_eq!(names("contains=+/B").await, ("x/b".into(), Value::Null));
     assert_eq!(names("cursor=x/a").await, ("x/b y".into(), Value::Null));
     c.get("/v1/queues/q/groups?state=stuck").await.problem(400, "invalid-request", "state");
 

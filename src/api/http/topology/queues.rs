@@ -11,6 +11,7 @@ use crate::{
     },
     error::{Code, Result},
     gateway::{QueueFilter, RequestContext, queue_name},
+    message::NameFilter,
 };
 
 pub fn operations() -> Vec<Operation> {
@@ -68,8 +69,8 @@ pub fn operations() -> Vec<Operation> {
 }
 
 async fn list(context: RequestContext, input: Params<QueueListQuery>) -> Result<Reply<QueueList<QueueView<'static>>>> {
-    let QueueListQuery { broker, prefix, max, cursor } = input.query()?;
-    let page = context.queues(&broker, QueueFilter { prefix, max, cursor }).await?;
+    let QueueListQuery { broker, prefix, contains, max, cursor } = input.query()?;
+    let page = context.queues(&broker, QueueFilter { name: NameFilter::new(prefix, &contains), max, cursor }).await?;
     let queues = page.items.iter().map(QueueView::from).collect();
     Ok(Reply::ok(&QueueList { queues, next: page.next, total: page.total, note: page.note.into() }))
 }

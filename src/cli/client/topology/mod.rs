@@ -111,7 +111,7 @@ fn read_file(file: &Path, broker: &str) -> Result<File, Failure> {
 async fn configured(remote: &Remote, names: &[&QueueName]) -> Result<BTreeSet<QueueName>, Failure> {
     let (Some(first), Some(last)) = (names.iter().min(), names.iter().max()) else { return Ok(BTreeSet::new()) };
     let prefix: String = first.chars().zip(last.chars()).map_while(|(a, b)| (a == b).then_some(a)).collect();
-    let queues = queues::list(remote, Some(&prefix)).await?;
+    let queues = queues::list(remote, Some(&prefix), None).await?;
     let configured = queues.iter().filter(|queue| queue.configured);
     Ok(configured.filter_map(|queue| QueueName::new(&queue.name).ok()).collect())
 }
