@@ -275,7 +275,16 @@ tests:
       - { series: 'consign_queue_ready_messages{broker="b", queue="paused", instance="1"}', values: 9x70 }
       - { series: 'consign_acks_total{broker="b", queue="paused", instance="1"}', values: 5x70 }
       - { series: 'consign_queue_paused{broker="b", queue="paused", instance="1"}', values: 1x70 }
+      - { series: 'consign_group_blocked_seconds{broker="b", queue="ledger", instance="1"}', values: 0+60x70 }
+      - { series: 'consign_group_blocked_seconds{broker="b", queue="moving", instance="1"}', values: 30x70 }
     alert_rule_test:
+      - { alertname: ConsignGroupBlocked, eval_time: 16m }
+      - alertname: ConsignGroupBlocked
+        eval_time: 17m
+        exp_alerts:
+          - exp_labels: { severity: warning, broker: b, queue: ledger }
+            exp_annotations:
+              summary: A group's first message has been failing for 15 minutes, and holds up the rest. Retry or reject it.
       - { alertname: ConsignMessagesOld, eval_time: 20m }
       - alertname: ConsignMessagesOld
         eval_time: 21m

@@ -94,6 +94,14 @@ groups:
         annotations:
           summary: A ready message may have waited over 15 minutes. Add consumers, or see why they have stopped.
 
+      - alert: ConsignGroupBlocked
+        expr: max by (broker, queue) (consign_group_blocked_seconds) > 900
+        for: 1m
+        labels:
+          severity: warning
+        annotations:
+          summary: A group's first message has been failing for 15 minutes, and holds up the rest. Retry or reject it.
+
       - alert: ConsignQueuePaused
         expr: max by (broker, queue) (consign_queue_paused) == 1
         for: 1h

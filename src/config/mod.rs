@@ -108,6 +108,9 @@ pub struct Alerts {
     /// Zero turns the alert off.
     #[serde(deserialize_with = "duration::deserialize")]
     pub oldest_age: Duration,
+    /// Zero turns the alert off.
+    #[serde(deserialize_with = "duration::deserialize")]
+    pub blocked_after: Duration,
 }
 
 #[derive(Debug, Deserialize, PartialEq)]
@@ -249,6 +252,7 @@ impl Default for Alerts {
             link_after: Duration::from_secs(30),
             dead_letters: 0,
             oldest_age: Duration::from_secs(15 * 60),
+            blocked_after: Duration::from_secs(15 * 60),
         }
     }
 }

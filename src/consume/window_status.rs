@@ -25,6 +25,8 @@ pub struct WindowStatus {
     pub groups_in_flight: usize,
     /// The groups whose first message is in a backoff.
     pub groups_blocked: usize,
+    /// The earliest `failing_since` of its groups.
+    pub failing_since: Option<Timestamp>,
     /// Some of the blocked groups, and then of those in flight, oldest first.
     pub busy_groups: Vec<Group>,
 }
@@ -40,6 +42,8 @@ pub struct Group {
     pub attempt: u32,
     /// Set if it is blocked.
     pub retry_at: Option<Timestamp>,
+    /// When its first attempt failed.
+    pub failing_since: Option<Timestamp>,
     /// Why the last attempt failed.
     pub reason: String,
 }

@@ -19,7 +19,7 @@ use crate::{
     config::Config,
     error::{Code, Error},
     journal::{State, Usage},
-    message::duration::show,
+    message::{duration::show, until},
     quota::Tenant,
     telemetry::alerts::{Alerts, Condition, Subject},
     topology::{KnownTopology, LeaseRules},
@@ -38,6 +38,7 @@ pub struct AlertChecker {
     lease_rules: LeaseRules,
     dead_letters: usize,
     oldest_age: Duration,
+    blocked_after: Duration,
     brokers_down_since: HashMap<String, Instant>,
     peers_down_since: HashMap<String, Instant>,
     away_since: HashMap<String, Instant>,
@@ -86,6 +87,7 @@ impl AlertChecker {
             lease_rules: config.lease_rules(),
             dead_letters: config.alerts.dead_letters,
             oldest_age: config.alerts.oldest_age,
+            blocked_after: config.alerts.blocked_after,
             brokers_down_since: HashMap::new(),
             peers_down_since: HashMap::new(),
             away_since: HashMap::new(),
@@ -313,6 +315,16 @@ impl AlertChecker {
                 );
             }
             let holds_dead_letters = queue.is_dead_letters() || known.dead_letter_queues().contains_key(queue);
+            if let Some(since) = depths.failing_since().filter(|_| !self.blocked_after.is_zero() && !holds_dead_letters)
+                && until(now, since) > self.blocked_after
+            {
+                let detail = format!(
+                    "a group has been held up for over {} (alerts.blocked_after): its first message has been failing since \
+                     {since:.0}",
+                    show(self.blocked_after)
+                );
+                fire("group-blocked", detail);
+            }
             if let Some(ready @ 1..) = depths.ready.filter(|_| !self.oldest_age.is_zero() && !holds_dead_letters)
                 && backend.consumers.ages().oldest(queue, ready, now).duration() > self.oldest_age
             {

@@ -51,6 +51,8 @@ pub struct Depths {
     dead: usize,
     /// All zeros, unless it is ordered and has an owner.
     pub window: WindowCounts,
+    /// The first failure of the group that has been held up longest, with the queue's epoch at that count.
+    failing: Option<(Timestamp, u64)>,
     /// Since when the broker has not had the queue.
     pub missing_since: Option<Instant>,
 }
@@ -83,7 +85,12 @@ pub struct DepthPoller {
 call! { GetAgeBounds { broker: String } -> AgeBounds, Control, |_| PROMPT }
 
 impl Depths {
-    fn set(&mut self, counts: &Counts, ready: Option<usize>) {
+    pub fn failing_since(&self) -> Option<Timestamp> {
+        self.failing.map(|(since, _)| since)
+    }
+
+    fn set(&mut self, counts: &Counts, ready: Option<usize>, failing: Option<(Timestamp, u64)>) {
+        self.failing = failing;
         (self.ready, self.leased, self.retrying, self.scheduled) =
             (ready, counts.leased, counts.retrying, counts.scheduled);
         self.window = counts.window.as_ref().map_or_else(WindowCounts::default, |it| WindowCounts {
@@ -196,7 +203,8 @@ impl DepthPoller {
         let is_expected = known.as_ref().is_some_and(|it| it.declare);
         if known.is_some_and(|it| it.is_renewed_by_counts()) {
             let counts = backend.count_beside(&self.relay, queue, None, census).await;
-            self.monitor.depths_of(&backend).entry(queue.clone()).or_default().set(&counts, None);
+            let failing = self.failing(queue, Some(&counts)).await;
+            self.monitor.depths_of(&backend).entry(queue.clone()).or_default().set(&counts, None, failing);
         } else if (is_expected || !self.skipped.contains_key(&(queue.clone(), Task::CountReady)))
             && let Ok(count) = if_present(backend.count(&self.relay, queue, census).await)
         {
@@ -208,11 +216,24 @@ impl DepthPoller {
                 }
                 false => ready,
             };
+            let failing = self.failing(queue, count.as_ref()).await;
             self.record(queue, Task::CountReady, ready, |depths| {
-                depths.set(&count.unwrap_or_default(), ready.or(Some(0)));
+                depths.set(&count.unwrap_or_default(), ready.or(Some(0)), failing);
                 depths.missing_since = ready.is_none().then(|| depths.missing_since.unwrap_or_else(Instant::now));
             });
         }
+    }
+
+    /// While nobody pulls, the queue has no window. A message then goes on failing for as long as its attempts are on record.
+    async fn failing(&self, queue: &QueueName, counts: Option<&Counts>) -> Option<(Timestamp, u64)> {
+        let (counts, epoch) = (counts?, self.backend.broker.known().epoch(queue).number());
+        if let Some(window) = &counts.window {
+            return Some((window.failing_since?, epoch));
+        }
+        let (since, counted_in) = self.monitor.depths_of(&self.backend).get(queue)?.failing?;
+        let attempts = self.backend.log.journal().attempts(queue).await.ok()?;
+        let is_on_record = attempts.iter().any(|(_, it)| it.failures.first().is_some_and(|it| it.time() == since));
+        (is_on_record && counted_in == epoch && counts.ready() > 0).then_some((since, epoch))
     }
 
     async fn count_dead(&mut self, queue: &QueueName) {

@@ -26,6 +26,7 @@ struct QueueReading {
     oldest_age_seconds: Option<usize>,
     is_paused: bool,
     window: Option<WindowCounts>,
+    blocked_seconds: Option<usize>,
 }
 
 impl Monitor {
@@ -131,6 +132,9 @@ impl Monitor {
         by_queue("groups_blocked", "Groups of an ordered queue whose first message waits for its next attempt", |it| {
             Some(it.window?.groups_blocked)
         });
+        by_queue("group_blocked_seconds", "The longest that a group's first message has been failing", |it| {
+            it.blocked_seconds
+        });
         Ok(METRICS.render(&gauges))
     }
 
@@ -155,6 +159,8 @@ impl Monitor {
                 oldest_age_seconds: age.map(|age| age.as_secs() as usize),
                 is_paused: known.policy(queue).is_paused,
                 window: (is_live && known.is_ordered(queue)).then_some(depths.window),
+                blocked_seconds: (is_live && known.is_ordered(queue) && !known.holds_letters(queue))
+                    .then(|| depths.failing_since().map_or(0, |since| until(now, since).as_secs() as usize)),
             })
         };
         self.depths_of(backend).iter().filter_map(reading).collect()

@@ -105,6 +105,7 @@ pub fn group_message(group: Group) -> v1::BusyGroup {
         attempt: group.attempt,
         reason: group.reason,
         retry_at: group.retry_at.map(proto::timestamp),
+        failing_since: group.failing_since.map(proto::timestamp),
         messages: group.messages as u64,
     }
 }
@@ -120,6 +121,7 @@ fn window_message(window: WindowStatus) -> v1::Window {
         groups_in_flight: window.groups_in_flight as u64,
         overflow: window.overflow as u64,
         groups_blocked: window.groups_blocked as u64,
+        failing_since: window.failing_since.map(proto::timestamp),
         busy_groups: window.busy_groups.into_iter().map(group_message).collect(),
     }
 }

@@ -86,6 +86,9 @@ pub struct GroupView<'a> {
     /// If it is blocked, when the message can be leased again.
     #[schemars(with = "Option<Rfc3339Time>")]
     pub retry_at: Option<Timestamp>,
+    /// When its first attempt failed. The group has not moved since.
+    #[schemars(with = "Option<Rfc3339Time>")]
+    pub failing_since: Option<Timestamp>,
     /// How many of the group's messages the window has.
     pub messages: usize,
 }
@@ -117,6 +120,7 @@ impl<'a> From<&'a Group> for GroupView<'a> {
             attempt: group.attempt,
             reason: Some(Cow::from(&group.reason)).filter(|reason| !reason.is_empty()),
             retry_at: group.retry_at,
+            failing_since: group.failing_since,
             messages: group.messages,
         }
     }

@@ -139,6 +139,9 @@ pub struct WindowView<'a> {
     pub groups_in_flight: usize,
     /// Those whose first message has failed, and waits for its next attempt.
     pub groups_blocked: usize,
+    /// The earliest `failing_since` of its groups.
+    #[schemars(with = "Option<Rfc3339Time>")]
+    pub failing_since: Option<Timestamp>,
     /// Up to 100 of the blocked groups and then of those in flight, oldest first. It is empty in a list of queues.
     pub busy_groups: Vec<GroupView<'a>>,
 }
@@ -194,6 +197,7 @@ impl<'a> From<&'a WindowStatus> for WindowView<'a> {
             groups,
             groups_in_flight,
             groups_blocked,
+            failing_since: window.failing_since,
             busy_groups: window.busy_groups.iter().map(Into::into).collect(),
         }
     }

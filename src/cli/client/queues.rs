@@ -67,6 +67,7 @@ pub async fn run(QueuesArgs { names, prefix, contains, json, connection }: Queue
         "PAUSED",
         "SCHEDULED",
         "RETRYING",
+        "BLOCKED GROUPS",
     ];
     print_table(head, queues.iter().map(|queue| row(queue)))?;
     if queues.iter().any(|queue| queue.dead_shared == Some(true)) {
@@ -106,7 +107,7 @@ pub async fn list(
     }
 }
 
-fn row(queue: &QueueView) -> [String; 11] {
+fn row(queue: &QueueView) -> [String; 12] {
     let count = |count: usize| if queue.uncounted == Some(true) { "?".into() } else { count.to_string() };
     let age = queue.oldest_age_seconds.map(Duration::from_secs);
     [
@@ -121,5 +122,6 @@ fn row(queue: &QueueView) -> [String; 11] {
         if queue.paused { "yes" } else { "no" }.into(),
         queue.scheduled.to_string(),
         queue.retrying.to_string(),
+        if queue.ordered { queue.window.as_ref().map_or(0, |it| it.groups_blocked).to_string() } else { "-".into() },
     ]
 }

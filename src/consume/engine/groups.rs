@@ -1,11 +1,14 @@
 //! What an operator sees of an ordered queue's groups, and does to one that is blocked.
 
+use jiff::Timestamp;
+
 use super::{Action, ChannelState, Engine, Now, RequestId, window::Entry};
 use crate::{
     broker::Received,
     consume::{Group, GroupPage, GroupQuery, GroupState, Unblock, WindowStatus, lease::retry_of},
     error::{Code, Result, quoted},
     journal::{Attempts, Retry},
+    message::FailedAttempt,
 };
 
 const GROUPS_SHOWN: usize = 100;
@@ -18,6 +21,12 @@ fn state_of(head: &Entry) -> GroupState {
     }
 }
 
+/// A message with no group holds up no other.
+fn failing_since(head: &Entry) -> Option<Timestamp> {
+    let has_failed = head.group().is_some() && head.history.failed_attempts > 0;
+    head.history.failures.first().filter(|_| has_failed).map(FailedAttempt::time)
+}
+
 fn show(head: &Entry, messages: usize, now: Now) -> Group {
     let state = state_of(head);
     Group {
@@ -27,6 +36,7 @@ fn show(head: &Entry, messages: usize, now: Now) -> Group {
         messages,
         attempt: head.history.failed_attempts.saturating_add(1),
         retry_at: head.history.not_before.filter(|_| state == GroupState::Blocked).map(|end| now.wall_time(end)),
+        failing_since: failing_since(head),
         reason: head.history.reason.clone(),
     }
 }
@@ -50,6 +60,7 @@ impl Engine {
             groups: self.window.heads().count(),
             groups_in_flight: busy.len() - blocked,
             groups_blocked: blocked,
+            failing_since: self.window.heads().filter_map(|(head, _)| failing_since(head)).min(),
             busy_groups: busy.iter().take(GROUPS_SHOWN).map(|(head, messages)| show(head, *messages, now)).collect(),
         })
     }

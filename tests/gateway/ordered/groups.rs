@@ -183,3 +183,22 @@ async fn a_moved_copy_does_not_overtake_an_earlier_message_that_has_none() {
     amqp.counts("q", 3).await;
     assert_eq!(bodies(&gateway.pull("q", json!({"max": 3, "max_per_group": 3, "wait": "10s"})).await), ["a0", "a1"]);
 }
+
+#[tokio::test]
+async fn a_group_that_stays_blocked_raises_an_alert_until_it_moves() {
+    let gateway = Setup::isolated().await.toml(ORDERED).set("alerts.blocked_after", "1s").start().await;
+    let seconds = async || gateway.metric("group_blocked_seconds{broker=\"default\",queue=\"q\"}").await;
+    send(&gateway, "q", &["a0", "a1"]).await;
+    block(&gateway, &gateway.pull_one("q", "5m").await).await;
+    assert!(gateway.alert("group-blocked").await.contains("held up"));
+    let window = window(&gateway, "q").await;
+    assert_eq!(time(&window["failing_since"]), time(&window["busy_groups"][0]["failing_since"]));
+
+    // A paused queue gives up its window, and the group is as blocked as before.
+    gateway.on("q", "pause", json!({})).await.expect(200);
+    eventually("it has been blocked for several counts", async || seconds().await > Some(8.0)).await;
+    gateway.on("q", "groups/a/reject", json!({})).await.expect(200);
+    eventually("the alert ends", async || !gateway.get("/v1/status").await.json.to_string().contains("group-blocked"))
+        .await;
+    assert_eq!(seconds().await, Some(0.0));
+}
