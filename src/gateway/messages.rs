@@ -18,6 +18,10 @@ use crate::{
 /// After this long a listing returns what it has found, with a cursor.
 const SEARCH_TIMEOUT: Duration = Duration::from_secs(5);
 
+/// A count reads the messages, so it stops after about this many.
+const MOST_COUNTED: usize = 10_000;
+const COUNTED_PAGE_BYTES: usize = 3 << 20;
+
 const POLL_EVERY: Duration = Duration::from_millis(500);
 
 /// The timeout of a call that reads or changes another replica's journal.
@@ -47,9 +51,13 @@ pub(super) fn unfinished_state(name: &str) -> Result<State> {
     state_among(&UNFINISHED, name)
 }
 
-/// `None` for every state.
-fn listed_state(search: &Search) -> Result<Option<State>> {
-    search.state.as_deref().map(|name| state_among(&[&UNFINISHED[..], &OTHER_STATES].concat(), name)).transpose()
+/// `None` stands for every state. They come in the order in which a message passes them, so that a listing misses none.
+fn listed_states(search: &Search) -> Result<Vec<Option<State>>> {
+    Ok(match &search.state {
+        Some(name) => vec![Some(state_among(&[&UNFINISHED[..], &OTHER_STATES].concat(), name)?)],
+        None if search.delayed => [State::Parked, State::Pending, State::Scheduled].map(Some).into(),
+        None => vec![None],
+    })
 }
 
 fn target(metadata: &Metadata) -> Target<'_> {
@@ -231,17 +239,44 @@ impl RequestContext {
     /// Lists messages in the order in which they were accepted.
     pub async fn messages(&self, search: Search, paging: Paging<'_>) -> Result<Page<FoundMessage>> {
         let access = self.authorize_any(&[Right::Inspect, Right::Publish])?;
-        let state = listed_state(&search)?;
-        let needed = Needed::of(state);
+        self.message_page(access, search, paging).await
+    }
+
+    /// Also returns whether it stopped before the end.
+    pub async fn count_messages(&self, search: &Search) -> Result<(usize, bool)> {
+        let access = self.require_any(&[Right::Inspect, Right::Publish])?;
+        let (mut count, mut cursor, give_up_at) = (0, String::new(), Instant::now() + SEARCH_TIMEOUT);
+        while count < MOST_COUNTED && Instant::now() < give_up_at {
+            let paging =
+                Paging { max: Some(self.limits().batch as u32), max_bytes: COUNTED_PAGE_BYTES, cursor: &cursor };
+            let page = self.message_page(access, search.clone(), paging).await?;
+            count += page.items.len();
+            let Some(next) = page.next else { return Ok((count, false)) };
+            cursor = next.to_string();
+        }
+        Ok((count, true))
+    }
+
+    async fn message_page(
+        &self,
+        access: PartialAccess<'_>,
+        search: Search,
+        paging: Paging<'_>,
+    ) -> Result<Page<FoundMessage>> {
+        let states = listed_states(&search)?;
+        let (state, needed) = (states[0], Needed::of(states[0]));
         self.check_search(&search)?;
         let is_whole = !search.local && !self.is_forwarded();
-        if is_whole && matches!(needed, Needed::Scheduled | Needed::All) {
+        if is_whole && (search.delayed || matches!(needed, Needed::Scheduled | Needed::All)) {
             access.catch_up(self.named_broker(&search.broker)?.as_deref()).await?;
         }
         if is_whole && state == Some(State::Retrying) {
             self.reveal_all_retries(access, search.queue.as_deref()).await;
         }
-        let mut pages = vec![self.messages_here(access, &search, &paging).await?];
+        let mut pages = Vec::new();
+        for state in states {
+            pages.push(self.messages_here(access, &search, state, &paging).await?);
+        }
         if state == Some(State::Retrying) {
             let mut items = self.retries_in_windows(access).await;
             let first = paging.cursor.parse().ok();
@@ -269,9 +304,9 @@ impl RequestContext {
         &self,
         access: PartialAccess<'_>,
         search: &Search,
+        state: Option<State>,
         paging: &Paging<'_>,
     ) -> Result<Page<FoundMessage>> {
-        let state = listed_state(search)?;
         let max = self.page_size(paging)?;
         let give_up_at = Instant::now() + SEARCH_TIMEOUT;
         let first = match paging.cursor {

@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 
+use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::RequestContext;
@@ -23,6 +24,8 @@ pub struct Search {
     pub state: Option<String>,
     pub queue: Option<String>,
     pub exchange: Option<String>,
+    /// Only the delayed messages that are not due, whether or not the broker has them yet.
+    pub delayed: bool,
     pub filter: Filter,
 }
 
@@ -43,6 +46,7 @@ impl Search {
         };
         let properties = message.as_ref().map_or_else(|| Cow::Owned(ids()), |it| Cow::Borrowed(&it.properties));
         (self.broker.is_empty() || self.broker == metadata.broker)
+            && (!self.delayed || metadata.deliver_at.is_some_and(|due| due.get() > Timestamp::now()))
             && passes(&self.queue, metadata.queue.as_deref())
             && passes(&self.exchange, metadata.exchange.as_deref())
             && self.filter.admits(Some(&id.to_string()), &properties, Some(metadata.accepted_at.get()))

@@ -237,3 +237,25 @@ async fn a_message_to_an_exchange_has_a_stage_in_each_tracked_queue() {
     assert_eq!(found["journal"][0]["awaited_queues"], json!(["billing"]));
     assert_eq!(found["messages"][0]["queues"][0]["possibilities"], json!(["ready", "amqp-consumer", "removed"]));
 }
+
+#[tokio::test]
+async fn a_delayed_message_is_listed_and_counted_before_and_after_the_broker_has_it() {
+    let (proxy, gateway, queue) = offline_gateway(|setup| setup.set("limits.batch", "2")).await;
+    let path = format!("/v1/queues/{queue}/messages");
+    gateway.publish_async(&path, "now").await;
+    let mut ids = Vec::new();
+    for _ in 0..3 {
+        ids.push(gateway.publish_async(&format!("{path}?delay=1h"), "later").await);
+    }
+    let are_listed = async || {
+        let page = gateway.get(&format!("/v1/messages?delayed=true&count=true&queue={queue}")).await.expect(200);
+        assert_eq!(json!([page["messages"][0]["id"], page["next"], page["total"]]), json!([ids[0], ids[2], 3]));
+    };
+    are_listed().await;
+    proxy.open();
+    gateway.becomes(&ids[2], "scheduled").await;
+    are_listed().await;
+    let filter = Some(pb::MessageFilter { queue: Some(queue), ..Default::default() });
+    let request = pb::ListMessagesRequest { delayed: true, count: true, filter, ..Default::default() };
+    assert_eq!(gateway.admin().await.list_messages(request).await.unwrap().into_inner().total, 3);
+}

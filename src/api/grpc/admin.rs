@@ -16,8 +16,8 @@ use crate::{
     consume::Unblock,
     error::Result,
     gateway::{
-        self, BulkAction, BulkLimit, BulkRequest, DeadPaging, ExportPage, FindRequest, GroupFilter, Listing,
-        MoveOptions, Moves, Paging, PurgeOutcome, QueueFilter, Search, exchange_name,
+        BulkAction, BulkLimit, BulkRequest, DeadPaging, ExportPage, FindRequest, GroupFilter, Listing, MoveOptions,
+        Moves, Paging, PurgeOutcome, QueueFilter, Search, exchange_name,
     },
     journal::{FoundMessage, Imported},
     message::NameFilter,
@@ -252,13 +252,17 @@ impl v1::admin_service_server::AdminService for Service {
     }
 
     async fn list_messages(&self, request: Request<ListMessagesRequest>) -> Reply<ListMessagesResponse> {
-        let (context, ListMessagesRequest { state, broker, filter, max, cursor, local }) = unpack(request);
-        let page =
-            context.messages(gateway::Search { local, ..search(broker, state, filter)? }, paging(max, &cursor)).await?;
+        let (context, ListMessagesRequest { state, broker, filter, max, cursor, local, delayed, count }) =
+            unpack(request);
+        let search = Search { local, delayed, ..search(broker, state, filter)? };
+        let page = context.messages(search.clone(), paging(max, &cursor)).await?;
+        let (total, total_truncated) = if count { context.count_messages(&search).await? } else { (0, false) };
         let next = page.next.map(|next| next.to_string()).unwrap_or_default();
         Ok(ListMessagesResponse {
             messages: page.items.into_iter().map(|it| message_status(&context, it)).collect(),
             next,
+            total: total as u64,
+            total_truncated,
         }
         .into())
     }

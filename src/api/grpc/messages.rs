@@ -36,6 +36,7 @@ pub fn search(broker: String, state: String, filter: Option<v1::MessageFilter>) 
     let (filter, state) = (filter.unwrap_or_default(), Some(state).filter(|state| !state.is_empty()));
     Ok(Search {
         local: false,
+        delayed: false,
         broker,
         state,
         filter: common_filter!(filter),

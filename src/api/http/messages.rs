@@ -73,12 +73,16 @@ async fn list(
 ) -> Result<Reply<MessagePage<StatusView<'static>>>> {
     let query = input.query()?;
     let filter = query.filter(None);
-    let MessageListQuery { broker, state, max, cursor, local, queue, exchange, .. } = query;
+    let MessageListQuery { broker, state, max, cursor, local, queue, exchange, delayed, count, .. } = query;
     let paging = Paging { max, max_bytes: context.limits().request.as_u64() as usize, cursor: &cursor };
-    let page = context.messages(Search { local, broker, state, queue, exchange, filter }, paging).await?;
+    let search = Search { local, broker, state, queue, exchange, delayed: delayed == Some(true), filter };
+    let page = context.messages(search.clone(), paging).await?;
+    let counted = if count == Some(true) { Some(context.count_messages(&search).await?) } else { None };
     Ok(Reply::ok(&MessagePage {
         messages: page.items.iter().map(|it| StatusView::of(&context, it)).collect(),
         next: page.next,
+        total: counted.map(|(total, _)| total),
+        total_truncated: counted.and_then(|(_, is_truncated)| is_truncated.then_some(true)),
     }))
 }
 
@@ -104,7 +108,7 @@ fn bulk_request(action: BulkAction, input: &BulkInput) -> Result<BulkRequest> {
     let body = input.json()?;
     let filter = body.filter(body.ids.clone());
     let SelectionBody { state, all, max, queue, exchange, dry_run, snapshot, .. } = body;
-    let search = Search { local: false, broker, state, queue, exchange, filter };
+    let search = Search { local: false, broker, state, queue, exchange, delayed: false, filter };
     Ok(BulkRequest { action, extent: search.extent(all, max), search, dry_run: dry_run.unwrap_or_default(), snapshot })
 }
 

@@ -32,6 +32,10 @@ filtered!(
         /// The `next` of the page before.
         #[serde(skip_serializing_if = "String::is_empty")]
         pub cursor: String,
+        /// True for the delayed messages that are not due. With no `state`, those are the scheduled, pending and parked ones.
+        pub delayed: Option<bool>,
+        /// True to get the `total` too, which takes longer.
+        pub count: Option<bool>,
         /// True for this replica's messages alone.
         pub local: bool,
         /// Only those published to this queue.
@@ -162,6 +166,10 @@ pub struct MessagePage<M> {
     pub messages: Vec<M>,
     /// The `cursor` of the following page. The last has none.
     pub next: Option<MessageId>,
+    /// With `count`, how many match, on all pages.
+    pub total: Option<usize>,
+    /// True if the count stopped early, at about 10,000 or after 5 s, so that more may match.
+    pub total_truncated: Option<bool>,
 }
 
 impl<'a> StatusView<'a> {
