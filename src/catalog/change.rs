@@ -30,6 +30,8 @@ pub struct QueueChange {
     pub replaces_sqs: bool,
     /// It cannot be changed, so any other value than the queue's own is a conflict.
     pub ordered: Option<bool>,
+    /// A declaration is refused if the queue exists.
+    pub if_new: bool,
     /// `Some(None)` resumes. A queue that is paused already keeps its first pause.
     pub pause: Option<Option<Pause>>,
 }
@@ -156,6 +158,10 @@ impl Transaction<'_> {
     /// Declares a queue with the settings of `declared`. Returns whether it is new.
     pub async fn declare_queue(&mut self, declared: &Queue, change: &QueueChange, author: &Author<'_>) -> Result<bool> {
         let (name, known) = (&declared.name, self.broker().known());
+        let is_new = if_present(self.broker().manager().find_queue(name).await)?.is_none();
+        if change.if_new && !is_new {
+            return Err(Code::TopologyConflict.with(format!("{name} exists already, and was not changed")));
+        }
         let configured = known.configured(name).filter(|configured| configured.declare);
         if let Some(key) = configured.and_then(|configured| configured.declaration_difference(declared)) {
             return Err(set_by_config(name, key));
@@ -168,7 +174,6 @@ impl Transaction<'_> {
             queue.sqs.0.insert(QueueChange::SQS_CREATED.into(), now.clone());
         }
         let queue = self.stage_queue(queue, change, author).await?;
-        let is_new = if_present(self.broker().manager().find_queue(name).await)?.is_none();
         if is_new && !known.queues().contains_key(name) {
             // A gateway that had missed the deletion would give the new queue's messages the old one's epoch.
             self.repeat(&epoch_key(DELETED, name));

@@ -351,3 +351,17 @@ async fn queues_are_found_by_any_part_of_their_names_in_any_letter_case() {
     assert_eq!(gateway.queue_names("contains=INVOICE").await, ["billing.Invoices", "invoices"]);
     assert_eq!(gateway.queue_names("contains=invoice&prefix=b").await, ["billing.Invoices"]);
 }
+
+#[tokio::test]
+async fn a_declaration_that_is_only_for_a_new_queue_leaves_an_existing_one_alone() {
+    let (gateway, _amqp) = isolated("").await;
+    gateway.put("/v1/queues/q?if_new=true", json!({"max_deliveries": 9})).await.expect(201);
+    gateway.put("/v1/queues/q?if_new=true", json!({"visibility": "1m"})).await.problem(
+        409,
+        "topology-conflict",
+        "exists",
+    );
+    let request = pb::DeclareQueueRequest { queue: "q".into(), if_new: true, ..Default::default() };
+    assert!(gateway.admin().await.declare_queue(request).await.unwrap_err().message().contains("exists"));
+    assert_eq!(gateway.get("/v1/queues/q").await.expect(200)["policy"]["max_deliveries"], 9);
+}

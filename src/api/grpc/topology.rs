@@ -39,6 +39,7 @@ pub fn declaration(request: &v1::DeclareQueueRequest) -> Result<(Queue, QueueCha
         tags: request.tags.iter().map(|(name, value)| (name.clone(), Some(value.clone()))).collect(),
         replaces_tags: !request.tags.is_empty(),
         sqs: native_attributes::to_set(request.sqs.clone()),
+        if_new: request.if_new,
         replaces_sqs: !request.sqs.is_empty(),
         ..QueueChange::default()
     };
@@ -139,6 +140,7 @@ pub fn definition_message(queue @ Queue { overrides, .. }: &Queue, broker: &str)
         tags: queue.tags.clone(),
         sqs: native_attributes::shown(queue),
         ordered: queue.ordered,
+        if_new: false,
     }
 }
 

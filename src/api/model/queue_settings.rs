@@ -14,6 +14,15 @@ use crate::{
     topology::{PolicyOverrides, Queue, QueueType, Tags, with_policy_overrides},
 };
 
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct DeclareQuery {
+    /// The broker's name in the config; `default` if it is left out.
+    pub broker: String,
+    /// True to get a `topology-conflict`, and change nothing, if the queue exists.
+    pub if_new: bool,
+}
+
 /// The same body, untyped. Only this tells a key that is `null` from one that is left out.
 type Fields = Map<String, Value>;
 

@@ -5,10 +5,11 @@ use crate::{
         model::{
             outcome::Count,
             queue::{PurgeBody, Purged, QueueList, QueueListQuery, QueueView},
-            queue_settings::{QueuePatch, QueueSettings},
+            queue_settings::{DeclareQuery, QueuePatch, QueueSettings},
         },
         sqs::native_attributes,
     },
+    catalog::QueueChange,
     error::{Code, Result},
     gateway::{QueueFilter, RequestContext, queue_name},
     message::NameFilter,
@@ -82,11 +83,11 @@ async fn get(context: RequestContext, input: Params<BrokerQuery>) -> Result<Repl
 
 async fn declare(
     context: RequestContext,
-    mut input: Params<BrokerQuery, QueueSettings>,
+    mut input: Params<DeclareQuery, QueueSettings>,
 ) -> Result<Reply<QueueView<'static>>> {
-    let (BrokerQuery { broker }, body) = (input.query()?, input.json()?);
+    let (DeclareQuery { broker, if_new }, body) = (input.query()?, input.json()?);
     let (queue, change) = body.into_declaration(queue_name(&input.name()?)?, &input.json_as()?)?;
-    let change = native_attributes::checked_declaration(&context, &broker, &queue, change)?;
+    let change = native_attributes::checked_declaration(&context, &broker, &queue, QueueChange { if_new, ..change })?;
     let (state, created) = context.declare_queue(&broker, &queue, &change).await?;
     declared(created, &QueueView::from(&state))
 }
