@@ -87,6 +87,7 @@ impl RequestContext {
 
         let mut known = backend.known_queues();
         known.extend(census.elsewhere.engines.keys().cloned());
+        known.extend(backend.has_undeliverable(&census).await.then(QueueName::due));
         let names = self.visible_names(backend, known.clone(), &all, &filter.name);
         let (total, mut rest) = (names.len(), names.into_iter().filter(|name| **name > *filter.cursor));
         let page: Vec<_> = rest.by_ref().take(filter.max.map_or(usize::MAX, |max| max as usize)).collect();
@@ -238,6 +239,12 @@ impl RequestContext {
 }
 
 impl Backend {
+    /// Whether `consign.due` has dead letters, which are the delayed messages that no queue took.
+    async fn has_undeliverable(&self, census: &Census) -> bool {
+        let Ok(holder) = QueueName::due().dead_letters() else { return false };
+        census.elsewhere.scans.contains_key(&holder) || matches!(self.dead_letters.count(&holder).await, Ok(Some(1..)))
+    }
+
     fn uncounted_queue(&self, name: &QueueName, real: Option<&ListedQueue>) -> QueueState {
         let known = self.broker.known();
         let settings = known.queues().get(name).cloned().unwrap_or_else(|| Queue::unmanaged(name.clone()).into());

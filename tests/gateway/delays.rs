@@ -79,12 +79,14 @@ async fn a_full_or_deleted_destination_holds_up_no_other_and_loses_nothing() {
     gateway.settle("fine", "nack", &[gateway.pull_one("fine", "5m").await]).await.expect(200);
     assert_eq!(gateway.pull_one("fine", "5m").await["attempt"], 2);
 
+    assert_eq!(gateway.queue_names("contains=due").await, ["consign.due"]);
     let letter = &gateway.dead("consign.due", "max=1").await[0];
     assert_eq!(json!([letter["death"]["cause"], letter["routing_key"]]), json!(["undeliverable", "deleted"]));
     assert!(text(&letter["death"]["reason"]).contains("queue-not-found"));
     amqp.declare("deleted", "quorum", &[]).await;
     assert_eq!(gateway.on("consign.due", "dead/redrive", json!({"all": true})).await.expect(200)["count"], 300);
     amqp.counts("deleted", 300).await;
+    assert_eq!(gateway.queue_names("contains=due").await, [""; 0]);
     assert_eq!(amqp.take("full", 301).await.iter().map(gateway_id).collect::<HashSet<_>>().len(), 301);
 }
 
