@@ -32,11 +32,27 @@ pub fn explain<E: std::fmt::Display>(what: &str, error: &serde_path_to_error::Er
         Some(serde_path_to_error::Segment::Unknown) | None => format!("{what}: {}", error.inner()),
         Some(_) => format!("{what}: {}: {}", error.path(), error.inner()),
     };
+    if let Some((start, expected)) =
+        detail.rsplit_once(", expected ").filter(|(start, _)| start.contains("invalid type: "))
+    {
+        detail = format!("{start}, expected {}", in_plain_words(expected));
+    }
     // serde quotes the offending value, which may be megabytes long.
     if detail.len() > 600 {
         detail.replace_range(detail.floor_char_boundary(300)..detail.floor_char_boundary(detail.len() - 200), "…");
     }
     Error::invalid(detail)
+}
+
+/// serde names what it expects by Rust's types.
+fn in_plain_words(expected: &str) -> &str {
+    match expected.split(" at line ").next().unwrap_or_default() {
+        "f64" => "a number",
+        "a sequence" => "an array",
+        "a boolean" => "true or false",
+        name if name == "a map" || name.starts_with("struct ") => "an object",
+        name => name,
+    }
 }
 
 /// The `arguments` of a queue, an exchange or a binding.

@@ -122,16 +122,22 @@ impl Limits {
         require(self.batch <= MAX_BATCH, format_args!("limits.batch must be at most {MAX_BATCH}"))?;
         require(
             self.request.0 <= self.request_memory.0 / 2,
-            "limits.request_memory must be at least twice limits.request",
+            format_args!("limits.request_memory must be at least twice limits.request, which is {}", self.request),
         )?;
         require(self.window <= MAX_WINDOW, format_args!("limits.window must be at most {MAX_WINDOW}"))?;
         require(
             (ByteSize::kib(1)..=ByteSize::gib(64)).contains(&self.window_size),
             "limits.window_size must be between 1KiB and 64GiB",
         )?;
-        require(self.body <= self.request, "limits.body must not be above limits.request")?;
+        require(
+            self.body <= self.request,
+            format_args!("limits.body must not be above limits.request, which is {}", self.request),
+        )?;
         require(self.request <= ByteSize::gib(1), "limits.request must be at most 1GiB")?;
-        require(self.request <= self.in_flight_size, "limits.request must not be above limits.in_flight_size")?;
+        require(
+            self.request <= self.in_flight_size,
+            format_args!("limits.request must not be above limits.in_flight_size, which is {}", self.in_flight_size),
+        )?;
         require(self.leased_size.as_u64() > 0, "limits.leased_size must be above 0")?;
         require(self.headers <= ByteSize::kib(112), "limits.headers must be at most 112KiB, to fit one AMQP frame")?;
         require((1..=MAX_HEADER_DEPTH).contains(&self.header_depth), "limits.header_depth must be between 1 and 30")

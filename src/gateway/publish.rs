@@ -130,7 +130,7 @@ impl RequestContext {
             let (mut message, backend) = accepted.map_err(|error| error.at(format_args!("messages[{index}]")))?;
             room = room.checked_sub(message.weight()).ok_or_else(|| {
                 Code::TooLarge.with(
-                    "messages: with their headers they take over twice limits.request in memory; send fewer at once",
+format!("messages: with their headers they take over twice {} (limits.request) in memory; send fewer at once", self.limits().request),
                 )
             })?;
             if let Some(key) = &key {

@@ -12,6 +12,7 @@ mod name;
 mod options;
 pub mod time;
 mod value;
+pub mod whole_number;
 
 use std::{sync::Arc, time::Duration};
 

@@ -43,6 +43,7 @@ macro_rules! with_message_options {
             kind: Option<String>,
             /// The AMQP priority, from 0 to 255.
             #[schemars(range(max = 255))]
+            #[serde(default, deserialize_with = "crate::message::whole_number::optional")]
             priority: Option<u32>,
             /// On an ordered queue, the messages of one group are leased one at a time, in order. It has up to 128 bytes.
             /// Not with `delay`, `deliver_at` or `priority`.

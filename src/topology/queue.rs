@@ -57,6 +57,7 @@ with_policy_overrides!(
         kind: QueueType,
         #[serde(default)]
         ordered: bool,
+        #[serde(default, deserialize_with = "crate::message::whole_number::optional")]
         max_length: Option<u32>,
         message_ttl: Option<HumanDuration>,
         #[serde(default, deserialize_with = "arguments")]

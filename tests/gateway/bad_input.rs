@@ -176,3 +176,22 @@ async fn a_request_as_people_type_it_means_the_same() {
     let escaped = percent_encoding::utf8_percent_encode(&queue, percent_encoding::NON_ALPHANUMERIC).to_string();
     assert_eq!(gateway.pull_one(&escaped, "1MIN").await["body"], "hello");
 }
+
+#[tokio::test]
+async fn a_whole_number_may_have_a_point_and_an_error_has_plain_words_and_the_limits_value() {
+    let (gateway, _amqp) = isolated("").await;
+    let queue = gateway.put("/v1/queues/q", json!({"max_deliveries": 8.0, "max_length": 9.0})).await.expect(201);
+    assert_eq!(json!([queue["policy"]["max_deliveries"], queue["max_length"]]), json!([8, 9]));
+    gateway.on("q", "pull", json!({"max": 2.0})).await.expect(200);
+    gateway.get("/v1/queues?max=2.0").await.expect(200);
+    for (body, words) in [
+        (json!({"max_deliveries": 8.5}), "max_deliveries: expected a whole number from 0 to 4294967295, not 8.5"),
+        (json!({"max_deliveries": true}), "expected a whole number"),
+        (json!({"backoff": {"multiplier": "x"}}), "expected a number"),
+        (json!({"backoff": 2}), "expected an object"),
+        (json!({"tags": []}), "expected an object"),
+        (json!({"visibility": "13h"}), "12h (limits.lease)"),
+    ] {
+        gateway.patch("/v1/queues/q", body).await.problem(400, "invalid-request", words);
+    }
+}

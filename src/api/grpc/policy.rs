@@ -2,7 +2,7 @@
 
 use crate::{
     error::{Error, Result},
-    message::{QueueName, ShortText, duration::HumanDuration},
+    message::{QueueName, ShortText, duration::HumanDuration, whole_number::WholeNumber},
     proto::{self, v1},
     topology::{BackoffOverrides, DeadLetter, PolicyOverrides, QueuePolicy, ShownBackoff, policy_keys},
 };
@@ -45,15 +45,15 @@ macro_rules! conversions {
 
 policy_keys!(conversions {});
 
-impl Setting for u32 {
-    type Field = Option<Self>;
+impl Setting for WholeNumber {
+    type Field = Option<u32>;
 
-    fn read(_: &str, field: &Option<Self>) -> Result<Option<Self>> {
-        Ok(*field)
+    fn read(_: &str, field: &Option<u32>) -> Result<Option<Self>> {
+        Ok(field.map(Self))
     }
 
-    fn write(&self) -> Option<Self> {
-        Some(*self)
+    fn write(&self) -> Option<u32> {
+        Some(self.0)
     }
 }
 

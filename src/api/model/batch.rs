@@ -114,7 +114,10 @@ impl BatchMessage {
         let mut headers = shared.clone();
         if let Some(own) = self.headers.as_deref().map(RawValue::get) {
             if own.len() > MAX_HEADERS_JSON {
-                return Err(Code::TooLarge.with("headers: they are far above limits.headers"));
+                return Err(Code::TooLarge.with(format!(
+                    "headers: they take {} bytes, far above limits.headers, which is at most 112 KiB",
+                    own.len()
+                )));
             }
             headers.extend(headers_from_json(json_object("headers", own.as_bytes())?).map_err(|it| it.at("headers"))?);
         }

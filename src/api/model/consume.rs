@@ -23,10 +23,12 @@ use crate::{
 pub struct PullBody {
     /// The most messages to lease: 1 by default, and up to `limits.batch`.
     #[schemars(range(min = 1))]
+    #[serde(default, deserialize_with = "crate::message::whole_number::optional")]
     pub max: Option<u32>,
     /// On an ordered queue, the most messages of one group: 1 by default. Handle them in order. When one fails or is
     /// released, those after it go back, and spend no attempt.
     #[schemars(range(min = 1))]
+    #[serde(default, deserialize_with = "crate::message::whole_number::optional")]
     pub max_per_group: Option<u32>,
     /// How long to wait if there is none: not at all by default, and up to `limits.wait`.
     pub wait: Option<HumanDuration>,

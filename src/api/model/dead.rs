@@ -20,6 +20,7 @@ filtered!(
         pub broker: String,
         /// The most in one page: 100 by default, and up to `limits.batch`.
         #[schemars(range(min = 1))]
+        #[serde(default, deserialize_with = "crate::message::whole_number::optional")]
         pub max: Option<u32>,
         /// The `next` of the page before.
         #[serde(skip_serializing_if = "String::is_empty")]
@@ -54,6 +55,7 @@ macro_rules! selecting_dead_letters {
                 pub all: Option<bool>,
                 /// The most to act on.
                 #[schemars(range(min = 1))]
+                #[serde(default, deserialize_with = "crate::message::whole_number::optional")]
                 pub max: Option<u32>,
                 /// Only those with one of these ids.
                 #[schemars(length(min = 1))]

@@ -28,6 +28,7 @@ pub struct FindQuery {
     pub queue: Option<String>,
     /// The most of each kind: 100 by default, and up to `limits.batch`.
     #[schemars(range(min = 1))]
+    #[serde(default, deserialize_with = "crate::message::whole_number::optional")]
     pub max: Option<u32>,
     /// For how long to search: 30 s by default, and up to 5 minutes.
     pub timeout: Option<HumanDuration>,

@@ -28,6 +28,7 @@ pub struct GroupListQuery {
     pub contains: String,
     /// The most in one page: 100 by default, and up to `limits.batch`.
     #[schemars(range(min = 1))]
+    #[serde(default, deserialize_with = "crate::message::whole_number::optional")]
     pub max: Option<u32>,
     /// The `next` of the page before.
     #[serde(skip_serializing_if = "String::is_empty")]

@@ -28,6 +28,7 @@ filtered!(
         pub state: Option<String>,
         /// The most in one page: 100 by default, and up to `limits.batch`.
         #[schemars(range(min = 1))]
+        #[serde(default, deserialize_with = "crate::message::whole_number::optional")]
         pub max: Option<u32>,
         /// The `next` of the page before.
         #[serde(skip_serializing_if = "String::is_empty")]
@@ -57,6 +58,7 @@ filtered!(
         pub all: Option<bool>,
         /// The most to act on.
         #[schemars(range(min = 1))]
+        #[serde(default, deserialize_with = "crate::message::whole_number::optional")]
         pub max: Option<u32>,
         /// Only those with one of these ids.
         #[schemars(length(min = 1))]

@@ -32,6 +32,7 @@ pub struct QueueListQuery {
     pub contains: String,
     /// The most in one page, up to `limits.batch`. By default all are listed.
     #[schemars(range(min = 1))]
+    #[serde(default, deserialize_with = "crate::message::whole_number::optional")]
     pub max: Option<u32>,
     /// The `next` of the page before.
     #[serde(skip_serializing_if = "String::is_empty")]

@@ -38,6 +38,7 @@ with_policy_overrides!(
         /// Whether the messages of one group are leased one at a time, in order. It cannot be changed later.
         pub ordered: Option<bool>,
         /// Publishes are refused while it holds this many ready messages.
+        #[serde(default, deserialize_with = "crate::message::whole_number::optional")]
         pub max_length: Option<u32>,
         /// A message that has waited this long in it expires.
         pub message_ttl: Option<HumanDuration>,

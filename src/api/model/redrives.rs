@@ -14,6 +14,7 @@ selecting_dead_letters!(
     pub struct RedriveBody {
         /// The most to redrive in a second. There is no limit if it is left out.
         #[schemars(range(min = 1))]
+        #[serde(default, deserialize_with = "crate::message::whole_number::optional")]
         pub rate: Option<u32>,
         /// The queue that they go to, which takes `manage` too. If it is left out, each goes to the one that it died in.
         pub destination: Option<String>,

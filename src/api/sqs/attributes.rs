@@ -12,7 +12,7 @@ use crate::{
     catalog::QueueChange,
     error::quoted,
     gateway::{QueueSettings, QueueState},
-    message::{QueueName, duration::HumanDuration},
+    message::{QueueName, duration::HumanDuration, whole_number::WholeNumber},
     topology::{DeadLetter, SqsAttributes},
 };
 
@@ -175,7 +175,8 @@ pub fn to_change(values: &Values, is_fifo: bool, is_sqs_queue: bool) -> Result<Q
         } else if name == REDRIVE {
             let redrive = parse_redrive(value)?;
             change.reset = vec!["dead_letter_queue".into(), "max_deliveries".into()];
-            change.set.max_deliveries = redrive.as_ref().map(|(_, count)| *count).or(is_sqs_queue.then_some(UNLIMITED));
+            change.set.max_deliveries =
+                redrive.as_ref().map(|(_, count)| *count).or(is_sqs_queue.then_some(UNLIMITED)).map(WholeNumber);
             change.set.dead_letter = is_sqs_queue.then_some(DeadLetter::Gateway);
             // It reads back as it was written, unless SQS would make a number of its count.
             let has_number =

@@ -18,8 +18,9 @@ pub fn shown(Queue { sqs, overrides, .. }: &Queue) -> Values {
     let is_in_force = |name: &str, value: &str| match name {
         CREATED | MODIFIED => false,
         VISIBILITY => overrides.visibility.is_some_and(|visibility| visibility.0 == Duration::from_secs(1)),
-        REDRIVE => attributes::parse_redrive(value)
-            .is_ok_and(|policy| policy == overrides.dead_letter_queue.clone().zip(overrides.max_deliveries)),
+        REDRIVE => attributes::parse_redrive(value).is_ok_and(|policy| {
+            policy == overrides.dead_letter_queue.clone().zip(overrides.max_deliveries.map(|count| count.0))
+        }),
         _ => true,
     };
     sqs.0.clone().into_iter().filter(|(name, value)| is_in_force(name, value)).collect()

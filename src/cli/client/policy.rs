@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use super::parse_duration;
 use crate::{
-    message::duration::show,
+    message::{duration::show, whole_number::WholeNumber},
     topology::{FieldKind, PolicyField, QueuePolicy},
 };
 
@@ -21,7 +21,9 @@ fn option(PolicyField { name, help, kind, .. }: PolicyField) -> Arg {
         FieldKind::Duration => {
             ("DURATION", ValueParser::new(|text: &str| parse_duration(text).map(|time| Value::from(show(time)))))
         }
-        FieldKind::Count => ("N", ValueParser::new(|text: &str| text.parse::<u32>().map(Value::from))),
+        FieldKind::Count => {
+            ("N", ValueParser::new(|text: &str| text.parse().map(|WholeNumber(count)| Value::from(count))))
+        }
         FieldKind::Factor => ("FACTOR", ValueParser::new(|text: &str| parse_factor(text).map(Value::from))),
         FieldKind::Text => ("TEXT", ValueParser::new(|text: &str| Ok::<_, &str>(Value::from(text)))),
     };

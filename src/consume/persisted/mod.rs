@@ -62,6 +62,7 @@ pub struct Persisted {
     budget: Budget,
     settings: Consume,
     max_records: usize,
+    longest_lease: Duration,
     ledger: Mutex<Ledger>,
     is_journal_full: AtomicBool,
     /// Whether the ledger has the leases that the journal had at the start.
@@ -121,6 +122,7 @@ impl Persisted {
             log,
             budget,
             settings: config.consume,
+            longest_lease: config.limits.lease,
             max_records: config.limits.leases.saturating_mul(RECORDS_FACTOR),
             ledger: Mutex::default(),
             is_journal_full: AtomicBool::new(false),

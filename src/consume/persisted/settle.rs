@@ -140,7 +140,7 @@ impl Persisted {
         let possible = until(record.extendable_until.get(), now);
         if by > possible {
             let (by, possible) = (show(by), show(possible));
-            let limit = "a lease lasts at most limits.lease in all";
+            let limit = format!("a lease lasts at most {} in all (limits.lease)", show(self.longest_lease));
             return Err(
                 Code::LeaseTooLong.with(format!("visibility: {by} is more than the {possible} possible; {limit}"))
             );

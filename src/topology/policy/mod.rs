@@ -18,7 +18,7 @@ pub use value::{FieldKind, PolicyField, PolicyValue, ShownBackoff};
 
 use super::Backoff;
 use crate::{
-    message::{Death, QueueName, Tracking},
+    message::{Death, QueueName, Tracking, duration::show},
     setting::{ConfigError, check_duration, require},
 };
 
@@ -141,7 +141,10 @@ impl QueuePolicy {
 
     pub fn check(&self, limits: PolicyLimits) -> Result<(), ConfigError> {
         check_duration("visibility", self.visibility)?;
-        require(self.visibility <= limits.lease, "visibility must not be above limits.lease")?;
+        require(
+            self.visibility <= limits.lease,
+            format_args!("visibility must not be above {} (limits.lease)", show(limits.lease)),
+        )?;
         require(self.max_deliveries > 0, "max_deliveries must be at least 1")?;
         for (key, time) in [("track", self.track), ("retention", self.retention), ("delay", self.delay)] {
             time.map_or(Ok(()), |time| check_duration(key, time))?;
@@ -150,7 +153,10 @@ impl QueuePolicy {
             true => {
                 require(self.delay <= Some(LONGEST_ORDERED_DELAY), "delay must not be above 15m on an ordered queue")?
             }
-            false => require(self.delay <= Some(limits.delay), "delay must not be above limits.delay")?,
+            false => require(
+                self.delay <= Some(limits.delay),
+                format_args!("delay must not be above {} (limits.delay)", show(limits.delay)),
+            )?,
         }
         self.backoff.check("backoff")
     }

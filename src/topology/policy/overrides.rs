@@ -92,7 +92,7 @@ pub mod tests {
 
     use super::*;
     use crate::{
-        message::{QueueName, ShortText, duration::HumanDuration},
+        message::{QueueName, ShortText, duration::HumanDuration, whole_number::WholeNumber},
         topology::{BackoffOverrides, DeadLetter},
     };
 
@@ -115,13 +115,13 @@ pub mod tests {
                 let dead_letter_queue = target;
                 PolicyOverrides {
                     visibility,
-                    max_deliveries,
+                    max_deliveries: max_deliveries.map(WholeNumber),
                     backoff,
                     dead_letter,
                     dead_letter_queue,
                     track,
                     group_header,
-                    max_resends,
+                    max_resends: max_resends.map(WholeNumber),
                     retention,
                     delay,
                 }

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::DeadLetter;
 use crate::{
-    message::{QueueName, ShortText, duration::HumanDuration},
+    message::{QueueName, ShortText, duration::HumanDuration, whole_number::WholeNumber},
     topology::{Backoff, BackoffOverrides},
 };
 
@@ -80,7 +80,7 @@ macro_rules! simple_value {
     };
 }
 
-simple_value!(u32, Count, |count: u32| *count, |count| -> u32 { *count });
+simple_value!(u32, Count, |count: WholeNumber| count.0, |count| -> u32 { *count });
 simple_value!(Duration, Duration, |time: HumanDuration| time.0, |time| -> HumanDuration { HumanDuration(*time) });
 simple_value!(DeadLetter, Text, |who: DeadLetter| *who, |who| -> String { who.name().into() });
 // Zero turns it off, for a queue that is an exception to the defaults.

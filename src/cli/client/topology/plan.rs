@@ -174,7 +174,11 @@ mod tests {
         let settings = (prop::bool::weighted(0.8), option::weighted(0.1, Just(1)), option::of(1..3u32));
         let queues = (0..5u8, option::of(1..5u8), settings).prop_map(|(name, step, (declare, length, attempts))| {
             let dead_letter_queue = step.map(|step| queue((name + step) % 5));
-            let overrides = PolicyOverrides { dead_letter_queue, max_deliveries: attempts, ..Default::default() };
+            let overrides = PolicyOverrides {
+                dead_letter_queue,
+                max_deliveries: attempts.map(crate::message::whole_number::WholeNumber),
+                ..Default::default()
+            };
             let max_length = length.filter(|_| declare);
             Item::Queue(Queue { declare, max_length, overrides, ..Queue::named(queue(name)) }.into())
         });
