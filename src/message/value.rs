@@ -58,7 +58,10 @@ impl Value {
             },
             Json::String(text) => Self::Text(text),
             Json::Array(items) => Self::List(items.into_iter().map(Self::from_json).collect::<Result<_>>()?),
-            Json::Object(fields) => Self::Table(headers_from_json(fields)?),
+            Json::Object(fields) => match as_bytes(&fields) {
+                Some(bytes) => Self::Bytes(bytes),
+                None => Self::Table(headers_from_json(fields)?),
+            },
         })
     }
 
@@ -75,6 +78,12 @@ impl Value {
             Self::Table(table) => Json::Object(headers_to_json(table)),
         }
     }
+}
+
+/// Reads exactly what [`Value::to_json`] writes for bytes, so the object looks the same when it is pulled.
+fn as_bytes(fields: &Map<String, Json>) -> Option<Bytes> {
+    let text = fields.get("base64").filter(|_| fields.len() == 1)?.as_str()?;
+    BASE64_STANDARD.decode(text).ok().map(Bytes::from)
 }
 
 /// The size of `table` as an AMQP field table.
@@ -119,6 +128,7 @@ pub mod tests {
             any::<i64>().prop_map(Value::Int),
             prop::num::f64::NORMAL.prop_map(Value::Float),
             ".{0,12}".prop_map(Value::Text),
+            any::<Vec<u8>>().prop_map(|bytes| Value::Bytes(bytes.into())),
         ]
         .boxed()
     }
@@ -136,7 +146,6 @@ pub mod tests {
     pub fn any_headers() -> impl Strategy<Value = Headers> {
         let leaf = prop_oneof![
             4 => json_leaf(),
-            1 => any::<Vec<u8>>().prop_map(|bytes| Value::Bytes(bytes.into())),
             1 => any::<u32>().prop_map(|second| Value::Time(Timestamp::from_second(second.into()).unwrap())),
         ];
         tables_of(leaf.boxed())
