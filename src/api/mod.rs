@@ -6,7 +6,7 @@ mod connection;
 mod grpc;
 mod headers;
 mod http;
-mod json;
+pub mod json;
 pub mod model;
 mod peer;
 mod response;

@@ -140,12 +140,12 @@ pub fn idempotency_key(text: &str) -> Result<String> {
 
 pub fn check_headers(headers: &Headers, max_depth: usize) -> Result<()> {
     headers.iter().try_for_each(|(name, value)| {
-        let checked = check_name(name).and_then(|()| check_field(name, value, 1, max_depth));
+        let checked = check_header_name(name).and_then(|()| check_field(name, value, 1, max_depth));
         checked.map_err(|error| error.at(format_args!("header {}", quoted(name))))
     })
 }
 
-fn check_name(name: &str) -> Result<()> {
+pub fn check_header_name(name: &str) -> Result<()> {
     match name {
         "CC" | "BCC" => Err(Error::invalid("RabbitMQ would route by it; publish once for each destination")),
         "x-death" | "x-delivery-count" => Err(Error::invalid("RabbitMQ writes and acts on this header; leave it out")),

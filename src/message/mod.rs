@@ -21,7 +21,7 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 pub use death::{Cause, Death};
-pub use draft::{Deduplication, Draft, MessageLimits, check_headers, check_table, idempotency_key};
+pub use draft::{Deduplication, Draft, MessageLimits, check_header_name, check_headers, check_table, idempotency_key};
 pub use failures::FailedAttempt;
 pub use filter::{Filter, NameFilter, passes};
 pub use id::MessageId;

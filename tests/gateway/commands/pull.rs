@@ -28,3 +28,35 @@ async fn a_lease_that_is_kept_can_be_settled_later() {
     settle("ack").exits(1, "lease-expired").await;
     assert_eq!(gateway.dead(&queue, "").await[0]["death"]["reason"], "why");
 }
+
+#[tokio::test]
+async fn a_dump_is_restored_with_its_binary_bodies_headers_and_properties() {
+    let (gateway, queue) = with_queue("").await;
+    let headers = json!({"count": 3, "raw": {"base64": "/wA="}, "nested": {"list": [1.5, null]}});
+    let messages = json!([
+        {"queue": queue, "body": "//4A", "body_encoding": "base64", "headers": headers, "type": "scan", "priority": 2},
+        {"queue": queue, "json": {"é": "a\nb"}, "correlation_id": "c", "reply_to": "r", "group": "g"},
+    ]);
+    gateway.json("/v1/publish", json!({"messages": messages})).await.expect(201);
+    gateway.reaches(&queue, [2, 0, 0]).await;
+    let dump = async || {
+        let mut lines = String::new();
+        while lines.lines().count() < 2 {
+            lines += &cli(&gateway, &format!("pull {queue} --max 2 --wait 60s --json --ack")).ok().await;
+        }
+        lines
+    };
+    let kept = |dump: &str| {
+        let new = ["id", "idempotency_key", "published_at", "receipt", "lease_expires_at", "lease_extendable_until"];
+        let mut messages = json_lines(dump);
+        messages.iter_mut().for_each(|it| it.as_object_mut().unwrap().retain(|name, _| !new.contains(&&**name)));
+        messages.sort_by_key(|it| it["body"].to_string());
+        messages
+    };
+    let (saved, file) = (dump().await, tempfile::NamedTempFile::new().unwrap());
+    let restore = format!("publish --queue {queue} --restore --key k --file {}", file.path().display());
+    std::fs::write(&file, format!("\u{feff}{}\r\nplain text\n{saved}", saved.replace('\n', "\r\n"))).unwrap();
+    cli(&gateway, &restore).exits(2, "line 4: not accepted").await;
+    assert_eq!(kept(&dump().await), kept(&saved));
+    gateway.reaches(&queue, [0, 0, 0]).await;
+}

@@ -2,6 +2,7 @@
 
 mod input;
 mod report;
+mod restore;
 mod send;
 
 use std::{
@@ -41,7 +42,8 @@ use crate::{
 #[command(after_help = "Examples:
   consign publish --queue orders 'hello'
   consign publish --exchange events --routing-key order.created --file order.json --content-type application/json
-  consign publish --queue orders --lines --key import-7 < orders.jsonl")]
+  consign publish --queue orders --lines --key import-7 < orders.jsonl
+  consign publish --queue orders --restore --file dump.jsonl")]
 pub struct PublishArgs {
     /// The body [default: standard input].
     #[arg(conflicts_with = "file")]
@@ -52,7 +54,12 @@ pub struct PublishArgs {
     /// Publish each line as a message, without its LF or CRLF. Blank lines are skipped.
     #[arg(long, short)]
     lines: bool,
-    /// The idempotency key; with --lines, each message's is KEY#LINE [default: a random one].
+    /// Publish the messages that `consign pull --json` has written, with their bodies, headers and properties.
+    #[arg(long, conflicts_with_all = [
+        "lines", "group", "headers", "content_type", "content_encoding", "message_id", "correlation_id", "reply_to", "kind", "priority",
+    ])]
+    restore: bool,
+    /// The idempotency key; with --lines or --restore, each message's is KEY#LINE [default: a random one].
     #[arg(long, short)]
     key: Option<String>,
     /// Do not wait for the broker: a message is accepted once it is on the gateway's disk.
@@ -148,8 +155,9 @@ impl From<Message> for BatchMessage {
 }
 
 pub async fn run(arguments: PublishArgs) -> Result<(), Failure> {
-    let PublishArgs { body, file, lines, key, respond_async, timeout, retry_for, json, message, connection } =
+    let PublishArgs { body, file, lines, restore, key, respond_async, timeout, retry_for, json, message, connection } =
         arguments;
+    let lines = lines || restore;
     // An empty key is probably an unset shell variable, and would give every run the same keys.
     if key.as_ref().is_some_and(|key| key.trim().is_empty()) {
         return Err(Exit::Usage.with("--key is empty"));
@@ -167,7 +175,17 @@ pub async fn run(arguments: PublishArgs) -> Result<(), Failure> {
         note!("publishing with --key {key}");
     }
     let (mut report, bar) = (Report::new(lines, json, key.clone(), key_is_random), progress_bar(lines, size));
-    let sender = Sender { remote, template, key, by_line: lines, timeout, respond_async, retry_for, bar: bar.clone() };
+    let sender = Sender {
+        remote,
+        template,
+        key,
+        by_line: lines,
+        restores: restore,
+        timeout,
+        respond_async,
+        retry_for,
+        bar: bar.clone(),
+    };
 
     let (mut interrupts, mut input) = (Interrupts::catch()?, input::read(source, lines, may_be_empty));
     let (mut stop, mut blocked) = (None, false);
@@ -177,7 +195,10 @@ pub async fn run(arguments: PublishArgs) -> Result<(), Failure> {
             let (mut items, mut unreadable) = (Vec::new(), None);
             input.recv_many(&mut items, input::MAX_BATCH).await;
             entries.extend(
-                items.into_iter().filter_map(|it| it.map_err(|error| unreadable = Some(error)).ok()).map(Entry::from),
+                items
+                    .into_iter()
+                    .filter_map(|it| it.map_err(|error| unreadable = Some(error)).ok())
+                    .map(|it| sender.entry(it)),
             );
             sender.send(&mut entries).await;
             unreadable.map(|error| format!("cannot read the input: {error}"))

@@ -83,7 +83,7 @@ impl Report {
         entries.iter().try_for_each(|entry| self.print(entry))
     }
 
-    fn count(&mut self, Entry { item, outcome }: &Entry) {
+    fn count(&mut self, Entry { item, outcome, .. }: &Entry) {
         self.last_line = item.number;
         match outcome {
             Outcome::Accepted(result) => {
@@ -101,7 +101,7 @@ impl Report {
         }
     }
 
-    fn print(&self, Entry { item, outcome }: &Entry) -> io::Result<()> {
+    fn print(&self, Entry { item, outcome, .. }: &Entry) -> io::Result<()> {
         match outcome {
             _ if self.json => {
                 print_json(&Line { line: self.by_line.then_some(item.number), outcome: outcome.to_json() })

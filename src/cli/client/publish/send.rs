@@ -7,7 +7,10 @@ use bytesize::ByteSize;
 use indicatif::ProgressBar;
 use tokio::time::{Instant, sleep};
 
-use super::input::{Item, MAX_BODY_BYTES};
+use super::{
+    input::{Item, MAX_BODY_BYTES},
+    restore,
+};
 use crate::{
     api::model::{
         batch::{Batch, BatchMessage},
@@ -35,6 +38,8 @@ pub struct Sender {
     pub template: BatchMessage,
     pub key: String,
     pub by_line: bool,
+    /// Each line is a whole message, and not only a body.
+    pub restores: bool,
     pub timeout: Option<Duration>,
     pub respond_async: bool,
     pub retry_for: Duration,
@@ -44,6 +49,7 @@ pub struct Sender {
 pub struct Entry {
     pub item: Item,
     pub outcome: Outcome,
+    restored: Option<BatchMessage>,
 }
 
 pub enum Outcome {
@@ -53,17 +59,6 @@ pub enum Outcome {
     Refused(RequestError),
     /// A request with this message got no response, and no later request revealed its outcome.
     Unknown(RequestError),
-}
-
-impl From<Item> for Entry {
-    fn from(item: Item) -> Self {
-        let too_large = || {
-            Outcome::Refused(
-                Code::TooLarge.with(format!("it is larger than {}", ByteSize(MAX_BODY_BYTES as u64))).into(),
-            )
-        };
-        Self { outcome: if item.body.is_some() { Outcome::Unsent } else { too_large() }, item }
-    }
 }
 
 impl Outcome {
@@ -104,9 +99,20 @@ impl Outcome {
 }
 
 impl Sender {
+    pub fn entry(&self, item: Item) -> Entry {
+        let restored = match &item.body {
+            Some(line) => self.restores.then(|| restore::message(line, &self.template)).transpose(),
+            None => Err(Code::TooLarge.with(format!("it is larger than {}", ByteSize(MAX_BODY_BYTES as u64)))),
+        };
+        match restored {
+            Ok(restored) => Entry { item, outcome: Outcome::Unsent, restored },
+            Err(error) => Entry { item, outcome: Outcome::Refused(error.into()), restored: None },
+        }
+    }
+
     /// No message of a group may overtake one that has failed.
     pub fn holds_up_later(&self, entry: &Entry) -> bool {
-        self.template.group.is_some() && entry.outcome.fault().is_some()
+        (self.restores || self.template.group.is_some()) && entry.outcome.fault().is_some()
     }
 
     /// Returns early on a [fatal](Outcome::is_fatal) outcome. It is cancel-safe: the outcomes are accurate at every
@@ -148,7 +154,7 @@ impl Sender {
 
     /// Returns false if the batch must be split, to fit the gateway's limits or to isolate an invalid message.
     async fn attempt(&self, part: &mut [&mut Entry]) -> bool {
-        let body = Batch::of(part.iter().map(|it| self.message(&it.item)).collect());
+        let body = Batch::of(part.iter().map(|it| self.message(it)).collect());
         let query = BatchQuery { timeout: self.timeout.map(HumanDuration), ..BatchQuery::default() };
         let call = self.remote.post(&["publish"], &body).query(&query);
         let call = call.within(self.timeout.unwrap_or(LONGEST_DEFAULT_WAIT) + RESPONSE_TIMEOUT);
@@ -173,16 +179,19 @@ impl Sender {
         !split
     }
 
-    fn message(&self, item: &Item) -> BatchMessage {
+    fn message(&self, Entry { item, restored, .. }: &Entry) -> BatchMessage {
+        let with_body = || BatchMessage {
+            body: Some(BASE64_STANDARD.encode(item.body.as_deref().unwrap_or_default())),
+            body_encoding: Some(BodyEncoding::Base64),
+            ..self.template.clone()
+        };
         BatchMessage {
             idempotency_key: Some(if self.by_line {
                 format!("{}#{}", self.key, item.number)
             } else {
                 self.key.clone()
             }),
-            body: Some(BASE64_STANDARD.encode(item.body.as_deref().unwrap_or_default())),
-            body_encoding: Some(BodyEncoding::Base64),
-            ..self.template.clone()
+            ..restored.clone().unwrap_or_else(with_body)
         }
     }
 }
