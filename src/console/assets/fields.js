@@ -74,19 +74,20 @@ export function valuesOf(element) {
   return Object.fromEntries(controls.map((it) => [it.name, it instanceof HTMLInputElement ? typed(it) : it.value]));
 }
 
-/** Keeps what is typed, and puts it back when a form is next made at this address. @param {HTMLFormElement} element */
+/** Keeps what is typed, and puts it back after Back or Forward. @param {HTMLFormElement} element */
 function keepDraft(element) {
   const kept = draft();
-  element.addEventListener("input", ({ target }) => {
-    if (isControl(target) && target.name && target.type !== "password") kept.set(target.name, target.value);
-  });
-  // By then the view has added its listeners, which must see these values as changes.
-  queueMicrotask(() => {
-    for (const control of [...element.elements].filter(isControl).filter((it) => kept.has(it.name))) {
-      control.value = kept.get(control.name) ?? "";
+  for (const control of [...element.elements].filter(isControl).filter((it) => it.name && it.type !== "password")) {
+    const { name, value: base } = control;
+    const value = kept.get(name, base);
+    control.addEventListener("input", () => kept.set(name, base, control.value));
+    if (value === undefined) continue;
+    // By then the view has added its listeners, which must see this value as a change.
+    queueMicrotask(() => {
+      control.value = value;
       control.dispatchEvent(new Event("input", { bubbles: true }));
-    }
-  });
+    });
+  }
 }
 
 /** @param {string} kind @param {(values: Record<string, string>) => void} submit @param {Child[]} content */

@@ -49,7 +49,8 @@ export function tagFields(queue, locked) {
   adder.hidden = Boolean(locked);
   const kept = draft();
   // The rows come and go, so the form cannot keep them by name.
-  const keep = () => kept.set("tags", JSON.stringify(differences()));
+  const base = JSON.stringify([...before]);
+  const keep = () => kept.set("tags", base, JSON.stringify(entered()));
   const element = el("div", { class: "tags", input: keep }, adder);
 
   /** @param {string} name @param {string} value */
@@ -71,9 +72,7 @@ export function tagFields(queue, locked) {
     adder.before(line);
     return row[0];
   }
-  /** @type {[string, string | null][]} */
-  const drafted = JSON.parse(kept.get("tags") ?? "[]");
-  for (const [name, value] of new Map([...before, ...drafted])) if (value !== null) add(name, value);
+  for (const [name, value] of JSON.parse(kept.get("tags", base) ?? base)) add(name, value);
 
   const entered = () => [...rows].map((row) => row.map(typed)).filter((row) => row.some(Boolean));
 

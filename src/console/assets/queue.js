@@ -5,12 +5,12 @@
 /** @import {Queue, View} from "./types.js" */
 import { mayOn } from "./access.js";
 import { actor, failed } from "./actions.js";
-import { request, segment } from "./api.js";
+import { asProblem, request, segment } from "./api.js";
 import { el, fill } from "./dom.js";
 import { form } from "./fields.js";
 import { clock, count, moment, plural } from "./format.js";
 import { groups } from "./groups.js";
-import { draft } from "./memory.js";
+import { draft, forgetDrafts } from "./memory.js";
 import { policyFields, tagFields } from "./queue-fields.js";
 import { countOf, deadCount, oldestAge } from "./queues.js";
 import { region } from "./region.js";
@@ -86,9 +86,9 @@ function bindings({ bindings: all = [] }) {
  * @param {Queue} queue @param {boolean} locked @param {(changes: object) => Promise<void>} save
  */
 function editor(queue, locked, save) {
+  const drafted = draft().size;
   const [policy, tags] = [policyFields(queue, locked), tagFields(queue, locked)];
   const outcome = el("div", { class: "problems outcome", role: "status" });
-  if (draft().size) fill(outcome, notice("warn", "This form has changes that are not saved", "Refresh drops them."));
   let busy = false;
   async function submit() {
     if (busy || locked) return;
@@ -106,7 +106,7 @@ function editor(queue, locked, save) {
     busy = false;
   }
   const hint = el("p", { class: "muted" }, "Empty a field to put it back to its default.");
-  return form(
+  const element = form(
     "card stack",
     submit,
     el("div", {}, el("h2", {}, "Policy"), policy.element),
@@ -114,6 +114,12 @@ function editor(queue, locked, save) {
     !locked && el("div", { class: "buttons" }, el("button", { class: "primary" }, "Save"), hint),
     outcome,
   );
+  fill(
+    outcome,
+    draft().size < drafted && notice("warn", "Some of what you typed was dropped", "Someone has changed those fields since."),
+    draft().size > 0 && notice("warn", "This form has changes that are not saved", "Refresh drops them."),
+  );
+  return element;
 }
 
 /** @type {View} */
@@ -131,6 +137,7 @@ export function queue(params, signal) {
   async function remove() {
     const { count: gone } = await call("DELETE");
     deleted = true;
+    forgetDrafts("name", name);
     return { count: 1, title: `Deleted, with ${plural(gone, "ready message")}` };
   }
 
@@ -150,7 +157,10 @@ export function queue(params, signal) {
   const { element, reload } = region(signal, async (signal) => {
     if (deleted) return el("div", { class: "buttons" }, linkButton("See queues", href("queues", { broker })));
     /** @type {Queue} */
-    const found = await call("GET", "", { signal });
+    const found = await call("GET", "", { signal }).catch((error) => {
+      if (asProblem(error).code === "queue-not-found") forgetDrafts("name", name);
+      throw error;
+    });
     const target = { broker, queue: name };
     const [mayManage, mayPublish] = await Promise.all([mayOn(["manage"], target), mayOn(["publish"], target)]);
     if (!mayManage) kept.clear();

@@ -21,6 +21,10 @@ const IGNORING = { verb: "Send it anyway", effect: "A consumer that expects JSON
 let last = null;
 let busy = false;
 
+export function forgetLastSend() {
+  last = null;
+}
+
 /** `crypto.randomUUID` is missing from a page that came over plain HTTP. */
 function newKey() {
   const random = [...crypto.getRandomValues(new Uint8Array(12))];
