@@ -18,7 +18,7 @@ import { loadQueues, queuePager, queueTable } from "./queues.js";
 import { region } from "./region.js";
 import { results } from "./results.js";
 import { PROPERTIES, filtersOf, scopeOf, search } from "./search.js";
-import { button, card, empty, heading, href, linkButton, notice, table } from "./widgets.js";
+import { button, card, empty, heading, href, linkButton, notice, oldAnswer, table } from "./widgets.js";
 
 const QUEUES_AT_ONCE = 1000;
 const REASONS_AT_FIRST = 5;
@@ -85,7 +85,7 @@ export function dead(params, signal) {
   /** @type {Record<string, string>} */
   const filters = { ...filtersOf(params, CHOICES), ...(cause && { cause }), ...(reason && { reason }), ...(text && { text }) };
   const filtered = Object.keys(filters).length > 0;
-  /** @type {(signal: AbortSignal) => Promise<{value: DeadPage, at: number}>} */
+  /** @type {(signal: AbortSignal) => Promise<{value: DeadPage, at: number, isOld: boolean}>} */
   const read = remembered((signal) =>
     request("GET", `/v1/queues/${segment(queue)}/dead`, { query: { ...filters, broker, order, cursor, before }, signal, patience: LONG }),
   );
@@ -106,9 +106,9 @@ export function dead(params, signal) {
     return remove({ ...action, effect }, what, selection);
   }
 
-  /** @param {AbortSignal} signal */
+  /** @param {AbortSignal} signal @returns {Promise<Child>} */
   async function load(signal) {
-    const [{ value: page, at }, mayManage] = await Promise.all([read(signal), mayOn(["manage"], { broker, queue })]);
+    const [{ value: page, at, isOld }, mayManage] = await Promise.all([read(signal), mayOn(["manage"], { broker, queue })]);
     const { messages, total, truncated, snapshot } = page;
     const removals = mayManage ? [REDRIVING, DISCARDING] : [];
     const actions = removals.map((it) => ({
@@ -131,6 +131,7 @@ export function dead(params, signal) {
         ? empty("No dead letter matches", "Each of the words must occur, and an exact value must be whole.")
         : empty("No dead letters", `Messages that fail for good in ${queue} show here.`);
     return [
+      isOld && oldAnswer(at, list.reload),
       truncated && notice("warn", "This is not all", "The dead-letter queue is too long to read to its end."),
       !reason && total > 1 && byReason(params, page, redriveGroup),
       messages.length > 0 && pager(params, page, order, at),

@@ -14,8 +14,9 @@ import { detailsColumn } from "./listing.js";
 import { remembered } from "./memory.js";
 import { region } from "./region.js";
 import { results } from "./results.js";
+import { guard } from "./search.js";
 import { INCONCLUSIVE, stateOf } from "./states.js";
-import { badge, button, card, empty, go, heading, href, linkButton, notice, table } from "./widgets.js";
+import { badge, button, card, empty, go, heading, href, linkButton, notice, oldAnswer, table } from "./widgets.js";
 
 const LONGEST = "5m";
 /** The gateway's own limit is 30 s, unless it is given another. */
@@ -111,7 +112,7 @@ async function redrivable(letters) {
 
 /** @param {Record<string, string>} query @param {AbortSignal} left */
 function findings({ q, queue, broker, timeout }, left) {
-  /** @type {(signal: AbortSignal) => Promise<{value: Findings, at: number}>} */
+  /** @type {(signal: AbortSignal) => Promise<{value: Findings, at: number, isOld: boolean}>} */
   const read = remembered((signal) =>
     request("GET", "/v1/find", { query: { q, queue, broker, timeout }, signal, patience: timeout ? LONG : PATIENCE }),
   );
@@ -139,7 +140,7 @@ function findings({ q, queue, broker, timeout }, left) {
 
   /** @param {AbortSignal} signal */
   async function load(signal) {
-    const { value, at } = await read(signal);
+    const { value, at, isOld } = await read(signal);
     const allowed = await redrivable(value.dead_letters);
     const element = el("div", { class: "stack" });
 
@@ -155,6 +156,7 @@ function findings({ q, queue, broker, timeout }, left) {
       const longer = ranOut && linkButton("Search for up to 5 minutes", href("find", { q, queue, broker, timeout: LONGEST }));
       fill(
         element,
+        isOld && oldAnswer(at, list.reload),
         found === value && summary(found),
         !complete && notice("warn", "The search is incomplete", "The last table says what it missed.", longer),
         truncated && notice("warn", "More match than are shown", "Add a word, or name a queue."),
@@ -181,12 +183,11 @@ export function find(params, signal) {
     anyBrokerField(broker),
     el("button", { class: "primary" }, "Find"),
   );
-  const hint = "A dead letter is also found by words from its body and its reason, such as an order number and a word from the error.";
-  const list = q ? findings(Object.fromEntries(params), signal) : null;
-  return [
-    heading("Find a message", "In the dead letters, the open leases, the scheduled messages and the journal.", list && button("Refresh", list.reload)),
-    bar,
-    results,
-    list?.element ?? empty("Enter a gateway id, a message id, a correlation id or an idempotency key", hint),
-  ];
+  const about = "In the dead letters, the open leases, the retries, the scheduled messages and the journal.";
+  if (!q) {
+    const hint = "A part of an id finds it too. A dead letter is also found by words from its body and its reason.";
+    return [heading("Find a message", about), bar, results, empty("Enter a gateway id, a message id, a correlation id or an idempotency key", hint)];
+  }
+  const { bar: form, guarded, refresh } = guard(bar, findings(Object.fromEntries(params), signal));
+  return [heading("Find a message", about, button("Refresh", refresh)), form, results, guarded];
 }

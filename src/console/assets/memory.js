@@ -72,7 +72,7 @@ export const forgetVisits = () => visits.clear();
  * Wraps a costly request. After Back or Forward, the first call gives the answer that was on the screen, with its time.
  * @template T
  * @param {(signal: AbortSignal) => Promise<T>} load
- * @returns {(signal: AbortSignal) => Promise<{value: T, at: number}>}
+ * @returns {(signal: AbortSignal) => Promise<{value: T, at: number, isOld: boolean}>}
  */
 export function remembered(load) {
   const here = visit();
@@ -80,6 +80,7 @@ export function remembered(load) {
   return async (signal) => {
     if (!isFirst) delete here.answer;
     isFirst = false;
-    return (here.answer ??= { value: await load(signal), at: Date.now() });
+    const isOld = Boolean(here.answer);
+    return { ...(here.answer ??= { value: await load(signal), at: Date.now() }), isOld };
   };
 }

@@ -1,4 +1,4 @@
-// The search form that the journal and the dead letters share. A search lives in the address, so it can be passed on.
+// The search forms of the lists. A search lives in the address, so it can be passed on.
 
 /** @import {Child} from "./dom.js" */
 import { el, fill } from "./dom.js";
@@ -43,8 +43,26 @@ export function scopeOf(params, choices, own) {
 }
 
 /**
- * A search form above the results of the search in the address. While the form says something else, the results cannot
- * be acted on, and `refresh` runs the form's search instead of the old one.
+ * Ties a form to the results of the search in the address. While the form says something else, the results cannot be
+ * acted on, and `refresh` runs the form's search instead of the old one.
+ * @param {HTMLFormElement} bar @param {{element: HTMLElement, reload: () => void}} results
+ * @param {() => string} [entered] The search that the form has now.
+ */
+export function guard(bar, results, entered = () => JSON.stringify(valuesOf(bar))) {
+  const searched = entered();
+  const warning = el("div", { class: "problems outcome", role: "status" });
+  const guarded = el("fieldset", { class: "results" }, results.element);
+  const hint = `Press ${bar.querySelector("button")?.textContent} to apply your change.`;
+  bar.addEventListener("input", () => {
+    guarded.disabled = entered() !== searched;
+    fill(warning, guarded.disabled && notice("warn", "This list is for the search before", hint));
+  });
+  const refresh = () => (entered() === searched ? results.reload() : bar.requestSubmit());
+  return { bar: [bar, warning], guarded, refresh };
+}
+
+/**
+ * A guarded form that searches by one of `choices`.
  * @param {string} view @param {URLSearchParams} params @param {Choices} choices
  * @param {Child[]} fields The view's own, which come first.
  * @param {{element: HTMLElement, reload: () => void}} results
@@ -62,15 +80,5 @@ export function search(view, params, choices, fields, results) {
     field("Exact value", value, "wide"),
     el("button", {}, "Search"),
   );
-
-  const entered = () => JSON.stringify(Object.entries(valuesOf(bar)).filter(([name]) => name !== "by" || value.value));
-  const searched = entered();
-  const warning = el("div", { class: "problems outcome", role: "status" });
-  const guarded = el("fieldset", { class: "results" }, results.element);
-  bar.addEventListener("input", () => {
-    guarded.disabled = entered() !== searched;
-    fill(warning, guarded.disabled && notice("warn", "This list is for the search before", "Press Search to apply your change."));
-  });
-  const refresh = () => (entered() === searched ? results.reload() : bar.requestSubmit());
-  return { bar: [bar, warning], guarded, refresh };
+  return guard(bar, results, () => JSON.stringify(Object.entries(valuesOf(bar)).filter(([name]) => name !== "by" || value.value)));
 }

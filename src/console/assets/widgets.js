@@ -5,7 +5,7 @@
 /** @import {Query} from "./api.js" */
 import { asProblem, queryString } from "./api.js";
 import { el } from "./dom.js";
-import { count, sentence } from "./format.js";
+import { clock, count, sentence } from "./format.js";
 
 /** The address of a view. @param {string} view @param {Query} [query] */
 export const href = (view, query = {}) => `#/${view}${queryString(query)}`;
@@ -48,6 +48,11 @@ export function trouble(value, to) {
 export function notice(tone, title, detail, action) {
   const words = el("div", {}, el("strong", {}, title), detail && el("p", {}, detail));
   return el("div", { class: `notice ${tone}` }, words, action);
+}
+
+/** For an answer that was kept for Back and Forward. @param {number} at @param {() => void} reload */
+export function oldAnswer(at, reload) {
+  return notice("warn", `This is the earlier answer, from ${clock(at)}`, "It may no longer be true.", button("Search again", reload));
 }
 
 /** @param {string} title @param {Child} detail */
