@@ -38,10 +38,10 @@ const ASSETS: &[(&str, &str, &str)] = assets! {
     "text/css; charset=utf-8": ["style.css"],
     JAVASCRIPT: [
         "access.js", "actions.js", "api.js", "content.js", "dead.js", "dom.js", "fields.js", "find.js", "format.js",
-        "groups.js", "health.js", "journal.js", "letters.js", "listing.js", "main.js", "memory.js", "message.js",
-        "metrics.js", "monitor.js", "new-queue.js", "overview.js", "plot.js", "queue.js", "queue-fields.js",
-        "queues.js", "region.js", "results.js", "retry.js", "scheduled.js", "search.js", "send.js", "sign-in.js",
-        "states.js", "widgets.js",
+        "groups.js", "health.js", "history.js", "journal.js", "letters.js", "listing.js", "main.js", "memory.js",
+        "message.js", "metrics.js", "monitor.js", "new-queue.js", "overview.js", "plot.js", "queue.js",
+        "queue-fields.js", "queues.js", "region.js", "results.js", "retry.js", "scheduled.js", "search.js", "send.js",
+        "sign-in.js", "states.js", "widgets.js",
     ],
 };
 

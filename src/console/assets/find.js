@@ -1,21 +1,20 @@
-// "Where is message X?" One search shows where it is now, what the journal knows, and where the gateway looked.
+// "Where is message X?" One search shows where it is now, what has happened to it, and where the gateway looked.
 
-/** @import {Findings, FoundLetter, Lease, Message, Place, Tone, View} from "./types.js" */
+/** @import {Findings, FoundLetter, MessageHistory, Place, Tone, View} from "./types.js" */
 /** @import {Column} from "./widgets.js" */
 import { permitted } from "./access.js";
 import { actor } from "./actions.js";
 import { LONG, request } from "./api.js";
-import { destination } from "./content.js";
 import { el, fill } from "./dom.js";
 import { anyBrokerField, field, input, searchForm } from "./fields.js";
-import { clock, moment, plural, sentence } from "./format.js";
+import { clock, count, sentence } from "./format.js";
+import { TRACKING, history, ownIds, queueName, stages } from "./history.js";
 import { NOUN, REDRIVING, letterColumns, letterDetails, nameOf, removeLetters } from "./letters.js";
 import { detailsColumn } from "./listing.js";
 import { remembered } from "./memory.js";
 import { region } from "./region.js";
 import { results } from "./results.js";
 import { guard } from "./search.js";
-import { INCONCLUSIVE, stateOf } from "./states.js";
 import { badge, button, card, empty, go, heading, href, linkButton, notice, oldAnswer, table } from "./widgets.js";
 
 const LONGEST = "5m";
@@ -38,56 +37,30 @@ const OUTCOMES = new Map([
   ["unsearchable", ["plain", "cannot be searched"]],
 ]);
 
-/** @param {{queue: string, broker: string}} place */
-const queueName = ({ queue, broker }) => `${queue}${broker === "default" ? "" : ` on ${broker}`}`;
+/** Whether the search's text is one of its ids. @param {{matched_by: string}} match */
+const isNamed = (match) => match.matched_by === "id";
 
-/** The answer in one notice. @param {Findings} findings */
-function summary({ dead_letters: letters, leases, journal, complete }) {
-  const known = journal.filter((it) => !INCONCLUSIVE.includes(it.state));
-  const total = letters.length + leases.length + known.length;
-  if (total > 1) {
-    /** @type {[number, string][]} */
-    const kinds = [[letters.length, NOUN], [leases.length, "open lease"], [journal.length, "journal record"]];
-    return notice("plain", `Found ${kinds.flatMap(([number, noun]) => (number ? [plural(number, noun)] : [])).join(", ")}`);
-  }
-  if (letters.length) return notice("warn", `It is a dead letter of ${queueName(letters[0])}`, letters[0].death.reason);
-  if (leases.length) return notice("plain", `A consumer is working on it, from ${queueName(leases[0])}`);
-  if (known.length) {
-    const { tone, name, meaning } = stateOf(known[0]);
-    return notice(tone, name, meaning, linkButton("Open it", href("message", { id: known[0].id })));
-  }
-  const elsewhere = "It may be waiting in a queue, where no search can look, or it may have been consumed or discarded.";
-  const title = journal.length ? "The broker took it, but the search did not find where it is now" : "Not found in the places that were searched";
-  return notice("plain", title, complete ? elsewhere : `${elsewhere} It may also be in a place that the search missed.`);
+/** What goes above the matches by id. With just one, its own card says it all. @param {Findings} findings */
+function summary({ messages, places, complete }) {
+  const { length } = messages.filter(isNamed);
+  if (length) return length > 1 && notice("plain", `${count(length)} messages have that id`, "The newest is first.");
+  const unseen = "Most messages leave no record. It may be ready in a queue, acked already, with an AMQP consumer, or never accepted.";
+  const isWhole = complete && !places.some((it) => it.place === "dead-letters" && it.outcome === "unsearchable");
+  const missed = isWhole ? "" : " It may also be in a place that the search missed; see the last table.";
+  return notice("plain", "No message was found with that id", `${unseen}${missed} ${TRACKING}`);
 }
 
-/** @param {Lease[]} leases */
-function leaseCard(leases) {
-  /** @type {Column<Lease>[]} */
+/** The matches by text that are no dead letters. @param {Findings} found */
+function otherMessages(found) {
+  const others = found.messages.filter((it) => !isNamed(it) && it.queues.some(({ stage }) => stage !== "dead"));
+  /** @type {Column<MessageHistory>[]} */
   const columns = [
-    { title: "Id", kind: "ids mono", cell: (it) => it.id ?? it.message_id },
-    { title: "Pulled from", kind: "text", cell: (it) => el("a", { href: href("queue", { name: it.queue, broker: it.broker }) }, queueName(it)) },
-    { title: "Correlation id", kind: "text", cell: (it) => it.correlation_id },
-    { title: "Lease ends", kind: "time", cell: (it) => [moment(it.expires_at), it.replica && ` on replica ${it.replica}`] },
+    { title: "Id", kind: "ids mono", cell: (it) => it.id },
+    { title: "Its own ids", kind: "text", cell: (it) => ownIds(it).map(([, id]) => id && el("p", {}, id)) },
+    { title: "Stage", kind: "text", cell: stages },
   ];
-  return card("Open leases", table(columns, leases));
-}
-
-/** @param {Findings} findings */
-function journalCard({ journal, dead_letters: letters, leases }) {
-  function meaning(/** @type {Message} */ record) {
-    const isIn = (/** @type {{id?: string}[]} */ found) => INCONCLUSIVE.includes(record.state) && found.some((it) => it.id === record.id);
-    if (isIn(letters)) return "It is now a dead letter, shown above.";
-    return isIn(leases) ? "It is now leased, as shown above." : stateOf(record).meaning;
-  }
-  /** @type {Column<Message>[]} */
-  const columns = [
-    { title: "Message", kind: "id mono", cell: ({ id }) => el("a", { href: href("message", { id }) }, id) },
-    { title: "Accepted", kind: "time", cell: (it) => moment(it.accepted_at) },
-    { title: "Sent to", kind: "text", cell: destination },
-    { title: "Last known", kind: "text", cell: (it) => [badge(stateOf(it).tone, stateOf(it).name), " ", meaning(it)] },
-  ];
-  return card("In the journal", table(columns, journal));
+  const details = detailsColumn((/** @type {MessageHistory} */ it) => history(it, found), columns.length + 1);
+  return others.length > 0 && card("Messages whose ids only contain the text", table([...columns, details], others));
 }
 
 /** @param {Place[]} places */
@@ -125,14 +98,14 @@ function findings({ q, queue, broker, timeout }, left) {
   /** @param {FoundLetter} letter @param {Findings} found @param {(rest: Findings) => void} show */
   function redrive(letter, found, show) {
     /** @type {[string, string][]} */
-    const scope = [["Id", nameOf(letter)], ["Reason", letter.death.reason]];
+    const scope = [["Id", nameOf(letter)], ["Correlation id", letter.correlation_id ?? ""], ["Reason", letter.death.reason]];
     return act({ ...REDRIVING, scope }, `1 ${NOUN} of ${letter.queue}`, async () => {
       next = list.reload;
       const outcome = await removeLetters(REDRIVING, letter, { positions: [letter.position] });
       const others = found.dead_letters.filter((it) => it !== letter);
       // A repeat's position may have changed.
-      if (outcome.count && !others.some((it) => it.id === letter.id)) {
-        next = async () => show({ ...found, dead_letters: others, journal: found.journal.filter((it) => it.id !== letter.id) });
+      if (outcome.count && letter.id && !others.some((it) => it.id === letter.id)) {
+        next = async () => show({ ...found, dead_letters: others, messages: found.messages.filter((it) => it.id !== letter.id) });
       }
       return outcome;
     });
@@ -146,12 +119,15 @@ function findings({ q, queue, broker, timeout }, left) {
 
     /** @param {Findings} found */
     function show(found) {
-      const { dead_letters: letters, leases, journal, places, complete, truncated } = found;
+      const { dead_letters: letters, messages, places, complete, truncated } = found;
+      const [named, others] = [letters.filter(isNamed), letters.filter((it) => !isNamed(it))];
+      const columns = letterColumns(q, (/** @type {FoundLetter} */ it) => queueName({ ...it, queue: it.death.queue || it.queue }));
+      const redriving = (/** @type {FoundLetter} */ it) => allowed.has(it) && button("Redrive", () => redrive(it, found, show), "primary");
       /** @type {Column<FoundLetter>[]} */
-      const columns = [
-        ...letterColumns(q, (/** @type {FoundLetter} */ it) => queueName({ ...it, queue: it.death.queue || it.queue })),
-        { title: "", kind: "end", cell: (it) => allowed.has(it) && button("Redrive", () => redrive(it, found, show), "primary") },
-      ];
+      const ofNamed = [...columns, { title: "", kind: "end", cell: redriving }, detailsColumn(letterDetails, columns.length + 2)];
+      // One that may be another message is redriven only from its details.
+      const checked = (/** @type {FoundLetter} */ it) => el("div", { class: "stack" }, letterDetails(it), el("div", { class: "buttons" }, redriving(it)));
+      const ofOthers = [...columns, detailsColumn(checked, columns.length + 1)];
       const ranOut = !timeout && places.some((it) => it.outcome === "partly-searched");
       const longer = ranOut && linkButton("Search for up to 5 minutes", href("find", { q, queue, broker, timeout: LONGEST }));
       fill(
@@ -160,9 +136,11 @@ function findings({ q, queue, broker, timeout }, left) {
         found === value && summary(found),
         !complete && notice("warn", "The search is incomplete", "The last table says what it missed.", longer),
         truncated && notice("warn", "More match than are shown", "Add a word, or name a queue."),
-        letters.length > 0 && card("Dead letters", table([...columns, detailsColumn(letterDetails, columns.length + 1)], letters)),
-        leases.length > 0 && leaseCard(leases),
-        journal.length > 0 && journalCard(found),
+        messages.filter(isNamed).map((it) => card(`Message ${it.id ?? "with no gateway id"}`, history(it, found))),
+        named.length > 0 && card("Dead letters with that id", table(ofNamed, named)),
+        !messages.every(isNamed) && notice("warn", "These only contain the text", "They may be other messages than the one that you are looking for."),
+        otherMessages(found),
+        others.length > 0 && card("Dead letters that only contain the text", table(ofOthers, others)),
         placeCard(places),
         el("p", { class: "muted" }, `As of ${clock(at)}${found === value ? "" : ", without what you have redriven since"}.`),
       );

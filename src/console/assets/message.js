@@ -6,19 +6,19 @@ import { CANCELLING, WITHDRAWING, actor, cancelEach } from "./actions.js";
 import { asProblem, request, segment } from "./api.js";
 import { body, headers, properties } from "./content.js";
 import { el } from "./dom.js";
-import { bytes, clock, count, moment, sentence } from "./format.js";
+import { bytes, clock, count, sentence } from "./format.js";
 import { outages } from "./health.js";
 import { region } from "./region.js";
 import { results } from "./results.js";
 import { retryEach, retrying } from "./retry.js";
 import { INCONCLUSIVE, stateOf } from "./states.js";
-import { button, card, facts, heading, href, linkButton, notice } from "./widgets.js";
+import { button, card, facts, heading, href, linkButton, notice, timeline } from "./widgets.js";
 
 const WATCH_EVERY = 2000;
 const HELD = ["pending", "parked", "overdue"];
 
 /** @param {Message} message */
-function timeline(message) {
+function eventsOf(message) {
   const { state } = message;
   const { tone, name } = stateOf(message);
   const open = HELD.includes(state) || state === "confirmed" || state === "scheduled";
@@ -33,19 +33,8 @@ function timeline(message) {
     [(open || state === "expired") && message.expires_at, "plain", "End of its time to live"],
     [state !== "confirmed" && message.finished_at, tone, name],
   ];
-  const dated = events.flatMap(([at, tone, title, detail]) => (at ? [{ at: Date.parse(at), tone, title, detail }] : []));
-  const items = dated
-    .sort((a, b) => a.at - b.at)
-    .map(({ at, tone, title, detail }) =>
-      el(
-        "li",
-        { class: at > Date.now() ? "future" : tone },
-        el("strong", {}, title),
-        el("p", { class: "muted" }, moment(at, true)),
-        detail && el("p", {}, sentence(detail)),
-      ),
-    );
-  return el("ol", { class: "timeline" }, items);
+  const dated = events.flatMap(([at, tone, title, detail]) => (at ? [{ at, tone, title, detail: detail && sentence(detail) }] : []));
+  return dated.sort((a, b) => Date.parse(a.at) - Date.parse(b.at));
 }
 
 /** Puts the search in this view's place in the history. @param {string} id */
@@ -84,6 +73,7 @@ export function message(params, signal) {
       state === "scheduled" &&
         (await mayOn(["manage", "publish"], found)) &&
         button("Cancel", () => act(WITHDRAWING, what, () => cancelEach([id])), "danger"),
+      state === "retrying" && linkButton("See its history", href("find", { q: id })),
       INCONCLUSIVE.includes(state) && linkButton("Find where it is now", href("find", { q: id })),
     ];
   }
@@ -108,7 +98,7 @@ export function message(params, signal) {
     ]);
     return [
       notice(tone, name, meaning, el("div", { class: "buttons" }, await buttons(found))),
-      el("div", { class: "halves" }, card("Timeline", timeline(found)), card("Properties", details)),
+      el("div", { class: "halves" }, card("Timeline", timeline(eventsOf(found))), card("Properties", details)),
       found.body === undefined
         ? el("p", { class: "muted" }, "The journal no longer has its headers or its body.")
         : el("div", { class: "halves" }, card("Headers", headers(found)), card("Body", body(found))),

@@ -20,7 +20,7 @@ const STATES = new Map([
 /** The states that do not say where the message is now. */
 export const INCONCLUSIVE = ["confirmed", "overdue", "dead"];
 
-/** @param {Message} message @returns {{tone: Tone, name: string, meaning: string}} */
+/** @param {Pick<Message, "state" | "broker_problem">} message @returns {{tone: Tone, name: string, meaning: string}} */
 export function stateOf({ state, broker_problem: problem }) {
   const [tone, name, meaning] = STATES.get(state) ?? ["plain", state, ""];
   if (!problem) return { tone, name, meaning };

@@ -139,12 +139,17 @@
 /** @typedef {{reason: string, count: number}} Reason */
 /** @typedef {Page<DeadLetter> & {previous?: string, offset: number, total: number, reasons: Reason[], snapshot: string, truncated?: boolean}} DeadPage */
 
-/** @typedef {DeadLetter & {broker: string, queue: string}} FoundLetter */
+/** @typedef {DeadLetter & {broker: string, queue: string, matched_by: string}} FoundLetter */
 /** @typedef {Content & {broker: string, queue: string, replica?: string, expires_at: string}} Lease */
 /** @typedef {{place: string, subject: string, outcome: string, detail: string}} Place */
 
+/** @typedef {{event: string, at?: string, attempt?: number, reason?: string}} HistoryEntry */
+/** @typedef {{queue?: string, stage: string, possibilities: string[], tracked: boolean, history: HistoryEntry[]}} QueueHistory */
+/** @typedef {Content & {broker: string, matched_by: string, history: HistoryEntry[], queues: QueueHistory[]}} MessageHistory */
+
 /**
  * @typedef {object} Findings
+ * @property {MessageHistory[]} messages
  * @property {FoundLetter[]} dead_letters
  * @property {Lease[]} leases
  * @property {Message[]} journal

@@ -5,7 +5,7 @@
 /** @import {Query} from "./api.js" */
 import { asProblem, queryString } from "./api.js";
 import { el } from "./dom.js";
-import { clock, count, sentence } from "./format.js";
+import { clock, count, moment, sentence } from "./format.js";
 
 /** The address of a view. @param {string} view @param {Query} [query] */
 export const href = (view, query = {}) => `#/${view}${queryString(query)}`;
@@ -82,6 +82,20 @@ export function failure(error, action) {
 export function facts(pairs) {
   const given = pairs.filter(([, value]) => value);
   return el("dl", { class: "facts" }, given.map(([term, value]) => [el("dt", {}, term), el("dd", {}, value)]));
+}
+
+/** One with no time has happened, at a time that is not known. @param {{at?: string, tone: Tone, title: string, detail?: string}[]} events */
+export function timeline(events) {
+  const items = events.map(({ at, tone, title, detail }) =>
+    el(
+      "li",
+      { class: at && Date.parse(at) > Date.now() ? "future" : tone },
+      el("strong", {}, title),
+      el("p", { class: "muted" }, at ? moment(at, true) : "time unknown"),
+      detail && el("p", {}, detail),
+    ),
+  );
+  return el("ol", { class: "timeline" }, items);
 }
 
 /**
