@@ -99,16 +99,16 @@ export function actor(left, reload) {
     reload();
   }
   /**
-   * Counts the journal's messages that an action would take. It gives nothing if that fails, none match, or the operator has left.
-   * @param {"retry" | "cancel"} verb @param {string | undefined} broker @param {object} selection
-   * @returns {Promise<{count: number, snapshot: string} | undefined>}
+   * Counts what an action would take, for its dialog. It gives nothing if that fails, there is none, or the operator has left.
+   * @template {{count: number}} T
+   * @param {() => Promise<T>} read @returns {Promise<T | undefined>}
    */
-  async function countMatches(verb, broker, selection) {
+  async function countFirst(read) {
     if (busy) return undefined;
     busy = true;
     const end = begin("Count the messages", "Counting…");
     try {
-      const counted = await changeMatches(verb, broker, { ...selection, dry_run: true }, left);
+      const counted = await read();
       end(!counted.count && notice("warn", "Nothing to do", GONE));
       if (!counted.count) reload();
       return left.aborted || !counted.count ? undefined : counted;
@@ -119,7 +119,13 @@ export function actor(left, reload) {
       busy = false;
     }
   }
-  return { act, countMatches };
+  /**
+   * The same, for the journal's messages.
+   * @param {"retry" | "cancel"} verb @param {string | undefined} broker @param {object} selection
+   * @returns {Promise<{count: number, snapshot: string} | undefined>}
+   */
+  const countMatches = (verb, broker, selection) => countFirst(() => changeMatches(verb, broker, { ...selection, dry_run: true }, left));
+  return { act, countFirst, countMatches };
 }
 
 /** @type {Action} */

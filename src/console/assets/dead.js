@@ -85,14 +85,14 @@ export function dead(params, signal) {
   /** @type {Record<string, string>} */
   const filters = { ...filtersOf(params, CHOICES), ...(cause && { cause }), ...(reason && { reason }), ...(text && { text }) };
   const filtered = Object.keys(filters).length > 0;
-  /** @type {(signal: AbortSignal) => Promise<{value: DeadPage, at: number, isOld: boolean}>} */
-  const read = remembered((signal) =>
-    request("GET", `/v1/queues/${segment(queue)}/dead`, { query: { ...filters, broker, order, cursor, before }, signal, patience: LONG }),
-  );
+  /** @type {(query: Query, signal: AbortSignal) => Promise<DeadPage>} */
+  const readPage = (query, signal) =>
+    request("GET", `/v1/queues/${segment(queue)}/dead`, { query: { ...filters, broker, ...query }, signal, patience: LONG });
+  const read = remembered((signal) => readPage({ order, cursor, before }, signal));
   const list = queue
     ? region(signal, load, { waiting: "Reading the dead-letter queue. A long one can take minutes…", costly: true })
     : region(signal, (signal) => queuesWithDead({ broker, cursor }, signal));
-  const { act } = actor(signal, list.reload);
+  const { act, countFirst } = actor(signal, list.reload);
 
   /** @param {Removal} action @param {string} what @param {{reason?: string, [name: string]: unknown}} selection */
   function remove(action, what, selection) {
@@ -100,28 +100,34 @@ export function dead(params, signal) {
     return act({ ...action, scope }, `${what} of ${queue}`, () => removeLetters(action, { queue, broker }, selection));
   }
 
-  /** @param {Removal} action @param {string} what @param {{snapshot: string, reason?: string}} selection */
-  function removeMany(action, what, selection) {
-    const effect = `This covers every page, and only the letters that were there when the list was loaded. ${action.effect}`;
-    return remove({ ...action, effect }, what, selection);
+  /** @param {Removal} action @param {number} listed How many the screen shows. @param {string} [only] A reason. */
+  async function removeMany(action, listed, only) {
+    const counted = await countFirst(async () => {
+      const page = await readPage({ ...(only !== undefined && { reason: only }), max: "1" }, signal);
+      // An empty reason cannot go in a query, so it is counted among the others.
+      return { ...page, count: only === "" ? (page.reasons.find((it) => it.reason === only)?.count ?? 0) : page.total };
+    });
+    if (!counted) return;
+    const { count: letters, truncated, snapshot } = counted;
+    const all = `${truncated ? "the first" : "all"} ${plural(letters, filtered ? `matching ${NOUN}` : NOUN)}`;
+    const change = letters === listed ? "" : `The list showed ${count(listed)}, and has changed since. `;
+    const effect = `${change}This covers every page, and only the letters that were just counted. ${action.effect}`;
+    await remove({ ...action, effect }, only === undefined ? all : plural(letters, NOUN), { reason: only, snapshot });
   }
 
   /** @param {AbortSignal} signal @returns {Promise<Child>} */
   async function load(signal) {
     const [{ value: page, at, isOld }, mayManage] = await Promise.all([read(signal), mayOn(["manage"], { broker, queue })]);
-    const { messages, total, truncated, snapshot } = page;
+    const { messages, total, truncated } = page;
     const removals = mayManage ? [REDRIVING, DISCARDING] : [];
     const actions = removals.map((it) => ({
       ...it,
       run: (/** @type {DeadLetter[]} */ chosen) => remove(it, plural(chosen.length, NOUN), { positions: chosen.map((it) => it.position) }),
     }));
-    const everything = (/** @type {Removal} */ it) => {
-      const what = `${truncated ? "the first" : "all"} ${plural(total, filtered ? `matching ${NOUN}` : NOUN)}`;
-      const run = () => removeMany(it, what, { snapshot });
-      return button(`${it.verb} all${filtered ? " matching" : ""}`, run, it.destructive ? "danger" : undefined);
-    };
+    const everything = (/** @type {Removal} */ it) =>
+      button(`${it.verb} all${filtered ? " matching" : ""}`, () => removeMany(it, total), it.destructive ? "danger" : undefined);
     const redriveGroup = (/** @type {Reason} */ { reason, count: letters }) =>
-      mayManage && button(`Redrive ${count(letters)}`, () => removeMany(REDRIVING, plural(letters, NOUN), { reason, snapshot }), "quiet");
+      mayManage && button(`Redrive ${count(letters)}`, () => removeMany(REDRIVING, letters, reason), "quiet");
     const forAll = (total > messages.length || truncated) && removals.map(everything);
     const isMixed = messages.some(({ death }) => death.queue && death.queue !== queue);
     const columns = letterColumns(text ?? "", isMixed && ((it) => it.death.queue));

@@ -12,7 +12,7 @@ import { clock, count, moment, plural } from "./format.js";
 import { groups } from "./groups.js";
 import { draft, forgetDrafts } from "./memory.js";
 import { policyFields, tagFields } from "./queue-fields.js";
-import { countOf, deadCount, oldestAge } from "./queues.js";
+import { INCOMPLETE, countOf, deadCount, oldestAge } from "./queues.js";
 import { region } from "./region.js";
 import { begin, dismissResults, results } from "./results.js";
 import { button, card, facts, heading, href, linkButton, notice, table } from "./widgets.js";
@@ -26,9 +26,16 @@ const RESUMING = { verb: "Resume", done: "Resumed", noun: NOUN, effect: "Consume
 /** @param {Queue} queue @returns {Action} */
 function deleting(queue) {
   const returns = queue.configured ? " The config file lists it, so the gateway may declare it again, empty." : "";
-  const effect = `Its messages and bindings go with it. This cannot be undone.${returns}`;
+  const effect = `Its bindings and all of these messages go with it, and any that come before you confirm. This cannot be undone.${returns}`;
   /** @type {[string, string][]} */
-  const scope = [["Ready", countOf(queue, "ready")], ["Leased", count(queue.leased)]];
+  const scope = [
+    ["Ready", countOf(queue, "ready")],
+    ["Leased", count(queue.leased)],
+    ["Retrying", count(queue.retrying)],
+    ["Scheduled", count(queue.scheduled)],
+    ["Dead letters", queue.dead ? `${count(queue.dead)}, which are kept` : ""],
+    ["Counted", `at ${clock(Date.now())}${queue.incomplete ? `. ${INCOMPLETE}` : ""}`],
+  ];
   return { verb: "Delete", done: "Deleted", noun: NOUN, effect, scope, destructive: true };
 }
 
@@ -47,6 +54,7 @@ function messages(queue, broker) {
     ["Oldest age", oldest],
     ["Consumers", countOf(queue, "consumers")],
     ["As of", clock(Date.now())],
+    ["Note", queue.incomplete && INCOMPLETE],
   ]);
   return card("Messages", list);
 }
@@ -135,10 +143,14 @@ export function queue(params, signal) {
     button(action.verb, () => act(action, name, () => call("POST", route).then(() => ({ count: 1, title: action.done }))));
 
   async function remove() {
-    const { count: gone } = await call("DELETE");
-    deleted = true;
-    forgetDrafts("name", name);
-    return { count: 1, title: `Deleted, with ${plural(gone, "ready message")}` };
+    const counted = await countFirst(async () => ({ count: 1, queue: await call("GET", "", { signal }) }));
+    if (!counted) return;
+    await act(deleting(counted.queue), name, async () => {
+      const { count: gone } = await call("DELETE");
+      deleted = true;
+      forgetDrafts("name", name);
+      return { count: 1, title: `Deleted, with ${plural(gone, "ready message")}`, detail: "Any leased, retrying and scheduled ones went too." };
+    });
   }
 
   /** @param {object} body */
@@ -169,7 +181,7 @@ export function queue(params, signal) {
     const buttons = [
       mayManage && !paused && toggle(PAUSING, "/pause"),
       mayPublish && linkButton("Send a test", href("send", { queue: name, broker })),
-      mayManage && button("Delete", () => act(deleting(found), name, remove), "danger"),
+      mayManage && button("Delete", remove, "danger"),
     ];
     return [
       paused && notice("warn", pause, "Consumers get none of its messages.", mayManage && toggle(RESUMING, "/resume")),
@@ -180,7 +192,7 @@ export function queue(params, signal) {
       bindings(found),
     ];
   });
-  const { act } = actor(signal, reload);
+  const { act, countFirst } = actor(signal, reload);
   const about = broker && broker !== "default" ? `A queue on broker ${broker}.` : "A queue's state, policy and bindings.";
   return [heading(name, about, button("Refresh", reset)), results, element];
 }

@@ -8,10 +8,11 @@ import { el } from "./dom.js";
 import { brokerField, field, input, searchForm } from "./fields.js";
 import { clock, count, plural, span } from "./format.js";
 import { region } from "./region.js";
-import { badge, button, empty, go, heading, href, linkButton, table, trouble } from "./widgets.js";
+import { badge, button, empty, go, heading, href, linkButton, notice, table, trouble } from "./widgets.js";
 
 const PAGE = 100;
 const UNKNOWN = "?";
+export const INCOMPLETE = "A running gateway has not said what it holds, so the counts may be too low.";
 
 /**
  * One page, by name. It is smaller than `max` if the gateway's limit on a page is lower.
@@ -88,7 +89,7 @@ export function queues(params, signal) {
     if (!page.total) return empty(prefix ? "No queue's name starts with that" : "No queues to show", page.note);
     // Only an admin is known to publish to every queue. For another token, the queue's page has the link.
     const list = queueTable(page.queues, broker, access.known?.admin ? ["Send a test", "send"] : undefined);
-    return [list, queuePager("queues", query, page, "Showing")];
+    return [page.queues.some((it) => it.incomplete) && notice("warn", "Some counts are incomplete", INCOMPLETE), list, queuePager("queues", query, page, "Showing")];
   });
   const create = may("manage") && linkButton("New queue", href("new-queue", { broker }));
   const tools = el("div", { class: "buttons" }, create, button("Refresh", reload));

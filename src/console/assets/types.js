@@ -54,6 +54,7 @@
  * @property {number} dead
  * @property {number} consumers
  * @property {boolean} [uncounted]
+ * @property {boolean} [incomplete]
  * @property {boolean} [dead_shared]
  * @property {number | null} oldest_age_seconds
  * @property {boolean} paused
