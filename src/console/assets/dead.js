@@ -26,17 +26,18 @@ const CAUSES = ["rejected", "max-deliveries", "lease-expired", "expired", "undel
 /** @type {Choices} */
 const CHOICES = [...PROPERTIES, ["id", "Id"]];
 
-/** Those with the most come first. @param {Query} query @param {AbortSignal} signal */
-async function queuesWithDead(query, signal) {
-  const page = await loadQueues(query, QUEUES_AT_ONCE, signal);
+/** Those with the most come first. @param {URLSearchParams} params @param {AbortSignal} signal */
+async function queuesWithDead(params, signal) {
+  const { broker, cursor } = Object.fromEntries(params);
+  const page = await loadQueues({ broker, cursor }, QUEUES_AT_ONCE, signal);
   const queues = page.queues.filter((it) => it.dead).sort((a, b) => b.dead - a.dead);
   const isPartial = page.queues.length < page.total;
   const none = `No ${isPartial ? "queue on this page" : "listed queue"} has dead letters`;
   return [
     queues.length
-      ? queueTable(queues, query.broker, ["See dead letters", "dead"])
+      ? queueTable(queues, broker, ["See dead letters", "dead"])
       : empty(none, "To look in another, such as consign.due, enter its name."),
-    isPartial && queuePager("dead", query, page, "Looked in"),
+    isPartial && queuePager("dead", params, page, "Looked in"),
   ];
 }
 
@@ -91,7 +92,7 @@ export function dead(params, signal) {
   const read = remembered((signal) => readPage({ order, cursor, before }, signal));
   const list = queue
     ? region(signal, load, { waiting: "Reading the dead-letter queue. A long one can take minutes…", costly: true })
-    : region(signal, (signal) => queuesWithDead({ broker, cursor }, signal));
+    : region(signal, (signal) => queuesWithDead(params, signal));
   const { act, countFirst } = actor(signal, list.reload);
 
   /** @param {Removal} action @param {string} what @param {{reason?: string, [name: string]: unknown}} selection */

@@ -11,7 +11,7 @@ import { el } from "./dom.js";
 import { anyBrokerField, input } from "./fields.js";
 import { cut, moment, plural } from "./format.js";
 import { outages } from "./health.js";
-import { listing, pager } from "./listing.js";
+import { FIRST_PAGE, listing, messagePager } from "./listing.js";
 import { region } from "./region.js";
 import { results } from "./results.js";
 import { retryEach, retryMatches, retrying } from "./retry.js";
@@ -50,7 +50,7 @@ export function journal(params, signal) {
   const filters = filtersOf(params, CHOICES);
   const filtered = Object.keys(filters).length > 0;
   const changed = (/** @type {Record<string, string>} */ change) =>
-    href("journal", { ...Object.fromEntries(params), cursor: "", ...change });
+    href("journal", { ...Object.fromEntries(params), ...FIRST_PAGE, ...change });
   const remedy = (/** @type {string} */ code) =>
     code === "peer-unavailable" && linkButton("Show one replica's messages", changed({ local: "true" }));
   const scope = scopeOf(params, CHOICES, { Broker: broker });
@@ -69,7 +69,7 @@ export function journal(params, signal) {
   /** @param {AbortSignal} signal */
   async function load(signal) {
     /** @type {Page<Message>} */
-    const page = await request("GET", "/v1/messages", { query: { ...filters, state, broker, cursor, local }, signal });
+    const page = await request("GET", "/v1/messages", { query: { ...filters, state, broker, cursor, local, count: "true" }, signal });
     const allowed = await permitted(["manage"], page.messages);
     const actions = /** @type {const} */ ([[retry, retryEach], [{ ...CANCELLING, scope }, cancelEach]]).map(([action, change]) => ({
       ...action,
@@ -82,7 +82,7 @@ export function journal(params, signal) {
         ? empty(`No ${state} message matches`, "A search needs the whole value, exactly.")
         : empty(`No ${cursor ? "more " : ""}${state} messages`, "This covers the destinations that the token may inspect.");
     const shown = page.messages.length ? listing(page.messages, { columns: COLUMNS, actions, forAll, allowed }) : none;
-    return [shown, pager("journal", params, page)];
+    return [shown, messagePager("journal", params, page)];
   }
 
   const tabs = [...STATES.keys()].map((it) => el("a", { href: changed({ state: it }), "aria-current": it === state && "true" }, it));

@@ -4,7 +4,7 @@
 /** @import {Page} from "./types.js" */
 /** @import {Column} from "./widgets.js" */
 import { el, fill } from "./dom.js";
-import { clock, count } from "./format.js";
+import { clock, count, plural } from "./format.js";
 import { visit } from "./memory.js";
 import { button, href, linkButton, table } from "./widgets.js";
 
@@ -75,14 +75,30 @@ export function detailsColumn(details, colspan) {
   return { title: "", kind: "end", cell };
 }
 
-/** @param {string} view @param {URLSearchParams} params @param {Page<unknown>} page */
-export function pager(view, params, { messages, next }) {
-  const to = (/** @type {string} */ cursor) => href(view, { ...Object.fromEntries(params), cursor });
+/** What an address needs to show the first page. */
+export const FIRST_PAGE = { cursor: "", earlier: "" };
+
+/**
+ * The API's cursors go only forwards, so the address carries those of the earlier pages.
+ * @param {string} view @param {URLSearchParams} params @param {string | undefined} next @param {string} extent What the page has.
+ */
+export function pager(view, params, next, extent) {
+  const [cursor, earlier] = [params.get("cursor"), new URLSearchParams(params.get("earlier") ?? "").getAll("c")];
+  /** @param {string[]} cursors Of every page after the first, up to the one to show. */
+  function to(cursors) {
+    const others = new URLSearchParams(cursors.slice(0, -1).map((it) => ["c", it]));
+    return href(view, { ...Object.fromEntries(params), cursor: cursors.at(-1), earlier: String(others) });
+  }
   return el(
     "div",
     { class: "pager" },
-    el("p", { class: "muted" }, `${messages.length ? "Oldest first, as" : "As"} of ${clock(Date.now())}.`),
-    params.has("cursor") && linkButton("First page", to("")),
-    next && linkButton("Next page", to(next)),
+    el("p", { class: "muted" }, `${extent}, as of ${clock(Date.now())}.`),
+    cursor && [linkButton("First page", to([])), linkButton("Previous page", to(earlier))],
+    next && linkButton("Next page", to(cursor ? [...earlier, cursor, next] : [next])),
   );
+}
+
+/** The pager of the journal's messages. @param {string} view @param {URLSearchParams} params @param {Page<unknown>} page */
+export function messagePager(view, params, { messages, next, total = 0, total_truncated: isMore }) {
+  return pager(view, params, next, `Showing ${count(messages.length)} of ${isMore ? "at least " : ""}${plural(total, "message")}, oldest first`);
 }

@@ -6,7 +6,8 @@ import { access, may } from "./access.js";
 import { LONG, asProblem, request } from "./api.js";
 import { el } from "./dom.js";
 import { brokerField, field, input, searchForm } from "./fields.js";
-import { clock, count, plural, span } from "./format.js";
+import { count, plural, span } from "./format.js";
+import { pager } from "./listing.js";
 import { region } from "./region.js";
 import { badge, button, empty, go, heading, href, linkButton, notice, table, trouble } from "./widgets.js";
 
@@ -68,16 +69,9 @@ export function queueTable(queues, broker, link) {
   return el("div", { class: "card" }, list);
 }
 
-/** @param {string} view @param {Query} query @param {QueuePage} page @param {string} words What comes before the count. */
-export function queuePager(view, query, { queues, total, next }, words) {
-  const extent = `${words} ${count(queues.length)} of ${plural(total, "queue")}, by name, as of ${clock(Date.now())}.`;
-  return el(
-    "div",
-    { class: "pager" },
-    el("p", { class: "muted" }, extent),
-    query.cursor && linkButton("First page", href(view, { ...query, cursor: "" })),
-    next && linkButton("Next page", href(view, { ...query, cursor: next })),
-  );
+/** @param {string} view @param {URLSearchParams} params @param {QueuePage} page @param {string} words What comes before the count. */
+export function queuePager(view, params, { queues, total, next }, words) {
+  return pager(view, params, next, `${words} ${count(queues.length)} of ${plural(total, "queue")}, by name`);
 }
 
 /** @type {View} */
@@ -89,7 +83,7 @@ export function queues(params, signal) {
     if (!page.total) return empty(prefix ? "No queue's name starts with that" : "No queues to show", page.note);
     // Only an admin is known to publish to every queue. For another token, the queue's page has the link.
     const list = queueTable(page.queues, broker, access.known?.admin ? ["Send a test", "send"] : undefined);
-    return [page.queues.some((it) => it.incomplete) && notice("warn", "Some counts are incomplete", INCOMPLETE), list, queuePager("queues", query, page, "Showing")];
+    return [page.queues.some((it) => it.incomplete) && notice("warn", "Some counts are incomplete", INCOMPLETE), list, queuePager("queues", params, page, "Showing")];
   });
   const create = may("manage") && linkButton("New queue", href("new-queue", { broker }));
   const tools = el("div", { class: "buttons" }, create, button("Refresh", reload));

@@ -11,7 +11,7 @@ import { destination } from "./content.js";
 import { el } from "./dom.js";
 import { anyBrokerField } from "./fields.js";
 import { cut, moment, plural } from "./format.js";
-import { listing, pager } from "./listing.js";
+import { listing, messagePager } from "./listing.js";
 import { region } from "./region.js";
 import { results } from "./results.js";
 import { PROPERTIES, filtersOf, scopeOf, search } from "./search.js";
@@ -55,7 +55,7 @@ export function scheduled(params, signal) {
   /** @param {AbortSignal} signal */
   async function load(signal) {
     /** @type {Page<Message>} */
-    const page = await request("GET", "/v1/messages", { query: { ...filters, broker, cursor }, signal });
+    const page = await request("GET", "/v1/messages", { query: { ...filters, broker, cursor, count: "true" }, signal });
     const allowed = await permitted(["manage", "publish"], page.messages);
     const run = (/** @type {Message[]} */ chosen) =>
       act(cancel, plural(chosen.length, "scheduled message"), () => cancelEach(chosen.map((it) => it.id)));
@@ -66,7 +66,7 @@ export function scheduled(params, signal) {
         ? empty("No scheduled message matches", "A search needs the whole value, exactly.")
         : empty("No scheduled messages", "This covers the destinations that the token may inspect, and its own messages.");
     const shown = page.messages.length ? listing(page.messages, { columns: COLUMNS, actions: [{ ...cancel, run }], forAll, allowed }) : none;
-    return [shown, pager("scheduled", params, page)];
+    return [shown, messagePager("scheduled", params, page)];
   }
 
   const { bar, guarded, refresh } = search("scheduled", params, CHOICES, [anyBrokerField(broker)], list);

@@ -165,7 +165,7 @@
 
 /**
  * @template T
- * @typedef {{messages: T[], next?: string}} Page
+ * @typedef {{messages: T[], next?: string, total?: number, total_truncated?: boolean}} Page
  */
 
 /** @typedef {"good" | "warn" | "bad" | "plain"} Tone */
