@@ -35,8 +35,8 @@ async function queuesWithDead(params, signal) {
   const none = `No ${isPartial ? "queue on this page" : "listed queue"} has dead letters`;
   return [
     queues.length
-      ? queueTable(queues, broker, ["See dead letters", "dead"])
-      : empty(none, "To look in another, such as consign.due, enter its name."),
+      ? queueTable(queues, broker, (queue) => el("a", { href: href("dead", { queue, broker }) }, "See dead letters"))
+      : empty(none, "To look in another, enter its name."),
     isPartial && queuePager("dead", params, page, "Looked in"),
   ];
 }

@@ -63,7 +63,7 @@ function ofAlert({ alert, subject, detail }) {
   }
   if (alert === "queue-missing") {
     const title = `Queue ${where} is missing`;
-    return { tone: "bad", title, detail: sentence(detail), link: ["See queues", href("queues", { prefix: queue, broker })] };
+    return { tone: "bad", title, detail: sentence(detail), link: ["See queues", href("queues", { q: queue, broker })] };
   }
   if (alert === "catalog-problem") {
     return { tone: "warn", title: `The catalog of ${subject} has a problem`, detail: sentence(detail) };

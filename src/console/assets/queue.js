@@ -12,7 +12,7 @@ import { clock, count, moment, plural } from "./format.js";
 import { groups } from "./groups.js";
 import { draft, forgetDrafts } from "./memory.js";
 import { policyFields, tagFields } from "./queue-fields.js";
-import { INCOMPLETE, countOf, deadCount, oldestAge } from "./queues.js";
+import { DUE, INCOMPLETE, countOf, deadCount, oldestAge } from "./queues.js";
 import { region } from "./region.js";
 import { begin, dismissResults, results } from "./results.js";
 import { button, card, facts, heading, href, linkButton, notice, table } from "./widgets.js";
@@ -174,7 +174,7 @@ export function queue(params, signal) {
       throw error;
     });
     const target = { broker, queue: name };
-    const [mayManage, mayPublish] = await Promise.all([mayOn(["manage"], target), mayOn(["publish"], target)]);
+    const [mayManage, mayPublish] = name === DUE ? [false, false] : await Promise.all([mayOn(["manage"], target), mayOn(["publish"], target)]);
     if (!mayManage) kept.clear();
     const { paused, paused_by: by, paused_at: at } = found;
     const pause = `Paused${by ? ` by ${by}` : ""}${at ? ` at ${moment(at)}` : ""}`;

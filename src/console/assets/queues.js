@@ -1,6 +1,7 @@
 // The queues and their depths, a page at a time. They are not polled, because each look costs the broker two calls a queue.
 
 /** @import {Query} from "./api.js" */
+/** @import {Child} from "./dom.js" */
 /** @import {Queue, QueuePage, View} from "./types.js" */
 import { access, may } from "./access.js";
 import { LONG, asProblem, request } from "./api.js";
@@ -11,6 +12,8 @@ import { pager } from "./listing.js";
 import { region } from "./region.js";
 import { badge, button, empty, go, heading, href, linkButton, notice, table, trouble } from "./widgets.js";
 
+/** The gateway's own queue, which is listed while it has dead letters. */
+export const DUE = "consign.due";
 const PAGE = 100;
 const UNKNOWN = "?";
 export const INCOMPLETE = "A running gateway has not said what it holds, so the counts may be too low.";
@@ -43,26 +46,30 @@ export function deadCount({ name, dead, dead_shared: shared }, broker) {
 
 /**
  * @param {Queue[]} queues @param {string | undefined} broker
- * @param {[string, string]} [link] The text of the link that ends each row, and the view that it opens on that queue.
+ * @param {(queue: string) => Child} link What ends each row.
  */
 export function queueTable(queues, broker, link) {
   const terms = (/** @type {Queue} */ { policy }) =>
     `${plural(policy.max_deliveries, "attempt")}, ${policy.visibility} lease${policy.track ? `, tracked ${policy.track}` : ""}`;
-  const title = (/** @type {Queue} */ { name, exists, paused }) => [
+  const title = (/** @type {Queue} */ { name, exists, paused, ordered, window: held }) => [
     el("a", { href: href("queue", { name, broker }) }, name),
     !exists && [" ", badge("bad", "missing")],
     paused && [" ", badge("warn", "paused")],
+    ordered && [" ", badge("plain", "ordered")],
+    Boolean(held?.groups_blocked) && [" ", badge("warn", plural(held?.groups_blocked ?? 0, "blocked group"))],
+    name === DUE && el("p", { class: "muted" }, "Delayed messages that no queue took"),
   ];
   const list = table(
     [
       { title: "Queue", kind: "name", cell: title },
       { title: "Ready", kind: "number", cell: (it) => countOf(it, "ready") },
       { title: "Leased", kind: "number", cell: (it) => count(it.leased) },
+      { title: "Retrying", kind: "number", cell: (it) => count(it.retrying) },
       { title: "Dead", kind: "number", cell: (it) => deadCount(it, broker) },
       { title: "Oldest", kind: "number time", cell: oldestAge },
       { title: "Consumers", kind: "number", cell: (it) => countOf(it, "consumers") },
       { title: "Policy", kind: "muted", cell: terms },
-      { title: "", kind: "end", cell: (it) => link && el("a", { href: href(link[1], { queue: it.name, broker }) }, link[0]) },
+      { title: "", kind: "end", cell: (it) => link(it.name) },
     ],
     queues,
   );
@@ -76,18 +83,18 @@ export function queuePager(view, params, { queues, total, next }, words) {
 
 /** @type {View} */
 export function queues(params, signal) {
-  const { broker, prefix, cursor } = Object.fromEntries(params);
-  const query = { broker, prefix, cursor };
+  const { broker, q: contains, cursor } = Object.fromEntries(params);
   const { element, reload } = region(signal, async (signal) => {
-    const page = await loadQueues(query, PAGE, signal);
-    if (!page.total) return empty(prefix ? "No queue's name starts with that" : "No queues to show", page.note);
+    const page = await loadQueues({ broker, contains, cursor }, PAGE, signal);
+    if (!page.total) return empty(contains ? "No queue's name contains that" : "No queues to show", page.note);
     // Only an admin is known to publish to every queue. For another token, the queue's page has the link.
-    const list = queueTable(page.queues, broker, access.known?.admin ? ["Send a test", "send"] : undefined);
+    const send = (/** @type {string} */ queue) => access.known?.admin && queue !== DUE && el("a", { href: href("send", { queue, broker }) }, "Send a test");
+    const list = queueTable(page.queues, broker, send);
     return [page.queues.some((it) => it.incomplete) && notice("warn", "Some counts are incomplete", INCOMPLETE), list, queuePager("queues", params, page, "Showing")];
   });
   const create = may("manage") && linkButton("New queue", href("new-queue", { broker }));
   const tools = el("div", { class: "buttons" }, create, button("Refresh", reload));
-  const filter = field("Name starts with", input("prefix", prefix, { type: "search" }));
+  const filter = field("Name contains", input("q", contains, { type: "search" }));
   const brokers = brokerField(broker);
   const bar = searchForm((values) => go("queues", values), filter, brokers, el("button", {}, "Show"));
   brokers?.addEventListener("change", () => bar.requestSubmit());
