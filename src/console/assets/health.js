@@ -61,6 +61,10 @@ function ofAlert({ alert, subject, detail }) {
     const title = `Old messages in ${where}`;
     return { tone: "warn", title, detail: sentence(detail), link: ["See the queue", href("queue", { name: queue, broker })] };
   }
+  if (alert === "group-blocked") {
+    const title = `A group is blocked in ${where}`;
+    return { tone: "warn", title, detail: sentence(detail), link: ["See blocked groups", href("groups", { queue, broker, state: "blocked" })] };
+  }
   if (alert === "queue-missing") {
     const title = `Queue ${where} is missing`;
     return { tone: "bad", title, detail: sentence(detail), link: ["See queues", href("queues", { q: queue, broker })] };
@@ -91,7 +95,7 @@ function* ofReplica({ brokers, alerts, journal, draining, drained }) {
 }
 
 /** Whether every replica raises it for the same thing. @param {Alert} alert */
-const isShared = ({ alert }) => ["dead-letters", "old-messages", "queue-missing", "replica-away"].includes(alert);
+const isShared = ({ alert }) => ["dead-letters", "old-messages", "group-blocked", "queue-missing", "replica-away"].includes(alert);
 
 /** @param {Status} status @returns {Generator<Finding>} */
 function* ofCluster({ peers, alerts }) {

@@ -6,6 +6,7 @@ import { hasToken, session, setToken } from "./api.js";
 import { dead } from "./dead.js";
 import { el, fill, patch } from "./dom.js";
 import { find } from "./find.js";
+import { groups } from "./groups.js";
 import { overallHealth } from "./health.js";
 import { journal } from "./journal.js";
 import { forgetVisits, visit } from "./memory.js";
@@ -38,6 +39,7 @@ const VIEWS = [
   { path: "message", under: "find", view: message, needs: ["inspect", "publish"] },
   { path: "queues", title: "Queues", view: queues, needs: ["inspect"], oneBroker: true },
   { path: "queue", under: "queues", view: queue, oneBroker: true },
+  { path: "groups", under: "queues", view: groups, needs: ["inspect"], oneBroker: true },
   { path: "new-queue", under: "queues", view: newQueue, needs: ["manage"], oneBroker: true },
   { path: "dead", title: "Dead letters", view: dead, needs: ["inspect"], oneBroker: true },
   { path: "scheduled", title: "Scheduled", view: scheduled, needs: ["inspect", "publish"] },

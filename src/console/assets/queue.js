@@ -9,7 +9,7 @@ import { asProblem, request, segment } from "./api.js";
 import { el, fill } from "./dom.js";
 import { form } from "./fields.js";
 import { clock, count, moment, plural } from "./format.js";
-import { groups } from "./groups.js";
+import { groupCard } from "./groups.js";
 import { draft, forgetDrafts } from "./memory.js";
 import { policyFields, tagFields } from "./queue-fields.js";
 import { DUE, INCOMPLETE, countOf, deadCount, oldestAge } from "./queues.js";
@@ -187,7 +187,7 @@ export function queue(params, signal) {
       paused && notice("warn", pause, "Consumers get none of its messages.", mayManage && toggle(RESUMING, "/resume")),
       buttons.some(Boolean) && el("div", { class: "buttons" }, buttons),
       el("div", { class: "halves" }, messages(found, broker), settings(found)),
-      found.ordered && groups(found),
+      found.ordered && groupCard(found, { queue: name, broker, left: signal, act: mayManage && act }),
       editor(found, !mayManage, save),
       bindings(found),
     ];

@@ -89,7 +89,7 @@
  * @property {BusyGroup[]} busy_groups
  */
 
-/** @typedef {{group?: string, state: string, id?: string, attempt: number, reason?: string, retry_at?: string, messages: number}} BusyGroup */
+/** @typedef {{group?: string, state: string, id?: string, attempt: number, reason?: string, retry_at?: string, failing_since?: string, messages: number}} BusyGroup */
 
 /** @typedef {{queues: Queue[], next?: string, total: number, note: string}} QueuePage */
 
