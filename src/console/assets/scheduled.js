@@ -9,13 +9,14 @@ import { WITHDRAWING, actor, cancelEach, changeMatches } from "./actions.js";
 import { request } from "./api.js";
 import { destination } from "./content.js";
 import { el } from "./dom.js";
-import { anyBrokerField } from "./fields.js";
+import { anyBrokerField, input } from "./fields.js";
 import { cut, moment, plural } from "./format.js";
-import { listing, messagePager } from "./listing.js";
+import { outages } from "./health.js";
+import { FIRST_PAGE, listing, messagePager } from "./listing.js";
 import { region } from "./region.js";
 import { results } from "./results.js";
 import { PROPERTIES, filtersOf, scopeOf, search } from "./search.js";
-import { button, empty, heading, href } from "./widgets.js";
+import { badge, button, empty, heading, href, linkButton, notice } from "./widgets.js";
 
 /** @type {Choices} */
 const CHOICES = [...PROPERTIES, ["queue", "Queue"], ["exchange", "Exchange"]];
@@ -24,6 +25,7 @@ const CHOICES = [...PROPERTIES, ["queue", "Queue"], ["exchange", "Exchange"]];
 const COLUMNS = [
   { title: "Message", kind: "id mono", cell: ({ id }) => el("a", { href: href("message", { id }) }, id) },
   { title: "Due", kind: "time", cell: (it) => it.deliver_at && moment(it.deliver_at) },
+  { title: "State", cell: (it) => (it.state === "scheduled" ? badge("plain", "in the broker") : badge("warn", `${it.state}, not in the broker yet`)) },
   { title: "Sent to", kind: "text", cell: (it) => [destination(it), it.broker !== "default" && ` on ${it.broker}`] },
   { title: "Correlation id", kind: "text", cell: (it) => cut(it.correlation_id ?? "", 80) },
   { title: "Accepted", kind: "time", cell: (it) => moment(it.accepted_at) },
@@ -31,12 +33,14 @@ const COLUMNS = [
 
 /** @type {View} */
 export function scheduled(params, signal) {
-  const { broker, cursor } = Object.fromEntries(params);
-  const filters = { ...filtersOf(params, CHOICES), state: "scheduled" };
+  const { broker, cursor, state } = Object.fromEntries(params);
+  const filters = { ...filtersOf(params, CHOICES), state };
   const filtered = Object.keys(filters).length > 1;
+  const changed = (/** @type {string} */ state) => href("scheduled", { ...Object.fromEntries(params), ...FIRST_PAGE, state });
+  const remedy = (/** @type {string} */ code) => code === "peer-unavailable" && linkButton("Show those that the broker has", changed("scheduled"));
   /** @type {Action} */
   const cancel = { ...WITHDRAWING, scope: scopeOf(params, CHOICES, { Broker: broker }) };
-  const list = region(signal, load);
+  const list = region(signal, load, { remedy });
   const { act, countMatches } = actor(signal, list.reload);
 
   async function cancelAll() {
@@ -55,7 +59,7 @@ export function scheduled(params, signal) {
   /** @param {AbortSignal} signal */
   async function load(signal) {
     /** @type {Page<Message>} */
-    const page = await request("GET", "/v1/messages", { query: { ...filters, broker, cursor, count: "true" }, signal });
+    const page = await request("GET", "/v1/messages", { query: { ...filters, broker, cursor, delayed: "true", count: "true" }, signal });
     const allowed = await permitted(["manage", "publish"], page.messages);
     const run = (/** @type {Message[]} */ chosen) =>
       act(cancel, plural(chosen.length, "scheduled message"), () => cancelEach(chosen.map((it) => it.id)));
@@ -69,6 +73,13 @@ export function scheduled(params, signal) {
     return [shown, messagePager("scheduled", params, page)];
   }
 
-  const { bar, guarded, refresh } = search("scheduled", params, CHOICES, [anyBrokerField(broker)], list);
-  return [heading("Scheduled", "Delayed messages that are not due yet.", button("Refresh", refresh)), bar, results, guarded];
+  const { bar, guarded, refresh } = search("scheduled", params, CHOICES, [input("state", state, { type: "hidden" }), anyBrokerField(broker)], list);
+  return [
+    heading("Scheduled", "Delayed messages that are not due yet.", button("Refresh", refresh)),
+    bar,
+    state && notice("warn", "Only those that the broker has", "A replica may hold more in its journal.", linkButton("Show all", changed(""))),
+    outages(signal),
+    results,
+    guarded,
+  ];
 }
