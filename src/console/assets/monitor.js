@@ -6,7 +6,7 @@
 /** @import {Peer, Status} from "./types.js" */
 import { access, refreshAccess } from "./access.js";
 import { asProblem, requestText } from "./api.js";
-import { parse } from "./metrics.js";
+import { noteIncreases, parse } from "./metrics.js";
 
 const EVERY = 2000;
 const PATIENCE = 8000;
@@ -59,7 +59,9 @@ function keepStatus(status) {
 /** @param {Sample} sample */
 function keepSample(sample) {
   const start = Math.round((sample.totals.get("start_time_seconds") ?? 0) * 1000);
-  histories.set(start, [...(histories.get(start) ?? []), sample]);
+  const earlier = histories.get(start) ?? [];
+  if (earlier.length) noteIncreases(earlier[earlier.length - 1], sample);
+  histories.set(start, [...earlier, sample]);
   for (const [key, samples] of histories) {
     const recent = samples.filter(({ at }) => at <= sample.at && sample.at - at <= HISTORY);
     if (recent.length) histories.set(key, recent);

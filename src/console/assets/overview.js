@@ -20,7 +20,7 @@ const PLOTS = [
   {
     title: "Publishes a second",
     scale: RATE,
-    lines: { blue: ["confirmed", rate("confirmed")], amber: ["pending", rate("pending")], red: ["refused", rate("refused")] },
+    lines: { blue: ["confirmed", rate("confirmed")], amber: ["pending", rate("pending")], red: ["failed", rate("failed")] },
   },
   {
     title: "Confirm latency",
