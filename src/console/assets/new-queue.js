@@ -2,12 +2,11 @@
 
 /** @import {View} from "./types.js" */
 import { failed } from "./actions.js";
-import { Problem, request, segment } from "./api.js";
+import { request, segment } from "./api.js";
 import { el } from "./dom.js";
 import { brokerField, field, form, input, jsonObjectArea, select } from "./fields.js";
 import { draft } from "./memory.js";
 import { policyFields, tagFields } from "./queue-fields.js";
-import { loadQueues } from "./queues.js";
 import { begin, results } from "./results.js";
 import { go, heading, notice } from "./widgets.js";
 
@@ -21,12 +20,9 @@ export function newQueue(params, signal) {
   async function declare({ name, broker, type, order, max_length: length, message_ttl: ttl, arguments: more }) {
     const limits = { max_length: length ? Number(length) : undefined, message_ttl: ttl || undefined };
     const settings = JSON.stringify({ type, ordered: order === "groups", ...limits, ...policy.changes(), ...tags.changes() });
-    // Declaring a queue again would replace its policy.
-    const [first] = (await loadQueues({ broker, prefix: name }, 1)).queues;
-    if (first?.name === name && first.exists) throw new Problem(409, { detail: "a queue with that name exists already" });
     // The arguments go in as written, because parsing would round large integers.
     const body = `{"arguments": ${more.trim() || "{}"}, ${settings.slice(1)}`;
-    await request("PUT", `/v1/queues/${segment(name)}`, { query: { broker }, body });
+    await request("PUT", `/v1/queues/${segment(name)}`, { query: { broker, if_new: "true" }, body });
     kept.clear();
     if (!signal.aborted) go("queue", { name, broker });
   }
