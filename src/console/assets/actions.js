@@ -35,6 +35,7 @@ const GONE = "They were gone already, or the token may not manage them.";
 export function ask(question, { verb, yes, effect, destructive, scope }, left) {
   const dialog = el("dialog", { "aria-labelledby": "question", "aria-describedby": "effect" });
   const back = button("Go back", () => dialog.close());
+  back.autofocus = true;
   const ahead = button(yes ?? verb, () => dialog.close("yes"), destructive ? "primary danger" : "primary");
   const description = el("div", { id: "effect", class: "stack" }, scope && facts(scope), el("p", {}, effect));
   const words = [el("h2", { id: "question" }, question), description];

@@ -111,6 +111,7 @@ function editor(queue, locked, save) {
       if (outcome.isConnected) fill(outcome, failed(error));
       else begin(`Save ${queue.name}`)(failed(error));
     }
+    outcome.scrollIntoView({ block: "nearest" });
     busy = false;
   }
   const hint = el("p", { class: "muted" }, "Empty a field to put it back to its default.");
