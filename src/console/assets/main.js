@@ -59,12 +59,16 @@ function leave() {
 }
 
 /** @param {Route} route */
-const isOpen = ({ needs }) => !needs || may(...needs);
+const isOpen = ({ view, needs }) => (view === overview ? (access.known?.monitor ?? true) : !needs || may(...needs));
+
+/** Where a token that cannot see the overview starts, if anywhere. */
+const otherStart = () => VIEWS.filter((it) => it.view === queues || it.view === find).findLast(isOpen);
 
 /** The route that the address names, and its parameters. */
 function addressed() {
   const [, path, query] = /^#\/([^?]*)(.*)$/.exec(location.hash) ?? [];
-  const [route, params, brokers] = [VIEWS.find((it) => it.path === path) ?? VIEWS[0], new URLSearchParams(query), brokerNames()];
+  const named = VIEWS.find((it) => it.path === path) ?? VIEWS[0];
+  const [route, params, brokers] = [named.view === overview && !isOpen(named) ? (otherStart() ?? named) : named, new URLSearchParams(query), brokerNames()];
   // The gateway picks a broker by itself only if there is just one, or one is named `default`.
   if (route.oneBroker && !params.get("broker") && brokers.length > 1 && !brokers.includes("default")) params.set("broker", brokers[0]);
   return { route, params };
@@ -93,7 +97,8 @@ function showView() {
   const [{ route, params }, { signal }] = [addressed(), leaving];
   if (isOpen(route)) fill(main, route.view(params, signal));
   else {
-    fill(main, notice("bad", "Not allowed", `This view needs a token with a grant to ${route.needs?.join(" or ")}.`));
+    const needs = route.needs ? `a grant to ${route.needs.join(" or ")}` : "monitor = true";
+    fill(main, notice("plain", "Not for this token", `This view needs a token with ${needs}.`));
     access.events.addEventListener("change", showView, { signal });
   }
   if (!results.isConnected) main.prepend(results);
@@ -103,7 +108,8 @@ function showView() {
 
 function showHealth() {
   const [tone, text] = overallHealth();
-  patch(health, el("a", { class: `badge ${tone}`, href: href("") }, text));
+  const link = isOpen(VIEWS[0]) ? { href: href("") } : { title: "It takes a token with monitor = true." };
+  patch(health, el("a", { class: `badge ${tone}`, ...link }, text));
   document.title = `${text} · Consign`;
 }
 

@@ -130,10 +130,7 @@ function tabs(shown) {
 function content(wanted) {
   const { problem, metricsProblem, reports } = monitor;
   const report = reports.get(wanted ?? "") ?? [...reports.values()][0];
-  if (!report) {
-    const others = problem?.status === 403 && may("inspect") && linkButton("See queues", href("queues"));
-    return [heading("Overview", "The gateway's health and traffic."), failure(problem, others)];
-  }
+  if (!report) return [heading("Overview", "The gateway's health and traffic."), failure(problem)];
   const { status, at } = report;
   const samples = samplesOf(status);
   const about = [
