@@ -19,6 +19,7 @@ use crate::{
     consume::{Consumers, LONGEST_FREEZE, Step},
     dead_letters::{ClearWay, Scanning},
     error::{Code, Error, Result},
+    gate::Gate,
     message::QueueName,
 };
 
@@ -26,6 +27,7 @@ use crate::{
 const STEP_TIMEOUT: Duration = Duration::from_secs(3);
 /// A freeze runs out if the broker takes long to purge. The queue is short after that.
 const TRIES: usize = 2;
+const MOST_FILLS: usize = 3;
 
 /// Replicas send this to each other.
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -41,9 +43,18 @@ call! {
     TakeStep { broker: String, queue: QueueName, step: PurgeStep } -> Option<usize>, Change, |_| STEP_TIMEOUT + PROMPT
 }
 
+/// What it takes to [fill](Backend::fill_window) an ordered queue's window.
+#[derive(Clone, Copy)]
+pub struct WindowFill<'a> {
+    pub gate: &'a Gate,
+    pub most: usize,
+}
+
 #[derive(Default)]
 pub struct Purged {
     pub count: usize,
+    /// The leased, retrying and scheduled messages that stay.
+    pub remaining: usize,
     /// Why some messages may be left.
     pub missed: Option<Error>,
     /// Until then, a replica that has not answered may still discard what it holds.
@@ -131,23 +142,29 @@ impl Backend {
         self: &Arc<Self>,
         relay: &Relay,
         queue: &QueueName,
+        window: WindowFill<'_>,
         raise_epoch: Option<impl Future<Output = Result<()>>>,
     ) -> Result<Purged> {
         self.broker.manager().find_queue(queue).await?;
         let (purge, mut purged) = (rand::random(), Purged::default());
         let rounds = async {
-            self.round(relay, queue, purge, raise_epoch.is_some(), &mut purged).await?;
-            let Some(raise_epoch) = raise_epoch else { return Ok(()) };
-            self.log.read_latest().await;
-            let outside = self.count(relay, queue, &self.census(relay, Some(vec![queue.clone()])).await?).await?;
+            let Some(raise_epoch) = raise_epoch else {
+                return self.round(relay, queue, purge, Some(window), &mut purged).await;
+            };
+            self.round(relay, queue, purge, None, &mut purged).await?;
+            let outside = self.not_ready(relay, queue).await?;
             raise_epoch.await?;
-            purged.count += outside.not_ready();
+            purged.count += outside;
             self.step_everywhere(relay, queue, PurgeStep::EndEpoch, &mut purged).await;
-            self.round(relay, queue, purge, true, &mut purged).await?;
+            self.round(relay, queue, purge, None, &mut purged).await?;
             self.step_everywhere(relay, queue, PurgeStep::Sweep, &mut Purged::default()).await;
             Ok(())
         };
-        let result = rounds.await;
+        let mut result = rounds.await;
+        // Once it has thawed, a window can close, and its retrying messages are then in no count.
+        if result.is_ok() {
+            result = self.not_ready(relay, queue).await.map(|count| purged.remaining = count);
+        }
         if result.is_ok() && purged.missed.is_none() && self.broker.known().is_ordered(queue) {
             let is_held = self.count(relay, queue, &Census::default()).await.is_ok_and(|counts| counts.is_incomplete);
             purged.missed = is_held
@@ -159,18 +176,53 @@ impl Backend {
         result.map(|()| purged)
     }
 
+    async fn not_ready(&self, relay: &Relay, queue: &QueueName) -> Result<usize> {
+        self.log.read_latest().await;
+        let census = self.census(relay, Some(vec![queue.clone()])).await?;
+        Ok(self.count_beside(relay, queue, None, &census).await.not_ready())
+    }
+
+    /// With `sparing`, an ordered queue is frozen while a window has its retrying and delayed messages. In the broker they
+    /// would be purged with the ready ones. A freeze keeps a window open, but one can close just before it.
+    async fn freeze(
+        self: &Arc<Self>,
+        relay: &Relay,
+        queue: &QueueName,
+        purge: u64,
+        sparing: Option<WindowFill<'_>>,
+        purged: &mut Purged,
+    ) -> Result<Replies<Option<usize>>> {
+        let mut fills = 0;
+        loop {
+            let frozen = self.step_everywhere(relay, queue, PurgeStep::Engine(Step::Freeze(purge)), purged).await;
+            let Some(WindowFill { gate, most }) = sparing else { return Ok(frozen) };
+            self.log.read_latest().await;
+            // More of them may be on record than a window holds.
+            if !self.has_hidden_waits(relay, queue).await || (fills > 0 && self.window(relay, queue).await.is_some()) {
+                return Ok(frozen);
+            }
+            if fills == MOST_FILLS {
+                return Err(Code::PeerUnavailable.with("the queue keeps changing its owner; try again shortly"));
+            }
+            self.step_everywhere(relay, queue, PurgeStep::Engine(Step::Thaw(purge)), &mut Purged::default()).await;
+            self.fill_window(relay, gate, queue, most).await?;
+            fills += 1;
+        }
+    }
+
+    /// Without `sparing`, it takes the leased, retrying and delayed messages that the engines hold too.
     async fn round(
         self: &Arc<Self>,
         relay: &Relay,
         queue: &QueueName,
         purge: u64,
-        takes_leases: bool,
+        sparing: Option<WindowFill<'_>>,
         purged: &mut Purged,
     ) -> Result<()> {
         for _ in 0..TRIES {
-            let frozen = self.step_everywhere(relay, queue, PurgeStep::Engine(Step::Freeze(purge)), purged).await;
+            let frozen = self.freeze(relay, queue, purge, sparing, purged).await?;
             purged.count += self.broker.manager().purge(queue).await?;
-            let step = PurgeStep::Engine(Step::Discard { purge, takes_leases });
+            let step = PurgeStep::Engine(Step::Discard { purge, takes_leases: sparing.is_none() });
             let call = TakeStep { broker: String::from(&**self.broker.name()), queue: queue.clone(), step };
             if self.discard(relay, call, frozen, purged).await {
                 return Ok(());

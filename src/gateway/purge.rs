@@ -3,7 +3,7 @@
 use super::{RequestContext, queue_name, topology::begin};
 use crate::{
     access::Target,
-    components::purge::Purged,
+    components::purge::{Purged, WindowFill},
     config::Right,
     error::{Error, Result},
 };
@@ -30,18 +30,15 @@ impl RequestContext {
                 let mut transaction = begin(backend).await?;
                 transaction.raise_epoch(&name)?;
                 raise_epoch = Some(self.commit(backend, transaction));
-            } else if backend.has_hidden_waits(&relay, &name).await {
-                backend.fill_window(&relay, self.gate(), &name, self.limits().window).await?;
             }
-            backend.purge(&relay, &name, raise_epoch).await
+            backend
+                .purge(&relay, &name, WindowFill { gate: self.gate(), most: self.limits().window }, raise_epoch)
+                .await
         };
         let purged = backend.dead_letters.between_scans(&name, self.tenant(), Box::pin(purge)).await;
         audit.count = purged.as_ref().ok().map(|purged| purged.count);
-        let Purged { count, missed, .. } = audit.finish(purged)?;
-        backend.log.read_latest().await;
-        let left =
-            backend.count_beside(&relay, &name, None, &backend.census(&relay, Some(vec![name.clone()])).await?).await;
-        Ok(PurgeOutcome { count, remaining: left.not_ready(), missed })
+        let Purged { count, remaining, missed, .. } = audit.finish(purged)?;
+        Ok(PurgeOutcome { count, remaining, missed })
     }
 
     /// Returns how many ready messages went with it.

@@ -1,5 +1,7 @@
 //! Listing and unblocking groups, and what a group that keeps failing does to the others.
 
+use std::time::Duration;
+
 use super::*;
 
 async fn block(gateway: &Http, message: &Value) {
@@ -201,4 +203,24 @@ async fn a_group_that_stays_blocked_raises_an_alert_until_it_moves() {
     eventually("the alert ends", async || !gateway.get("/v1/status").await.json.to_string().contains("group-blocked"))
         .await;
     assert_eq!(seconds().await, Some(0.0));
+}
+
+#[tokio::test]
+async fn a_purge_spares_and_counts_a_blocked_message_whenever_its_window_closes() {
+    let [a, b, c] = replicas(Setup::isolated().await.toml(ORDERED)).await;
+    send(&a, "q", &["a0"]).await;
+    block(&a, &a.pull_one("q", "5m").await).await;
+    for round in 0..40 {
+        b.on("q", "resume", json!({})).await.expect(200);
+        send(&a, "q", &["b0"]).await;
+        let leased = a.pull_one("q", "5m").await;
+        b.on("q", "pause", json!({})).await.expect(200);
+        // The window of a paused queue closes with its last lease, which ends at another point of each round's purge.
+        let ack = async {
+            tokio::time::sleep(Duration::from_micros(500 * round)).await;
+            a.settle("q", "ack", &[leased]).await.expect(200)
+        };
+        let purged = tokio::join!(c.on("q", "purge", json!({})), ack).0.expect(200);
+        assert!(purged["count"] == 0 && purged["remaining"] != 0, "round {round}: {purged}");
+    }
 }
