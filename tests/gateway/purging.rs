@@ -24,8 +24,12 @@ async fn only_a_later_message_comes(gateway: &Gateway) {
     gateway.post("/v1/queues/q/messages?delay=6s", &[], "later").await.expect(201);
     assert_eq!(gateway.pull_one("q", "1m").await["body"], "later");
     assert_eq!(gateway.pull("q", json!({})).await, [Value::Null; 0]);
-    let state = gateway.get("/v1/queues/q").await.expect(200);
-    assert_eq!(["ready", "leased", "retrying", "scheduled"].map(|count| &state[count]), [0, 1, 0, 0]);
+    // It is also scheduled until the replica that has forwarded it says so.
+    eventually("it is the only one that is counted", async || {
+        let state = gateway.get("/v1/queues/q").await.expect(200);
+        ["ready", "leased", "retrying", "scheduled"].map(|count| &state[count]) == [0, 1, 0, 0]
+    })
+    .await;
     assert_eq!(gateway.dead("consign.due", "").await, [Value::Null; 0]);
 }
 
