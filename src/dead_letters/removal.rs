@@ -181,8 +181,13 @@ impl Shared {
         removal.truncated |= scanned?;
         let Some(queue) = refusing.first() else { return Ok(()) };
         let others = if refusing.len() > 1 { " and other queues" } else { "" };
-        Err(Code::BrokerRefused.with(format!(
-            "{queue}{others} did not take {} of the messages, perhaps because it is full or missing; those are still dead letters",
+        let (code, cause) = match self.broker.trouble() {
+            Some((true, _)) => (Code::BrokerUnavailable, "because the broker has a memory or disk alarm"),
+            Some((false, _)) => (Code::BrokerUnavailable, "because the broker is unavailable"),
+            None => (Code::BrokerRefused, "perhaps because it is full or missing"),
+        };
+        Err(code.with(format!(
+            "{queue}{others} did not take {} of the messages, {cause}; those are still dead letters",
             removal.failed
         )))
     }
