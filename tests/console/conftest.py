@@ -32,6 +32,18 @@ def vhost_url(broker_url, tmp_path_factory):  # noqa: F811
     return broker_url.replace("%2f", name)
 
 
+@pytest.fixture
+def alarm(broker_url, tmp_path_factory):  # noqa: F811
+    """Raises or ends a memory alarm. The broker tells only a connection that publishes."""
+
+    def switch(is_on):
+        call = f"vm_memory_monitor:set_vm_memory_high_watermark({'0.000001' if is_on else '0.6'})"
+        subprocess.run([ROOT / "scripts/rabbitmq", "eval", tmp_path_factory.getbasetemp() / "broker", call], check=True)
+
+    yield switch
+    switch(False)
+
+
 @pytest.fixture(scope="session")
 def browser():
     chromium = os.environ.get("CHROMIUM") or shutil.which("chromium")

@@ -2,13 +2,13 @@
 
 import json
 import re
-import socket
+import ssl
 import subprocess
 import time
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from http.client import HTTPSConnection
 from secrets import token_hex
-from threading import Thread
-from urllib.parse import quote, urlencode, urlsplit
+from urllib.parse import quote, urlencode
 
 from support import BARE_ENV, CONSIGN, Gateway, wait_for
 
@@ -33,6 +33,8 @@ def unique(name):
 
 class Api(Gateway):
     """What the services and the broker would do while the operator watches."""
+
+    scheme = "http"
 
     def call(self, method, path, body=None, headers=None):
         status, text = self.request("admin", method, path, body and json.dumps(body), headers)
@@ -84,8 +86,15 @@ class Api(Gateway):
         return exchange, ids
 
 
+class SecureApi(Api):
+    scheme = "https"
+
+    def connect(self):
+        return HTTPSConnection(self.address, timeout=30, context=ssl._create_unverified_context())
+
+
 @contextmanager
-def serving(folder, broker_url, toml="", port=0, tokens=TOKENS, broker="default"):
+def serving(folder, broker_url, toml="", port=0, tokens=TOKENS, broker="default", client=Api):
     """Gives a gateway's API and its process."""
     folder.mkdir(exist_ok=True)
     config, log = folder / "consign.toml", folder / "log"
@@ -104,54 +113,12 @@ def serving(folder, broker_url, toml="", port=0, tokens=TOKENS, broker="default"
             "its address", lambda: re.search(r"listening.*(127\.0\.0\.1:\d+)", log.read_text()) or process.poll()
         )
         assert process.poll() is None, log.read_text()
-        api = Api(found[1], {name: name for name in TOKENS})
+        api = client(found[1], {name: name for name in TOKENS})
         wait_for("its links", lambda: api.request("admin", "GET", f"/readyz?broker={broker}")[0] == 200)
         yield api, process
     finally:
         process.kill()
         process.wait()
-
-
-class Relay:
-    """Stands between a gateway and the broker, so that the broker can be down for that gateway alone."""
-
-    def __init__(self, broker_url):
-        self.target = urlsplit(broker_url).port
-        self.listener, self.sockets, self.is_cut = socket.create_server(("127.0.0.1", 0)), [], False
-        self.url = broker_url.replace(f":{self.target}/", f":{self.listener.getsockname()[1]}/")
-
-    def __enter__(self):
-        Thread(target=self.accept, daemon=True).start()
-        return self
-
-    def __exit__(self, *_):
-        self.sockets.append(self.listener)
-        self.cut()
-
-    def accept(self):
-        with suppress(OSError):
-            while True:
-                near, _ = self.listener.accept()
-                far = socket.create_connection(("127.0.0.1", self.target))
-                self.sockets += [near, far]
-                for source, sink in (near, far), (far, near):
-                    source.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-                    Thread(target=self.copy, args=(source, sink), daemon=True).start()
-
-    def copy(self, source, sink):
-        with source, suppress(OSError):
-            while (data := source.recv(65536)) and not self.is_cut:
-                sink.sendall(data)
-            sink.shutdown(socket.SHUT_RDWR)
-
-    def cut(self):
-        self.is_cut = True
-        while self.sockets:
-            with suppress(OSError):
-                self.sockets.pop().shutdown(socket.SHUT_RDWR)
-
-    def mend(self):
-        self.is_cut = False
 
 
 class Console:
@@ -177,7 +144,7 @@ class Console:
             page.on(end, lambda it: self.unanswered.discard(it))
 
     def open(self, api, view="", token="admin", **query):
-        self.origin = f"http://{api.address}"
+        self.origin = f"{api.scheme}://{api.address}"
         self.page.goto(f"{self.origin}/console{f'?as={token}' if token else ''}#/{view}?{urlencode(query)}")
         if token:
             self.page.locator("#sign-out").wait_for()
@@ -198,8 +165,8 @@ class Console:
     def visit(self, view, **query):
         self.page.goto(f"{self.origin}/console#/{view}?{urlencode(query)}")
 
-    def another_tab(self):
-        return Console(self.page.context.browser.new_page())
+    def another_tab(self, **options):
+        return Console(self.page.context.browser.new_page(**options))
 
     def find(self, text):
         self.field("Id or words").fill(text)

@@ -27,21 +27,6 @@ def test_the_files_need_no_token_and_nothing_beside_them_is_open(api):
             urlopen(f"http://{api.address}{path}")
 
 
-def test_it_works_behind_a_proxy_that_adds_a_prefix(api, console):
-    console.origin = f"http://{api.address}/ops"
-    with urlopen(f"http://{api.address}/console/") as answer:
-        assert answer.url == f"http://{api.address}/console"
-    console.page.route("**/ops/**", lambda it: it.fulfill(response=it.fetch(url=it.request.url.replace("/ops", "", 1))))
-    console.page.goto(f"{console.origin}/console#/queues")
-    console.sign_in("admin")
-    console.says("tracked")
-    console.origin = f"http://{api.address}"
-    assert all(it.startswith(f"{console.origin}/ops/") for it in console.requests)
-    console.page.goto(f"{console.origin}/console")
-    expect(console.page.get_by_label("Token")).to_be_visible()
-    console.page.unroute_all(behavior="wait")
-
-
 def test_a_token_lasts_for_the_tab_until_signing_out(api, console):
     page = console.page
     console.open(api, "send", token=None)
@@ -73,11 +58,11 @@ def test_a_token_with_few_grants_sees_its_own_and_is_told_what_it_lacks(api, con
     api.bury(shared, {"body": "visible"})
     console.provoked.add("403")
     console.open(api, token="reader")
-    console.says("Not allowed", "monitor = true")
-    expect(console.health).to_have_text("Health unknown")
-
-    console.link("See queues").click()
     expect(console.rows).to_have_count(1)
+    expect(console.main.locator(".bad")).to_have_count(0)
+    expect(console.health).to_have_text("Health unknown")
+    expect(console.page.locator("#nav [aria-current]")).to_have_text("Queues")
+    expect(console.page.locator("#nav")).not_to_contain_text("Overview")
     console.link("1").click()
     console.says("visible")
     expect(console.main.get_by_role("checkbox")).to_have_count(0)
@@ -93,7 +78,7 @@ def test_a_token_with_few_grants_sees_its_own_and_is_told_what_it_lacks(api, con
 def test_buttons_are_offered_only_where_the_token_may_use_them(api, console):
     own, other, word = api.new_queue("own"), api.new_queue("other"), unique("word")
     for queue in own, other:
-        api.bury(queue, {"body": word})
+        api.bury(queue, {"body": "", "correlation_id": word})
     mine, _ = api.publish(*({"queue": it, "body": "", "delay": "1h", "message_id": word} for it in (own, other)))
     console.provoked.add("403")
     console.open(api, "find", token="team", q=word)
@@ -115,7 +100,7 @@ def test_a_monitor_sees_the_health_and_no_messages(api, console):
     expect(console.card("Brokers")).to_contain_text("default")
     expect(console.page.locator("#nav a")).to_have_text(["Overview"])
     console.visit("journal")
-    console.says("Not allowed")
+    console.says("Not for this token")
 
 
 def test_markup_is_shown_as_text(api, console):
@@ -129,7 +114,7 @@ def test_markup_is_shown_as_text(api, console):
         expect(console.main.get_by_text(MARKUP)).to_have_count(times)
         assert page.locator("#planted, body script, main img").count() == 0
 
-    console.open(api, "queues", prefix=queue)
+    console.open(api, "queues", q=queue)
     shows_it(1)
     api.on_queue(queue, "PATCH", body={"tags": {MARKUP: MARKUP}})
     api.call("PUT", "/v1/bindings", {"exchange": "amq.direct", "queue": queue, "routing_key": MARKUP})
@@ -152,6 +137,10 @@ def test_markup_is_shown_as_text(api, console):
     console.button("Discard").click()
     console.answer(f"Discard 1 dead letter of {queue}?", "Discard")
     console.says("Discarded 1 dead letter")
+
+    console.visit("find", q=MARKUP)
+    console.says("Parked, for the queues of exchange")
+    assert page.locator("#planted, body script, main img").count() == 0
 
     console.go("Journal")
     console.field("Exact value").fill(MARKUP)

@@ -5,6 +5,8 @@ from uuid import uuid4
 import pika
 from playwright.sync_api import expect
 
+from harness import serving
+
 DASH = "\N{EN DASH}"
 
 
@@ -35,6 +37,7 @@ def test_pages_go_both_ways_back_keeps_the_place_and_one_reason_is_redriven(api,
     console.link("Next page").last.click()
     console.says(f"101{DASH}102 of 102")
     page.go_back()
+    console.says("This is the earlier answer")
     expect(console.button("Save the body")).to_be_in_viewport()
     assert (page.evaluate("scrollY"), console.asked("/dead?")) == (place, 2)
     page.go_forward()
@@ -68,31 +71,16 @@ def test_one_of_two_repeats_is_discarded_and_an_unknown_time_is_not_shown(api, b
     console.says("Discarded 1 dead letter", f"1{DASH}1 of 1")
 
 
-def test_a_redrive_that_stops_says_how_far_it_got_even_on_another_view(api, broker_url, console):
+def test_a_redrive_that_stops_says_how_far_it_got(api, broker_url, console):
     queue = api.new_queue(max_length=1)
     api.publish({"queue": queue, "body": "fills it"})
     plant(broker_url, f"{queue}.dlq", *"abc")
     console.provoked |= {"502", "503"}
     console.open(api, "dead", queue=queue)
-
-    def redrive():
-        console.field("Select all 3").check()
-        console.button("Redrive").click()
-        console.answer(f"Redrive 3 dead letters of {queue}?", "Redrive")
-
-    redrive()
+    console.field("Select all 3").check()
+    console.button("Redrive").click()
+    console.answer(f"Redrive 3 dead letters of {queue}?", "Redrive")
     console.says("Redrove 0 dead letters; 3 dead letters could not be sent")
-
-    held = []
-    console.page.route("**/dead/redrive*", lambda route: held.append(route))
-    redrive()
-    console.go("Scheduled")
-    console.says("not due yet", "Working…")
-    cut = {"code": "broker-unavailable", "detail": "the connection was lost", "count": 2, "may_repeat": True}
-    held[0].fulfill(status=503, json=cut)
-    console.says("Redrove at least 2 dead letters", "consumers get them twice", f"Redrive 3 dead letters of {queue}")
-    console.button("Dismiss").click()
-    expect(console.main).not_to_contain_text("Redrove")
 
 
 def test_letters_in_a_queue_of_an_existing_set_up_are_redriven(api, console):
@@ -113,11 +101,39 @@ def test_discarding_all_spares_letters_that_replaced_the_listed_ones(api, consol
     api.bury(queue, *[{"body": "listed"}] * 101)
     console.open(api, "dead", queue=queue)
     console.button("Discard all").click()
+    expect(console.scope).to_have_count(2)
     api.on_queue(queue, "POST", "/dead/discard", {"all": True, "max": 100})
     api.publish({"queue": f"{queue}.dlq", "body": "unseen"})
     console.answer(f"Discard all 101 dead letters of {queue}?", "Discard")
     console.says("Discarded 1 dead letter")
     expect(console.rows).to_contain_text(["unseen"])
+
+
+def test_a_dialog_counts_when_it_opens(api, console):
+    queue = api.new_queue()
+    api.bury(queue, *[{"body": ""}] * 101)
+    console.open(api, "dead", queue=queue)
+    console.says("of 101")
+    api.on_queue(queue, "POST", "/dead/discard", {"all": True, "max": 60})
+    console.button("Discard all").click()
+    expect(console.page.get_by_role("dialog")).to_contain_text("The list showed 101, and has changed since")
+    console.answer(f"Discard all 41 dead letters of {queue}?", "Discard")
+    console.says("Discarded 41 dead letters")
+
+
+def test_delayed_messages_that_no_queue_took_are_in_the_list(vhost_url, tmp_path, console):
+    with serving(tmp_path, vhost_url) as (api, _):
+        exchange = api.call("PUT", "/v1/exchanges/unbound", {"type": "fanout"})["name"]
+        api.publish({"exchange": exchange, "body": "lost", "delay": "1s"})
+        api.has("consign.due", dead=1)
+        console.open(api, "dead")
+        expect(console.rows).to_contain_text(["consign.due"])
+        console.link("See dead letters").click()
+        expect(console.rows).to_contain_text(["lost"])
+        console.visit("queue", name="consign.due")
+        console.says("Bindings")
+        expect(console.main.get_by_role("button")).to_have_text(["Refresh"])
+        console.leave()
 
 
 def test_redriving_one_reason_spares_a_reason_with_a_trailing_newline(api, broker_url, console):

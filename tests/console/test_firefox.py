@@ -14,7 +14,8 @@ def test_a_dead_letter_is_found_and_redriven_and_every_view_opens(api, tmp_path)
 
         tab.click("nav a", "Find")
         tab.type("q", f" {order} declined{ENTER}")
-        tab.says(f"It is a dead letter of {queue}")
+        tab.says("Dead letters that only contain the text")
+        tab.click("main button", "Details")
         tab.click("main button", "Redrive")
         tab.click("dialog button", "Redrive")
         tab.says("Redrove 1 dead letter")
@@ -29,7 +30,7 @@ def test_a_dead_letter_is_found_and_redriven_and_every_view_opens(api, tmp_path)
         tab.click("main a", "See its timeline")
         tab.says("Accepted into the journal")
 
-        views = {f"dead?queue={queue}": "1\N{EN DASH}1 of 1", f"queues?prefix={queue}": "Showing 1 of 1"}
+        views = {f"dead?queue={queue}": "1\N{EN DASH}1 of 1", f"queues?q={queue}": "Showing 1 of 1"}
         for view, text in (views | {f"queue?name={queue}": "Bindings", "journal?value=none": "No parked"}).items():
             tab.evaluate(f"location.hash = '#/{view}'")
             tab.says(text)

@@ -60,7 +60,7 @@ def test_a_gateway_that_is_frozen_does_not_leave_a_send_waiting(api, console):
     held[0].abort()
 
 
-def test_what_was_typed_outlasts_back_and_a_new_sign_in(api, console):
+def test_what_was_typed_outlasts_back_and_not_a_sign_out(api, console):
     name = unique("typed")
     console.open(api, "new-queue")
     console.field("Name").fill(name)
@@ -73,9 +73,8 @@ def test_what_was_typed_outlasts_back_and_a_new_sign_in(api, console):
     console.field("Routing key").fill("order.created")
     console.field("Body").fill("a long story")
 
-    console.button("Sign out").click()
-    expect(console.page.get_by_label("Token")).to_have_value("")
-    console.sign_in("admin")
+    console.go("Overview")
+    console.page.go_back()
     expect(console.field("Routing key")).to_be_visible()
     expect(console.field("Body")).to_have_value("a long story")
     console.page.go_back()
@@ -84,3 +83,57 @@ def test_what_was_typed_outlasts_back_and_a_new_sign_in(api, console):
     console.page.go_back()
     expect(console.field("Name")).to_have_value(name)
     expect(console.field("Tag name")).to_have_value("team")
+
+    console.button("Sign out").click()
+    expect(console.page.get_by_label("Token")).to_have_value("")
+    console.provoked.add("403")
+    console.sign_in("team")
+    expect(console.field("Name")).to_have_value("")
+    console.page.go_forward()
+    console.page.go_forward()
+    expect(console.field("Body")).to_have_value("")
+
+
+def test_a_link_beats_what_was_typed_before(api, console):
+    queue = api.new_queue()
+    console.open(api, "queue", name=queue)
+    console.link("Send a test").click()
+    console.field("Name").fill("another")
+    console.page.go_back()
+    console.link("Send a test").click()
+    expect(console.field("Name")).to_have_value(queue)
+
+
+def test_a_draft_undoes_no_change_of_a_colleague_and_goes_with_its_queue(api, console):
+    queue = api.new_queue()
+    console.open(api, "queue", name=queue)
+    console.field("Max deliveries").fill("7")
+    console.field("Visibility").fill("2m")
+    console.go("Overview")
+    api.on_queue(queue, "PATCH", body={"max_deliveries": 20})
+    console.page.go_back()
+    console.says("Some of what you typed was dropped")
+    expect(console.field("Max deliveries")).to_have_value("20")
+    expect(console.field("Visibility")).to_have_value("2m")
+
+    console.button("Delete").click()
+    console.answer(f"Delete {queue}?", "Delete")
+    console.link("See queues").click()
+    api.on_queue(queue, "PUT", body={"type": "classic"})
+    console.page.go_back()
+    expect(console.field("Visibility")).to_have_value("30s")
+
+
+def test_a_refused_save_is_on_the_screen_and_names_the_limit(api, console):
+    queue = api.new_queue()
+    console.provoked.add("400")
+    console.page.set_viewport_size({"width": 1280, "height": 500})
+    console.open(api, "queue", name=queue)
+    console.field("Max deliveries").fill("8.0")
+    console.field("Visibility").fill("13h")
+    console.page.keyboard.press("Enter")
+    expect(console.main.locator(".notice", has_text="12h (limits.lease)")).to_be_in_viewport(ratio=0.9)
+    console.field("Visibility").fill("1h")
+    console.page.keyboard.press("Enter")
+    console.says("Saved")
+    assert api.on_queue(queue, "GET")["policy"]["max_deliveries"] == 8

@@ -15,13 +15,13 @@ def test_queues_show_their_counts(api, console):
     api.pull(queue, 2)
     api.has(queue, ready=3, leased=2)
     console.open(api, "queues")
-    console.field("Name starts with").fill(queue)
+    console.field("Name contains").fill(queue[1:].upper())
     console.button("Show").click()
     expect(console.rows).to_have_count(1)
-    expect(console.rows.locator("td")).to_contain_text([queue, "3", "2", "1"])
-    console.field("Name starts with").fill("none such")
+    expect(console.rows.locator("td")).to_contain_text([queue, "3", "2", "0", "1"])
+    console.field("Name contains").fill("none such")
     console.button("Show").click()
-    console.says("No queue's name starts with that")
+    console.says("No queue's name contains that")
 
 
 def test_dead_letters_are_searched_read_and_redriven(api, console):
@@ -92,7 +92,7 @@ def test_a_list_cannot_be_acted_on_while_the_form_differs_from_it(api, console, 
     expect(console.scope).to_have_text(["Correlation id", wanted])
 
 
-def test_discarding_all_spares_what_died_after_the_list_was_loaded(api, console):
+def test_discarding_all_spares_what_died_after_the_count(api, console):
     queue = api.new_queue()
     api.bury(queue, *[{"body": "seen"}] * 101)
     console.open(api, "dead", queue=queue)
@@ -175,6 +175,11 @@ def test_retrying_all_takes_every_page_of_a_search_and_nothing_else(api, console
     queue = api.new_queue()
     api.call("PUT", "/v1/bindings", {"exchange": exchange, "queue": queue})
     console.open(api, "journal", by="exchange", value=exchange)
+    console.says("Showing 100 of 101 messages")
+    console.link("Next page").click()
+    console.says("Showing 1 of 101 messages")
+    console.link("Previous page").click()
+    console.says("Showing 100 of 101 messages")
     console.button("Retry all matching").click()
     expect(console.scope).to_have_text(["Exchange", exchange])
     console.answer("Retry all 101 matching parked messages?", "Retry")
@@ -253,6 +258,19 @@ def test_no_view_is_wider_than_a_phone(api, console):
         if text == "Details":
             console.button(text).click()
         assert console.page.evaluate("document.documentElement.scrollWidth") == 360, view
+
+
+def test_on_a_phone_the_menu_can_be_tapped_and_a_dialog_keeps_its_question(api, console):
+    queue, order = api.new_queue(), unique("order")
+    api.bury(queue, {"body": "", "correlation_id": order}, reason="the card was declined " * 45)
+    console.page.set_viewport_size({"width": 360, "height": 560})
+    console.open(api, "find", q=order)
+    console.button("Redrive").click()
+    for part in console.page.locator("#question"), console.button("Go back"):
+        expect(part).to_be_in_viewport(ratio=1)
+    assert console.page.get_by_role("dialog").evaluate("(it) => it.scrollHeight - it.clientHeight") == 0
+    boxes = [it.bounding_box() for it in console.page.locator("#nav a").all()]
+    assert min(side for box in boxes for side in (box["width"], box["height"])) >= 44
 
 
 def test_a_scheduled_message_is_found_from_its_queue_and_cancelled(api, console):

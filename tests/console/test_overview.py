@@ -1,7 +1,6 @@
 """Health and plots, for one gateway and for replicas."""
 
 import socket
-import subprocess
 from itertools import cycle
 from urllib.parse import urlsplit
 
@@ -9,7 +8,7 @@ from playwright.sync_api import expect
 
 from harness import serving
 from python.conftest import three_free_ports
-from support import ROOT
+from support import wait_for
 
 RATES = "Publishes a second"
 NO_FIGURE = "\N{EN DASH}"
@@ -64,27 +63,18 @@ def test_a_broker_that_is_down_is_named_and_its_messages_are_pending(vhost_url, 
             console.leave()
 
 
-def test_an_alarm_is_shown_until_it_ends(vhost_url, tmp_path, tmp_path_factory, console):
-    def allow_memory(share):
-        call = f"vm_memory_monitor:set_vm_memory_high_watermark({share})"
-        subprocess.run([ROOT / "scripts/rabbitmq", "eval", tmp_path_factory.getbasetemp() / "broker", call], check=True)
-
-    with serving(tmp_path, vhost_url) as (api, _):
-        queue = api.new_queue()
-        console.open(api)
-
-        def is_shown():
-            # The broker tells only a connection that publishes.
-            api.publish({"queue": queue, "body": ""}, headers={"Prefer": "respond-async"})
-            return console.main.get_by_text("Broker default has an alarm").count()
-
-        allow_memory("0.000001")
-        try:
-            console.poll_until("the alarm", is_shown)
-        finally:
-            allow_memory("0.6")
-        console.poll_until("its end", lambda: console.health.inner_text() == "Healthy")
-        console.leave()
+def test_deleting_a_queue_plots_no_negative_rate(api, console):
+    queue = api.new_queue()
+    api.publish(*[{"queue": queue, "body": ""}] * 50)
+    api.settle(queue, "ack", 50)
+    console.open(api)
+    line = console.card("Deliveries a second").locator("path.blue")
+    console.poll_until("a point", lambda: line.get_attribute("d"))
+    api.on_queue(queue, "DELETE")
+    wait_for("its counters to go", lambda: queue not in api.request("admin", "GET", "/metrics")[1])
+    points = line.get_attribute("d").count("L")
+    console.poll_until("more points", lambda: line.get_attribute("d").count("L") >= points + 2)
+    assert {point.split()[1].removesuffix("h0") for point in line.get_attribute("d").split("L")} == {"100.00"}
 
 
 def test_replicas_behind_a_load_balancer_keep_their_own_figures(vhost_url, tmp_path, console):
@@ -136,12 +126,15 @@ def test_replicas_behind_a_load_balancer_keep_their_own_figures(vhost_url, tmp_p
         console.provoked.add("503")
         process.kill()
         console.poll_until("the loss", console.main.get_by_text("Replica b is unreachable").count)
-        console.poll_until("its report to lapse", lambda: console.health.inner_text() == "1 problem")
+        console.poll_until("its report to lapse", lambda: not console.main.get_by_text("b: 1 parked message").count())
         a.call("POST", "/v1/drain")
         console.poll_until("the drain", console.main.get_by_text("a: Drained").count)
         console.go("Journal")
         console.link("Show one replica's messages").click()
         console.says("Only one replica's messages", "No parked messages")
+        console.go("Scheduled")
+        console.link("Show those that the broker has").click()
+        console.says("Only those that the broker has", "No scheduled messages")
         console.visit("find", q=parked)
         console.says("The search is incomplete", "not searched", "a place that the search missed")
         console.leave()

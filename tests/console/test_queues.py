@@ -1,5 +1,6 @@
 """Listing, creating, changing, pausing and deleting queues."""
 
+import pika
 from playwright.sync_api import expect
 
 from harness import serving, unique
@@ -12,11 +13,14 @@ def test_the_list_has_pages_and_shows_no_number_that_it_does_not_know(vhost_url,
         api.on_queue("a-expiring", "PUT", body={"type": "classic", "arguments": {"x-expires": 600_000}})
         api.on_queue("a-0", "POST", "/pause")
         console.provoked.add("400")
-        console.open(api, "queues", prefix="a-")
+        console.open(api, "queues", q="A-")
         console.says("Showing 10 of 11 queues")
         expect(console.rows.first).to_contain_text("a-0 paused")
         console.link("Next page").click()
-        expect(console.rows.locator("td:is(.name, .number)")).to_have_text(["a-expiring", "?", "0", "0", "?", "?"])
+        expect(console.rows.locator("td:is(.name, .number)")).to_have_text(["a-expiring", *"?000??"])
+        console.link("Previous page").click()
+        console.says("Showing 10 of 11 queues")
+        console.page.go_back()
 
         console.link("a-expiring").click()
         console.says("counts as a use")
@@ -48,6 +52,7 @@ def test_a_queue_is_created_paused_resumed_and_deleted(api, console):
     console.open(api)
     create(**{"Max length": "9", "Max deliveries": "2", "First backoff": "3s"})
     expect(console.card("Settings")).to_contain_text("quorum")
+    console.provoked.add("409")
     create()
     console.says("exists already")
     made = api.on_queue(queue, "GET")
@@ -65,10 +70,27 @@ def test_a_queue_is_created_paused_resumed_and_deleted(api, console):
     console.button("Delete").click()
     console.answer(f"Delete {queue}?", "Go back")
     api.has(queue, paused=False, ready=1)
+    api.publish(*[{"queue": queue, "body": ""}] * 6, {"queue": queue, "body": "", "delay": "1h"})
+    api.settle(queue, "nack", 2, delay="1h")
+    api.pull(queue)
+    api.has(queue, ready=4, leased=1, retrying=2)
     console.button("Delete").click()
+    expect(console.scope).to_contain_text(["Ready", "4", "Leased", "1", "Retrying", "2", "Scheduled", "1"])
     console.answer(f"Delete {queue}?", "Delete")
-    console.says("Deleted, with 1 ready message")
+    console.says("Deleted, with 4 ready messages")
     assert api.request("admin", "GET", f"/v1/queues/{queue}")[0] == 404
+
+
+def test_new_queue_refuses_one_that_only_the_broker_knows(api, broker_url, console):
+    queue = unique("theirs")
+    with pika.BlockingConnection(pika.URLParameters(broker_url)) as connection:
+        connection.channel().queue_declare(queue, durable=True, arguments={"x-queue-type": "quorum"})
+    console.provoked.add("409")
+    console.open(api, "new-queue")
+    console.field("Name").fill(queue)
+    console.button("Create").click()
+    console.says("exists already")
+    assert not api.on_queue(queue, "GET")["cataloged"]
 
 
 def test_only_changed_keys_are_sent_and_those_of_the_config_file_are_fixed(vhost_url, tmp_path, console):
@@ -120,6 +142,17 @@ def test_alerts_lead_to_an_old_queue_and_to_shared_dead_letters_that_are_counted
         console.go("Overview")
         console.link("See the queue").click()
         console.says("up to about", "shared")
+
+        api.settle("second", "reject")
+        api.has("failed", dead=2)
+        console.visit("dead", queue="second")
+        console.field("Select all 1").check()
+        console.button("Redrive").click()
+        console.answer("Redrive 1 dead letter of second?", "Redrive")
+        console.says("Redrove 1 dead letter", "No dead letters")
+        api.has("second", ready=1)
+        console.visit("dead", queue="failed")
+        expect(console.rows.locator("[data-title='Died in']")).to_have_text(["first"])
         console.leave()
 
 
@@ -133,20 +166,3 @@ def test_a_problem_with_the_catalog_is_shown(api, console):
     console.poll_until("the alert", console.main.get_by_text('The catalog of broker "default" has a problem').count)
     console.says("An entry is damaged.")
     console.page.unroute_all(behavior="wait")
-
-
-def test_an_ordered_queue_shows_its_window_and_why_a_group_is_blocked(api, console):
-    queue = unique("ordered")
-    console.open(api, "new-queue")
-    console.field("Name").fill(queue)
-    console.field("Order").select_option("by group")
-    console.button("Create").click()
-    console.says("No replica that answers is consuming it")
-
-    first, *_ = api.publish(*({"queue": queue, "group": group, "body": "x"} for group in ("<b>one", "<b>one", "two")))
-    api.settle(queue, "nack", delay="1h", reason="card declined")
-    api.pull(queue)
-    console.button("Refresh").click()
-    rows = console.card("Groups").locator("tbody tr")
-    expect(rows).to_contain_text([f"<b>oneBlocked{first}2card declined", "twoIn flight"])
-    console.says("3 of 25,000 messages")

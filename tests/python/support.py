@@ -108,9 +108,12 @@ class Gateway:
     address: str
     secrets: dict[str, str]
 
+    def connect(self):
+        return HTTPConnection(self.address, timeout=30)
+
     def request(self, token, method, path, body=None, headers=None):
         headers = {"Authorization": f"Bearer {self.secrets[token]}"} | (headers or {})
-        with closing(HTTPConnection(self.address, timeout=30)) as connection:
+        with closing(self.connect()) as connection:
             connection.request(method, path, body, headers)
             response = connection.getresponse()
             return response.status, response.read().decode()
