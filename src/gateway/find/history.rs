@@ -293,7 +293,7 @@ impl Traces<'_> {
             ("removed", true),
         ];
         let possibilities =
-            possibilities.into_iter().filter_map(|(name, is_possible)| is_possible.then(|| name.into()));
+            possibilities.into_iter().filter(|(_, is_possible)| *is_possible).map(|(name, _)| name.into());
         QueueHistory { possibilities: possibilities.collect(), ..QueueHistory::new(queue, "unknown", history) }
     }
 }
