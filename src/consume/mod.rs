@@ -34,7 +34,7 @@ pub use lease::lease_ended_error;
 pub use persisted::Persisted;
 pub use receipt::Receipt;
 pub use subscription::Subscription;
-pub use window_status::{Group, GroupPage, GroupQuery, GroupState, Unblock, WindowStatus};
+pub use window_status::{Group, GroupPage, GroupQuery, GroupState, StateFilter, Unblock, WindowStatus};
 
 use self::{
     driver::{Command, Driver},

@@ -56,9 +56,16 @@ pub enum GroupState {
     Waiting,
 }
 
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum StateFilter {
+    Is(GroupState),
+    /// Its first message has failed, whichever state it is in now.
+    Failing,
+}
+
 #[derive(Clone, Serialize, Deserialize)]
 pub struct GroupQuery {
-    pub state: Option<GroupState>,
+    pub state: Option<StateFilter>,
     pub name: NameFilter,
     pub max: usize,
     /// The last name of the page before.
@@ -93,11 +100,15 @@ impl GroupState {
             Self::Waiting => "waiting",
         }
     }
+}
 
+impl StateFilter {
     pub fn parse(name: &str) -> Result<Self> {
-        let all = [Self::Blocked, Self::InFlight, Self::Waiting];
-        all.into_iter().find(|state| state.name().eq_ignore_ascii_case(name.trim())).ok_or_else(|| {
-            Error::invalid(format!("state: expected blocked, in-flight or waiting, not {}", quoted(name)))
+        let states = [GroupState::Blocked, GroupState::InFlight, GroupState::Waiting];
+        let mut all =
+            states.map(|state| (state.name(), Self::Is(state))).into_iter().chain([("failing", Self::Failing)]);
+        all.find(|(known, _)| known.eq_ignore_ascii_case(name.trim())).map(|(_, filter)| filter).ok_or_else(|| {
+            Error::invalid(format!("state: expected blocked, in-flight, waiting or failing, not {}", quoted(name)))
         })
     }
 }

@@ -7,7 +7,7 @@ use crate::{
     cluster::MessageFrame,
     components::groups::{GetGroup, ListGroups, UnblockGroup},
     config::Right,
-    consume::{Group, GroupPage, GroupQuery, GroupState, Unblock},
+    consume::{Group, GroupPage, GroupQuery, StateFilter, Unblock},
     error::{Result, quoted},
     message::{Death, NameFilter},
 };
@@ -27,7 +27,7 @@ impl RequestContext {
     ) -> Result<GroupPage> {
         let queue = queue_name(queue)?;
         let backend = self.authorize(Right::Inspect, broker, Target::Queue(&queue))?;
-        let (state, max) = (filter.state.as_deref().map(GroupState::parse).transpose()?, self.page_size(&paging)?);
+        let (state, max) = (filter.state.as_deref().map(StateFilter::parse).transpose()?, self.page_size(&paging)?);
         let (query, relay) = (GroupQuery { state, name: filter.name, max, cursor: paging.cursor.into() }, self.relay());
         match backend.fill_window(&relay, self.gate(), &queue, self.limits().window).await? {
             Some(owner) => relay.call_idempotent(&owner, &ListGroups { broker: broker.into(), queue, query }).await,

@@ -17,8 +17,8 @@ pub struct GroupListQuery {
     /// The broker's name in the config; `default` if it is left out.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub broker: String,
-    /// Only those in this state.
-    #[schemars(extend("enum" = ["blocked", "in-flight", "waiting"]))]
+    /// Only those in this state. `failing` gives all whose first message has failed, whichever state they are in now.
+    #[schemars(extend("enum" = ["blocked", "in-flight", "waiting", "failing"]))]
     pub state: Option<String>,
     /// Only those whose names start with this.
     #[serde(skip_serializing_if = "String::is_empty")]

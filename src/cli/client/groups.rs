@@ -44,7 +44,7 @@ enum Action {
         /// The ordered queue.
         #[arg(value_parser = parse_name)]
         queue: String,
-        /// Only those that are blocked, in-flight or waiting.
+        /// Only those that are blocked, in-flight or waiting. With failing, all whose first message has failed.
         #[arg(long)]
         state: Option<String>,
         /// Only those whose names start with this.

@@ -87,7 +87,7 @@ function groupTable(listed, context) {
   ];
   /** @type {Column<BusyGroup>[]} */
   const columns = [
-    { title: "Group and first message", kind: "name", cell: name },
+    { title: "Group, first message", kind: "name", cell: name },
     { title: "State", cell: (it) => badge(...(STATES.get(it.state) ?? ["plain", it.state])) },
     { title: "Messages", kind: "number", cell: (it) => count(it.messages) },
     { title: "Attempt", kind: "number", cell: (it) => count(it.attempt) },
@@ -129,7 +129,7 @@ export function groups(params, left) {
     /** @type {{groups: BusyGroup[], next?: string, total: number, complete: boolean}} */
     const page = await request("GET", `/v1/queues/${segment(queue)}/groups`, { query: { broker, state, contains, cursor }, signal });
     const context = { queue, broker, left, act: (await mayOn(["manage"], { broker, queue })) && act };
-    const none = empty("No group matches", "A group is blocked only during a backoff. One that keeps failing is also in flight or waiting at times.");
+    const none = empty("No group matches", state === "blocked" ? "A group is blocked only during a backoff. Try the state Failing." : "");
     return [
       !page.complete && notice("warn", "This is not all", "The queue has more messages than its window. Groups that are only behind that are missing."),
       page.groups.length ? el("div", { class: "card" }, groupTable(page.groups, context)) : none,
@@ -142,7 +142,7 @@ export function groups(params, left) {
   const form = searchForm(
     (values) => go("groups", { queue, broker, ...values }),
     field("Name contains", input("q", contains, { type: "search" }), "wide"),
-    field("State", select("state", [["", "any"], ...states], state), "narrow"),
+    field("State", select("state", [["", "any"], ["failing", "Failing"], ...states], state), "narrow"),
     el("button", {}, "Search"),
   );
   const { bar, guarded, refresh } = guard(form, list);

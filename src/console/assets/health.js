@@ -63,7 +63,7 @@ function ofAlert({ alert, subject, detail }) {
   }
   if (alert === "group-blocked") {
     const title = `A group is blocked in ${where}`;
-    return { tone: "warn", title, detail: sentence(detail), link: ["See blocked groups", href("groups", { queue, broker, state: "blocked" })] };
+    return { tone: "warn", title, detail: sentence(detail), link: ["See blocked groups", href("groups", { queue, broker, state: "failing" })] };
   }
   if (alert === "queue-missing") {
     const title = `Queue ${where} is missing`;

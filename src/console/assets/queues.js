@@ -57,6 +57,7 @@ export function queueTable(queues, broker, link) {
     paused && [" ", badge("warn", "paused")],
     ordered && [" ", badge("plain", "ordered")],
     Boolean(held?.groups_blocked) && [" ", badge("warn", plural(held?.groups_blocked ?? 0, "blocked group"))],
+    !held?.groups_blocked && held?.failing_since && [" ", badge("warn", "failing group")],
     name === DUE && el("p", { class: "muted" }, "Delayed messages that no queue took"),
   ];
   const list = table(

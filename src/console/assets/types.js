@@ -86,6 +86,7 @@
  * @property {number} groups_in_flight
  * @property {number} groups_blocked
  * @property {number} overflow
+ * @property {string} [failing_since]
  * @property {BusyGroup[]} busy_groups
  */
 

@@ -5,7 +5,7 @@ use jiff::Timestamp;
 use super::{Action, ChannelState, Engine, Now, RequestId, window::Entry};
 use crate::{
     broker::Received,
-    consume::{Group, GroupPage, GroupQuery, GroupState, Unblock, WindowStatus, lease::retry_of},
+    consume::{Group, GroupPage, GroupQuery, GroupState, StateFilter, Unblock, WindowStatus, lease::retry_of},
     error::{Code, Result, quoted},
     journal::{Attempts, Retry},
     message::FailedAttempt,
@@ -70,7 +70,10 @@ impl Engine {
         let ChannelState::Ordered(_) = &self.channel else { return None };
         let is_wanted = |(head, _): &(&Entry, usize)| {
             head.group().is_some_and(|name| query.name.admits(name))
-                && query.state.is_none_or(|state| state == state_of(head))
+                && query.state.is_none_or(|filter| match filter {
+                    StateFilter::Is(state) => state == state_of(head),
+                    StateFilter::Failing => failing_since(head).is_some(),
+                })
         };
         let mut all: Vec<_> = self.window.heads().filter(is_wanted).collect();
         all.sort_unstable_by_key(|(head, _)| head.group());

@@ -206,6 +206,23 @@ async fn a_group_that_stays_blocked_raises_an_alert_until_it_moves() {
 }
 
 #[tokio::test]
+async fn a_failing_group_is_listed_as_such_in_each_of_its_states() {
+    let (gateway, _amqp) = isolated(ORDERED).await;
+    let failing = async || {
+        let page = gateway.get("/v1/queues/q/groups?state=Failing").await.expect(200);
+        json!([page["total"], page["groups"][0]["state"]])
+    };
+    send(&gateway, "q", &["a0"]).await;
+    block(&gateway, &gateway.pull_one("q", "5m").await).await;
+    send(&gateway, "q", &["b0"]).await;
+    assert_eq!(failing().await, json!([1, "blocked"]));
+    gateway.on("q", "groups/a/retry", json!({})).await.expect(200);
+    assert_eq!(failing().await, json!([1, "waiting"]));
+    assert_eq!(gateway.pull("q", json!({"max": 2})).await.len(), 2);
+    assert_eq!(failing().await, json!([1, "in-flight"]));
+}
+
+#[tokio::test]
 async fn a_purge_spares_and_counts_a_blocked_message_whenever_its_window_closes() {
     let [a, b, c] = replicas(Setup::isolated().await.toml(ORDERED)).await;
     send(&a, "q", &["a0"]).await;
