@@ -34,7 +34,7 @@ use crate::{
     cluster::log::SharedLog,
     error::{Code, Result},
     forward::{Forwarder, OnFailure},
-    journal::{Facts, Retry},
+    journal::{Attempts, Facts, Retry},
     message::QueueName,
     telemetry::metrics::{METRICS, QueueCounters},
     topology::QueueType,
@@ -349,6 +349,7 @@ impl Driver {
                 self.requests.push(open_channel(self.shared.log.clone(), self.queue.clone()).boxed())
             }
             Action::RecordAttempts(fingerprint, attempts) => {
+                let attempts = Attempts { epoch: self.shared.broker.known().epoch(&self.queue).number(), ..attempts };
                 let facts =
                     Facts::of_attempts(self.shared.broker.name(), &self.queue, fingerprint, attempts, self.now.wall);
                 self.shared.log.journal().report_later(facts);

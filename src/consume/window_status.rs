@@ -14,6 +14,8 @@ use crate::{
 pub struct WindowStatus {
     /// The replica's name, if it is one of several.
     pub owner: Option<String>,
+    /// Until it has read the messages that were delivered before, it has no groups.
+    pub is_recovered: bool,
     pub messages: usize,
     pub max_messages: usize,
     pub bytes: usize,

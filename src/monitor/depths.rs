@@ -51,10 +51,17 @@ pub struct Depths {
     dead: usize,
     /// All zeros, unless it is ordered and has an owner.
     pub window: WindowCounts,
-    /// The first failure of the group that has been held up longest, with the queue's epoch at that count.
-    failing: Option<(Timestamp, u64)>,
+    failing: Failing,
     /// Since when the broker has not had the queue.
     pub missing_since: Option<Instant>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Failing {
+    /// The first failure of the group that has been held up longest.
+    since: Option<Timestamp>,
+    /// A window has shown that the messages that began to fail before this have left the queue.
+    not_before: Option<Timestamp>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -86,10 +93,10 @@ call! { GetAgeBounds { broker: String } -> AgeBounds, Control, |_| PROMPT }
 
 impl Depths {
     pub fn failing_since(&self) -> Option<Timestamp> {
-        self.failing.map(|(since, _)| since)
+        self.failing.since
     }
 
-    fn set(&mut self, counts: &Counts, ready: Option<usize>, failing: Option<(Timestamp, u64)>) {
+    fn set(&mut self, counts: &Counts, ready: Option<usize>, failing: Failing) {
         self.failing = failing;
         (self.ready, self.leased, self.retrying, self.scheduled) =
             (ready, counts.leased, counts.retrying, counts.scheduled);
@@ -225,15 +232,24 @@ impl DepthPoller {
     }
 
     /// While nobody pulls, the queue has no window. A message then goes on failing for as long as its attempts are on record.
-    async fn failing(&self, queue: &QueueName, counts: Option<&Counts>) -> Option<(Timestamp, u64)> {
-        let (counts, epoch) = (counts?, self.backend.broker.known().epoch(queue).number());
-        if let Some(window) = &counts.window {
-            return Some((window.failing_since?, epoch));
+    async fn failing(&self, queue: &QueueName, counts: Option<&Counts>) -> Failing {
+        let known = self.backend.broker.known();
+        let Some(counts) = counts.filter(|_| known.is_ordered(queue)) else { return Failing::default() };
+        let last = self.monitor.depths_of(&self.backend).get(queue).map(|depths| depths.failing).unwrap_or_default();
+        if let Some(window) = counts.window.as_ref().filter(|window| window.is_recovered) {
+            // A failure may have come just after the window was read.
+            let not_before = window.failing_since.unwrap_or_else(|| Timestamp::now() - ROUND_EVERY);
+            return Failing { since: window.failing_since, not_before: Some(not_before) };
         }
-        let (since, counted_in) = self.monitor.depths_of(&self.backend).get(queue)?.failing?;
-        let attempts = self.backend.log.journal().attempts(queue).await.ok()?;
-        let is_on_record = attempts.iter().any(|(_, it)| it.failures.first().is_some_and(|it| it.time() == since));
-        (is_on_record && counted_in == epoch && counts.ready() > 0).then_some((since, epoch))
+        if counts.is_incomplete {
+            return last;
+        }
+        let Ok(attempts) = self.backend.log.journal().attempts(queue).await else { return last };
+        let holding_up = attempts.iter().filter(|(_, it)| it.has_group && it.epoch == known.epoch(queue).number());
+        let first_failures = holding_up.filter_map(|(_, it)| Some(it.failures.first()?.time()));
+        let since = first_failures.filter(|at| Some(*at) >= last.not_before).min();
+        let may_have_messages = counts.depth.is_none() || counts.scannable() > 0;
+        Failing { since: since.filter(|_| may_have_messages), ..last }
     }
 
     async fn count_dead(&mut self, queue: &QueueName) {

@@ -50,6 +50,7 @@ impl Engine {
         let blocked = busy.iter().filter(|(head, _)| state_of(head) == GroupState::Blocked).count();
         let (max_messages, max_bytes) = self.settings.budget.window_limit();
         Some(WindowStatus {
+            is_recovered: self.window.is_recovered(),
             owner: self.settings.replica.as_deref().map(String::from),
             messages: self.window.len(),
             max_messages,
@@ -110,6 +111,8 @@ impl Engine {
                         reason: history.reason,
                         retry_at: None,
                         failures: history.failures,
+                        has_group: true,
+                        ..Attempts::default()
                     };
                     self.actions.push(Action::RecordAttempts(delivery.fingerprint(), attempts));
                     self.window.put_back(delivery.tag(), |history| history.not_before = None);

@@ -70,7 +70,7 @@ impl Engine {
     pub(super) fn recall_attempts(
         &mut self,
         fingerprint: u64,
-        Attempts { failed, reason, retry_at, failures }: Attempts,
+        Attempts { failed, reason, retry_at, failures, .. }: Attempts,
         now: Now,
     ) {
         let not_before =

@@ -239,6 +239,8 @@ impl Engine {
                     reason: failure.reason().into(),
                     retry_at: Some(due.into()),
                     failures: failures.clone(),
+                    has_group: entry.is_some_and(|entry| entry.group().is_some()),
+                    ..Attempts::default()
                 };
                 self.actions.push(Action::RecordAttempts(delivery.fingerprint(), attempts));
                 self.window.lose_turn(ending.tag);

@@ -82,6 +82,12 @@ pub struct Attempts {
     pub retry_at: Option<Time>,
     #[prost(message, repeated, tag = "4")]
     pub failures: Vec<FailedAttempt>,
+    /// Whether the message has a group, which it holds up.
+    #[prost(bool, tag = "5")]
+    pub has_group: bool,
+    /// The queue's epoch when this was recorded.
+    #[prost(uint64, tag = "6")]
+    pub epoch: u64,
 }
 
 /// What an SQS client has asked for a message whose lease had run out.

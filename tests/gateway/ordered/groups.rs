@@ -206,6 +206,21 @@ async fn a_group_that_stays_blocked_raises_an_alert_until_it_moves() {
 }
 
 #[tokio::test]
+async fn a_blocked_group_alerts_after_a_restart_with_no_pull_until_it_is_purged() {
+    let mut gateway = Setup::isolated().await.toml(ORDERED).set("alerts.blocked_after", "1s").start().await;
+    send(&gateway, "q", &["a0"]).await;
+    block(&gateway, &gateway.pull_one("q", "5m").await).await;
+    gateway.stop().await;
+    let gateway = gateway.restart().await;
+    assert!(gateway.alert("group-blocked").await.contains("\"q\""));
+    gateway.on("q", "purge", json!({"all": true})).await.expect(200);
+    send(&gateway, "q", &["b0"]).await;
+    let series = |name: &str| format!("{name}{{broker=\"default\",queue=\"q\"}}");
+    gateway.reaches(&series("queue_ready_messages"), 1.0).await;
+    gateway.reaches(&series("group_blocked_seconds"), 0.0).await;
+}
+
+#[tokio::test]
 async fn a_failing_group_is_listed_as_such_in_each_of_its_states() {
     let (gateway, _amqp) = isolated(ORDERED).await;
     let failing = async || {
