@@ -9,6 +9,7 @@ use super::{Paging, RequestContext, Search, context::PartialAccess, replicas::Ne
 use crate::{
     access::{Keys, Target},
     cluster::{Call, Reach, call},
+    components::groups::is_retrying,
     config::Right,
     error::{Code, Error, Result, quoted},
     journal::{Change, FoundMessage, Metadata, Page, Scope, State, Status},
@@ -271,7 +272,12 @@ impl RequestContext {
             access.catch_up(self.named_broker(&search.broker)?.as_deref()).await?;
         }
         if is_whole && state == Some(State::Retrying) {
-            self.reveal_all_retries(access, search.queue.as_deref()).await;
+            let broker = self.named_broker(&search.broker)?;
+            if let Some((queue, error)) =
+                self.reveal_all(access, &broker, search.queue.as_deref(), is_retrying).await.pop()
+            {
+                return Err(error.at(&queue));
+            }
         }
         let mut pages = Vec::new();
         for state in states {

@@ -178,8 +178,7 @@ impl RequestContext {
             self.visible_bindings(backend, Some(name)),
         );
         let (census, relay, bindings) = (census?, self.relay(), Some(bindings.items));
-        self.reveal_retries(backend, name).await;
-        let counts = backend.count(&relay, name, &census).await?;
+        let counts = self.count_with_retries(backend, name, backend.count(&relay, name, &census)).await?;
         backend
             .complete(&relay, QueueState { counts, bindings, ..backend.uncounted_queue(name, real.as_ref()) }, &census)
             .await
@@ -219,16 +218,18 @@ impl RequestContext {
             let counts = backend.count_beside(&relay, name, depth, census).await;
             return Ok(QueueState { counts, dead: name.dead_letters().map_or(0, count), ..state });
         }
-        self.reveal_retries(backend, name).await;
-        let counts = match state.settings.is_renewed_by_counts() {
-            true => backend
-                .broker
-                .manager()
-                .find_queue(name)
-                .await
-                .and(Ok(backend.count_beside(&relay, name, depth, census).await)),
-            false => backend.count(&relay, name, census).await,
+        let count = async {
+            match state.settings.is_renewed_by_counts() {
+                true => backend
+                    .broker
+                    .manager()
+                    .find_queue(name)
+                    .await
+                    .and(Ok(backend.count_beside(&relay, name, depth, census).await)),
+                false => backend.count(&relay, name, census).await,
+            }
         };
+        let counts = self.count_with_retries(backend, name, count).await;
         match if_present(counts)? {
             Some(counts) => state.counts = counts,
             None => (state.exists, state.counts.depth) = (false, Some(Depth::default())),

@@ -1,15 +1,16 @@
 //! Finds the messages that wait for their next attempt. The journal has records of them, except on an ordered queue.
 
-use tokio::time::timeout;
+use futures_util::future::join_all;
 
 use super::{RequestContext, context::PartialAccess};
 use crate::{
     access::Target,
+    broker::if_present,
     cluster::{PROMPT, call},
-    components::Backend,
+    components::{Backend, counts::Counts, groups::is_retrying},
     config::Right,
-    error::Result,
-    journal::{FoundMessage, Progress, Status},
+    error::{Error, Result},
+    journal::{Attempts, FoundMessage, Progress, Status},
     message::{MessageId, QueueName, passes},
 };
 
@@ -43,26 +44,46 @@ impl RequestContext {
         Ok(found)
     }
 
-    /// Call it before counting or finding the retrying messages of a queue.
-    pub(super) async fn reveal_retries(&self, backend: &Backend, queue: &QueueName) {
-        if Box::pin(backend.has_hidden_waits(&self.relay(), queue)).await {
-            let _ =
-                timeout(PROMPT, Box::pin(backend.fill_window(&self.relay(), self.gate(), queue, self.limits().window)))
-                    .await;
-        }
+    /// Counts a queue while a window has its retrying messages, if it needs one for that.
+    pub(super) async fn count_with_retries(
+        &self,
+        backend: &Backend,
+        queue: &QueueName,
+        count: impl Future<Output = Result<Counts>>,
+    ) -> Result<Counts> {
+        let revealed = self.reveal(backend, queue, is_retrying).await;
+        let counts = count.await?;
+        let is_missed = revealed.map_or(true, |is_needed| is_needed && counts.window.is_none());
+        Ok(Counts { is_incomplete: counts.is_incomplete || is_missed, ..counts })
     }
 
-    /// The same, for one queue or for all that the caller may inspect.
-    pub(super) async fn reveal_all_retries(&self, access: PartialAccess<'_>, only: Option<&str>) {
-        for backend in access.backends() {
+    async fn reveal(&self, backend: &Backend, queue: &QueueName, is_wanted: fn(&Attempts) -> bool) -> Result<bool> {
+        Box::pin(backend.reveal_waiting(&self.relay(), self.gate(), queue, self.limits().window, is_wanted)).await
+    }
+
+    /// Call it before looking in the windows, of one queue or of all that the caller may inspect. Returns the brokers
+    /// and queues that have no window to look in, and why.
+    pub(super) async fn reveal_all(
+        &self,
+        access: PartialAccess<'_>,
+        broker: &Option<String>,
+        only: Option<&str>,
+        is_wanted: fn(&Attempts) -> bool,
+    ) -> Vec<(String, Error)> {
+        let mut reveals = Vec::new();
+        for backend in access.backends().filter(|it| passes(broker, Some(it.broker.name()))) {
             let known = backend.broker.known();
-            let is_wanted = |name: &&QueueName| only.is_none_or(|only| *only == ***name);
-            for queue in known.queues().keys().filter(is_wanted) {
-                if self.may(Right::Inspect, backend, Target::Queue(queue)) {
-                    self.reveal_retries(backend, queue).await;
-                }
+            let ordered =
+                known.queues().keys().filter(|it| known.is_ordered(it) && only.is_none_or(|only| *only == ***it));
+            for queue in ordered.filter(|queue| self.may(Right::Inspect, backend, Target::Queue(queue))) {
+                let queue = queue.clone();
+                reveals.push(async move {
+                    let error = if_present(self.reveal(backend, &queue, is_wanted).await).err()?;
+                    Some((format!("{queue} of broker {:?}", backend.broker.name()), error))
+                });
             }
         }
+        join_all(reveals).await.into_iter().flatten().collect()
     }
 
     /// Those of the ordered queues that this replica owns, and that the caller may inspect.

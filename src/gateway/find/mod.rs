@@ -194,7 +194,7 @@ impl RequestContext {
             max: self.page_size(&Paging { max, max_bytes, cursor: "" })?,
             timeout,
         };
-        self.reveal_all_retries(access, query.queue.as_deref()).await;
+        let unread = self.reveal_all(access, &query.broker, query.queue.as_deref(), |_| true).await;
         let call = SearchReplica { query: query.clone() };
         let relay = self.relay();
         let (here, elsewhere, mut findings) = tokio::join!(
@@ -207,6 +207,7 @@ impl RequestContext {
         let (answers, failures) = elsewhere.split();
         answers.into_iter().for_each(|found| findings.add(found));
         findings.places.extend(unsearched_places(access, failures));
+        findings.places.extend(unread.iter().map(|(queue, error)| Place::failed("leases", queue, error)));
         findings.places.extend(dead_places);
         let detail = "RabbitMQ cannot search the messages that are ready in a queue, or are held by an AMQP consumer";
         findings.places.push(Place::new("queues", "", "unsearchable", detail));

@@ -99,14 +99,14 @@ impl RequestContext {
         let caught_up = if self.is_forwarded() { Ok(()) } else { access.catch_up(query.broker.as_deref()).await };
         // A lease moves from the engine to the journal, and a message through these scopes, so none slips past.
         let (mut leases, receipts) = self.unpersisted_leases(access, query).await;
-        let (mut records, mut is_whole) = (BTreeMap::new(), Vec::new());
-        for scope in [Scope::In(State::Leased), Scope::Held, Scope::In(State::Scheduled), Scope::Finished] {
-            is_whole.push(self.search_journal(access, scope, query, deadline, &mut records).await?);
-        }
         let mut journal =
             Vec::from_iter(self.retries_in_windows(access).await.into_iter().filter_map(|it| query.record(it)));
         journal.sort_by_key(|found| found.matched_by);
         journal.truncate(query.max + 1);
+        let (mut records, mut is_whole) = (BTreeMap::new(), Vec::new());
+        for scope in [Scope::In(State::Leased), Scope::Held, Scope::In(State::Scheduled), Scope::Finished] {
+            is_whole.push(self.search_journal(access, scope, query, deadline, &mut records).await?);
+        }
         for found in records.into_values().rev() {
             let Status { metadata, progress, .. } = &found.status;
             match &progress.lease {

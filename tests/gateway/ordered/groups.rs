@@ -221,6 +221,23 @@ async fn a_blocked_group_alerts_after_a_restart_with_no_pull_until_it_is_purged(
 }
 
 #[tokio::test]
+async fn a_retrying_message_is_counted_and_found_while_the_window_of_an_idle_queue_comes_and_goes() {
+    let [a, b, c] = replicas(Setup::isolated().await.toml(ORDERED)).await;
+    a.post("/v1/queues/q/messages?group=a&message_id=m-1", &[], "x").await.expect(201);
+    block(&a, &a.pull_one("q", "5m").await).await;
+    a.on("q", "pause", json!({})).await.expect(200);
+    // A window closes 2 s after the last look, so the rounds end on both sides of that moment.
+    for round in 0..12 {
+        let gateway = [&a, &b, &c][round % 3];
+        let queue = gateway.get("/v1/queues/q").await.expect(200);
+        assert_eq!(json!([queue["ready"], queue["retrying"], queue["incomplete"]]), json!([0, 1, null]), "{round}");
+        let found = gateway.get("/v1/find?q=m-1").await.expect(200);
+        assert_eq!(found["messages"][0]["queues"][0]["stage"], "retrying", "{round}: {found}");
+        tokio::time::sleep(Duration::from_millis(1970 + 5 * round as u64)).await;
+    }
+}
+
+#[tokio::test]
 async fn a_failing_group_is_listed_as_such_in_each_of_its_states() {
     let (gateway, _amqp) = isolated(ORDERED).await;
     let failing = async || {
