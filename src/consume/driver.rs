@@ -54,6 +54,7 @@ pub enum Command {
     Groups(GroupQuery, oneshot::Sender<Option<GroupPage>>),
     Head(String, oneshot::Sender<Result<(Group, Received)>>),
     Retries(oneshot::Sender<Vec<Retry>>),
+    Unleased(oneshot::Sender<Vec<super::Unleased>>),
     Step(RequestId, Step, oneshot::Sender<Option<usize>>),
     /// The sender is dropped when no more leases can be persisted.
     PersistAll(oneshot::Sender<()>),
@@ -213,6 +214,7 @@ impl Driver {
             Command::Groups(query, reply) => _ = reply.send(self.engine.groups(&query, self.now)),
             Command::Head(group, reply) => _ = reply.send(self.engine.head(&group, self.now)),
             Command::Retries(reply) => _ = reply.send(self.engine.retries(self.now)),
+            Command::Unleased(reply) => _ = reply.send(self.engine.unleased(self.now)),
             Command::Step(id, step, reply) => {
                 self.steps.insert(id, reply);
                 if matches!(step, Step::Discard { .. }) {

@@ -34,7 +34,7 @@ pub use lease::lease_ended_error;
 pub use persisted::Persisted;
 pub use receipt::Receipt;
 pub use subscription::Subscription;
-pub use window_status::{Group, GroupPage, GroupQuery, GroupState, StateFilter, Unblock, WindowStatus};
+pub use window_status::{Group, GroupPage, GroupQuery, GroupState, StateFilter, Unblock, Unleased, WindowStatus};
 
 use self::{
     driver::{Command, Driver},
@@ -349,6 +349,10 @@ impl Consumers {
     /// The messages that wait in an ordered queue's window for their next attempt.
     pub async fn retries(&self, queue: &QueueName) -> Vec<Retry> {
         self.ask(queue, Command::Retries).await.unwrap_or_default()
+    }
+
+    pub async fn unleased(&self, queue: &QueueName) -> Vec<Unleased> {
+        self.ask(queue, Command::Unleased).await.unwrap_or_default()
     }
 
     /// `None` unless this gateway is consuming the queue.

@@ -1,13 +1,16 @@
 //! What the owner of an ordered queue reports of its window. Replicas send this to each other, so a new field must follow
 //! the rules in `cluster/wire.rs`.
 
+use std::sync::Arc;
+
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::Holding;
 use crate::{
+    broker::Delivery,
     error::{Error, Result, quoted},
-    message::NameFilter,
+    message::{FailedAttempt, NameFilter},
 };
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -82,6 +85,17 @@ pub struct GroupPage {
     pub total: usize,
     /// Whether the window has all of the queue's messages.
     pub is_complete: bool,
+}
+
+/// A message in a window that is not leased.
+pub struct Unleased {
+    pub delivery: Arc<Delivery>,
+    /// Its group, unless it is the first of that.
+    pub behind_in: Option<String>,
+    pub is_retrying: bool,
+    /// The end of its backoff, or of its queue's delay.
+    pub due: Option<Timestamp>,
+    pub failures: Vec<FailedAttempt>,
 }
 
 /// What to do with a group's first message.

@@ -99,7 +99,7 @@ def test_a_message_to_an_exchange_has_a_stage_in_each_tracked_queue(api, console
     api.settle(done, "ack")
     api.settle(failed, "reject", reason="no such customer")
     console.open(api, "find", q=wanted)
-    console.says(f"has acked it, from {done}", f"It is a dead letter of {failed}", "any other queue of exchange")
+    console.says(f"has acked it, from {done}", f"It is a dead letter of {failed}", "any other queue that exchange")
 
 
 def test_every_id_finds_a_dead_letter_and_no_record_passes_for_its_place(api, console):

@@ -183,10 +183,11 @@ async fn a_match_by_text_and_an_earlier_message_with_the_same_id_are_kept_apart(
 
 #[tokio::test]
 async fn a_message_may_be_dead_only_if_its_own_queues_letters_cannot_be_searched() {
-    let (gateway, _amqp) = isolated(QUEUE).await;
+    let (gateway, amqp) = isolated(QUEUE).await;
     let arguments = json!({"x-dead-letter-exchange": "amq.fanout"});
     gateway.put("/v1/queues/theirs", json!({"dead_letter": "broker", "arguments": arguments})).await.expect(201);
-    for (queue, may_be_dead) in [("theirs", true), ("jobs", false)] {
+    amqp.declare("unlisted", "quorum", &[]).await;
+    for (queue, may_be_dead) in [("theirs", true), ("unlisted", true), ("jobs", false)] {
         gateway.post(&format!("/v1/queues/{queue}/messages"), &[("Idempotency-Key", queue)], "x").await.expect(201);
         let possible = find(&gateway, queue).await["messages"][0]["queues"][0]["possibilities"].to_string();
         assert_eq!((possible.contains("dead"), possible.contains("leased")), (may_be_dead, false), "{queue}");
@@ -221,6 +222,33 @@ async fn a_history_has_each_failed_attempt_with_its_reason_through_any_replica()
         let history: Vec<_> = found.messages[0].queues[0].history.iter().map(|it| (it.attempt, &*it.reason)).collect();
         assert_eq!(history, [(1, "timed out"), (2, "declined"), (3, "closed")]);
     }
+}
+
+#[tokio::test]
+async fn a_message_in_a_window_is_found_while_it_is_ready_or_waits_for_its_group() {
+    let [mut a, b, _c] = replicas(Setup::isolated().await.toml("[[queues]]\nname = 'q'\nordered = true")).await;
+    sees(&b, "a", "up").await;
+    for id in ["head", "next"] {
+        a.post(&format!("/v1/queues/q/messages?group=g&message_id={id}"), &[], "x").await.expect(201);
+    }
+    let receipts = [a.pull_one("q", "5m").await["receipt"].take()];
+    a.on("q", "nack", json!({"receipts": receipts, "delay": "1h"})).await.expect(200);
+    assert!(a.pull("q", json!({})).await.is_empty());
+    assert_eq!(stages(&b, "next").await, ["id: q waiting []"]);
+    assert_eq!(find(&b, "next").await["messages"][0]["queues"][0]["group"], "g");
+    b.on("q", "groups/g/retry", json!({})).await.expect(200);
+    assert_eq!(stages(&b, "head").await, ["id: q ready [failed]"]);
+    a.stop().await;
+    eventually("another window has it", async || stages(&b, "head").await == ["id: q ready [failed]"]).await;
+}
+
+#[tokio::test]
+async fn a_letter_that_is_pulled_from_a_shared_queue_is_dead_in_its_own() {
+    let (gateway, _amqp) = isolated("[[queues]]\nname = 'jobs'\ndead_letter_queue = 'failed'").await;
+    gateway.post("/v1/queues/jobs/messages", &[("Idempotency-Key", "k-1")], "x").await.expect(201);
+    gateway.settle("jobs", "reject", &[gateway.pull_one("jobs", "5m").await]).await.expect(200);
+    gateway.pull_one("failed", "5m").await;
+    assert_eq!(stages(&gateway, "k-1").await, ["id: failed leased [leased lease-ends], jobs dead []"]);
 }
 
 #[tokio::test]

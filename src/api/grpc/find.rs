@@ -21,6 +21,7 @@ fn history_message(message: MessageHistory) -> v1::MessageHistory {
     let queues = message.queues.into_iter().map(|it| v1::QueueHistory {
         queue: it.queue.unwrap_or_default(),
         stage: it.stage,
+        group: it.group.unwrap_or_default(),
         possibilities: it.possibilities,
         tracked: it.tracked,
         history: entries(it.history),

@@ -40,7 +40,7 @@ pub struct FindQuery {
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[schemars(rename = "Findings")]
 pub struct FindingsView<'a> {
-    /// Each message that the lists below have, with its history and its stage in each queue. In every list, the matches by id
+    /// Each message that was found, with its history and its stage in each queue. In every list, the matches by id
     /// come first, and then the newest.
     pub messages: Vec<MessageHistory>,
     /// The dead letters, with their bodies.

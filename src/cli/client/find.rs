@@ -101,7 +101,9 @@ fn own_ids(message: &MessageHistory) -> String {
 fn place_of(message: &MessageHistory, queue: &QueueHistory) -> String {
     match &queue.queue {
         Some(name) => format!("queue {}", escape(name)),
-        None if message.queues.len() > 1 => format!("any other queue of exchange {}", plain(&message.exchange)),
+        None if message.queues.len() > 1 => {
+            format!("any other queue that exchange {} may route to", plain(&message.exchange))
+        }
         None => format!("the queues of exchange {}", plain(&message.exchange)),
     }
 }
@@ -130,18 +132,33 @@ fn show_history(message: &MessageHistory) -> io::Result<()> {
     writeln!(io::stdout(), "{}", format!("Message {id} on broker {broker}  {}", own_ids(message)).trim_end())?;
     entries(&message.history)?;
     for queue in &message.queues {
-        writeln!(io::stdout(), "For {}: {}", place_of(message, queue), escape(&queue.stage))?;
+        let behind = queue.group.as_deref().map(|group| format!(", for an earlier message of group {}", escape(group)));
+        writeln!(
+            io::stdout(),
+            "For {}: {}{}",
+            place_of(message, queue),
+            escape(&queue.stage),
+            behind.unwrap_or_default()
+        )?;
         entries(&queue.history)?;
         if !queue.possibilities.is_empty() {
             let all = Vec::from_iter(queue.possibilities.iter().map(|name| possibility(name))).join("; or ");
             let tracking = match queue.tracked {
-                true => "It is tracked, and the gateway has heard of no ack.",
-                false => "To record the acks of later messages: consign queue update QUEUE --track 10m",
+                true => "It is tracked, and the gateway has heard of no ack.".into(),
+                false => tracking_advice(&message.broker, queue.queue.as_deref()),
             };
             writeln!(io::stdout(), "  It may be {all}.\n  {tracking}")?;
         }
     }
     writeln!(io::stdout())
+}
+
+fn tracking_advice(broker: &str, queue: Option<&str>) -> String {
+    let words = |queue| ["consign", "queue", "update", "--broker", broker, "--track", "10m", "--", queue];
+    match queue.and_then(|queue| shlex::try_join(words(queue)).ok()) {
+        Some(command) => format!("To record the acks of later messages: {}", escape(&command)),
+        None => "To record the acks of later messages, set `track` on its queues.".into(),
+    }
 }
 
 fn possibility(name: &str) -> String {

@@ -29,10 +29,13 @@ const EVENTS = new Map([
 
 /** The stages inside a queue, each with the words that go before the queue's name. @type {Map<string, [Tone, string]>} */
 const STAGES = new Map([
+  ["ready", ["plain", "It is ready for a consumer in"]],
+  ["waiting", ["plain", "It waits in"]],
   ["leased", ["plain", "A consumer is working on it, from"]],
   ["retrying", ["warn", "It has failed, and waits for its next attempt in"]],
   ["acked", ["good", "A consumer has acked it, from"]],
   ["dead", ["warn", "It is a dead letter of"]],
+  ["redriven", ["good", "You have redriven it to"]],
   ["unknown", ["plain", "Its stage is not known in"]],
 ]);
 
@@ -51,7 +54,8 @@ export const queueName = ({ queue, broker }) => `${queue}${broker === "default" 
 
 /** @param {MessageHistory} message @param {QueueHistory} place */
 function placeName({ broker, exchange, queues }, { queue }) {
-  return queueName({ broker, queue: queue ?? `${queues.length > 1 ? "any other queue" : "the queues"} of exchange ${exchange}` });
+  const unnamed = queues.length > 1 ? `any other queue that exchange ${exchange} may route to` : `the queues of exchange ${exchange}`;
+  return queueName({ broker, queue: queue ?? unnamed });
 }
 
 /** @param {HistoryEntry[]} entries */
@@ -80,6 +84,10 @@ function stage(message, place, { journal, leases }) {
   }
   const [tone, title] = [inQueue[0], `${inQueue[1]} ${name}`];
   if (place.stage === "unknown") return notice(tone, title, ...possibilities(message, place));
+  if (place.group) {
+    const group = linkButton("See its group", href("groups", { queue: place.queue, broker: message.broker, q: place.group }));
+    return notice(tone, title, `An earlier message of group ${place.group} goes first.`, group);
+  }
   const replica = place.stage === "leased" && id && leases.find((it) => it.id === id && it.queue === place.queue)?.replica;
   return notice(tone, title, replica && `The lease is on replica ${replica}.`);
 }

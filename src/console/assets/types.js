@@ -146,7 +146,7 @@
 /** @typedef {{place: string, subject: string, outcome: string, detail: string}} Place */
 
 /** @typedef {{event: string, at?: string, attempt?: number, reason?: string}} HistoryEntry */
-/** @typedef {{queue?: string, stage: string, possibilities: string[], tracked: boolean, history: HistoryEntry[]}} QueueHistory */
+/** @typedef {{queue?: string, stage: string, group?: string, possibilities: string[], tracked: boolean, history: HistoryEntry[]}} QueueHistory */
 /** @typedef {Content & {broker: string, matched_by: string, history: HistoryEntry[], queues: QueueHistory[]}} MessageHistory */
 
 /**

@@ -5,7 +5,9 @@ use jiff::Timestamp;
 use super::{Action, ChannelState, Engine, Now, RequestId, window::Entry};
 use crate::{
     broker::Received,
-    consume::{Group, GroupPage, GroupQuery, GroupState, StateFilter, Unblock, WindowStatus, lease::retry_of},
+    consume::{
+        Group, GroupPage, GroupQuery, GroupState, StateFilter, Unblock, Unleased, WindowStatus, lease::retry_of,
+    },
     error::{Code, Result, quoted},
     journal::{Attempts, Retry},
     message::FailedAttempt,
@@ -98,6 +100,20 @@ impl Engine {
             retry_of(delivery, &self.settings.queue, history.failed_attempts, due, history.failures.clone())
         };
         retrying.filter_map(retry).collect()
+    }
+
+    pub fn unleased(&self, now: Now) -> Vec<Unleased> {
+        let unleased = |entry @ Entry { delivery, history, .. }: &Entry| {
+            let is_behind = |group: &&str| self.window.head_of(group).is_some_and(|head| head.rank != entry.rank);
+            Unleased {
+                delivery: delivery.clone(),
+                behind_in: entry.group().filter(is_behind).map(String::from),
+                is_retrying: entry.is_retrying(now.instant),
+                due: history.not_before.filter(|end| *end > now.instant).map(|end| now.wall_time(end)),
+                failures: history.failures.clone(),
+            }
+        };
+        self.window.entries().filter(|entry| entry.is_waiting()).map(unleased).collect()
     }
 
     pub(super) fn unblock(&mut self, id: RequestId, unblock: &Unblock, now: Now) {

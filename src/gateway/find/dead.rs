@@ -128,12 +128,13 @@ impl RequestContext {
             }
         }
         let (queues, is_every_queue) = self.queues_to_search(access, backend, search.query).await;
+        let mut searched = queues.clone();
         let mut holders = BTreeMap::<QueueName, Vec<QueueName>>::new();
         for queue in &queues {
             if !backend.broker.known().knows_dead_letters_of(queue) {
                 let detail = "it has dead_letter = \"broker\", and no dead_letter_queue says where those go";
                 findings.places.push(Place::new(PLACE, &format!("{queue} of {broker}"), "unsearchable", detail));
-                findings.unsearchable_letters.insert((String::from(&**name), String::from(&**queue)));
+                searched.remove(queue);
             }
             for holder in backend.dead_letters.holders(queue).unwrap_or_default() {
                 holders.entry(holder).or_default().push(queue.clone());
@@ -157,9 +158,7 @@ impl RequestContext {
                 None => unreached += 1,
                 Some(Err(error)) if error.code == Code::TopologyConflict => {
                     findings.places.push(Place::new(PLACE, &subject, "unsearchable", error.detail));
-                    findings
-                        .unsearchable_letters
-                        .extend(subjects.iter().map(|it| (String::from(&**name), String::from(&**it))));
+                    searched.retain(|queue| !subjects.contains(queue));
                 }
                 Some(Err(error)) => findings.places.push(Place::failed(PLACE, &subject, &error)),
                 Some(Ok(page)) => {
@@ -175,6 +174,9 @@ impl RequestContext {
                 }
             }
         }
+        let all = (is_every_queue && searched.len() == queues.len()).then_some(None);
+        let searched = searched.iter().map(|queue| Some(String::from(&**queue))).chain(all);
+        findings.searched_letters.extend(searched.map(|queue| (String::from(&**name), queue)));
         let others =
             "; the gateway cannot list queues that neither its config nor its catalog has, so name such a queue";
         let detail =

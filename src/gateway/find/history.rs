@@ -7,10 +7,10 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
-use super::{Findings, FoundLease, FoundLetter, FoundRecord, MatchedBy};
+use super::{Findings, FoundLease, FoundLetter, FoundRecord, MatchedBy, window::FoundInWindow};
 use crate::{
     journal::{State, Status, Time},
-    message::{FailedAttempt, MessageId, time::Rfc3339Time},
+    message::{FailedAttempt, MessageId, QueueName, time::Rfc3339Time},
 };
 
 /// One message, from all that the search has found of it.
@@ -42,8 +42,11 @@ pub struct MessageHistory {
 pub struct QueueHistory {
     /// It is left out for the queues of its exchange that cannot be named.
     pub queue: Option<String>,
-    /// `pending`, `parked`, `scheduled`, `cancelled`, `expired`, `leased`, `retrying`, `acked`, `dead` or `unknown`.
+    /// `pending`, `parked`, `scheduled`, `cancelled`, `expired`, `leased`, `retrying`, `acked`, `dead` or `unknown`. In the
+    /// window of an ordered queue also `ready`, or `waiting` for an earlier message of its group or for the queue's delay.
     pub stage: String,
+    /// If it waits for an earlier message, their group.
+    pub group: Option<String>,
     /// If the stage is unknown, all that it can be: `ready`, `acked`, `amqp-consumer` (one has it, or has acked it), or
     /// `removed` (it was purged or discarded, or has expired). Also `leased`, `retrying` and `dead`, if the search could
     /// have missed those.
@@ -76,12 +79,13 @@ struct Traces<'a> {
     publish: Option<&'a Status>,
     backoffs: Vec<&'a Status>,
     leases: Vec<&'a FoundLease>,
+    in_windows: Vec<&'a FoundInWindow>,
     letters: Vec<&'a FoundLetter>,
 }
 
 /// How many of a queue's leases, retries and dead letters the search has seen.
 #[derive(Clone, Copy, PartialEq)]
-enum Searched {
+pub enum Searched {
     All,
     AllButLetters,
     Partly,
@@ -102,7 +106,14 @@ fn failed(failures: &[FailedAttempt]) -> Vec<HistoryEntry> {
 
 impl QueueHistory {
     fn new(queue: Option<&str>, stage: &str, history: Vec<HistoryEntry>) -> Self {
-        Self { queue: queue.map(String::from), stage: stage.into(), possibilities: Vec::new(), tracked: false, history }
+        Self {
+            queue: queue.map(String::from),
+            stage: stage.into(),
+            group: None,
+            possibilities: Vec::new(),
+            tracked: false,
+            history,
+        }
     }
 
     fn of_letter(FoundLetter { queue, letter, .. }: &FoundLetter) -> Self {
@@ -119,6 +130,17 @@ impl QueueHistory {
         Self::new(Some(&lease.queue), "leased", history)
     }
 
+    fn in_window(found: &FoundInWindow) -> Self {
+        let stage = match found.behind_in.is_some() || found.due.is_some() {
+            _ if found.is_retrying => "retrying",
+            true => "waiting",
+            false => "ready",
+        };
+        let mut history = failed(&found.failures);
+        history.extend(found.due.map(|due| entry("next-attempt", Some(due))));
+        Self { group: found.behind_in.clone(), ..Self::new(Some(&found.queue), stage, history) }
+    }
+
     fn of_backoff(Status { metadata, progress, .. }: &Status) -> Self {
         let mut history = failed(&progress.failed_deliveries);
         let attempt = Some(progress.attempts.saturating_add(1));
@@ -127,9 +149,13 @@ impl QueueHistory {
     }
 }
 
-/// Those that matched by id come first, and then the newest. `is_searched` says whether all leases, retries and dead
-/// letters of a broker's queue were seen. With no queue, it is about all of them.
-pub fn of(findings: &Findings, is_searched: impl Fn(&str, Option<&str>) -> bool) -> Vec<MessageHistory> {
+/// Those that matched by id come first, and then the newest. Both functions take a broker and a queue. With no queue,
+/// `searched` is about all of them. `holders` names the queues that get its dead letters.
+pub fn of(
+    findings: &Findings,
+    searched: impl Fn(&str, Option<&str>) -> Searched,
+    holders: impl Fn(&str, &str) -> Vec<QueueName>,
+) -> Vec<MessageHistory> {
     let (mut all, mut places) = (Vec::<(MessageHistory, Traces)>::new(), HashMap::new());
     let mut place_of = |all: &mut Vec<(MessageHistory, _)>, found: MessageHistory| {
         let key = found.id.clone().map(|id| (found.broker.clone(), id));
@@ -154,23 +180,18 @@ pub fn of(findings: &Findings, is_searched: impl Fn(&str, Option<&str>) -> bool)
         let place = place_of(&mut all, MessageHistory::new(lease.id.clone(), &lease.broker, lease.matched_by, ids));
         all[place].1.leases.push(lease);
     }
+    for found in &findings.in_windows {
+        let ids = found.own_ids.each_ref().map(Option::as_deref);
+        let place = place_of(&mut all, MessageHistory::new(found.id.clone(), &found.broker, found.matched_by, ids));
+        all[place].1.in_windows.push(found);
+    }
     for found in &findings.dead_letters {
         let (id, it) = (found.letter.message.id.clone(), &found.letter.message.properties);
         let ids = [it.message_id.as_deref(), it.correlation_id.as_deref(), it.idempotency_key.as_deref()];
         let place = place_of(&mut all, MessageHistory::new(id, &found.broker, found.matched_by, ids));
         all[place].1.letters.push(found);
     }
-    let searched = |broker: &str, queue: Option<&str>| {
-        let mut unsearchable = findings.unsearchable_letters.iter();
-        match is_searched(broker, queue) {
-            false => Searched::Partly,
-            true if unsearchable.any(|it| it.0 == broker && queue.is_none_or(|queue| it.1 == queue)) => {
-                Searched::AllButLetters
-            }
-            true => Searched::All,
-        }
-    };
-    let mut all: Vec<_> = all.into_iter().map(|(message, traces)| message.with(&traces, searched)).collect();
+    let mut all: Vec<_> = all.into_iter().map(|(message, traces)| message.with(&traces, &searched, &holders)).collect();
     all.sort_by(|one, other| (one.matched_by, &other.id).cmp(&(other.matched_by, &one.id)));
     all
 }
@@ -182,7 +203,12 @@ impl MessageHistory {
         Self { id, broker, matched_by, message_id, correlation_id, idempotency_key, exchange, history, queues }
     }
 
-    fn with(mut self, traces: &Traces, searched: impl Fn(&str, Option<&str>) -> Searched) -> Self {
+    fn with(
+        mut self,
+        traces: &Traces,
+        searched: impl Fn(&str, Option<&str>) -> Searched,
+        holders: impl Fn(&str, &str) -> Vec<QueueName>,
+    ) -> Self {
         let of_letter =
             || traces.letters.first().map(|it| it.letter.message.exchange.clone()).filter(|it| !it.is_empty());
         self.exchange = traces.publish.map_or_else(of_letter, |publish| publish.metadata.exchange.clone());
@@ -198,9 +224,18 @@ impl MessageHistory {
         );
         self.queues = traces.found_in_queues();
         for queue in traces.expected_queues(self.exchange.is_some()) {
-            if !self.queues.iter().any(|it| it.queue.as_deref() == queue) {
-                self.queues.push(traces.by_the_records(queue, searched(&self.broker, queue)));
+            let is_found_in = |queue: Option<&str>| self.queues.iter().any(|it| it.queue.as_deref() == queue);
+            if is_found_in(queue) {
+                continue;
             }
+            // A dead letter that a consumer has pulled is in no list of dead letters.
+            let holders = queue.map(|queue| holders(&self.broker, queue)).unwrap_or_default();
+            let is_pulled_letter = traces.publish.is_some_and(|it| it.metadata.queue.as_deref() == queue)
+                && holders.iter().any(|holder| is_found_in(Some(holder)));
+            self.queues.push(match is_pulled_letter {
+                true => QueueHistory::new(queue, "dead", traces.failures_in(queue)),
+                false => traces.by_the_records(queue, searched(&self.broker, queue)),
+            });
         }
         self.queues.iter_mut().for_each(|it| it.tracked = traces.is_tracked_in(it.queue.as_deref()));
         self
@@ -225,12 +260,31 @@ fn way_to_broker(status @ Status { metadata, progress, .. }: &Status) -> Vec<His
     history
 }
 
+/// What tracking has heard of it in one of its queues.
+fn tracked_outcome(status @ Status { metadata, progress, .. }: &Status, queue: Option<&str>) -> Option<HistoryEntry> {
+    let (own, state) = (metadata.tracked_queues.iter().find(|it| Some(&*it.name) == queue), status.state());
+    // The record has only the time of the last of its queues.
+    let ended_at = progress.finished_at.filter(|_| metadata.tracked_queues.len() < 2).map(Time::get);
+    if own.map_or(state == State::Consumed, |it| it.consumed) {
+        Some(entry("acked", ended_at))
+    } else if own.map_or(state == State::Dead, |it| it.dead) {
+        Some(entry("dead", ended_at))
+    } else {
+        (state == State::Overdue).then(|| entry("overdue", progress.overdue_at.map(Time::get)))
+    }
+}
+
 impl Traces<'_> {
     fn found_in_queues(&self) -> Vec<QueueHistory> {
         let retrying = self.backoffs.iter().filter(|backoff| backoff.state() == State::Retrying);
         let letters = self.letters.iter().map(|letter| QueueHistory::of_letter(letter));
         let leases = self.leases.iter().map(|lease| QueueHistory::of_lease(lease));
-        letters.chain(leases).chain(retrying.map(|backoff| QueueHistory::of_backoff(backoff))).collect()
+        let mut found: Vec<_> = leases.chain(retrying.map(|backoff| QueueHistory::of_backoff(backoff))).collect();
+        // A window's retries are among the backoffs too, and a lease may have ended during the search.
+        let is_new = |it: &&&FoundInWindow| found.iter().all(|other| other.queue.as_ref() != Some(&it.queue));
+        let in_windows: Vec<_> = self.in_windows.iter().filter(is_new).map(|it| QueueHistory::in_window(it)).collect();
+        found.extend(in_windows);
+        letters.chain(found).collect()
     }
 
     /// Those that it was sent to, or has failed in. `None` stands for the other queues of its exchange.
@@ -239,7 +293,9 @@ impl Traces<'_> {
         let tracked = self.publish.into_iter().flat_map(|it| &it.metadata.tracked_queues).map(|it| &*it.name);
         let mut queues: Vec<_> =
             records.filter_map(|it| it.metadata.queue.as_deref()).chain(tracked).map(Some).collect();
-        queues.extend((is_to_exchange && (queues.is_empty() || self.has_reached_its_queues())).then_some(None));
+        let is_unrouted = self.letters.iter().any(|found| found.queue == QueueName::due());
+        let has_others = is_to_exchange && !is_unrouted && (queues.is_empty() || self.has_reached_its_queues());
+        queues.extend(has_others.then_some(None));
         queues
     }
 
@@ -254,24 +310,20 @@ impl Traces<'_> {
             || metadata.tracked_queues.iter().any(|tracked| tracked.name == queue)
     }
 
+    fn failures_in(&self, queue: Option<&str>) -> Vec<HistoryEntry> {
+        let backoffs = self.backoffs.iter().filter(|it| it.metadata.queue.as_deref() == queue).map(|it| &it.progress);
+        backoffs.max_by_key(|it| it.failed_at).map(|it| failed(&it.failed_deliveries)).unwrap_or_default()
+    }
+
     /// What the journal says of a queue in which the search has not found it.
     fn by_the_records(&self, queue: Option<&str>, searched: Searched) -> QueueHistory {
-        let backoffs = self.backoffs.iter().filter(|it| it.metadata.queue.as_deref() == queue).map(|it| &it.progress);
-        let mut history =
-            backoffs.max_by_key(|it| it.failed_at).map(|it| failed(&it.failed_deliveries)).unwrap_or_default();
-        let (mut is_dead, tracked) = (false, self.publish.filter(|_| self.is_tracked_in(queue)));
-        if let Some(status @ Status { metadata, progress, .. }) = tracked {
-            let (own, state) = (metadata.tracked_queues.iter().find(|it| Some(&*it.name) == queue), status.state());
-            // The record has only the time of the last of its queues.
-            let ended_at = progress.finished_at.filter(|_| metadata.tracked_queues.len() < 2).map(Time::get);
-            if own.map_or(state == State::Consumed, |it| it.consumed) {
-                history.push(entry("acked", ended_at));
-                return QueueHistory::new(queue, "acked", history);
-            }
-            is_dead = own.map_or(state == State::Dead, |it| it.dead);
-            history.extend(is_dead.then(|| entry("dead", ended_at)));
-            let is_overdue = state == State::Overdue && !is_dead;
-            history.extend(is_overdue.then(|| entry("overdue", progress.overdue_at.map(Time::get))));
+        let tracked = self.publish.filter(|_| self.is_tracked_in(queue));
+        let outcome = tracked.and_then(|status| tracked_outcome(status, queue));
+        let has_outcome = |event: &str| outcome.as_ref().is_some_and(|it| it.event == event);
+        let (is_acked, is_dead) = (has_outcome("acked"), has_outcome("dead"));
+        let history = Vec::from_iter(self.failures_in(queue).into_iter().chain(outcome));
+        if is_acked {
+            return QueueHistory::new(queue, "acked", history);
         }
         // One that is sent again, or is given up, after it has reached the broker may be in its queue all the same.
         let stays_outside = |it: &&Status| match it.state() {

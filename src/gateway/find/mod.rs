@@ -3,6 +3,7 @@
 mod dead;
 mod history;
 mod replica;
+mod window;
 
 use std::{cmp::Reverse, collections::BTreeSet, sync::Arc, time::Duration};
 
@@ -13,7 +14,7 @@ pub use dead::FoundLetter;
 pub use history::{HistoryEntry, MessageHistory, QueueHistory};
 pub use replica::{FoundLease, FoundRecord};
 
-use self::replica::ReplicaFindings;
+use self::{history::Searched, replica::ReplicaFindings, window::FoundInWindow};
 use super::{Paging, RequestContext, context::PartialAccess, queues::inspectable_queue, replicas::Needed};
 use crate::{
     access::Target,
@@ -52,7 +53,7 @@ pub(super) struct Query {
 
 #[derive(Default)]
 pub struct Findings {
-    /// What follows from the three lists below.
+    /// What follows from all that was found.
     pub messages: Vec<MessageHistory>,
     pub journal: Vec<FoundRecord>,
     pub leases: Vec<FoundLease>,
@@ -60,8 +61,9 @@ pub struct Findings {
     pub places: Vec<Place>,
     /// More matched than are returned.
     pub truncated: bool,
-    /// The brokers and queues that have dead letters where no search can look.
-    unsearchable_letters: BTreeSet<(String, String)>,
+    in_windows: Vec<FoundInWindow>,
+    /// The brokers and queues whose dead letters were all looked through. With no queue, that holds for every one.
+    searched_letters: BTreeSet<(String, Option<String>)>,
 }
 
 /// `id` if `q` is one of the message's ids. `text` if the words of `q` only occur in it, so it may be another message.
@@ -142,7 +144,9 @@ impl Findings {
         self.journal.sort_by_key(|it| (it.matched_by, Reverse(it.status.id), it.status.is_remote()));
         self.journal.dedup_by_key(|it| it.status.id);
         self.leases.sort_by_key(|lease| lease.matched_by);
-        self.truncated |= self.journal.len() > max || self.leases.len() > max;
+        self.in_windows.sort_by_key(|found| found.matched_by);
+        self.truncated |= self.journal.len().max(self.leases.len()).max(self.in_windows.len()) > max;
+        self.in_windows.truncate(max);
         self.journal.truncate(max);
         self.leases.truncate(max);
     }
@@ -156,9 +160,10 @@ impl Findings {
         });
     }
 
-    fn add(&mut self, ReplicaFindings { journal, leases, places }: ReplicaFindings) {
+    fn add(&mut self, ReplicaFindings { journal, leases, in_windows, places }: ReplicaFindings) {
         self.journal.extend(journal);
         self.leases.extend(leases);
+        self.in_windows.extend(in_windows);
         self.places.extend(places);
     }
 }
@@ -213,13 +218,23 @@ impl RequestContext {
         findings.places.push(Place::new("queues", "", "unsearchable", detail));
         findings.keep_the_best(query.max);
         let is_whole = findings.is_complete() && !findings.truncated;
-        findings.messages = history::of(&findings, |broker, queue| {
-            let may_inspect = |queue| self.token().may(Right::Inspect, broker, Target::Queue(queue));
-            is_whole
-                && queue.map_or(self.token().admin && query.queue.is_none(), |queue| {
-                    may_inspect(queue) && query.queue.as_deref().is_none_or(|only| only == queue)
-                })
-        });
+        let searched = |broker: &str, queue: Option<&str>| {
+            let is_covered = queue.map_or(self.token().admin && query.queue.is_none(), |queue| {
+                self.token().may(Right::Inspect, broker, Target::Queue(queue))
+                    && query.queue.as_deref().is_none_or(|only| only == queue)
+            });
+            let has_letters = findings.searched_letters.contains(&(broker.into(), queue.map(String::from)));
+            match (is_whole && is_covered, has_letters) {
+                (false, _) => Searched::Partly,
+                (true, false) => Searched::AllButLetters,
+                (true, true) => Searched::All,
+            }
+        };
+        let holders = |broker: &str, queue: &str| {
+            let holders = || access.backend(broker)?.dead_letters.holders(&QueueName::new(queue)?);
+            holders().unwrap_or_default()
+        };
+        findings.messages = history::of(&findings, searched, holders);
         findings.leases.iter_mut().for_each(|lease| lease.failures.clear());
         findings.drop_replaced_records();
         Ok(findings)

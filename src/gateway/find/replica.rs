@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 use tokio::time::{Instant, timeout_at};
 
-use super::{MatchedBy, Place, Query};
+use super::{MatchedBy, Place, Query, window::FoundInWindow};
 use crate::{
     access::Target,
     config::Right,
@@ -28,6 +28,7 @@ const PLACES: [&str; 3] = ["journal", "scheduled", "leases"];
 pub struct ReplicaFindings {
     pub journal: Vec<FoundRecord>,
     pub leases: Vec<FoundLease>,
+    pub in_windows: Vec<FoundInWindow>,
     pub places: Vec<Place>,
 }
 
@@ -99,6 +100,7 @@ impl RequestContext {
         let caught_up = if self.is_forwarded() { Ok(()) } else { access.catch_up(query.broker.as_deref()).await };
         // A lease moves from the engine to the journal, and a message through these scopes, so none slips past.
         let (mut leases, receipts) = self.unpersisted_leases(access, query).await;
+        let in_windows = self.find_in_windows(access, query).await;
         let mut journal =
             Vec::from_iter(self.retries_in_windows(access).await.into_iter().filter_map(|it| query.record(it)));
         journal.sort_by_key(|found| found.matched_by);
@@ -142,7 +144,7 @@ impl RequestContext {
             Ok(()) if is_whole => Place::searched(place, &subject, detail),
             Ok(()) => Place::out_of_time(place, &subject, query),
         });
-        Ok(ReplicaFindings { journal, leases, places: places.collect() })
+        Ok(ReplicaFindings { journal, leases, in_windows, places: places.collect() })
     }
 
     /// Adds the best matches to `found`, up to one more than the query's `max`. Returns whether it got to the end.
