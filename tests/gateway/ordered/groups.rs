@@ -211,13 +211,15 @@ async fn a_blocked_group_alerts_after_a_restart_with_no_pull_until_it_is_purged(
     send(&gateway, "q", &["a0"]).await;
     block(&gateway, &gateway.pull_one("q", "5m").await).await;
     gateway.stop().await;
-    let gateway = gateway.restart().await;
+    let gateway = gateway.setup.start().await;
     assert!(gateway.alert("group-blocked").await.contains("\"q\""));
     gateway.on("q", "purge", json!({"all": true})).await.expect(200);
     send(&gateway, "q", &["b0"]).await;
-    let series = |name: &str| format!("{name}{{broker=\"default\",queue=\"q\"}}");
-    gateway.reaches(&series("queue_ready_messages"), 1.0).await;
-    gateway.reaches(&series("group_blocked_seconds"), 0.0).await;
+    let gauge = async |name: &str| gateway.metric(&format!("{name}{{broker=\"default\",queue=\"q\"}}")).await;
+    eventually("only the new message counts", async || {
+        [gauge("queue_ready_messages").await, gauge("group_blocked_seconds").await] == [Some(1.0), Some(0.0)]
+    })
+    .await;
 }
 
 #[tokio::test]
