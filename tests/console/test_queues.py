@@ -81,6 +81,19 @@ def test_a_queue_is_created_paused_resumed_and_deleted(api, console):
     assert api.request("admin", "GET", f"/v1/queues/{queue}")[0] == 404
 
 
+def test_the_delete_dialog_tells_of_an_amqp_consumer_and_of_what_the_journal_keeps(api, broker_url, console):
+    queue = api.new_queue()
+    api.publish({"queue": queue, "body": ""})
+    with pika.BlockingConnection(pika.URLParameters(broker_url)) as connection:
+        next(connection.channel().consume(queue))
+        api.has(queue, ready=0, consumers=1)
+        console.open(api, "queue", name=queue)
+        console.button("Delete").click()
+        expect(console.scope).to_contain_text(["Ready", "0", "Pending", "0", "Parked", "0", "Consumers", "1"])
+        expect(console.page.get_by_role("dialog")).to_contain_text("that AMQP consumers hold without an ack")
+        console.answer(f"Delete {queue}?", "Go back")
+
+
 def test_new_queue_refuses_one_that_only_the_broker_knows(api, broker_url, console):
     queue = unique("theirs")
     with pika.BlockingConnection(pika.URLParameters(broker_url)) as connection:

@@ -23,16 +23,35 @@ const PAUSING = { verb: "Pause", done: "Paused", noun: NOUN, effect: "Its pulls 
 /** @type {Action} */
 const RESUMING = { verb: "Resume", done: "Resumed", noun: NOUN, effect: "Consumers get its messages again." };
 
-/** @param {Queue} queue @returns {Action} */
-function deleting(queue) {
+const AMQP_HELD = "So do the messages that AMQP consumers hold without an ack, which cannot be counted.";
+
+/**
+ * How many of a queue's messages are in the journal in one state, in words.
+ * @param {Record<string, string | undefined>} query @param {AbortSignal} signal
+ */
+async function inJournal(query, signal) {
+  try {
+    const page = await request("GET", "/v1/messages", { query: { ...query, max: "1", count: "true" }, signal });
+    return `${page.total_truncated ? "at least " : ""}${count(page.total)}`;
+  } catch (error) {
+    return `unknown: ${asProblem(error).message}`;
+  }
+}
+
+/** @param {{queue: Queue, pending: string, parked: string}} counted @returns {Action} */
+function deleting({ queue, pending, parked }) {
   const returns = queue.configured ? " The config file lists it, so the gateway may declare it again, empty." : "";
-  const effect = `Its bindings and all of these messages go with it, and any that come before you confirm. This cannot be undone.${returns}`;
+  const effect = `Its bindings and all of these messages go with it, and any that come before you confirm. ${AMQP_HELD} This cannot be undone.${returns}`;
+  const atLeast = queue.incomplete ? "at least " : "";
   /** @type {[string, string][]} */
   const scope = [
-    ["Ready", countOf(queue, "ready")],
-    ["Leased", count(queue.leased)],
-    ["Retrying", count(queue.retrying)],
-    ["Scheduled", count(queue.scheduled)],
+    ["Ready", atLeast + countOf(queue, "ready")],
+    ["Leased", atLeast + count(queue.leased)],
+    ["Retrying", atLeast + count(queue.retrying)],
+    ["Scheduled", atLeast + count(queue.scheduled)],
+    ["Pending", pending],
+    ["Parked", parked],
+    ["Consumers", countOf(queue, "consumers")],
     ["Dead letters", queue.dead ? `${count(queue.dead)}, which are kept` : ""],
     ["Counted", `at ${clock(Date.now())}${queue.incomplete ? `. ${INCOMPLETE}` : ""}`],
   ];
@@ -144,13 +163,17 @@ export function queue(params, signal) {
     button(action.verb, () => act(action, name, () => call("POST", route).then(() => ({ count: 1, title: action.done }))));
 
   async function remove() {
-    const counted = await countFirst(async () => ({ count: 1, queue: await call("GET", "", { signal }) }));
+    const counted = await countFirst(async () => {
+      // A message moves from the journal to the queue, so none is missed in this order.
+      const [parked, pending] = await Promise.all(["parked", "pending"].map((state) => inJournal({ queue: name, broker, state }, signal)));
+      return { count: 1, parked, pending, queue: await call("GET", "", { signal }) };
+    });
     if (!counted) return;
-    await act(deleting(counted.queue), name, async () => {
+    await act(deleting(counted), name, async () => {
       const { count: gone } = await call("DELETE");
       deleted = true;
       forgetDrafts("name", name);
-      return { count: 1, title: `Deleted, with ${plural(gone, "ready message")}`, detail: "Any leased, retrying and scheduled ones went too." };
+      return { count: 1, title: `Deleted, with ${plural(gone, "ready message")}`, detail: "Those in every other state went too." };
     });
   }
 
