@@ -22,10 +22,31 @@ def test_words_from_the_body_and_the_reason_lead_to_a_redrive_in_one_search(api,
     console.button("Details").click()
     console.button("Redrive").click()
     console.answer(f"Redrive 1 dead letter of {queue}?", "Redrive")
-    console.says("Redrove 1 dead letter", "without what you have redriven since")
+    console.says("Redrove 1 dead letter", "apart from what you have redriven since")
     expect(console.card(ONLY_TEXT)).to_have_count(0)
     assert console.asked("/v1/find") == 1
     api.has(queue, ready=1, dead=1)
+
+
+def test_a_redriven_message_keeps_its_card(api, console):
+    queue, wanted = api.new_queue(), unique("inv")
+    api.bury(queue, {"body": "", "correlation_id": wanted})
+    console.open(api, "find", q=wanted)
+    console.button("Redrive").click()
+    console.answer(f"Redrive 1 dead letter of {queue}?", "Redrive")
+    console.says(f"You have redriven it to {queue}")
+    expect(console.main).not_to_contain_text("It is a dead letter")
+    expect(console.button("Redrive")).to_have_count(0)
+
+
+def test_a_message_behind_a_blocked_one_leads_to_its_group(api, console):
+    queue, wanted = api.new_queue(ordered=True), unique("inv")
+    api.publish(*({"queue": queue, "group": "acct-7", "body": "", "message_id": it} for it in ("head", wanted)))
+    api.settle(queue, "nack", delay="1h", reason="frozen")
+    console.open(api, "find", q=wanted)
+    console.says(f"It waits in {queue}", "An earlier message of group acct-7 goes first")
+    console.link("See its group").click()
+    expect(console.rows).to_contain_text(["frozen"])
 
 
 def test_a_match_by_text_never_passes_for_the_message(api, console):

@@ -83,6 +83,15 @@ async function redrivable(letters) {
   return new Set(letters.filter((letter) => targets.every((it) => it.letter !== letter || allowed.has(it))));
 }
 
+/** @param {MessageHistory[]} messages @param {FoundLetter} letter */
+function withRedriven(messages, letter) {
+  const redriven = (/** @type {MessageHistory} */ message) => ({
+    ...message,
+    queues: message.queues.map((it) => (it.stage === "dead" ? { ...it, stage: "redriven" } : it)),
+  });
+  return messages.map((it) => (it.id === letter.id ? redriven(it) : it));
+}
+
 /** @param {Record<string, string>} query @param {AbortSignal} left */
 function findings({ q, queue, broker, timeout }, left) {
   /** @type {(signal: AbortSignal) => Promise<{value: Findings, at: number, isOld: boolean}>} */
@@ -105,7 +114,7 @@ function findings({ q, queue, broker, timeout }, left) {
       const others = found.dead_letters.filter((it) => it !== letter);
       // A repeat's position may have changed.
       if (outcome.count && letter.id && !others.some((it) => it.id === letter.id)) {
-        next = async () => show({ ...found, dead_letters: others, messages: found.messages.filter((it) => it.id !== letter.id) });
+        next = async () => show({ ...found, dead_letters: others, messages: withRedriven(found.messages, letter) });
       }
       return outcome;
     });
@@ -133,8 +142,8 @@ function findings({ q, queue, broker, timeout }, left) {
       fill(
         element,
         isOld && oldAnswer(at, list.reload),
-        found === value && summary(found),
         !complete && notice("warn", "The search is incomplete", "The last table says what it missed.", longer),
+        summary(found),
         truncated && notice("warn", "More match than are shown", "Add a word, or name a queue."),
         messages.filter(isNamed).map((it) => card(`Message ${it.id ?? "with no gateway id"}`, history(it, found))),
         named.length > 0 && card("Dead letters with that id", table(ofNamed, named)),
@@ -142,7 +151,7 @@ function findings({ q, queue, broker, timeout }, left) {
         otherMessages(found),
         others.length > 0 && card("Dead letters that only contain the text", table(ofOthers, others)),
         placeCard(places),
-        el("p", { class: "muted" }, `As of ${clock(at)}${found === value ? "" : ", without what you have redriven since"}.`),
+        el("p", { class: "muted" }, `As of ${clock(at)}${found === value ? "" : ", apart from what you have redriven since"}.`),
       );
     }
     show(value);
