@@ -22,7 +22,13 @@ pub fn optional<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u32
 struct Reader;
 
 fn refusal<E: Error>(given: impl fmt::Display) -> E {
-    E::custom(format_args!("expected a whole number from 0 to {}, not {given}", u32::MAX))
+    E::custom(format_args!("expected a whole number, not {given}"))
+}
+
+/// The field has its own range, which is not known here.
+fn in_range<E: Error>(number: i128) -> Result<WholeNumber, E> {
+    let size = if number < 0 { "negative" } else { "too large" };
+    number.try_into().map(WholeNumber).map_err(|_| refusal(format_args!("{number}, which is {size}")))
 }
 
 impl Visitor<'_> for Reader {
@@ -33,23 +39,22 @@ impl Visitor<'_> for Reader {
     }
 
     fn visit_u64<E: Error>(self, number: u64) -> Result<WholeNumber, E> {
-        number.try_into().map(WholeNumber).map_err(|_| refusal(number))
+        in_range(number.into())
     }
 
     fn visit_i64<E: Error>(self, number: i64) -> Result<WholeNumber, E> {
-        number.try_into().map(WholeNumber).map_err(|_| refusal(number))
+        in_range(number.into())
     }
 
     fn visit_f64<E: Error>(self, number: f64) -> Result<WholeNumber, E> {
-        Some(WholeNumber(number as u32))
-            .filter(|whole| f64::from(whole.0) == number)
-            .ok_or_else(|| refusal(format_args!("{number:?}")))
+        let whole = Some(number as i128).filter(|whole| *whole as f64 == number);
+        in_range(whole.ok_or_else(|| refusal(format_args!("{number:?}")))?)
     }
 
     /// Only one 0 may follow the point, because `1.000` may mean a thousand.
     fn visit_str<E: Error>(self, text: &str) -> Result<WholeNumber, E> {
         let digits = text.trim().strip_suffix(".0").unwrap_or(text.trim());
-        digits.parse().map(WholeNumber).map_err(|_| refusal(quoted(text)))
+        in_range(digits.parse().map_err(|_| refusal(quoted(text)))?)
     }
 }
 

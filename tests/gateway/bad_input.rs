@@ -185,7 +185,7 @@ async fn a_whole_number_may_have_a_point_and_an_error_has_plain_words_and_the_li
     gateway.on("q", "pull", json!({"max": 2.0})).await.expect(200);
     gateway.get("/v1/queues?max=2.0").await.expect(200);
     for (body, words) in [
-        (json!({"max_deliveries": 8.5}), "max_deliveries: expected a whole number from 0 to 4294967295, not 8.5"),
+        (json!({"max_deliveries": 8.5}), "max_deliveries: expected a whole number, not 8.5"),
         (json!({"max_deliveries": true}), "expected a whole number"),
         (json!({"backoff": {"multiplier": "x"}}), "expected a number"),
         (json!({"backoff": 2}), "expected an object"),
