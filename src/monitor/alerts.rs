@@ -311,7 +311,10 @@ impl AlertChecker {
             if dead > threshold {
                 fire(
                     "dead-letters",
-                    format!("{dead} dead letters; the threshold is {threshold} (alerts.dead_letters)"),
+                    format!(
+                        "{dead} dead letter{}; the threshold is {threshold} (alerts.dead_letters)",
+                        if dead == 1 { "" } else { "s" }
+                    ),
                 );
             }
             let holds_dead_letters = queue.is_dead_letters() || known.dead_letter_queues().contains_key(queue);

@@ -5,7 +5,7 @@
 /** @import {Removal} from "./letters.js" */
 /** @import {Choices} from "./search.js" */
 /** @import {DeadLetter, DeadPage, Reason, View} from "./types.js" */
-import { mayOn } from "./access.js";
+import { access, mayOn } from "./access.js";
 import { actor } from "./actions.js";
 import { LONG, request, segment } from "./api.js";
 import { el } from "./dom.js";
@@ -14,7 +14,7 @@ import { clock, count, cut, plural } from "./format.js";
 import { DISCARDING, NOUN, REDRIVING, letterColumns, letterDetails, nameOf, removeLetters } from "./letters.js";
 import { listing } from "./listing.js";
 import { remembered } from "./memory.js";
-import { loadQueues, queuePager, queueTable } from "./queues.js";
+import { DUE, loadQueues, queuePager, queueTable } from "./queues.js";
 import { region } from "./region.js";
 import { results } from "./results.js";
 import { PROPERTIES, filtersOf, scopeOf, search } from "./search.js";
@@ -37,6 +37,7 @@ async function queuesWithDead(params, signal) {
     queues.length
       ? queueTable(queues, broker, (queue) => el("a", { href: href("dead", { queue, broker }) }, "See dead letters"))
       : empty(none, "To look in another, enter its name."),
+    !access.known?.admin && el("p", { class: "muted" }, `Only an admin sees ${DUE}, which has the delayed messages that no queue took.`),
     isPartial && queuePager("dead", params, page, "Looked in"),
   ];
 }

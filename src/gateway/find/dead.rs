@@ -179,8 +179,10 @@ impl RequestContext {
         findings.searched_letters.extend(searched.map(|queue| (String::from(&**name), queue)));
         let others =
             "; the gateway cannot list queues that neither its config nor its catalog has, so name such a queue";
-        let detail =
-            format!("queues that the token may inspect: {}{}", queues.len(), if is_every_queue { "" } else { others });
+        let others = if is_every_queue { "" } else { others };
+        let lacks_due = search.query.queue.is_none() && !queues.contains(&QueueName::due());
+        let due = if lacks_due { "; only an admin sees the delayed messages that no queue took" } else { "" };
+        let detail = format!("queues that the token may inspect: {}{others}{due}", queues.len());
         findings.places.push(match unreached {
             0 => Place::searched(PLACE, &broker, detail),
             _ => Place::out_of_time(PLACE, &broker, search.query),
