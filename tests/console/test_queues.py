@@ -82,14 +82,18 @@ def test_a_queue_is_created_paused_resumed_and_deleted(api, console):
 
 
 def test_the_delete_dialog_tells_of_an_amqp_consumer_and_of_what_the_journal_keeps(api, broker_url, console):
-    queue = api.new_queue()
+    queue = unique("queue")
+    api.becomes("parked", *api.publish({"queue": queue, "body": ""}, headers={"Prefer": "respond-async"}))
+    api.on_queue(queue, "PUT", body={})
     api.publish({"queue": queue, "body": ""})
     with pika.BlockingConnection(pika.URLParameters(broker_url)) as connection:
         next(connection.channel().consume(queue))
         api.has(queue, ready=0, consumers=1)
         console.open(api, "queue", name=queue)
         console.button("Delete").click()
-        expect(console.scope).to_contain_text(["Ready", "0", "Pending", "0", "Parked", "0", "Consumers", "1"])
+        expect(console.scope).to_contain_text(
+            ["Ready", "0", "Parked", "1, which stay in the journal", "Consumers", "1"]
+        )
         expect(console.page.get_by_role("dialog")).to_contain_text("that AMQP consumers hold without an ack")
         console.answer(f"Delete {queue}?", "Go back")
 

@@ -34,14 +34,15 @@ async function inJournal(query, signal) {
     const page = await request("GET", "/v1/messages", { query: { ...query, max: "1", count: "true" }, signal });
     return `${page.total_truncated ? "at least " : ""}${count(page.total)}`;
   } catch (error) {
-    return `unknown: ${asProblem(error).message}`;
+    return `an unknown number (${asProblem(error).message})`;
   }
 }
 
 /** @param {{queue: Queue, pending: string, parked: string}} counted @returns {Action} */
 function deleting({ queue, pending, parked }) {
   const returns = queue.configured ? " The config file lists it, so the gateway may declare it again, empty." : "";
-  const effect = `Its bindings and all of these messages go with it, and any that come before you confirm. ${AMQP_HELD} This cannot be undone.${returns}`;
+  const effect = `Its bindings and its ready, leased, retrying and scheduled messages go with it, and any that come before you confirm. ${AMQP_HELD} This cannot be undone.${returns}`;
+  const kept = (/** @type {string} */ counted) => (counted === "0" ? "" : `${counted}, which stay in the journal and have no queue to go to`);
   const atLeast = queue.incomplete ? "at least " : "";
   /** @type {[string, string][]} */
   const scope = [
@@ -49,8 +50,8 @@ function deleting({ queue, pending, parked }) {
     ["Leased", atLeast + count(queue.leased)],
     ["Retrying", atLeast + count(queue.retrying)],
     ["Scheduled", atLeast + count(queue.scheduled)],
-    ["Pending", pending],
-    ["Parked", parked],
+    ["Pending", kept(pending)],
+    ["Parked", kept(parked)],
     ["Consumers", countOf(queue, "consumers")],
     ["Dead letters", queue.dead ? `${count(queue.dead)}, which are kept` : ""],
     ["Counted", `at ${clock(Date.now())}${queue.incomplete ? `. ${INCOMPLETE}` : ""}`],
@@ -173,7 +174,7 @@ export function queue(params, signal) {
       const { count: gone } = await call("DELETE");
       deleted = true;
       forgetDrafts("name", name);
-      return { count: 1, title: `Deleted, with ${plural(gone, "ready message")}`, detail: "Those in every other state went too." };
+      return { count: 1, title: `Deleted, with ${plural(gone, "ready message")}`, detail: "Any leased, retrying and scheduled ones went too." };
     });
   }
 
