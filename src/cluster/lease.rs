@@ -35,7 +35,6 @@ struct ReceivedFrame {
     exchange: String,
     routing_key: String,
     published_at: Option<Timestamp>,
-    app_id: Option<String>,
     user_id: Option<String>,
     properties: Properties,
     body: Bytes,

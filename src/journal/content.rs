@@ -36,6 +36,8 @@ pub struct Content {
     /// The one part that changes.
     #[prost(message, optional, tag = "8")]
     owed: Option<QueueNames>,
+    #[prost(string, optional, tag = "9")]
+    app_id: Option<String>,
 }
 
 #[derive(Clone, PartialEq, prost::Message, Serialize, Deserialize)]
@@ -64,6 +66,7 @@ struct ContentFields {
     #[serde_as(as = "Base64")]
     body: Bytes,
     owed: Option<QueueNames>,
+    app_id: Option<String>,
 }
 
 serde_with::serde_conv!(
@@ -86,6 +89,7 @@ impl Content {
             headers: proto::fields(&properties.headers),
             body: message.body.clone(),
             owed: None,
+            app_id: text(&properties.app_id),
         }
     }
 
@@ -122,6 +126,7 @@ impl Content {
                 correlation_id: text(&metadata.correlation_id)?,
                 reply_to: text(&self.reply_to)?,
                 kind: text(&self.kind)?,
+                app_id: text(&self.app_id)?,
                 priority: self.priority.map(u8::try_from).transpose().map_err(damaged)?,
                 idempotency_key: metadata.idempotency_key.clone(),
                 headers: proto::headers(self.headers).map_err(damaged)?,

@@ -228,7 +228,7 @@ mod tests {
         #[test]
         fn a_message_reads_back_whole_from_the_disk_and_from_json(
             headers in any_headers(),
-            texts in prop::array::uniform7(option::of(".{1,40}")),
+            texts in prop::array::uniform8(option::of(".{1,40}")),
             priority in any::<Option<u8>>(),
             ttl in option::of(1..1u64 << 34),
             body in any::<Vec<u8>>(),
@@ -240,7 +240,7 @@ mod tests {
                 ..sample("orders", body)
             };
             let it = &mut message.properties;
-            [it.content_type, it.content_encoding, it.message_id, it.correlation_id, it.reply_to, it.kind, it.group] =
+            [it.content_type, it.content_encoding, it.message_id, it.correlation_id, it.reply_to, it.kind, it.group, it.app_id] =
                 texts.each_ref().map(|text| text.as_ref().map(|text| ShortText::new(text).unwrap()));
             (it.priority, it.idempotency_key, it.headers) = (priority, texts[6].clone(), headers);
             let status = Status { id: MessageId::MIN, metadata: Metadata::of("eu", &message), progress: Progress::default() };

@@ -16,6 +16,7 @@ pub struct MessageOptions {
     pub correlation_id: Option<String>,
     pub reply_to: Option<String>,
     pub kind: Option<String>,
+    pub app_id: Option<String>,
     pub priority: Option<u32>,
     pub group: Option<String>,
     pub ttl: Option<HumanDuration>,
@@ -41,6 +42,9 @@ macro_rules! with_message_options {
             #[serde(rename = "type")]
             #[schemars(length(max = 255))]
             kind: Option<String>,
+            /// The AMQP app id, which names the application that published it.
+            #[schemars(length(max = 255))]
+            app_id: Option<String>,
             /// The AMQP priority, from 0 to 255.
             #[schemars(range(max = 255))]
             #[serde(default, deserialize_with = "crate::message::whole_number::optional")]
@@ -78,6 +82,7 @@ pub struct Properties {
     pub correlation_id: Option<ShortText>,
     pub reply_to: Option<ShortText>,
     pub kind: Option<ShortText>,
+    pub app_id: Option<ShortText>,
     pub priority: Option<u8>,
     pub idempotency_key: Option<String>,
     pub headers: Headers,
@@ -102,6 +107,7 @@ impl MessageOptions {
         properties.correlation_id = text("correlation_id", &self.correlation_id)?;
         properties.reply_to = text("reply_to", &self.reply_to)?;
         properties.kind = text("type", &self.kind)?;
+        properties.app_id = text("app_id", &self.app_id)?;
         let priority = self.priority.map(u8::try_from).transpose();
         properties.priority = priority.map_err(|_| Error::invalid("priority: it must be between 0 and 255"))?;
         properties.group = group::parse(self.group.as_deref().unwrap_or_default())?;

@@ -109,6 +109,7 @@ impl TryFrom<v1::Message> for Draft {
                 correlation_id: Some(message.correlation_id),
                 reply_to: Some(message.reply_to),
                 kind: Some(message.r#type),
+                app_id: Some(message.app_id),
                 priority: message.priority,
                 group: Some(message.group),
                 ttl: duration("ttl", message.ttl)?.map(HumanDuration),

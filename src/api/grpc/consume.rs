@@ -133,7 +133,7 @@ pub fn received(message: Received) -> v1::LeasedMessage {
         r#type: text(properties.kind),
         group: text(properties.group),
         priority: properties.priority.map(u32::from),
-        app_id: message.app_id.unwrap_or_default(),
+        app_id: text(properties.app_id),
         user_id: message.user_id.unwrap_or_default(),
         exchange: message.exchange,
         routing_key: message.routing_key,

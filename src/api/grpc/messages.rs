@@ -96,6 +96,7 @@ pub fn message_status(context: &RequestContext, FoundMessage { status, message }
         content_type: text(own.content_type),
         content_encoding: text(own.content_encoding),
         reply_to: text(own.reply_to),
+        app_id: text(own.app_id),
         r#type: text(own.kind),
         priority: own.priority.map(u32::from),
         headers: proto::fields(&own.headers),

@@ -53,8 +53,6 @@ pub struct MessageView<'a> {
     /// When it was published, if that is known.
     #[schemars(with = "Option<Rfc3339Time>")]
     pub published_at: Option<Timestamp>,
-    /// The AMQP property, from an AMQP publisher.
-    pub app_id: Option<Cow<'a, str>>,
     /// The AMQP property. It proves nothing about the sender.
     pub user_id: Option<Cow<'a, str>>,
 }
@@ -79,6 +77,8 @@ pub struct PropertiesView<'a> {
     /// The AMQP message type.
     #[serde(rename = "type")]
     pub kind: Option<Cow<'a, str>>,
+    /// The AMQP app id.
+    pub app_id: Option<Cow<'a, str>>,
     /// The AMQP priority.
     pub priority: Option<u8>,
     /// Its group.
@@ -103,6 +103,7 @@ impl<'a> From<&'a Properties> for PropertiesView<'a> {
             idempotency_key: properties.idempotency_key.as_deref().map(Cow::from),
             reply_to: properties.reply_to.as_deref().map(Cow::from),
             kind: properties.kind.as_deref().map(Cow::from),
+            app_id: properties.app_id.as_deref().map(Cow::from),
             priority: properties.priority,
             group: properties.group.as_deref().map(Cow::from),
         }
@@ -127,7 +128,6 @@ impl<'a> MessageView<'a> {
             exchange: (&message.exchange).into(),
             routing_key: (&message.routing_key).into(),
             published_at: message.published_at,
-            app_id: message.app_id.as_deref().map(Cow::from),
             user_id: message.user_id.as_deref().map(Cow::from),
         }
     }

@@ -61,7 +61,6 @@ pub struct Received {
     pub exchange: String,
     pub routing_key: String,
     pub published_at: Option<Timestamp>,
-    pub app_id: Option<String>,
     pub user_id: Option<String>,
     pub properties: Properties,
     pub body: Bytes,
@@ -401,7 +400,6 @@ impl Delivery {
             exchange,
             routing_key,
             published_at: own.timestamp().and_then(fields::time),
-            app_id: text(own.app_id()).map(String::from),
             user_id: text(own.user_id()).map(String::from).or_else(|| self.text_header(header::USER_ID)),
             properties: Properties {
                 content_type: short(own.content_type()),
@@ -410,6 +408,7 @@ impl Delivery {
                 correlation_id: short(own.correlation_id()),
                 reply_to: short(own.reply_to()),
                 kind: short(own.kind()),
+                app_id: short(own.app_id()),
                 priority: self.priority(),
                 idempotency_key: self.text_header(header::IDEMPOTENCY_KEY),
                 group: self.group(None).and_then(|group| ShortText::new(&group).ok()),

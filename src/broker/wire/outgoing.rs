@@ -142,6 +142,7 @@ impl Outgoing {
             (own.correlation_id.as_deref(), BasicProperties::with_correlation_id),
             (own.reply_to.as_deref(), BasicProperties::with_reply_to),
             (own.kind.as_deref(), BasicProperties::with_type),
+            (own.app_id.as_deref(), BasicProperties::with_app_id),
         ];
         let properties = with_texts(texts, &mut escapes).with_timestamp(message.accepted_at.as_second().unsigned_abs());
         let mut first = Self {

@@ -56,7 +56,7 @@ pub struct PublishArgs {
     lines: bool,
     /// Publish the messages that `consign pull --json` has written, with their bodies, headers and properties.
     #[arg(long, conflicts_with_all = [
-        "lines", "group", "headers", "content_type", "content_encoding", "message_id", "correlation_id", "reply_to", "kind", "priority",
+        "lines", "group", "headers", "content_type", "content_encoding", "message_id", "correlation_id", "reply_to", "kind", "app_id", "priority",
     ])]
     restore: bool,
     /// The idempotency key; with --lines or --restore, each message's is KEY#LINE [default: a random one].
@@ -116,6 +116,9 @@ struct Message {
     /// The AMQP type.
     #[arg(long = "type", value_name = "TEXT")]
     kind: Option<String>,
+    /// The AMQP app id.
+    #[arg(long, value_name = "TEXT")]
+    app_id: Option<String>,
     /// From 0 to 255.
     #[arg(long, value_name = "N")]
     priority: Option<u8>,
@@ -145,6 +148,7 @@ impl From<Message> for BatchMessage {
             correlation_id: message.correlation_id,
             reply_to: message.reply_to,
             kind: message.kind,
+            app_id: message.app_id,
             priority: message.priority.map(u32::from),
             delay: message.delay.map(HumanDuration),
             deliver_at: message.deliver_at.map(Rfc3339Time),

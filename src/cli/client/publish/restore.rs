@@ -32,6 +32,7 @@ pub fn message(line: &[u8], template: &BatchMessage) -> Result<BatchMessage> {
         correlation_id: text(own.correlation_id),
         reply_to: text(own.reply_to),
         kind: text(own.kind),
+        app_id: text(own.app_id),
         ..template.clone()
     })
 }

@@ -79,7 +79,7 @@ impl Child {
 }
 
 /// The variables that describe a message to its command.
-fn description(leased @ LeaseView { message, .. }: &LeaseView) -> [(&'static str, Value); 16] {
+fn description(leased @ LeaseView { message, .. }: &LeaseView) -> [(&'static str, Value); 17] {
     let properties = &message.properties;
     [
         ("CONSIGN_ID", json!(message.id)),
@@ -93,6 +93,7 @@ fn description(leased @ LeaseView { message, .. }: &LeaseView) -> [(&'static str
         ("CONSIGN_ROUTING_KEY", json!(message.routing_key)),
         ("CONSIGN_REPLY_TO", json!(properties.reply_to)),
         ("CONSIGN_TYPE", json!(properties.kind)),
+        ("CONSIGN_APP_ID", json!(properties.app_id)),
         ("CONSIGN_PRIORITY", json!(properties.priority)),
         ("CONSIGN_CONTENT_TYPE", json!(properties.content_type)),
         ("CONSIGN_CONTENT_ENCODING", json!(properties.content_encoding)),
