@@ -147,7 +147,7 @@ fn read_single(
     let draft = Draft {
         options: query.take_options(),
         routing_key: query.routing_key,
-        content_type: input.header("Content-Type")?.into(),
+        content_type: query.content_type.map_or_else(|| input.header("Content-Type").map(String::from), Ok)?,
         content_encoding: input.header("Content-Encoding")?.into(),
         headers: message_headers(context, &input)?,
         body: input.body,

@@ -24,6 +24,9 @@ with_message_options! {
         /// For an exchange only; empty by default.
         #[schemars(length(max = 255))]
         pub routing_key: String,
+        /// The body's media type, for a client that cannot set `Content-Type`. It takes the place of that header.
+        #[schemars(length(max = 255))]
+        pub content_type: Option<String>,
     }
 }
 

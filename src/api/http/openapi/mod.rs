@@ -106,7 +106,7 @@ fn describe(operation: &Operation, tag: &str, components: &mut Components) -> Va
         Body::Bytes => {
             described["requestBody"] = json!({
                 "description": "The message itself: any bytes, or none, of any media type. The request's `Content-Type` \
-                                is kept with it.",
+                                is kept with it, unless `content_type` is given.",
                 "content": { "application/octet-stream": { "schema": { "type": "string", "format": "binary" } } },
             });
         }
