@@ -34,6 +34,7 @@ impl Broker {
             .await?;
         self.manager.declare(&topology::log_readers_declaration()).await?;
         self.manager.declare(&topology::log_declaration(queue.clone(), expiry)).await?;
+        let queue = Destination::Queue(queue);
         self.manager.bind(&Binding::new(ExchangeName::log(), queue, ShortText::default(), Headers::new())).await?;
         let consumer = channel.consume(1, prefetch).await?;
         let counted = self.internal_channel(&readers).await?;

@@ -126,8 +126,7 @@ impl Transaction<'_> {
             self.check_visibility(&merged)?;
         }
         if change.set.track.is_some() && merged.policy(known.defaults()).tracking().is_some() {
-            let mut bindings = known.bindings().filter(|binding| binding.queue == queue.name);
-            bindings.try_for_each(|binding| known.check_trackable(binding))?;
+            known.bindings().try_for_each(|binding| known.check_trackable(binding, |name| *name == queue.name))?;
         }
         if let Some(former) = known.queues().get(&queue.name).and_then(|it| it.dead_letter_queue())
             && merged.dead_letter_queue() != Some(former)
@@ -262,7 +261,7 @@ impl Transaction<'_> {
                 tracing::warn!(queue = &**name, %error, "the queue's dead letters will be in no list");
             }
         }
-        self.remove_bindings(|binding| binding.queue == *name)?;
+        self.remove_bindings(|binding| binding.queue() == Some(name))?;
         self.remove(queue_key(name))
     }
 
@@ -278,16 +277,14 @@ impl Transaction<'_> {
     }
 
     pub async fn delete_exchange(&mut self, name: &ExchangeName) -> Result<()> {
-        self.remove_bindings(|binding| binding.exchange == *name)?;
+        self.remove_bindings(|binding| binding.exchange == *name || binding.onward_exchange() == Some(name))?;
         let was_recorded = self.remove(exchange_key(name))?;
         forgiving(self.broker().manager().delete_exchange(name).await, was_recorded)
     }
 
     pub async fn bind(&mut self, binding: &Binding, author: &Author<'_>) -> Result<()> {
         let known = self.broker().known();
-        if known.policy(&binding.queue).tracking().is_some()
-            && let Err(untrackable) = known.check_trackable(binding)
-        {
+        if let Err(untrackable) = known.check_trackable(binding, |queue| known.is_tracked(queue)) {
             // A misspelt name is the likelier cause.
             self.broker().manager().find_exchange(&binding.exchange).await?;
             return Err(untrackable);

@@ -11,7 +11,9 @@ use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
 use crate::{
-    message::{ExchangeName, Headers, QueueName, ShortText, check_table, check_text, duration::HumanDuration},
+    message::{
+        Destination, ExchangeName, Headers, QueueName, ShortText, check_table, check_text, duration::HumanDuration,
+    },
     topology::{Binding, Exchange, LetterHolder, Pause, PolicyOverrides, Queue, QueueType, SqsAttributes, Tags},
 };
 
@@ -97,15 +99,19 @@ struct StoredExchange {
     #[serde(rename = "type")]
     kind: String,
     alternate: Option<ExchangeName>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    internal: bool,
     #[serde(default, skip_serializing_if = "Headers::is_empty")]
     arguments: Headers,
 }
 
+#[skip_serializing_none]
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct StoredBinding {
     exchange: ExchangeName,
-    queue: QueueName,
+    queue: Option<QueueName>,
+    to_exchange: Option<ExchangeName>,
     routing_key: ShortText,
     #[serde(default, skip_serializing_if = "Headers::is_empty")]
     arguments: Headers,
@@ -169,8 +175,8 @@ impl Entry {
         match item {
             Some(Item::Queue(queue)) => line.queue = Some(queue.as_ref().into()),
             Some(Item::Exchange(exchange)) => {
-                let Exchange { name, kind, alternate, arguments, .. } = Exchange::clone(exchange);
-                line.exchange = Some(StoredExchange { name, kind, alternate, arguments });
+                let Exchange { name, kind, alternate, internal, arguments, .. } = Exchange::clone(exchange);
+                line.exchange = Some(StoredExchange { name, kind, alternate, internal, arguments });
             }
             Some(Item::Binding(binding)) => line.binding = Some(binding.as_ref().into()),
             Some(Item::LetterHolder(holder)) => line.letters = Some(LetterHolder::clone(holder)),
@@ -186,11 +192,12 @@ impl Entry {
             (None, None, None) => letters.map(|holder| Item::LetterHolder(holder.into())),
             _ if letters.is_some() => return None,
             (Some(queue), None, None) => Some(Item::Queue(queue.into_queue()?.into())),
-            (None, Some(StoredExchange { name, kind, alternate, arguments }), None) => {
-                Some(Item::Exchange(Exchange::new(name, Some(&kind), alternate, arguments).into()))
-            }
-            (None, None, Some(StoredBinding { exchange, queue, routing_key, arguments })) => {
-                Some(Item::Binding(Binding::new(exchange, queue, routing_key, arguments).into()))
+            (None, Some(StoredExchange { name, kind, alternate, internal, arguments }), None) => Some(Item::Exchange(
+                Exchange { internal, ..Exchange::new(name, Some(&kind), alternate, arguments) }.into(),
+            )),
+            (None, None, Some(StoredBinding { exchange, queue, to_exchange, routing_key, arguments })) => {
+                let destination = queue.map(Destination::Queue).xor(to_exchange.map(Destination::Exchange))?;
+                Some(Item::Binding(Binding::new(exchange, destination, routing_key, arguments).into()))
             }
             _ => return None,
         };
@@ -245,8 +252,9 @@ impl StoredQueue {
 
 impl From<&Binding> for StoredBinding {
     fn from(binding: &Binding) -> Self {
-        let Binding { exchange, queue, routing_key, arguments, .. } = binding.clone();
-        Self { exchange, queue, routing_key, arguments }
+        let Binding { exchange, routing_key, arguments, .. } = binding.clone();
+        let to_exchange = binding.onward_exchange().cloned();
+        Self { exchange, queue: binding.queue().cloned(), to_exchange, routing_key, arguments }
     }
 }
 

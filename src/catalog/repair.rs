@@ -169,7 +169,7 @@ impl Repairer {
             Some(Item::Queue(it)) => is_queue(&it.name) || it.dead_letter_queue().is_some_and(is_queue),
             Some(Item::Exchange(it)) => suspects.contains(&Destination::Exchange(it.name.clone())),
             Some(Item::Binding(it)) => {
-                is_queue(&it.queue) || suspects.contains(&Destination::Exchange(it.exchange.clone()))
+                suspects.contains(&it.destination) || suspects.contains(&Destination::Exchange(it.exchange.clone()))
             }
             Some(Item::LetterHolder(_)) | None => false,
         };
@@ -270,14 +270,20 @@ impl Repairer {
     }
 }
 
-/// AMQP cannot tell whether a binding exists, so it is made again. As in AMQP, it ends with its queue, unless the gateway
-/// knows that queue and so expects it back.
+/// AMQP cannot tell whether a binding exists, so it is made again. As in AMQP, it ends with its destination, unless the
+/// gateway knows that and so expects it back.
 async fn check_binding(transaction: &mut Transaction<'_>, binding: &Binding, key: &Key) -> Result<()> {
     let broker = transaction.broker();
-    match broker.manager().bind(binding).await {
-        Err(Error { code: Code::QueueNotFound, .. }) if !broker.known().queues().contains_key(&binding.queue) => {
-            transaction.remove(key.clone()).map(drop)
+    let bound = broker.manager().bind(binding).await;
+    let is_gone = match (&bound, &binding.destination) {
+        (Err(Error { code: Code::QueueNotFound, .. }), Destination::Queue(queue)) => {
+            !broker.known().queues().contains_key(queue)
         }
-        bound => bound.map_err(|error| error.at(binding)),
-    }
+        (Err(Error { code: Code::ExchangeNotFound, .. }), Destination::Exchange(exchange)) => {
+            !broker.known().exchanges().contains_key(exchange)
+                && if_present(broker.manager().find_exchange(exchange).await)?.is_none()
+        }
+        _ => false,
+    };
+    if is_gone { transaction.remove(key.clone()).map(drop) } else { bound.map_err(|error| error.at(binding)) }
 }

@@ -48,7 +48,7 @@ impl RequestContext {
         ExchangeName::new(name).and_then(|_| self.check_target(broker, Target::Exchange(name, keys)))
     }
 
-    fn check_target(&self, broker: &str, target: Target) -> Result<()> {
+    pub(super) fn check_target(&self, broker: &str, target: Target) -> Result<()> {
         self.require(Right::Manage, broker, target).or_else(|_| self.require(Right::Publish, broker, target)).map(drop)
     }
 }

@@ -15,13 +15,17 @@ use crate::{
     config::Right,
     error::{Code, Error, Result},
     journal::Facts,
-    message::{ExchangeName, QueueName, check_table, check_text},
+    message::{Destination, ExchangeName, QueueName, check_table, check_text},
     setting::ConfigError,
     topology::{Binding, Cataloged, Exchange, Pause, Queue},
 };
 
 fn ends(binding: &Binding) -> [Target<'_>; 2] {
-    [Target::Exchange(&binding.exchange, Keys::One(&binding.routing_key)), Target::Queue(&binding.queue)]
+    let destination = match &binding.destination {
+        Destination::Queue(queue) => Target::Queue(queue),
+        Destination::Exchange(exchange) => Target::Exchange(exchange, Keys::All),
+    };
+    [Target::Exchange(&binding.exchange, Keys::One(&binding.routing_key)), destination]
 }
 
 fn invalid(error: ConfigError) -> Error {
@@ -186,7 +190,7 @@ impl RequestContext {
     /// Those of one queue, or of all. The management API has the known ones too, unless the broker has just lost them.
     pub(super) async fn visible_bindings(&self, backend: &Backend, queue: Option<&QueueName>) -> Listing<Binding> {
         let (real, note) = listed(backend.broker.management().map(|api| api.bindings(queue))).await;
-        let is_wanted = |binding: &&Binding| queue.is_none_or(|queue| binding.queue == *queue);
+        let is_wanted = |binding: &&Binding| queue.is_none_or(|queue| binding.queue() == Some(queue));
         let mut all = real.unwrap_or_else(|| backend.broker.known().bindings().filter(is_wanted).cloned().collect());
         all.retain(|binding| self.may_see_binding(backend, binding));
         Listing::whole(all, note)
@@ -194,20 +198,28 @@ impl RequestContext {
 
     /// Makes the binding, or with `bound` false removes it.
     pub async fn set_binding(&self, broker: &str, binding: &Binding, bound: bool) -> Result<()> {
-        let [exchange, queue] = ends(binding);
+        let [exchange, destination] = ends(binding);
         let backend = self.authorize(Right::Bind, broker, exchange)?;
-        self.require(Right::Bind, broker, queue)?;
+        match binding.destination {
+            Destination::Queue(_) => _ = self.require(Right::Bind, broker, destination)?,
+            // It passes messages on to any queue behind it, and one that is full would hold up the first exchange.
+            Destination::Exchange(_) => {
+                self.require(Right::Manage, broker, exchange)?;
+                self.check_target(broker, destination)?;
+            }
+        }
         check_text(&binding.routing_key).map_err(|error| error.at("routing_key"))?;
         check_table(&binding.arguments).map_err(|error| error.at("arguments"))?;
         let audit = match bound {
-            true => self.audit("bind", backend.broker.name(), format_args!("{queue} to {exchange}")),
-            false => self.audit("unbind", backend.broker.name(), format_args!("{queue} from {exchange}")),
+            true => self.audit("bind", backend.broker.name(), format_args!("{destination} to {exchange}")),
+            false => self.audit("unbind", backend.broker.name(), format_args!("{destination} from {exchange}")),
         };
         let change = async {
             let mut transaction = begin(backend).await?;
             // A full queue makes the broker nack every publish that the exchange routes to it.
+            let known = backend.broker.known();
             let can_block =
-                backend.broker.known().queues().get(&binding.queue).is_some_and(|it| it.can_refuse_publishes());
+                binding.queue().and_then(|it| known.queues().get(it)).is_some_and(|it| it.can_refuse_publishes());
             if bound && can_block && !self.may(Right::Manage, backend, exchange) {
                 let action =
                     format!("bind a queue that refuses publishes when it is full; that takes manage on {exchange}");

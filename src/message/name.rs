@@ -211,6 +211,13 @@ impl ExchangeName {
 }
 
 impl Destination {
+    pub fn name(&self) -> &str {
+        match self {
+            Self::Queue(queue) => queue,
+            Self::Exchange(exchange) => exchange,
+        }
+    }
+
     /// The exchange to publish to. A queue is reached through the default exchange, whose name is empty.
     pub fn exchange(&self) -> &str {
         if let Self::Exchange(exchange) = self { exchange } else { "" }

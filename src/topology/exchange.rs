@@ -4,7 +4,8 @@ use serde::Deserialize;
 
 use super::arguments;
 use crate::{
-    message::{ExchangeName, Headers, QueueName, ShortText},
+    error::{Error, Result},
+    message::{Destination, ExchangeName, Headers, QueueName, ShortText},
     setting::{ConfigError, any_case, default_broker, require},
 };
 
@@ -18,21 +19,47 @@ pub struct Exchange {
     #[serde(default = "topic", rename = "type", deserialize_with = "any_case")]
     pub kind: String,
     pub alternate: Option<ExchangeName>,
+    /// Only other exchanges route to it. The broker refuses a publish.
+    #[serde(default)]
+    pub internal: bool,
     #[serde(default, deserialize_with = "arguments")]
     pub arguments: Headers,
 }
 
 #[derive(Clone, Debug, Deserialize, PartialEq)]
-#[serde(deny_unknown_fields)]
+#[serde(try_from = "WrittenBinding")]
 pub struct Binding {
     pub exchange: ExchangeName,
-    pub queue: QueueName,
-    #[serde(default)]
+    pub destination: Destination,
     pub routing_key: ShortText,
-    #[serde(default = "default_broker")]
     pub broker: String,
-    #[serde(default, deserialize_with = "arguments")]
     pub arguments: Headers,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct WrittenBinding {
+    exchange: ExchangeName,
+    #[serde(default)]
+    queue: String,
+    #[serde(default)]
+    to_exchange: String,
+    #[serde(default)]
+    routing_key: ShortText,
+    #[serde(default = "default_broker")]
+    broker: String,
+    #[serde(default, deserialize_with = "arguments")]
+    arguments: Headers,
+}
+
+impl TryFrom<WrittenBinding> for Binding {
+    type Error = String;
+
+    fn try_from(written: WrittenBinding) -> Result<Self, String> {
+        let WrittenBinding { exchange, queue, to_exchange, routing_key, broker, arguments } = written;
+        let destination = Self::parse_destination(&queue, &to_exchange).map_err(|error| error.detail)?;
+        Ok(Self { exchange, destination, routing_key, broker, arguments })
+    }
 }
 
 fn topic() -> String {
@@ -42,7 +69,7 @@ fn topic() -> String {
 impl Exchange {
     pub fn new(name: ExchangeName, kind: Option<&str>, alternate: Option<ExchangeName>, arguments: Headers) -> Self {
         let kind = kind.map_or_else(topic, |kind| kind.trim().to_lowercase());
-        Self { name, broker: default_broker(), kind, alternate, arguments }
+        Self { name, broker: default_broker(), kind, alternate, internal: false, arguments }
     }
 
     /// The first setting in which `other` differs.
@@ -50,6 +77,7 @@ impl Exchange {
         let settings = [
             ("type", self.kind == other.kind),
             ("alternate", self.alternate == other.alternate),
+            ("internal", self.internal == other.internal),
             ("arguments", self.arguments == other.arguments),
         ];
         settings.into_iter().find(|(_, is_same)| !is_same).map(|(name, _)| name)
@@ -63,8 +91,26 @@ impl Exchange {
 }
 
 impl Binding {
-    pub fn new(exchange: ExchangeName, queue: QueueName, routing_key: ShortText, arguments: Headers) -> Self {
-        Self { exchange, queue, routing_key, broker: default_broker(), arguments }
+    pub fn new(exchange: ExchangeName, destination: Destination, routing_key: ShortText, arguments: Headers) -> Self {
+        Self { exchange, destination, routing_key, broker: default_broker(), arguments }
+    }
+
+    /// Reads the fields `queue` and `to_exchange`, where empty text means "not set".
+    pub fn parse_destination(queue: &str, to_exchange: &str) -> Result<Destination> {
+        match (queue, to_exchange) {
+            ("", "") => Err(Error::invalid("give queue, or to_exchange for a binding between exchanges")),
+            (name, "") => QueueName::new(name).map(Destination::Queue).map_err(|error| error.at("queue")),
+            ("", name) => ExchangeName::new(name).map(Destination::Exchange).map_err(|error| error.at("to_exchange")),
+            _ => Err(Error::invalid("give queue or to_exchange, not both")),
+        }
+    }
+
+    pub fn queue(&self) -> Option<&QueueName> {
+        if let Destination::Queue(queue) = &self.destination { Some(queue) } else { None }
+    }
+
+    pub fn onward_exchange(&self) -> Option<&ExchangeName> {
+        if let Destination::Exchange(exchange) = &self.destination { Some(exchange) } else { None }
     }
 
     pub fn same_as(&self, other: &Self) -> bool {
@@ -74,6 +120,6 @@ impl Binding {
 
 impl std::fmt::Display for Binding {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "the binding of {} to {}", self.queue, self.exchange)
+        write!(f, "the binding of {} to {}", self.destination, self.exchange)
     }
 }

@@ -36,8 +36,10 @@ pub struct KnownTopology {
     queues: BTreeMap<QueueName, Arc<Queue>>,
     exchanges: BTreeMap<ExchangeName, Arc<Exchange>>,
     bindings: BTreeMap<ExchangeName, Vec<Arc<Binding>>>,
-    /// The exchanges that are bound to a quorum queue with a length limit.
+    /// The exchanges that lead to a quorum queue with a length limit.
     with_limited_queue: BTreeSet<ExchangeName>,
+    /// The headers exchanges that have bindings, and those that lead to one.
+    routing_by_headers: BTreeSet<ExchangeName>,
     /// The queues of the config file by themselves.
     configured: BTreeMap<QueueName, Queue>,
     /// Each `dead_letter_queue`, with how many queues name it.
@@ -74,12 +76,6 @@ impl KnownTopology {
         for name in queues.values().filter_map(|queue| queue.dead_letter_queue()) {
             *dead_letter_queues.entry(name.clone()).or_default() += 1;
         }
-        let is_limited = |binding: &&Arc<Binding>| {
-            queues
-                .get(&binding.queue)
-                .is_some_and(|queue| queue.kind == QueueType::Quorum && queue.max_length.is_some())
-        };
-        let with_limited_queue = bindings.values().flatten().filter(is_limited).map(|it| it.exchange.clone()).collect();
         let mut former_holders = BTreeMap::<_, Vec<_>>::new();
         for LetterHolder { queue, holder } in cataloged.letter_holders.iter().map(Arc::as_ref) {
             if queues.get(queue).and_then(|queue| queue.dead_letter_queue()) != Some(holder) {
@@ -88,17 +84,68 @@ impl KnownTopology {
         }
         let defaults = reloaded.defaults.clone();
         let tracks = |queue: &Arc<Queue>| queue.overrides.track.is_some_and(|within| !within.0.is_zero());
-        Self {
+        let mut known = Self {
             tracks_any: defaults.tracking().is_some() || queues.values().any(tracks),
             exchanges: exchanges.map(|exchange| (exchange.name.clone(), exchange)).collect(),
             queues,
             bindings,
-            with_limited_queue,
+            with_limited_queue: BTreeSet::new(),
+            routing_by_headers: BTreeSet::new(),
             configured,
             dead_letter_queues,
             former_holders,
             epochs: cataloged.epochs.clone(),
             defaults,
+        };
+        let is_limited = |queue: &Arc<Queue>| queue.kind == QueueType::Quorum && queue.max_length.is_some();
+        known.with_limited_queue =
+            known.leading_to(|binding| binding.queue().and_then(|name| known.queues.get(name)).is_some_and(is_limited));
+        known.routing_by_headers = known.leading_to(|binding| known.kind_of(&binding.exchange) == Some("headers"));
+        known
+    }
+
+    /// The exchanges from which a message can reach one of the chosen bindings.
+    fn leading_to(&self, is_chosen: impl Fn(&Binding) -> bool) -> BTreeSet<ExchangeName> {
+        let mut sources = BTreeMap::<_, Vec<_>>::new();
+        for binding in self.bindings() {
+            if let Some(onward) = binding.onward_exchange() {
+                sources.entry(onward).or_default().push(&binding.exchange);
+            }
+        }
+        let mut found = BTreeSet::new();
+        let mut next: Vec<_> = self.bindings().filter(|it| is_chosen(it)).map(|it| &it.exchange).collect();
+        while let Some(exchange) = next.pop() {
+            if found.insert(exchange.clone()) {
+                next.extend(sources.get(exchange).into_iter().flatten());
+            }
+        }
+        found
+    }
+
+    /// The bindings of `exchange` that `passes` accepts, and in turn those of each exchange that they lead to.
+    fn follow(&self, exchange: &ExchangeName, passes: impl Fn(&Binding) -> bool) -> Vec<&Binding> {
+        let mut found: Vec<_> = self.bindings_of(exchange).filter(|it| passes(it)).collect();
+        let mut seen = BTreeSet::new();
+        let mut next = 0;
+        while let Some(binding) = found.get(next).copied() {
+            next += 1;
+            if let Some(onward) = binding.onward_exchange().filter(|it| *it != exchange && seen.insert(*it)) {
+                found.extend(self.bindings_of(onward).filter(|it| passes(it)));
+            }
+        }
+        found
+    }
+
+    /// The queues that some message to `exchange` can reach.
+    pub fn queues_behind(&self, exchange: &ExchangeName) -> BTreeSet<&QueueName> {
+        self.follow(exchange, |_| true).into_iter().filter_map(Binding::queue).collect()
+    }
+
+    /// The queues that `binding` can bring messages to.
+    pub fn queues_fed_by<'a>(&'a self, binding: &'a Binding) -> BTreeSet<&'a QueueName> {
+        match &binding.destination {
+            Destination::Queue(queue) => [queue].into(),
+            Destination::Exchange(exchange) => self.queues_behind(exchange),
         }
     }
 
@@ -118,9 +165,10 @@ impl KnownTopology {
         self.bindings.get(exchange).into_iter().flatten().map(Arc::as_ref)
     }
 
-    /// Whether [`Self::routes`] has every known binding that routes a message. That takes the exchange's type.
+    /// Whether [`Self::routes`] has every known binding that routes a message. That takes the type of each exchange.
     pub fn can_route(&self, exchange: &ExchangeName) -> bool {
-        self.kind_of(exchange).is_some_and(|kind| !kind.starts_with("x-"))
+        let onward = self.follow(exchange, |_| true).into_iter().filter_map(Binding::onward_exchange);
+        onward.chain([exchange]).all(|exchange| routing::can_match(self.kind_of(exchange)))
     }
 
     pub fn has_limited_queue(&self, exchange: &ExchangeName) -> bool {
@@ -128,7 +176,7 @@ impl KnownTopology {
     }
 
     pub fn routes_by_headers(&self, exchange: &ExchangeName) -> bool {
-        self.kind_of(exchange) == Some("headers")
+        self.routing_by_headers.contains(exchange)
     }
 
     /// What the config file alone says of a queue.
@@ -196,30 +244,35 @@ impl KnownTopology {
     pub fn tracked_queues(&self, exchange: &ExchangeName, message: &Message) -> Vec<(QueueName, Tracking)> {
         let routes =
             self.tracks_any.then(|| self.routes(exchange, &message.routing_key, Some(&message.properties.headers)));
-        let tracked = |binding: &Binding| Some((binding.queue.clone(), self.policy(&binding.queue).tracking()?));
+        let tracked = |binding: &Binding| Some((binding.queue()?.clone(), self.policy(binding.queue()?).tracking()?));
         routes.into_iter().flatten().filter_map(tracked).collect::<BTreeMap<_, _>>().into_iter().collect()
     }
 
-    /// Fails if the messages that `binding` routes could not be tracked, because the gateway cannot tell which they are.
-    pub fn check_trackable(&self, binding: &Binding) -> Result<()> {
+    pub fn is_tracked(&self, queue: &QueueName) -> bool {
+        self.policy(queue).tracking().is_some()
+    }
+
+    /// Fails if `binding` leads to a tracked queue, and the gateway cannot tell which messages it routes.
+    pub fn check_trackable(&self, binding: &Binding, is_tracked: impl Fn(&QueueName) -> bool) -> Result<()> {
         let (kind, exchange) = (self.kind_of(&binding.exchange), &binding.exchange);
         if routing::can_match(kind) {
             return Ok(());
         }
+        let Some(queue) = self.queues_fed_by(binding).into_iter().find(|queue| is_tracked(queue)) else {
+            return Ok(());
+        };
         let cause = match kind {
             Some(kind) => format!("only its plugin knows how the type {kind} routes. Set track to 0 for that queue"),
             None => "the gateway does not know its type. Declare it through the API or in the config file".into(),
         };
-        let detail = format!("{} cannot be tracked through {exchange}: {cause}", binding.queue);
+        let detail = format!("{queue} cannot be tracked through {exchange}: {cause}");
         Err(Code::TopologyConflict.with(detail))
     }
 
     /// What is wrong with each binding of a tracked queue that tracking cannot follow.
     pub fn untrackable_bindings(&self) -> Vec<String> {
         let bindings = self.tracks_any.then(|| self.bindings()).into_iter().flatten();
-        let unmatched = bindings.filter(|binding| !routing::can_match(self.kind_of(&binding.exchange)));
-        let tracked = unmatched.filter(|binding| self.policy(&binding.queue).tracking().is_some());
-        tracked.filter_map(|binding| Some(self.check_trackable(binding).err()?.detail)).collect()
+        bindings.filter_map(|it| Some(self.check_trackable(it, |queue| self.is_tracked(queue)).err()?.detail)).collect()
     }
 
     fn kind_of(&self, exchange: &ExchangeName) -> Option<&str> {
@@ -233,14 +286,21 @@ impl KnownTopology {
         }
     }
 
-    /// The bindings that route a message. Without its `headers`, none of a headers exchange do.
-    pub fn routes<'a>(
-        &'a self,
-        exchange: &'a ExchangeName,
-        routing_key: &'a str,
-        headers: Option<&'a Headers>,
-    ) -> impl Iterator<Item = &'a Binding> {
-        let kind = self.kind_of(exchange);
-        self.bindings_of(exchange).filter(move |binding| routing::matches(kind, binding, routing_key, headers))
+    /// The bindings that route a message, on its way through any further exchanges too. Without its `headers`, none of a
+    /// headers exchange do.
+    pub fn routes(&self, exchange: &ExchangeName, routing_key: &str, headers: Option<&Headers>) -> Vec<&Binding> {
+        self.follow(exchange, |binding| {
+            routing::matches(self.kind_of(&binding.exchange), binding, routing_key, headers)
+        })
+    }
+
+    /// The queues among their destinations.
+    pub fn routed_queues(
+        &self,
+        exchange: &ExchangeName,
+        routing_key: &str,
+        headers: Option<&Headers>,
+    ) -> BTreeSet<QueueName> {
+        self.routes(exchange, routing_key, headers).into_iter().filter_map(Binding::queue).cloned().collect()
     }
 }

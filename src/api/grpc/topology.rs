@@ -59,9 +59,10 @@ pub fn change(request: &v1::UpdateQueueRequest) -> Result<QueueChange> {
 }
 
 pub fn binding(binding: Option<v1::Binding>) -> Result<Binding> {
-    let v1::Binding { exchange, queue, routing_key, arguments } = binding.unwrap_or_default();
+    let v1::Binding { exchange, queue, to_exchange, routing_key, arguments } = binding.unwrap_or_default();
     let routing_key = ShortText::new(&routing_key).map_err(|error| error.at("routing_key"))?;
-    Ok(Binding::new(exchange_name(&exchange)?, queue_name(&queue)?, routing_key, proto::headers(arguments)?))
+    let destination = Binding::parse_destination(&queue, &to_exchange)?;
+    Ok(Binding::new(exchange_name(&exchange)?, destination, routing_key, proto::headers(arguments)?))
 }
 
 pub fn queue_message(queue @ QueueState { settings, counts, .. }: &QueueState) -> v1::Queue {
@@ -149,6 +150,7 @@ pub fn exchange_message(exchange: &Exchange) -> v1::Exchange {
         name: String::from(&*exchange.name),
         r#type: exchange.kind.clone(),
         alternate: exchange.alternate.as_deref().unwrap_or_default().into(),
+        internal: exchange.internal,
         arguments: proto::fields(&exchange.arguments),
     }
 }
@@ -156,7 +158,8 @@ pub fn exchange_message(exchange: &Exchange) -> v1::Exchange {
 pub fn binding_message(binding: &Binding) -> v1::Binding {
     v1::Binding {
         exchange: String::from(&*binding.exchange),
-        queue: String::from(&*binding.queue),
+        queue: binding.queue().map(|it| String::from(&**it)).unwrap_or_default(),
+        to_exchange: binding.destination.exchange().into(),
         routing_key: String::from(&*binding.routing_key),
         arguments: proto::fields(&binding.arguments),
     }

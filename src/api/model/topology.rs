@@ -21,6 +21,8 @@ pub struct ExchangeSettings {
     pub kind: Option<String>,
     /// The exchange that gets what this one cannot route.
     pub alternate: Option<ExchangeName>,
+    /// Only other exchanges route to it. The broker refuses a publish.
+    pub internal: Option<bool>,
     /// Further arguments for RabbitMQ.
     pub arguments: Option<Map<String, Value>>,
 }
@@ -43,6 +45,8 @@ pub struct SettingsView<'a> {
     /// The exchange that gets what this one cannot route.
     #[schemars(extend("nullable" = true))]
     pub alternate: Option<Cow<'a, str>>,
+    /// Whether only other exchanges route to it.
+    pub internal: bool,
     /// Its further arguments.
     pub arguments: Map<String, Value>,
 }
@@ -61,8 +65,10 @@ pub struct ExchangeList<'a> {
 pub struct BindingRequest {
     /// Where messages come from.
     pub exchange: ExchangeName,
-    /// Where they go.
-    pub queue: QueueName,
+    /// The queue that they go to. Give this or `to_exchange`.
+    pub queue: Option<QueueName>,
+    /// The exchange that they go to.
+    pub to_exchange: Option<ExchangeName>,
     /// The key or pattern that they must match; empty by default.
     pub routing_key: Option<ShortText>,
     /// What a headers exchange matches on.
@@ -78,8 +84,10 @@ pub struct BindingQuery {
     pub broker: String,
     /// Instead of a body: where messages come from.
     pub exchange: Option<ExchangeName>,
-    /// Instead of a body: where they go.
+    /// Instead of a body: the queue that they go to.
     pub queue: Option<QueueName>,
+    /// Instead of a body: the exchange that they go to.
+    pub to_exchange: Option<ExchangeName>,
     /// Instead of a body: the key or pattern that they must match.
     pub routing_key: Option<ShortText>,
 }
@@ -89,8 +97,11 @@ pub struct BindingQuery {
 pub struct BindingView<'a> {
     /// Where messages come from.
     pub exchange: Cow<'a, str>,
-    /// Where they go.
+    /// The queue that they go to. It is empty for a binding between exchanges.
     pub queue: Cow<'a, str>,
+    /// The exchange that they go to.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub to_exchange: Option<Cow<'a, str>>,
     /// The key or pattern that they must match.
     pub routing_key: Cow<'a, str>,
     /// What a headers exchange matches on.
@@ -106,10 +117,11 @@ pub struct BindingList<'a> {
 }
 
 impl<'a> From<&'a Exchange> for ExchangeView<'a> {
-    fn from(Exchange { name, kind, alternate, arguments, .. }: &'a Exchange) -> Self {
+    fn from(Exchange { name, kind, alternate, internal, arguments, .. }: &'a Exchange) -> Self {
         let settings = || SettingsView {
             kind: kind.into(),
             alternate: alternate.as_deref().map(Cow::from),
+            internal: *internal,
             arguments: headers_to_json(arguments),
         };
         Self { name: (**name).into(), settings: (!kind.is_empty()).then(settings) }
@@ -117,10 +129,11 @@ impl<'a> From<&'a Exchange> for ExchangeView<'a> {
 }
 
 impl<'a> From<&'a Binding> for BindingView<'a> {
-    fn from(Binding { exchange, queue, routing_key, arguments, .. }: &'a Binding) -> Self {
+    fn from(binding @ Binding { exchange, routing_key, arguments, .. }: &'a Binding) -> Self {
         Self {
             exchange: (**exchange).into(),
-            queue: (**queue).into(),
+            queue: binding.queue().map_or("", |queue| queue).into(),
+            to_exchange: binding.onward_exchange().map(|exchange| (**exchange).into()),
             routing_key: (**routing_key).into(),
             arguments: headers_to_json(arguments),
         }

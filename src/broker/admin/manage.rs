@@ -118,20 +118,28 @@ impl Manager {
     }
 
     async fn find_ends(&self, binding: &Binding) -> Result<()> {
-        self.find_queue(&binding.queue).await?;
+        match &binding.destination {
+            Destination::Queue(queue) => self.find_queue(queue).await?,
+            Destination::Exchange(exchange) => self.find_exchange(exchange).await?,
+        }
         self.find_exchange(&binding.exchange).await
     }
 
     pub async fn unbind(
         &self,
-        binding @ Binding { queue, exchange, routing_key, arguments, .. }: &Binding,
+        binding @ Binding { destination, exchange, routing_key, arguments, .. }: &Binding,
     ) -> Result<()> {
         // The broker would report success for names that are misspelt.
         self.find_ends(binding).await?;
         let unbind = |channel: Arc<Channel>| async move {
             for arguments in fields::typed_variants(arguments) {
-                let (queue, exchange, key) = ((**queue).into(), (**exchange).into(), (**routing_key).into());
-                call(channel.queue_unbind(queue, exchange, key, arguments)).await?;
+                let (to, from, key) = (destination.name().into(), (**exchange).into(), (**routing_key).into());
+                match destination {
+                    Destination::Queue(_) => call(channel.queue_unbind(to, from, key, arguments)).await?,
+                    Destination::Exchange(_) => {
+                        call(channel.exchange_unbind(to, from, key, Default::default(), arguments)).await?;
+                    }
+                }
             }
             Ok(())
         };

@@ -50,7 +50,7 @@ pub fn required(topology: &Topology) -> BTreeSet<(BrokerPermission, String)> {
             Declaration::Exchange(exchange) => all.extend([(Configure, (*exchange.name).into())]),
             Declaration::Queue(name, _) => all.extend([(Configure, (*name).into()), (Read, (*name).into())]),
             Declaration::Binding(binding) => {
-                all.extend([(Read, (*binding.exchange).into()), (Write, (*binding.queue).into())])
+                all.extend([(Read, (*binding.exchange).into()), (Write, binding.destination.name().into())])
             }
         }
     }

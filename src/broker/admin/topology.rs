@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, time::Duration};
 
 use lapin::{
     ExchangeKind,
-    options::{ExchangeDeclareOptions, QueueBindOptions, QueueDeclareOptions},
+    options::{ExchangeDeclareOptions, QueueDeclareOptions},
 };
 
 use super::lookup::{count_once, find_exchange};
@@ -19,7 +19,7 @@ use crate::{
             waits,
         },
     },
-    message::{Headers, QueueName, Value},
+    message::{Destination, Headers, QueueName, Value},
     topology::{Binding, Exchange, Queue, QueueType, Topology},
 };
 
@@ -86,9 +86,10 @@ impl External {
 pub fn undeclared(topology: &Topology) -> Vec<External> {
     let declared: BTreeSet<String> = declarations(topology).iter().map(Declaration::subject).collect();
     let named = topology.queues.keys().chain(topology.queues.values().filter_map(Queue::dead_letter_queue));
-    let queues: BTreeSet<_> = named.chain(topology.bindings.iter().map(|it| &it.queue)).collect();
+    let queues: BTreeSet<_> = named.chain(topology.bindings.iter().filter_map(Binding::queue)).collect();
     let alternates = topology.exchanges.iter().filter_map(|it| it.alternate.as_ref());
-    let exchanges: BTreeSet<_> = topology.bindings.iter().map(|it| &it.exchange).chain(alternates).collect();
+    let ends = topology.bindings.iter().flat_map(|it| it.onward_exchange().into_iter().chain([&it.exchange]));
+    let exchanges: BTreeSet<_> = ends.chain(alternates).collect();
     let exchanges =
         exchanges.into_iter().map(|name| External::Exchange(Exchange::new(name.clone(), None, None, Headers::new())));
     let used = queues.into_iter().cloned().map(External::Queue).chain(exchanges);
@@ -230,7 +231,8 @@ impl Declaration<'_> {
             Self::Exchange(exchange) => {
                 let mut arguments = exchange.arguments.clone();
                 arguments.extend(exchange.alternate.as_ref().map(|name| ("alternate-exchange".into(), text(name))));
-                let options = ExchangeDeclareOptions { durable: true, ..Default::default() };
+                let options =
+                    ExchangeDeclareOptions { durable: true, internal: exchange.internal, ..Default::default() };
                 let kind = ExchangeKind::Custom(exchange.kind.clone());
                 call(channel.exchange_declare((*exchange.name).into(), kind, options, fields::table(&arguments))).await
             }
@@ -239,10 +241,17 @@ impl Declaration<'_> {
                 let arguments = fields::table(&accepted_arguments(arguments.clone(), channel.connection.version));
                 call(channel.queue_declare((**name).into(), options, arguments)).await.map(drop)
             }
-            Self::Binding(Binding { queue, exchange, routing_key, arguments, .. }) => {
-                let (queue, exchange, key) = ((**queue).into(), (**exchange).into(), (**routing_key).into());
-                call(channel.queue_bind(queue, exchange, key, QueueBindOptions::default(), fields::table(arguments)))
-                    .await
+            Self::Binding(Binding { destination, exchange, routing_key, arguments, .. }) => {
+                let (to, from, key) = (destination.name().into(), (**exchange).into(), (**routing_key).into());
+                let arguments = fields::table(arguments);
+                match destination {
+                    Destination::Queue(_) => {
+                        call(channel.queue_bind(to, from, key, Default::default(), arguments)).await
+                    }
+                    Destination::Exchange(_) => {
+                        call(channel.exchange_bind(to, from, key, Default::default(), arguments)).await
+                    }
+                }
             }
         }
     }

@@ -201,9 +201,14 @@ impl Broker {
         match outcome {
             Outcome::Full { error, .. } => return self.explain_nack(exchange, message, error).boxed().await,
             Outcome::Refused(Error { code: Code::Unroutable, .. }) => {
-                for binding in self.known().routes(exchange, &message.routing_key, None) {
-                    self.declarer.note_deleted(Declaration::Binding(binding).subject());
-                    self.suspect(&Destination::Exchange(exchange.clone()));
+                let known = self.known();
+                let routes = known.routes(exchange, &message.routing_key, None);
+                // A route that ends at an exchange explains the return.
+                if routes.iter().any(|binding| binding.queue().is_some()) {
+                    for binding in routes {
+                        self.declarer.note_deleted(Declaration::Binding(binding).subject());
+                        self.suspect(&Destination::Exchange(binding.exchange.clone()));
+                    }
                 }
             }
             Outcome::Refused(Error { code: Code::ExchangeNotFound, .. }) => {

@@ -212,7 +212,8 @@ impl Binding {
     fn request(&self) -> Result<BindingRequest, RequestError> {
         Ok(BindingRequest {
             exchange: ExchangeName::new(&self.exchange).map_err(|error| error.at("exchange"))?,
-            queue: QueueName::new(&self.queue.name).map_err(|error| error.at("queue"))?,
+            queue: Some(QueueName::new(&self.queue.name).map_err(|error| error.at("queue"))?),
+            to_exchange: None,
             routing_key: self
                 .routing_key
                 .as_deref()

@@ -14,7 +14,8 @@ type Named = Params<BindingQuery, BindingRequest>;
 
 pub fn operations() -> Vec<Operation> {
     let errors = &[Code::QueueNotFound, Code::ExchangeNotFound, Code::BrokerUnavailable];
-    let naming = "Give `exchange` and `queue`, with any `routing_key`, either all in the body or all in the query.";
+    let naming =
+        "Give `exchange`, and `queue` or `to_exchange`, with any `routing_key`: all in the body, or all in the query.";
     vec![
         Operation::new("GET /v1/bindings", "listBindings", list)
             .summary(
@@ -23,7 +24,7 @@ pub fn operations() -> Vec<Operation> {
             )
             .success(200, "The bindings."),
         Operation::new("PUT /v1/bindings", "declareBinding", declare)
-            .summary("Bind a queue to an exchange", naming)
+            .summary("Bind a queue or an exchange to an exchange", naming)
             .body_is_optional()
             .success(200, "The binding exists.")
             .errors(errors)
@@ -51,20 +52,22 @@ async fn delete(context: RequestContext, input: Named) -> Result<Reply<BindingVi
 }
 
 async fn set(context: &RequestContext, input: &Named, bound: bool) -> Result<Reply<BindingView<'static>>> {
-    let BindingQuery { broker, exchange, queue, routing_key } = input.query()?;
-    let body = match (exchange, queue, routing_key) {
-        (None, None, None) => input.json()?,
-        (Some(exchange), Some(queue), routing_key) if input.has_no_fields() => {
-            BindingRequest { exchange, queue, routing_key, arguments: None }
+    let BindingQuery { broker, exchange, queue, to_exchange, routing_key } = input.query()?;
+    let body = match (exchange, queue.is_some() || to_exchange.is_some(), routing_key) {
+        (None, false, None) => input.json()?,
+        (Some(exchange), true, routing_key) if input.has_no_fields() => {
+            BindingRequest { exchange, queue, to_exchange, routing_key, arguments: None }
         }
         _ => {
             return Err(Error::invalid(
-                "give exchange and queue, with any routing_key, either all in the query or all in the body",
+                "give exchange and queue or to_exchange, with any routing_key, either all in the query or all in the body",
             ));
         }
     };
+    let destination =
+        Binding::parse_destination(body.queue.as_deref().unwrap_or(""), body.to_exchange.as_deref().unwrap_or(""))?;
     let binding =
-        Binding::new(body.exchange, body.queue, body.routing_key.unwrap_or_default(), arguments(body.arguments)?);
+        Binding::new(body.exchange, destination, body.routing_key.unwrap_or_default(), arguments(body.arguments)?);
     context.set_binding(&broker, &binding, bound).await?;
     Ok(Reply::ok(&BindingView::from(&binding)))
 }

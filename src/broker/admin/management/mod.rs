@@ -11,7 +11,7 @@ use self::client::Client;
 use crate::{
     broker::Nodes,
     config::{self, Url},
-    message::{ExchangeName, Headers, QueueName, ShortText, headers_from_json},
+    message::{Destination, ExchangeName, Headers, QueueName, ShortText, headers_from_json},
     topology::{Binding, Exchange},
 };
 
@@ -40,6 +40,8 @@ struct ListedExchange {
     name: String,
     #[serde(rename = "type")]
     kind: String,
+    #[serde(default)]
+    internal: bool,
     arguments: Map<String, Value>,
 }
 
@@ -56,7 +58,7 @@ struct ListedBinding {
 pub struct Routing {
     pub kind: String,
     pub bindings: Vec<Binding>,
-    /// False if it has further bindings, such as one to another exchange.
+    /// False if it has further bindings, to the gateway's own queues or with arguments that cannot be read.
     pub is_whole: bool,
 }
 
@@ -72,15 +74,19 @@ impl ListedExchange {
         let alternate = self.arguments.remove("alternate-exchange");
         let alternate = alternate.and_then(|name| ExchangeName::new(name.as_str()?).ok());
         let arguments = headers_from_json(self.arguments).unwrap_or_default();
-        Some(Exchange::new(ExchangeName::new(&self.name).ok()?, Some(&self.kind), alternate, arguments))
+        let exchange = Exchange::new(ExchangeName::new(&self.name).ok()?, Some(&self.kind), alternate, arguments);
+        Some(Exchange { internal: self.internal, ..exchange })
     }
 }
 
 impl ListedBinding {
     fn into_binding(self) -> Option<Binding> {
-        let queue = QueueName::new(&self.destination).ok().filter(|_| self.destination_type == "queue")?;
+        let destination = match self.destination_type.as_str() {
+            "queue" => Destination::Queue(QueueName::new(&self.destination).ok()?),
+            _ => Destination::Exchange(ExchangeName::new(&self.destination).ok()?),
+        };
         let (exchange, key) = (ExchangeName::new(&self.source).ok()?, ShortText::new(&self.routing_key).ok()?);
-        Some(Binding::new(exchange, queue, key, headers_from_json(self.arguments).ok()?))
+        Some(Binding::new(exchange, destination, key, headers_from_json(self.arguments).ok()?))
     }
 }
 

@@ -119,11 +119,11 @@ impl Broker {
         // Only the exchange reaches the queues that the gateway does not know of, and it cannot leave a queue out. So it
         // is used only while the queues that are behind are sure to refuse.
         let known = self.known();
-        let is_bound = |queue: &QueueName| known.bindings_of(exchange).any(|binding| binding.queue == *queue);
+        let bound = known.queues_behind(exchange);
         let mut can_pass = coverage == Coverage::Known;
         let behind: Vec<QueueName> = queues.into_iter().filter(|queue| message.behind.contains(queue)).collect();
         // A binding that has left the config file is still in the broker.
-        let unbound = message.behind.iter().filter(|queue| !is_bound(queue));
+        let unbound = message.behind.iter().filter(|queue| !bound.contains(queue));
         for queue in behind.iter().chain(unbound).collect::<Vec<_>>() {
             can_pass = can_pass && self.depth_if_full(queue).await.is_some_and(|depth| depth.consumers == 0);
         }

@@ -117,11 +117,14 @@ impl Broker {
         let known = self.known();
         let key = &message.routing_key;
         let is_known = |binding: &Binding| known.bindings_of(exchange).any(|other| other.same_as(binding));
+        let leads_on = listed.iter().flat_map(|listed| &listed.bindings).any(|it| it.onward_exchange().is_some());
         let coverage = match &listed {
+            // The listing does not have the bindings of further exchanges.
+            Some(_) if leads_on => Coverage::Partial,
             // JSON loses the types by which a headers exchange compares.
             Some(listed) if listed.is_whole && ["direct", "topic", "fanout"].contains(&listed.kind.as_str()) => {
                 let routes = listed.bindings.iter().filter(|it| routing::matches(Some(&listed.kind), it, key, None));
-                let queues: BTreeSet<QueueName> = routes.map(|binding| binding.queue.clone()).collect();
+                let queues: BTreeSet<QueueName> = routes.filter_map(Binding::queue).cloned().collect();
                 // With none, an alternate exchange may take it.
                 let coverage = if queues.is_empty() { Coverage::Partial } else { Coverage::Complete };
                 return Routes { queues, coverage };
@@ -133,7 +136,7 @@ impl Broker {
             _ => Coverage::Partial,
         };
         let headers = fields::headers(&message.headers);
-        let queues = known.routes(exchange, key, Some(&headers)).map(|binding| binding.queue.clone()).collect();
+        let queues = known.routed_queues(exchange, key, Some(&headers));
         Routes { queues, coverage }
     }
 

@@ -14,7 +14,7 @@ use crate::{
     bom,
     cli::{client::remote::parse_name, terminal::json_line},
     error::Error,
-    message::{ExchangeName, Headers, QueueName, check_text, duration::YEAR, headers_to_json},
+    message::{Destination, ExchangeName, Headers, QueueName, check_text, duration::YEAR, headers_to_json},
     setting::DEFAULT_BROKER,
     topology::{Backoff, Binding, Exchange, PolicyLimits, PolicyOverrides, Queue, QueuePolicy, SqsAttributes},
 };
@@ -263,7 +263,13 @@ impl Item {
                 let targets = [queue.dead_letter_queue().cloned(), queue.name.dead_letters().ok()];
                 targets.into_iter().flatten().map(Key::Queue).collect()
             }
-            Self::Binding(binding) => vec![Key::Exchange(binding.exchange.clone()), Key::Queue(binding.queue.clone())],
+            Self::Binding(binding) => {
+                let destination = match binding.destination.clone() {
+                    Destination::Queue(queue) => Key::Queue(queue),
+                    Destination::Exchange(exchange) => Key::Exchange(exchange),
+                };
+                vec![Key::Exchange(binding.exchange.clone()), destination]
+            }
         }
     }
 
@@ -281,9 +287,12 @@ impl Item {
         let arguments = |arguments: &Headers| ("arguments", headers_to_json(arguments).into());
         let named = |fields: Vec<(&str, Value)>| fields.into_iter().map(|(key, it)| (key.to_owned(), it)).collect();
         match self {
-            Self::Exchange(it) => {
-                named(vec![("type", json!(it.kind)), ("alternate", json!(it.alternate)), arguments(&it.arguments)])
-            }
+            Self::Exchange(it) => named(vec![
+                ("type", json!(it.kind)),
+                ("alternate", json!(it.alternate)),
+                ("internal", json!(it.internal.then_some(true))),
+                arguments(&it.arguments),
+            ]),
             Self::Queue(it) => {
                 let kind = if it.declare { ("type", json!(it.kind.name())) } else { ("declare", json!(false)) };
                 let (length, ttl) = (("max_length", json!(it.max_length)), ("message_ttl", json!(it.message_ttl)));
@@ -296,7 +305,8 @@ impl Item {
             }
             Self::Binding(it) => named(vec![
                 ("exchange", json!(it.exchange)),
-                ("queue", json!(it.queue)),
+                ("queue", json!(it.queue())),
+                ("to_exchange", json!(it.onward_exchange())),
                 ("routing_key", json!(it.routing_key)),
                 arguments(&it.arguments),
             ]),
@@ -339,8 +349,8 @@ impl fmt::Display for Item {
         match self {
             Self::Exchange(exchange) => exchange.name.fmt(f),
             Self::Queue(queue) => queue.name.fmt(f),
-            Self::Binding(Binding { exchange, queue, routing_key, arguments, .. }) => {
-                write!(f, "binding of {queue} to {exchange} with key {:?}", &**routing_key)?;
+            Self::Binding(Binding { exchange, destination, routing_key, arguments, .. }) => {
+                write!(f, "binding of {destination} to {exchange} with key {:?}", &**routing_key)?;
                 if arguments.is_empty() { Ok(()) } else { write!(f, " and {}", json!(headers_to_json(arguments))) }
             }
         }

@@ -161,7 +161,7 @@ mod tests {
 
     use super::*;
     use crate::{
-        message::{ExchangeName, Headers, ShortText},
+        message::{Destination, ExchangeName, Headers, ShortText},
         topology::{Binding, Exchange},
     };
 
@@ -184,8 +184,9 @@ mod tests {
         });
         let exchanges = (exchange(), option::weighted(0.2, exchange()))
             .prop_map(|(name, alternate)| Item::Exchange(Exchange::new(name, None, alternate, Headers::new())));
-        let bindings = (exchange(), 0..5u8)
-            .prop_map(|(from, to)| Item::Binding(Binding::new(from, queue(to), ShortText::default(), Headers::new())));
+        let bindings = (exchange(), 0..5u8).prop_map(|(from, to)| {
+            Item::Binding(Binding::new(from, Destination::Queue(queue(to)), ShortText::default(), Headers::new()))
+        });
         vec(prop_oneof![4 => queues, 1 => exchanges, 1 => bindings], 0..9).prop_map(Entries::from_iter)
     }
 
