@@ -27,8 +27,12 @@ pub enum Failure<'a> {
 
 #[derive(Debug, PartialEq)]
 pub enum RetryDecision {
-    Retry { due: Timestamp },
+    Retry {
+        due: Timestamp,
+    },
     Dead(Death, DeadLetterRoute),
+    /// It is a request, and its caller has stopped waiting or will have by the retry.
+    Drop,
 }
 
 /// How a dead letter leaves its queue.
@@ -57,13 +61,17 @@ pub fn decide(
     failure: Failure,
     attempt: u32,
     expires_at: Option<Timestamp>,
+    is_request: bool,
     queue: &QueueName,
     policy: &QueuePolicy,
     now: Timestamp,
 ) -> RetryDecision {
     let dead = |cause, reason| dead_letter(Death::new(cause, reason, attempt, now), queue, policy);
     let last = attempt >= policy.max_deliveries;
+    let is_unwanted_at = |time| is_request && expires_at.is_some_and(|expiry| expiry <= time);
     let pause = match failure {
+        _ if is_unwanted_at(now) => return RetryDecision::Drop,
+        Failure::Expired if is_request => return RetryDecision::Drop,
         Failure::Rejected { reason } => return dead(Cause::Rejected, reason),
         Failure::Expired => return dead_letter(Death::new(Cause::Expired, "", attempt - 1, now), queue, policy),
         Failure::Nacked { reason, .. } if last => return dead(Cause::MaxDeliveries, reason),
@@ -75,8 +83,11 @@ pub fn decide(
     if pause.is_zero() {
         return RetryDecision::Retry { due: now };
     }
-    // One that expires during its wait comes out then, to become a dead letter.
     let due = later(now, pause);
+    if is_unwanted_at(due) {
+        return RetryDecision::Drop;
+    }
+    // One that expires during its wait comes out then, to become a dead letter.
     RetryDecision::Retry { due: whole_millis(expires_at.map_or(due, |expiry| expiry.min(due))) }
 }
 
@@ -121,17 +132,29 @@ mod tests {
             (Failure::LeaseExpired, 4, None, 0),
         ] {
             assert_eq!(
-                decide(failure, attempt, expires_at, &queue(), &policy, NOW),
+                decide(failure, attempt, expires_at, false, &queue(), &policy, NOW),
                 RetryDecision::Retry { due: at(due) }
             );
         }
         assert_eq!(
-            decide(NACK, 1, Some(NOW), &queue(), &policy, NOW),
+            decide(NACK, 1, Some(NOW), false, &queue(), &policy, NOW),
             RetryDecision::Dead(
                 Death::new(Cause::Expired, "", 1, NOW).in_queue(&queue()),
                 DeadLetterRoute::CopyTo(queue().dead_letters().unwrap())
             )
         );
+    }
+
+    #[test]
+    fn a_request_is_dropped_once_no_reply_could_be_in_time() {
+        let decided =
+            |failure, expiry| decide(failure, 1, Some(at(expiry)), true, &queue(), &QueuePolicy::default(), NOW);
+        let rejected = Failure::Rejected { reason: "why" };
+        for (failure, expiry) in [(NACK, 1), (rejected, 0), (Failure::LeaseExpired, 0), (Failure::Expired, 1)] {
+            assert_eq!(decided(failure, expiry), RetryDecision::Drop);
+        }
+        assert_eq!(decided(NACK, 2), RetryDecision::Retry { due: at(1) });
+        assert!(matches!(decided(rejected, 1), RetryDecision::Dead(..)));
     }
 
     proptest! {
@@ -144,9 +167,9 @@ mod tests {
         ) {
             let policy = QueuePolicy { max_deliveries, ..QueuePolicy::default() };
             let failures = nacked.iter().map(|nacked| if *nacked { NACK } else { Failure::LeaseExpired });
-            let death = failures.zip(1..).find_map(|(failure, attempt)| match decide(failure, attempt, None, &queue(), &policy, NOW) {
+            let death = failures.zip(1..).find_map(|(failure, attempt)| match decide(failure, attempt, None, false, &queue(), &policy, NOW) {
                 RetryDecision::Dead(death, _) => Some(death),
-                RetryDecision::Retry { .. } => None,
+                RetryDecision::Retry { .. } | RetryDecision::Drop => None,
             });
             let death = death.unwrap();
             prop_assert_eq!(death.attempts, max_deliveries);

@@ -43,6 +43,7 @@ mod delay;
 
 mod catalog;
 mod consume;
+mod request;
 
 mod components;
 

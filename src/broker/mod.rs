@@ -28,6 +28,7 @@ pub use admin::lookup::Depth;
 pub use admin::manage::{Manager, if_present};
 pub use admin::management::{ListedQueue, ManagementApi};
 pub use consume::consumer::{Consumer, ConsumerChannel, ConsumerId, QueueTraits, Unsettled};
+pub use consume::temporary::TemporaryQueue;
 pub use link::LinkState;
 pub use link::nodes::Nodes;
 pub use log::LogQueue;

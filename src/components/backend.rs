@@ -16,6 +16,7 @@ use crate::{
     journal::{Merged, Report},
     message::QueueName,
     publish::Outbox,
+    request::Replies,
     telemetry::metrics::{METRICS, PublishCounters},
 };
 
@@ -25,6 +26,7 @@ pub struct Backend {
     pub outbox: Arc<Outbox>,
     pub publishes: PublishCounters,
     pub consumers: Consumers,
+    pub replies: Arc<Replies>,
     pub dead_letters: DeadLetters,
     pub cancellations: Arc<Cancellations>,
     pub log: Arc<SharedLog>,
@@ -63,6 +65,7 @@ impl Backend {
             cancellations: Cancellations::new(log.clone(), upgrade.clone(), config.publish).into(),
             waits: WaitWatch::new(log.clone(), config).into(),
             owners: Owners::default(),
+            replies: Replies::new(broker.clone(), quotas.memory.clone()),
             sweeping: tokio::sync::Mutex::default(),
             consumers,
             upgrade,

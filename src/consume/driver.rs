@@ -25,7 +25,7 @@ use tokio::{
 use super::{
     Group, GroupPage, GroupQuery, Holding, Leased, Receipt, SettleResult, Shared, Step, WindowStatus,
     engine::{Action, ChannelRequest, Engine, Event, MAX_UNREAD_MOVES, Now, RequestId, Settings, Stats},
-    lease::{OpenLease, record_retries},
+    lease::{LeasedRequest, OpenLease, record_retries},
     persisted::Prepared,
     stranded::Stranded,
 };
@@ -50,6 +50,7 @@ pub enum Command {
     HungUp(RequestId),
     Count(oneshot::Sender<Holding>),
     Leases(oneshot::Sender<Vec<OpenLease>>),
+    Request(Receipt, oneshot::Sender<Option<LeasedRequest>>),
     Window(oneshot::Sender<Option<WindowStatus>>),
     Groups(GroupQuery, oneshot::Sender<Option<GroupPage>>),
     Head(String, oneshot::Sender<Result<(Group, Received)>>),
@@ -210,6 +211,7 @@ impl Driver {
                     .send(Holding { leased: holding.leased + self.shared.persisted.leased(&self.queue), ..holding });
             }
             Command::Leases(reply) => _ = reply.send(self.engine.open_leases(self.now)),
+            Command::Request(receipt, reply) => _ = reply.send(self.engine.leased_request(receipt, self.now)),
             Command::Window(reply) => _ = reply.send(self.engine.window_status(self.now)),
             Command::Groups(query, reply) => _ = reply.send(self.engine.groups(&query, self.now)),
             Command::Head(group, reply) => _ = reply.send(self.engine.head(&group, self.now)),

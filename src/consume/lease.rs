@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
 
 use super::Receipt;
 use crate::{
@@ -10,7 +11,7 @@ use crate::{
     cluster::log::SharedLog,
     error::{Code, Error},
     journal::{Backoff, Event, Retry},
-    message::{FailedAttempt, QueueName},
+    message::{FailedAttempt, QueueName, ShortText},
 };
 
 /// A lease that the engine has.
@@ -22,6 +23,17 @@ pub struct OpenLease {
     pub failures: Vec<FailedAttempt>,
     pub ends_at: Timestamp,
     pub extendable_until: Timestamp,
+}
+
+/// What a reply needs to know of a lease. Replicas send this to each other.
+#[derive(Serialize, Deserialize)]
+pub enum LeasedRequest {
+    Open {
+        reply_to: Option<ShortText>,
+        correlation_id: Option<ShortText>,
+    },
+    /// It was acked, so this reply is a repeat.
+    Acked,
 }
 
 pub fn lease_ended_error() -> Error {

@@ -30,7 +30,7 @@ use tokio::sync::{mpsc, oneshot};
 pub use ages::{Age, Ages};
 pub use budget::Budget;
 pub use engine::{LONGEST_FREEZE, Step};
-pub use lease::lease_ended_error;
+pub use lease::{LeasedRequest, lease_ended_error};
 pub use persisted::Persisted;
 pub use receipt::Receipt;
 pub use subscription::Subscription;
@@ -298,6 +298,14 @@ impl Consumers {
                 .for_each(|(place, it)| *place = it);
         }
         results
+    }
+
+    /// `None` if it knows no such lease that is open or was acked.
+    pub async fn leased_request(&self, queue: &QueueName, receipt: Receipt) -> Result<Option<LeasedRequest>> {
+        match self.ask(queue, |reply| Command::Request(receipt, reply)).await.flatten() {
+            Some(request) => Ok(Some(request)),
+            None => self.0.persisted.leased_request(queue, receipt).await,
+        }
     }
 
     pub async fn holding(&self, queue: &QueueName) -> Holding {

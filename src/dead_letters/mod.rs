@@ -11,6 +11,7 @@ mod ordered;
 mod page;
 mod position;
 mod removal;
+mod requests;
 mod scan;
 mod snapshot;
 
@@ -94,6 +95,7 @@ struct Shared {
     scans: TaskTracker,
     scanned: ScannedCounts,
     moves: Moves,
+    requests: requests::Requests,
 }
 
 fn scan_lock_owner(holder: &QueueName) -> QueueName {
@@ -113,6 +115,7 @@ impl DeadLetters {
             scans: TaskTracker::new(),
             scanned: ScannedCounts::default(),
             moves: Moves::default(),
+            requests: requests::Requests::default(),
         }))
     }
 
@@ -336,7 +339,8 @@ impl Shared {
         })
     }
 
-    /// Passes each letter and its size to `visit`, and leaves it where it is. Returns whether it stopped early.
+    /// Passes each letter and its size to `visit`, and leaves it where it is. It drops expired requests.
+    /// Returns whether it stopped early.
     async fn read(
         &self,
         holder: &Holder,
@@ -346,10 +350,17 @@ impl Shared {
     ) -> Result<bool> {
         let Some(mut scan) = self.begin(holder, subject, true).await? else { return Ok(false) };
         while let Some(chunk) = scan.next(stop).await? {
+            let mut expired = Vec::new();
             for mut delivery in chunk {
-                holder.read(&mut delivery, &mut scan).into_iter().for_each(|letter| visit(letter, delivery.weight()));
+                let letter = holder.read(&mut delivery, &mut scan);
+                if letter.as_ref().is_some_and(DeadLetter::is_expired_request) {
+                    expired.push(delivery);
+                    continue;
+                }
+                letter.into_iter().for_each(|letter| visit(letter, delivery.weight()));
                 scan.keep(&delivery);
             }
+            scan.discard(expired).await?;
         }
         scan.finish().await
     }

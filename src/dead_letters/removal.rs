@@ -13,7 +13,7 @@ use jiff::Timestamp;
 use tokio::time::sleep;
 
 use super::{
-    DeadFilter, Listed, Scanner, Shared,
+    DeadFilter, DeadLetter, Listed, Scanner, Shared,
     holder::Holder,
     scan::Scan,
     snapshot::{Counted, Identity},
@@ -141,9 +141,14 @@ impl Shared {
         let scanned = async {
             while let Some(chunk) = scan.next(&pace.scanner.stop).await? {
                 let (mut done, mut copies) = (Vec::new(), Vec::new());
+                let mut expired = Vec::new();
                 for mut delivery in chunk {
                     let has_room = removal.count + removal.failed + done.len() + copies.len() < *max;
                     let letter = holder.read(&mut delivery, &mut scan);
+                    if letter.as_ref().is_some_and(DeadLetter::is_expired_request) {
+                        expired.push(delivery);
+                        continue;
+                    }
                     let letter = letter.filter(|it| has_room && holder.covers(subject, it) && filter.admits(it));
                     let letter = letter.filter(|it| listed.as_ref().is_none_or(|listed| listed.may_include(it)));
                     let letter = letter.filter(|it| counted.as_mut().is_none_or(|left| left.take(Identity::of(it))));
@@ -168,6 +173,7 @@ impl Shared {
                 let removed = done.len();
                 removal.count += removed;
                 pace.removed.fetch_add(removed, Ordering::Relaxed);
+                done.append(&mut expired);
                 scan.discard(done).await?;
                 if let Some(rate) = pace.rate.filter(|_| removal.count < *max) {
                     pace.scanner.stop.run_until_cancelled(sleep(Duration::from_secs(removed as u64) / rate)).await;

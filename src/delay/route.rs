@@ -71,7 +71,23 @@ impl Router {
         let has_expired = expires_at.is_some_and(|expiry| expiry <= now);
         match &destination {
             Destination::Queue(queue) if has_expired => {
-                match decide(Failure::Expired, delivery.attempt(), expires_at, queue, &self.broker.policy(queue), now) {
+                let policy = self.broker.policy(queue);
+                match decide(
+                    Failure::Expired,
+                    delivery.attempt(),
+                    expires_at,
+                    delivery.is_request(),
+                    queue,
+                    &policy,
+                    now,
+                ) {
+                    // It joins the requests that have expired in the queue itself, which are dropped from there.
+                    RetryDecision::Drop => {
+                        if let Ok(dead_letters) = queue.dead_letters() {
+                            let death = Death::new(Cause::Expired, "", delivery.failed_attempts(), now).in_queue(queue);
+                            return Hop { target: Target::Expired, copy: outgoing.dead(dead_letters, &death) };
+                        }
+                    }
                     RetryDecision::Dead(death, DeadLetterRoute::CopyTo(dead_letters)) => {
                         return Hop { target: Target::Expired, copy: outgoing.dead(dead_letters, &death) };
                     }

@@ -79,6 +79,8 @@ codes! {
     MessageDecided = "message-decided", CONFLICT, FailedPrecondition;
     /// What the `snapshot` counted cannot be found again. Nothing was changed. Count again.
     SnapshotOutdated = "snapshot-outdated", CONFLICT, FailedPrecondition;
+    /// An earlier request had the same idempotency key, so this one was not sent. The reply goes to the earlier caller.
+    RequestRepeated = "request-repeated", CONFLICT, AlreadyExists;
     /// The lease has ended. The message will be, or was, delivered again.
     LeaseExpired = "lease-expired", GONE, FailedPrecondition;
     /// The request passes a size limit, or the catalog is full. `detail` names the limit.
@@ -87,7 +89,7 @@ codes! {
     Unroutable = "unroutable", UNPROCESSABLE_ENTITY, FailedPrecondition;
     /// The key was used for another message.
     IdempotencyConflict = "idempotency-conflict", UNPROCESSABLE_ENTITY, FailedPrecondition;
-    /// The message's `ttl` ran out. If the error has an `id`, an earlier send may have been delivered.
+    /// The message's `ttl`, or a request's `timeout`, ran out before the broker took it. If the error has an `id`, an earlier send may have been delivered.
     MessageExpired = "message-expired", UNPROCESSABLE_ENTITY, FailedPrecondition;
     /// The message was cancelled. If the error has an `id`, an earlier send may have been delivered.
     MessageCancelled = "message-cancelled", UNPROCESSABLE_ENTITY, FailedPrecondition;
@@ -99,6 +101,8 @@ codes! {
     /// 10 s of the request's deadline. Or the key's replica did not answer, or the gateway was too overloaded to look the
     /// key up. Or the broker did not confirm a change to the catalog, or a cancellation, in time.
     OutcomeUnknown = "outcome-unknown", BAD_GATEWAY, Unknown;
+    /// The request was answered, but the gateway had no memory for the reply (`limits.request_memory`).
+    ReplyDropped = "reply-dropped", BAD_GATEWAY, DataLoss;
     /// A queue nacked the message, usually because it is full.
     BrokerRefused = "broker-refused", SERVICE_UNAVAILABLE, Unavailable;
     /// The broker cannot be used now. A publish never gets this, because the journal keeps the message.
@@ -114,6 +118,8 @@ codes! {
     /// The broker did not confirm in time. The gateway keeps the message and will send it, so send it again only with an
     /// idempotency key.
     ConfirmTimeout = "confirm-timeout", GATEWAY_TIMEOUT, DeadlineExceeded;
+    /// No reply came in time. A server may have handled the request, or may still be doing so.
+    ReplyTimeout = "reply-timeout", GATEWAY_TIMEOUT, DeadlineExceeded;
 }
 
 impl Code {

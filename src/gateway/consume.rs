@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep};
 use super::{RequestContext, at_most, queue_name};
 use crate::{
     access::Target,
-    cluster::{CallError, LeaseFrame, Peer, call},
+    cluster::{Call, CallError, LeaseFrame, Peer, call},
     components::{Backend, ordered::PullFrame},
     config::Right,
     consume::{Leased, Pull, PullKind, Receipt, SettleResult, Settlement, Subscription, lease_ended_error},
@@ -207,7 +207,12 @@ impl RequestContext {
         }
     }
 
-    async fn end_leases(
+    /// The replica that a receipt names, unless that is this one or the request has come from another.
+    pub(super) fn other_replica(&self, named: Option<String>) -> Option<String> {
+        named.filter(|name| self.cluster().is_some_and(|it| **it.node() != **name))
+    }
+
+    pub(super) async fn end_leases(
         &self,
         backend: &Backend,
         queue: &QueueName,
@@ -220,8 +225,7 @@ impl RequestContext {
         for (index, text) in receipts.iter().enumerate() {
             match Receipt::parse(text, self.tenant()) {
                 Ok((receipt, replica)) => {
-                    let elsewhere = replica.filter(|name| self.cluster().is_some_and(|it| **it.node() != **name));
-                    by_holder.entry(elsewhere).or_default().push((index, receipt));
+                    by_holder.entry(self.other_replica(replica)).or_default().push((index, receipt));
                 }
                 Err(error) => results[index] = Err(error),
             }
@@ -257,7 +261,7 @@ impl RequestContext {
             how: how.clone(),
         };
         let mut results =
-            self.settle_on_peer(holder, &call).await.unwrap_or_else(|error| vec![Err(error); receipts.len()]);
+            self.call_holder(holder, &call).await.unwrap_or_else(|error| vec![Err(error); receipts.len()]);
         let is_unsettled = |(_, result): &(Receipt, &mut SettleResult)| {
             matches!(result, Err(Error { code: Code::PeerUnavailable | Code::ShuttingDown, .. }))
         };
@@ -265,13 +269,17 @@ impl RequestContext {
             receipts.into_iter().zip(&mut results).filter(is_unsettled).unzip();
         if !receipts.is_empty() {
             let settled = backend.consumers.persisted().settle(queue, receipts, how, at).await;
-            let is_gone = self.holdings().is_some_and(|holdings| holdings.has_stopped_by_name(holder))
-                || self.is_not_listed(holder);
+            let is_gone = self.is_gone(holder);
             for (result, settled) in unsettled.into_iter().zip(settled) {
                 settled.or(is_gone.then(|| Err(lease_ended_error()))).into_iter().for_each(|settled| *result = settled);
             }
         }
         results
+    }
+
+    /// Whether a replica's leases have ended with it, apart from the persisted ones.
+    pub(super) fn is_gone(&self, holder: &str) -> bool {
+        self.holdings().is_some_and(|holdings| holdings.has_stopped_by_name(holder)) || self.is_not_listed(holder)
     }
 
     /// Whether the config lists the replicas, and this one is not among them. A replica leaves DNS while it is replaced.
@@ -281,7 +289,7 @@ impl RequestContext {
     }
 
     /// A receipt holds a replica's name and no address, so a forged one cannot direct a call outside the cluster.
-    async fn settle_on_peer(&self, holder: &str, call: &Settle) -> Result<Vec<SettleResult>> {
+    pub(super) async fn call_holder<C: Call>(&self, holder: &str, call: &C) -> Result<C::Reply> {
         let others = self.relay().others().await;
         if let Some(peer) = others.iter().find(|peer| peer.node().as_deref() == Some(holder)) {
             // A silent one would use up the lease.

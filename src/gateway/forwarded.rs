@@ -12,6 +12,7 @@ use super::{
     messages::{GetMessage, ListMessages, RetryMessage},
     moves::ListMoves,
     queue_name,
+    reply::GetLeasedRequest,
     retrying::FindRetry,
 };
 use crate::{
@@ -77,6 +78,7 @@ impl RequestContext {
             PullFromOwner { broker, queue, pull } => self.pull_forwarded(&broker, &queue, pull).await,
             GetWindow { broker, queue } => Ok(self.replica_backend(&broker)?.consumers.window(&queue_name(&queue)?).await),
             Settle { broker, queue, receipts, how } => self.settle(&broker, &queue, &receipts, how).await,
+            GetLeasedRequest { broker, queue, receipt } => self.find_request(&broker, &queue, &receipt).await,
 
             GetMessage { broker, id } => self.message(&broker, &id).await,
             FindRetry { broker, id } => self.find_retry(self.require_any(&[Right::Inspect, Right::Publish])?, &broker, &id).await,

@@ -22,6 +22,8 @@ mod publish;
 mod purge;
 mod queues;
 mod replicas;
+mod reply;
+mod request;
 mod retrying;
 mod selection;
 mod status;
@@ -44,6 +46,7 @@ pub use moves::{MoveOptions, Moves};
 pub use publish::{InFlightPublish, PublishOptions};
 pub use purge::PurgeOutcome;
 pub use queues::{QueueFilter, QueueSettings, QueueState, queue_name};
+pub use reply::ReplyState;
 pub use selection::{BulkLimit, Paging, Search};
 pub use topology::exchange_name;
 

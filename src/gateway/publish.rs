@@ -99,11 +99,15 @@ impl RequestContext {
         let accepted = self.accept_single(draft, options);
         async move {
             let (messages, backend) = accepted?;
-            self.submit(backend, messages, options).await
+            self.submit(backend, messages, !options.respond_async, self.deadline(options)?).await
         }
     }
 
-    fn accept_single(&self, draft: Draft, options: &PublishOptions) -> Result<(Vec<Message>, &Arc<Backend>)> {
+    pub(super) fn accept_single(
+        &self,
+        draft: Draft,
+        options: &PublishOptions,
+    ) -> Result<(Vec<Message>, &Arc<Backend>)> {
         self.broker_name(&options.broker)?;
         let (mut message, backend) = self.accept(draft, &options.broker, Timestamp::now())?;
         if let Some(key) = options.key()?
@@ -139,7 +143,8 @@ format!("messages: with their headers they take over twice {} (limits.request) i
             messages.push(message);
             authorized = Some(backend);
         }
-        self.submit(authorized.expect("an empty batch is refused above"), messages, options).await
+        let backend = authorized.expect("an empty batch is refused above");
+        self.submit(backend, messages, !options.respond_async, self.deadline(options)?).await
     }
 
     fn accept(&self, draft: Draft, broker: &str, now: Timestamp) -> Result<(Message, &Arc<Backend>)> {
@@ -178,24 +183,33 @@ format!("messages: with their headers they take over twice {} (limits.request) i
                 message.tracking = message.tracked_queues.first().map(|(_, tracking)| *tracking);
             }
         }
+        // Its caller learns whether it was handled, and no ack is due once it has expired.
+        if message.is_request() {
+            message.tracking = None;
+            message.tracked_queues.clear();
+        }
         message.owner = self.token().name.clone();
         Ok((backend, queue_delay))
     }
 
-    async fn submit(
-        &self,
-        backend: &Arc<Backend>,
-        mut messages: Vec<Message>,
-        options: &PublishOptions,
-    ) -> Result<InFlightPublish> {
+    /// When the caller stops waiting.
+    pub(super) fn deadline(&self, options: &PublishOptions) -> Result<Instant> {
         let timeout = match (options.timeout, options.deadline) {
             (Some(timeout), _) => at_most("timeout", timeout, self.limits().timeout)?,
             (None, Some(_)) => self.limits().timeout,
             (None, None) => self.default_timeout(),
         };
         let deadline = Instant::now() + timeout;
-        let deadline = options.deadline.map_or(deadline, |given| given.min(deadline));
+        Ok(options.deadline.map_or(deadline, |given| given.min(deadline)))
+    }
 
+    pub(super) async fn submit(
+        &self,
+        backend: &Arc<Backend>,
+        mut messages: Vec<Message>,
+        wait: bool,
+        deadline: Instant,
+    ) -> Result<InFlightPublish> {
         // A duplicate must get its first outcome even at a limit, so these refusals wait for the key lookup.
         let rate_limited = self.charge_rate(messages.len()).err();
         let mut missing = BTreeMap::new();
@@ -212,7 +226,7 @@ format!("messages: with their headers they take over twice {} (limits.request) i
             (message, refusal)
         };
         let messages = messages.into_iter().map(with_refusal).collect();
-        let outcomes = self.enqueue(backend, messages, !options.respond_async, deadline);
+        let outcomes = self.enqueue(backend, messages, wait, deadline);
         Ok(InFlightPublish { outcomes, backend: backend.clone(), spans })
     }
 

@@ -278,7 +278,10 @@ impl Backend {
             if holder == *name {
                 state.dead += state.counts.scannable();
             } else {
-                state.dead += self.count_letters(relay, &holder, census).await?.unwrap_or(0);
+                let counted = self.count_letters(relay, &holder, census).await?.unwrap_or(0);
+                let is_own = holder.dead_letter_source().as_ref() == Some(name);
+                state.dead +=
+                    if is_own { self.dead_letters.drop_expired_requests(name, counted).await } else { counted };
                 state.is_dead_shared |= known.may_have_letters_besides(&holder, name);
             }
         }

@@ -58,6 +58,9 @@ pub struct Lease {
     #[prost(message, repeated, tag = "15")]
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub failures: Vec<FailedAttempt>,
+    /// That of its message, so that a gateway which does not have the message can reply.
+    #[prost(string, optional, tag = "16")]
+    pub reply_to: Option<String>,
 }
 
 /// A nack, a reject or a release that was taken by a gateway which does not have the message.

@@ -49,17 +49,25 @@ pub struct MessageLimits {
 
 impl Draft {
     pub fn validate(self, limits: MessageLimits, now: Timestamp) -> Result<Message> {
+        let destination = self.destination()?;
+        self.validate_for(destination, limits, now)
+    }
+
+    /// For a destination that the caller has not named.
+    pub fn validate_for(self, destination: Destination, limits: MessageLimits, now: Timestamp) -> Result<Message> {
         within("body", self.body.len(), limits.body)?;
         within("headers", table_size(&self.headers), limits.headers)?;
         check_headers(&self.headers, limits.header_depth)?;
         if self.options.reply_to.as_deref() == Some(DIRECT_REPLY_TO) {
-            return Err(Error::invalid("reply_to: direct reply-to needs an AMQP channel; name an ordinary queue"));
+            return Err(Error::invalid(
+                "reply_to: direct reply-to needs an AMQP channel; use /request, or name an ordinary queue",
+            ));
         }
         let ttl = self.options.ttl.map(Duration::from);
         if ttl.is_some_and(|ttl| !(Duration::from_millis(1)..=duration::YEAR).contains(&ttl)) {
             return Err(Error::invalid("ttl: it must be between 1ms and 1 year"));
         }
-        let (destination, deliver_at) = (self.destination()?, self.due(limits.delay, now)?);
+        let deliver_at = self.due(limits.delay, now)?;
         let routing_key = ShortText::optional("routing_key", &self.routing_key)?.unwrap_or_default();
         let mut properties = Properties {
             content_type: ShortText::optional("content_type", &self.content_type)?,

@@ -25,7 +25,7 @@ pub use draft::{Deduplication, Draft, MessageLimits, check_header_name, check_he
 pub use failures::FailedAttempt;
 pub use filter::{Filter, NameFilter, passes};
 pub use id::MessageId;
-pub use name::{Destination, ExchangeName, QueueName, ShortText, check_text, is_reserved};
+pub use name::{Destination, ExchangeName, QueueName, ShortText, check_text, is_request, is_reserved};
 pub(crate) use options::with_message_options;
 pub use options::{MessageOptions, Properties};
 pub use value::{Headers, Value, headers_from_json, headers_to_json};
@@ -98,6 +98,10 @@ impl Message {
             owed: None,
             body,
         }
+    }
+
+    pub fn is_request(&self) -> bool {
+        is_request(self.properties.reply_to.as_deref())
     }
 
     /// Whom its idempotency key belongs to.

@@ -5,11 +5,15 @@ use serde::{Deserialize, Deserializer, Serialize, de};
 use super::MessageId;
 use crate::error::{Code, Error, Result, quoted};
 
-/// RabbitMQ's direct reply-to. It is tied to one AMQP channel, and reports delivered replies as unroutable.
+/// RabbitMQ's direct reply-to. The broker gives each caller an address that begins so, and does not say if a reply arrives.
 pub const DIRECT_REPLY_TO: &str = "amq.rabbitmq.reply-to";
 
 /// Queues and exchanges with this prefix belong to the gateway.
 const RESERVED_PREFIX: &str = "consign.";
+
+/// The names that RabbitMQ makes up for a client's queue.
+const SERVER_NAMED_PREFIX: &str = "amq.gen-";
+const REPLY_PREFIX: &str = "consign.reply.";
 
 const DUE: &str = "consign.due";
 const DEAD_SUFFIX: &str = ".dlq";
@@ -65,6 +69,11 @@ pub fn is_reserved(name: &str) -> bool {
     name.starts_with(RESERVED_PREFIX)
 }
 
+/// Whether a message with this `reply_to` is a request that a gateway has made for its caller.
+pub fn is_request(reply_to: Option<&str>) -> bool {
+    reply_to.is_some_and(|address| address.starts_with(REPLY_PREFIX))
+}
+
 fn name(text: &str) -> Result<ShortText> {
     if text.is_empty() {
         return Err(Error::invalid("the name is empty"));
@@ -82,7 +91,7 @@ fn name(text: &str) -> Result<ShortText> {
 impl QueueName {
     pub fn new(text: &str) -> Result<Self> {
         if text.starts_with(DIRECT_REPLY_TO) {
-            return Err(Error::invalid("direct reply-to cannot be confirmed; reply to an ordinary queue"));
+            return Err(Error::invalid("a direct reply-to address is no queue; answer the request with /reply"));
         }
         name(text).map(Self)
     }
@@ -104,6 +113,22 @@ impl QueueName {
     /// A name that the gateway uses to test the broker's limits and permissions. It is never declared.
     pub fn probe() -> Self {
         Self(ShortText(format!("{RESERVED_PREFIX}probe").into()))
+    }
+
+    /// Takes the replies to one gateway's requests.
+    pub fn replies(id: MessageId) -> Self {
+        Self(ShortText(format!("{REPLY_PREFIX}{id}").into()))
+    }
+
+    /// A `reply_to` that belongs to one caller, and goes when that leaves. `None` for any other, such as a queue's name.
+    pub fn temporary_address(reply_to: &ShortText) -> Option<Self> {
+        let is_temporary =
+            [DIRECT_REPLY_TO, SERVER_NAMED_PREFIX, REPLY_PREFIX].iter().any(|it| reply_to.starts_with(it));
+        (is_temporary && !reply_to.contains(char::is_control)).then(|| Self(reply_to.clone()))
+    }
+
+    pub fn is_direct_reply_to(&self) -> bool {
+        self.starts_with(DIRECT_REPLY_TO)
     }
 
     /// Has what the shared log carries to one journal.

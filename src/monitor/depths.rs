@@ -260,7 +260,10 @@ impl DepthPoller {
         let Ok(holder) = queue.dead_letters() else { return };
         let Ok(Ok(count)) = timeout(ROUND_EVERY, backend.dead_letters.count(&holder)).await else { return };
         let before = self.monitor.depths_of(&backend).get(queue).map_or(0, |depths| depths.dead);
-        let count = self.with_scans(&holder, count, before).await;
+        let count = match self.with_scans(&holder, count, before).await {
+            Some(count) => Some(backend.dead_letters.drop_expired_requests(queue, count).await),
+            None => None,
+        };
         self.record(queue, Task::CountDead, count, |depths| depths.dead = count.unwrap_or(0));
         if count > Some(0) && backend.dead_letters.scanned(&holder) == 0 {
             self.collect_dead(queue).await;

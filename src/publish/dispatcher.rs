@@ -337,7 +337,8 @@ impl Dispatcher {
 
     fn resend(&mut self, id: MessageId, isolate: bool, now: Timestamp) {
         let awaited = self.held[&id].is_awaited();
-        if self.link_is_up && (awaited || isolate) {
+        let has_expired = self.held[&id].message.expires_at().is_some_and(|expiry| expiry <= now);
+        if (self.link_is_up && (awaited || isolate)) || (awaited && has_expired) {
             self.send_late(id, isolate, now);
         } else if awaited && !self.draining {
             self.offline.insert(id);

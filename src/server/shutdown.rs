@@ -26,6 +26,7 @@ pub async fn shut_down(gateway: &Gateway, components: &Components, tasks: Tasks,
         copied,
         send_or_hand_over(gateway, components, grace),
         persisted,
+        join_all(backends().map(|it| it.replies.close(grace))),
         timeout(grace, gateway.finish_changes())
     );
     let _ = timeout(SETTLE_TIMEOUT, join_all(backends().map(|it| it.consumers.persisted().close()))).await;

@@ -31,6 +31,7 @@ pub struct Metrics {
     publishes: Counters,
     errors: Counters,
     reloads: Counters,
+    dropped_replies: Counters,
     /// In the order of [`QueueCounters`].
     by_queue: [Counters; 6],
     queues: Mutex<HashSet<(String, String)>>,
@@ -78,6 +79,7 @@ impl Metrics {
             publishes: counters("publishes", "Valid messages, by what their publishers were told"),
             errors: counters("errors", "Requests that failed, by code"),
             reloads: counters("config_reloads", "Reloads of the settings"),
+            dropped_replies: counters("dropped_replies", "Replies that were late or repeated, or that had no room"),
             by_queue: [
                 counters("leases_granted", "Messages leased to consumers"),
                 counters("acks", "Leases that were acked"),
@@ -112,6 +114,10 @@ impl Metrics {
 
     fn publish_counter(&self, broker: &str, outcome: &str) -> Counter {
         self.publishes.get_or_create_owned(&vec![("broker", broker.into()), ("outcome", outcome.into())])
+    }
+
+    pub fn dropped_replies(&self, broker: &str) -> Counter {
+        self.dropped_replies.get_or_create_owned(&vec![("broker", broker.into())])
     }
 
     pub fn count_error(&self, code: &str) {

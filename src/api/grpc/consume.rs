@@ -1,7 +1,7 @@
 use futures_util::{StreamExt, TryStreamExt, stream::BoxStream};
 use tonic::{Request, Status};
 
-use super::{MAX_RESPONSE_BYTES, Reply, Service, deadline, nonzero, status, unpack};
+use super::{MAX_RESPONSE_BYTES, Reply, Service, deadline, nonzero, publish::CallMetadata, status, unpack};
 use crate::{
     api::BatchFailure,
     broker::Received,
@@ -65,6 +65,25 @@ impl v1::consume_service_server::ConsumeService for Service {
         let (context, v1::RejectRequest { queue, broker, receipts, reason }) = unpack(request);
         let results = context.settle(&broker, &queue, &receipts, Settlement::Reject { reason }).await?;
         settled("receipts", receipts, &results, "RejectResponse", |results| v1::RejectResponse { results })
+    }
+
+    async fn reply(&self, request: Request<v1::ReplyRequest>) -> Reply<v1::ReplyResponse> {
+        let call = CallMetadata::new(request.metadata())?;
+        let (context, request) = unpack(request);
+        let v1::ReplyRequest { body, content_type, content_encoding, headers, message_id, r#type, app_id, .. } =
+            request;
+        let content = v1::Message {
+            body,
+            content_type,
+            content_encoding,
+            headers,
+            message_id,
+            r#type,
+            app_id,
+            ..Default::default()
+        };
+        let state = context.reply(&request.broker, &request.queue, request.receipt, call.draft(Some(content))?).await?;
+        Ok(v1::ReplyResponse { state: state.name().into() }.into())
     }
 
     type SubscribeStream = BoxStream<'static, Result<v1::SubscribeResponse, Status>>;

@@ -27,6 +27,7 @@ pub enum InputKind {
     Stream,
     Publish,
     PublishStream,
+    Reply,
     Import,
     Health,
 }
@@ -60,7 +61,7 @@ struct ItemCounts {
 /// Wraps the body so that it yields whole messages that have passed the limits.
 pub fn limited(body: Body, context: RequestContext, kind: InputKind) -> Body {
     let limit = match kind {
-        InputKind::Publish | InputKind::PublishStream => BodyLimit::batch(context.limits()),
+        InputKind::Publish | InputKind::PublishStream | InputKind::Reply => BodyLimit::batch(context.limits()),
         InputKind::Unary | InputKind::Stream => BodyLimit::small(context.limits()),
         InputKind::Import => BodyLimit::expanded(context.limits()),
         InputKind::Health => BodyLimit::PROBE,
@@ -92,8 +93,13 @@ impl Reader {
                     } else {
                         self.upload.hold(message.len())?;
                     }
-                    if matches!(self.kind, InputKind::Publish | InputKind::PublishStream) {
-                        check(&message[PREFIX_BYTES..])?;
+                    match self.kind {
+                        InputKind::Publish | InputKind::PublishStream => {
+                            check(&message[PREFIX_BYTES..], Part::Request)?
+                        }
+                        // A reply has its headers in the same field as a message.
+                        InputKind::Reply => check(&message[PREFIX_BYTES..], Part::Message)?,
+                        _ => {}
                     }
                     return Ok(Some(message));
                 }
@@ -109,9 +115,9 @@ impl Reader {
     }
 }
 
-fn check(request: &[u8]) -> Result<()> {
+fn check(request: &[u8], part: Part) -> Result<()> {
     let mut counts = ItemCounts::default();
-    counts.count(request, Part::Request, 0);
+    counts.count(request, part, 0);
     if counts.messages > MAX_BATCH + 1 {
         return Err(Code::TooLarge.with(format!("messages: over {MAX_BATCH} items, which is above limits.batch")));
     }
@@ -177,7 +183,7 @@ mod tests {
             let mut counts = ItemCounts::default();
             counts.count(&request.encode_to_vec(), Part::Request, 0);
             prop_assert_eq!(counts, ItemCounts { messages: all.len(), values: all.iter().flat_map(|it| it.values()).map(values).sum() });
-            prop_assert!(check(&body).is_ok());
+            prop_assert!(check(&body, Part::Request).is_ok());
         }
     }
 }

@@ -46,7 +46,8 @@ type Method = (&'static str, Class, InputKind);
 
 const STANDARD: Method = (OTHER_METHODS, Class::Standard, InputKind::Unary);
 const INTERRUPTIBLE: Method = (OTHER_METHODS, Class::Interruptible, InputKind::Unary);
-const PUBLISH: [Method; 4] = [
+const PUBLISH: [Method; 5] = [
+    ("Request", Class::Interruptible, InputKind::Publish),
     ("Publish", Class::Interruptible, InputKind::Publish),
     ("PublishBatch", Class::Interruptible, InputKind::Publish),
     ("PublishStream", Class::Interruptible, InputKind::PublishStream),
@@ -116,10 +117,11 @@ pub async fn add_routes(routes: Routes, gateway: Arc<Gateway>) -> Routes {
             .register_encoded_file_descriptor_set(DESCRIPTORS)
             .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
     };
-    let consume = SETTLING.map(|name| (name, Class::Settling, InputKind::Unary)).into_iter().chain([INTERRUPTIBLE]);
+    let consume = SETTLING.map(|name| (name, Class::Settling, InputKind::Unary)).into_iter();
+    let consume = consume.chain([("Reply", Class::Settling, InputKind::Reply), INTERRUPTIBLE]);
     let admin = READING.map(|name| (name, Class::Interruptible, InputKind::Unary)).into_iter().chain(ADMIN);
     let routes = add(routes, PublishServiceServer::new(Service).max_decoding_message_size(usize::MAX), PUBLISH);
-    let routes = add(routes, ConsumeServiceServer::new(Service), consume);
+    let routes = add(routes, ConsumeServiceServer::new(Service).max_decoding_message_size(usize::MAX), consume);
     let routes = add(routes, AdminServiceServer::new(Service), admin);
     let routes = add(routes, health, HEALTH);
     let routes = add(routes, reflection().build_v1().expect("the descriptors are valid"), REFLECTION);

@@ -22,14 +22,14 @@ const STREAM_MESSAGES: usize = 1024;
 const STREAM_BYTES: usize = 8 << 20;
 
 /// The request metadata that applies to each message of the call.
-struct CallMetadata {
+pub struct CallMetadata {
     deadline: Option<Instant>,
     trace: Headers,
     key: Option<String>,
 }
 
 impl CallMetadata {
-    fn new(metadata: &MetadataMap) -> Result<Self> {
+    pub fn new(metadata: &MetadataMap) -> Result<Self> {
         let key = metadata.get("idempotency-key").map(|key| key.to_str().map(String::from)).transpose();
         let header = |name: &str| Some((name.into(), Value::Text(metadata.get(name)?.to_str().ok()?.into())));
         Ok(Self {
@@ -39,7 +39,7 @@ impl CallMetadata {
         })
     }
 
-    fn draft(&self, message: Option<v1::Message>) -> Result<Draft> {
+    pub fn draft(&self, message: Option<v1::Message>) -> Result<Draft> {
         let mut draft = Draft::try_from(message.ok_or_else(|| Error::invalid("message: it is missing"))?)?;
         for (name, value) in &self.trace {
             draft.headers.entry(name.clone()).or_insert_with(|| value.clone());
@@ -88,6 +88,13 @@ impl v1::publish_service_server::PublishService for Service {
             }
             None => Ok(v1::PublishResponse { id, state, duplicate, deliver_at }.into()),
         }
+    }
+
+    async fn request(&self, request: Request<v1::RequestRequest>) -> Reply<v1::RequestResponse> {
+        let call = CallMetadata::new(request.metadata())?;
+        let (context, v1::RequestRequest { message, broker, timeout }) = unpack(request);
+        let reply = context.request(call.draft(message)?, &call.options(broker, timeout, false)?).await?;
+        Ok(v1::RequestResponse { reply: Some(super::consume::received(reply.message)) }.into())
     }
 
     async fn get_message(&self, request: Request<v1::GetMessageRequest>) -> Reply<v1::GetMessageResponse> {

@@ -14,6 +14,7 @@ mod publish;
 mod redrives;
 #[cfg(test)]
 mod reference;
+mod request;
 mod status;
 mod topology;
 
@@ -61,9 +62,10 @@ struct Group {
     operations: fn() -> Vec<Operation>,
 }
 
-const GROUPS: [Group; 9] = [
+const GROUPS: [Group; 10] = [
     Group { name: "publish", description: "Sending messages.", operations: publish::operations },
     Group { name: "consume", description: "Leasing messages, and settling them.", operations: consume::operations },
+    Group { name: "requests", description: "Calling a server, and replying.", operations: request::operations },
     Group {
         name: "messages",
         description: "Messages in the journal.",

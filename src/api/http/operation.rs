@@ -46,6 +46,10 @@ pub struct Operation {
     pub body: Body,
     pub successes: Vec<(u16, &'static str)>,
     pub media_type: &'static str,
+    /// The headers of a success, apart from those that any answer has.
+    pub answer_headers: &'static [Header],
+    /// The query parameters of its input type that it refuses.
+    pub refused_parameters: &'static [&'static str],
     pub answer: MakeSchema,
     pub errors: Vec<Code>,
     pub problem: MakeSchema,
@@ -123,6 +127,8 @@ impl Operation {
             body: I::body(),
             successes: Vec::new(),
             media_type: JSON,
+            answer_headers: &[],
+            refused_parameters: &[],
             answer: SchemaGenerator::subschema_for::<T>,
             errors: ADMISSION_ERRORS.into(),
             problem: SchemaGenerator::subschema_for::<Problem<'static, More>>,

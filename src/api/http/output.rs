@@ -32,6 +32,11 @@ pub struct Reply<T, More = NoExtraFields> {
     shape: PhantomData<fn(T, More)>,
 }
 
+/// Describes a body that is not JSON.
+#[derive(Serialize, schemars::JsonSchema)]
+#[schemars(inline, extend("format" = "binary"))]
+pub struct Binary(String);
+
 /// A reply with an outcome for each item of the request.
 pub type BatchReply<T> = Reply<Results<T>, Results<T>>;
 
@@ -47,6 +52,11 @@ impl<T: Serialize, More: Serialize> Reply<T, More> {
     /// For a body that is text already.
     pub fn written(media_type: &'static str, body: impl Into<Body>) -> Self {
         Self { response: respond(StatusCode::OK, media_type, body.into()), shape: PhantomData }
+    }
+
+    /// For a body of any kind.
+    pub fn of_response(response: Response) -> Self {
+        Self { response, shape: PhantomData }
     }
 
     pub fn problem(error: &Error, retryable: bool, more: More) -> Self {

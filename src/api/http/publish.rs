@@ -24,8 +24,8 @@ use crate::{
     publish::PublishOutcome,
 };
 
-/// A batch takes all but the first.
-const HEADERS: &[Header] = &[
+/// A batch takes all but the first, and a request all but the last.
+pub const HEADERS: &[Header] = &[
     Header { name: "Content-Encoding", description: "Kept with the message, which is not decoded.", example: "gzip" },
     Header {
         name: "Consign-Group",
@@ -39,12 +39,6 @@ const HEADERS: &[Header] = &[
         example: "order-17",
     },
     Header {
-        name: "Prefer",
-        description: "With `respond-async` the answer is 202, as soon as the journal has the messages. A routing \
-                      mistake then parks them.",
-        example: "respond-async",
-    },
-    Header {
         name: "Consign-Headers",
         description: "The message's own headers, as a JSON object. Request headers that start with `ce-` are added to \
                       them, under the names that the setting `cloudevents.header_prefix` gives.",
@@ -56,6 +50,12 @@ const HEADERS: &[Header] = &[
         example: "00-4bf92f3577b34da6a3ce929d0e0e4736-00f067aa0ba902b7-01",
     },
     Header { name: "tracestate", description: "Copied along with `traceparent`.", example: "vendor=value" },
+    Header {
+        name: "Prefer",
+        description: "With `respond-async` the answer is 202, as soon as the journal has the messages. A routing \
+                      mistake then parks them.",
+        example: "respond-async",
+    },
 ];
 
 const ERRORS: &[Code] = &[
@@ -72,7 +72,7 @@ const ERRORS: &[Code] = &[
     Code::ConfirmTimeout,
 ];
 
-type Single = Input<MESSAGE, MessageQuery>;
+pub type Single = Input<MESSAGE, MessageQuery>;
 type Outcome = Result<Reply<PublishResult<'static>, PublishResult<'static>>>;
 
 pub fn operations() -> Vec<Operation> {
@@ -131,7 +131,7 @@ fn single(context: RequestContext, input: Single, to: fn(String) -> Draft) -> im
     }
 }
 
-fn read_single(
+pub fn read_single(
     context: &RequestContext,
     mut input: Single,
     to: fn(String) -> Draft,
@@ -213,7 +213,7 @@ fn with_preference<T, More>(mut reply: Reply<T, More>) -> Reply<T, More> {
 }
 
 /// The message headers that the request's headers give: trace context, CloudEvents attributes and `Consign-Headers`.
-fn message_headers<const KIND: u8, Q, B>(context: &RequestContext, input: &Input<KIND, Q, B>) -> Result<Headers> {
+pub fn message_headers<const KIND: u8, Q, B>(context: &RequestContext, input: &Input<KIND, Q, B>) -> Result<Headers> {
     let mut headers = Headers::new();
     for name in input.headers().keys().map(|name| name.as_str()) {
         // There can be thousands of these, so each is looked up in the map.

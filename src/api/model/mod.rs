@@ -19,6 +19,7 @@ pub mod publish;
 pub mod queue;
 pub mod queue_settings;
 pub mod redrives;
+pub mod request;
 pub mod topology;
 
 pub use crate::monitor::{BrokerStatus, Status};

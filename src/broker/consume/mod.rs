@@ -6,3 +6,4 @@ pub mod expiry;
 pub mod node_loss;
 pub mod pool;
 pub mod streams;
+pub mod temporary;

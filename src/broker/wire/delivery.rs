@@ -22,7 +22,7 @@ use super::{
 };
 use crate::message::{
     Death, Destination, ExchangeName, FailedAttempt, Headers, MessageId, Properties, QueueName, ShortText, Value,
-    duration, is_gateway_header, later, until,
+    duration, is_gateway_header, is_request, later, until,
 };
 
 /// The properties stay in AMQP's own types, so that a copy keeps a foreign publisher's exactly.
@@ -252,6 +252,10 @@ impl Delivery {
 
     pub fn body(&self) -> &[u8] {
         &self.body
+    }
+
+    pub fn is_request(&self) -> bool {
+        is_request(text(self.properties.reply_to()))
     }
 
     pub fn tracked(&self) -> Option<Tracked> {

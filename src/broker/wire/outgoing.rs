@@ -13,7 +13,9 @@ use super::{fields, transport::Escapes, waits};
 use crate::{
     broker::QueueEpoch,
     error::{Code, Result},
-    message::{Death, Destination, ExchangeName, FailedAttempt, Message, MessageId, QueueName, ShortText, until},
+    message::{
+        Death, Destination, ExchangeName, FailedAttempt, Message, MessageId, QueueName, ShortText, is_request, until,
+    },
 };
 
 /// The names are a stored format: messages in the broker carry them from one release to the next.
@@ -209,6 +211,10 @@ impl Outgoing {
 
     pub fn expires_at(&self) -> Option<Timestamp> {
         self.expires_at
+    }
+
+    pub fn is_request(&self) -> bool {
+        is_request(self.properties.reply_to().as_ref().map(ShortString::as_str))
     }
 
     /// One of the gateway's own messages, which has only a body.

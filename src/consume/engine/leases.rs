@@ -71,6 +71,10 @@ impl<T> Leases<T> {
         self.live.get(&receipt).filter(|lease| lease.ends > now).map(|lease| &lease.item)
     }
 
+    pub fn was_acked(&self, receipt: Receipt) -> bool {
+        self.settled.get(&receipt) == Some(&mem::discriminant(&Settlement::Ack))
+    }
+
     pub fn item_mut(&mut self, receipt: Receipt) -> Option<&mut T> {
         self.live.get_mut(&receipt).map(|lease| &mut lease.item)
     }

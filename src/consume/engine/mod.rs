@@ -65,7 +65,7 @@ use super::{
     Holding, Leased, Pull, Receipt, SettleResult, Settlement, Unblock,
     budget::{Budget, Claim},
     late::LateSettlements,
-    lease::OpenLease,
+    lease::{LeasedRequest, OpenLease},
     subscription::Slots,
 };
 use crate::{
@@ -447,6 +447,14 @@ impl Engine {
             None => lease,
         };
         self.leases.iter().map(|(receipt, lease)| with_history(OpenLease::of(receipt, lease, now))).collect()
+    }
+
+    pub fn leased_request(&self, receipt: Receipt, now: Now) -> Option<LeasedRequest> {
+        let Some(held) = self.leases.get(receipt, now.instant) else {
+            return self.leases.was_acked(receipt).then_some(LeasedRequest::Acked);
+        };
+        let properties = held.delivery.received().properties;
+        Some(LeasedRequest::Open { reply_to: properties.reply_to, correlation_id: properties.correlation_id })
     }
 
     /// What it has, without the persisted leases.

@@ -231,7 +231,14 @@ impl Engine {
         let earlier = entry.map_or_else(|| delivery.failures(), |entry| entry.history.failures.clone());
         let failures = FailedAttempt::new(attempt, now.wall, failure.reason()).after(earlier.clone());
         let expires_at = delivery.expires_at(policy.message_ttl);
-        let (death, route) = match decide(failure, attempt, expires_at, &self.settings.queue, &policy, now.wall) {
+        let decision =
+            decide(failure, attempt, expires_at, delivery.is_request(), &self.settings.queue, &policy, now.wall);
+        let (death, route) = match decision {
+            RetryDecision::Drop => {
+                self.window.begin_ending(ending.tag);
+                self.settling.to_send.push((Frame::Ack, PendingSettlement { unfinished: None, ..ending }));
+                return Ok(None);
+            }
             RetryDecision::Retry { due } if entry.is_some() => {
                 self.stats.retries += 1;
                 let attempts = Attempts {
@@ -396,7 +403,7 @@ impl Engine {
             && (delivery.has_outlived_its_ttl() || delivery.is_marked_rejected());
         if is_rejected {
             self.settling.to_send.push((
-                Frame::Reject,
+                if delivery.is_request() && !delivery.is_marked_rejected() { Frame::Ack } else { Frame::Reject },
                 PendingSettlement::of(delivery).completing(delivery, &self.settings.queue, Progress::Dead),
             ));
         }

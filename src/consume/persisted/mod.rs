@@ -251,6 +251,7 @@ impl Persisted {
                 ends_at: ends_at.into(),
                 extendable_until: extendable_until.into(),
                 message_id: shown.id,
+                reply_to: shown.properties.reply_to.as_deref().map(String::from),
                 began_at: Some(began_at.into()),
                 attempt: Some(attempt),
                 failures,

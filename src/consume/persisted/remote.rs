@@ -11,10 +11,10 @@ use super::{Persisted, ended};
 use crate::{
     broker::Tracked,
     cluster::tracking::{Completion, Progress},
-    consume::{Receipt, SettleResult, Settlement, lease_ended_error},
+    consume::{LeasedRequest, Receipt, SettleResult, Settlement, lease_ended_error},
     error::Result,
     journal::{Lease, Status, UnsentSettlement},
-    message::{QueueName, later},
+    message::{QueueName, ShortText, later},
     telemetry::metrics::METRICS,
 };
 
@@ -42,6 +42,29 @@ impl Persisted {
             (metadata.broker.as_str(), metadata.queue.as_deref()) == (self.broker.name(), Some(queue))
                 && progress.lease.as_ref().is_some_and(|lease| lease.tenant == receipt.holder())
         }))
+    }
+
+    /// For a lease of any holder. `None` unless it is open or was acked.
+    pub async fn leased_request(&self, queue: &QueueName, receipt: Receipt) -> Result<Option<LeasedRequest>> {
+        self.loaded().await;
+        let is_open_here =
+            || self.ledger.lock().find(queue, receipt).is_some_and(|(_, entry)| entry.ends > Instant::now());
+        if !is_open_here() {
+            self.log.catch_up().await?;
+        }
+        let Some(status) = self.record_of(queue, receipt).await? else { return Ok(None) };
+        let Some(record) = &status.progress.lease else { return Ok(None) };
+        let is_open = if status.is_remote() { record.ends_at.get() > Timestamp::now() } else { is_open_here() };
+        if record.ended_by.is_some() || !is_open {
+            return Ok((record.ended_by.as_deref() == Some(Settlement::Ack.name())).then_some(LeasedRequest::Acked));
+        }
+        let text = |text: &Option<String>| text.as_deref().map(ShortText::new).transpose();
+        let reply_to = match text(&record.reply_to)? {
+            // Format 2 has it only with the message.
+            None => self.journal.find(status.id).await?.and_then(|found| found.message?.properties.reply_to),
+            recorded => recorded,
+        };
+        Ok(Some(LeasedRequest::Open { reply_to, correlation_id: text(&status.metadata.correlation_id)? }))
     }
 
     /// `at` is when the request arrived.

@@ -53,7 +53,10 @@ impl Persisted {
         };
         let mut retry = None;
         let (next, is_dead) = match failure {
-            Some(failure) => self.after_failure(&message, failure, &mut retry),
+            Some(failure) => match self.after_failure(&message, failure, &mut retry) {
+                Some(next) => next,
+                None => return Ok(true),
+            },
             None => (Some(message.copy.clone()), false),
         };
         let sent = async {
@@ -91,15 +94,17 @@ impl Persisted {
     }
 
     /// The retry or the dead letter, and whether it is the latter. There is no dead letter if it has no queue to go to.
-    /// It sets `retry` if the message is to wait.
+    /// It sets `retry` if the message is to wait. `None` if the message is dropped.
     fn after_failure(
         &self,
         LeasedMessage { queue, copy, attempt, .. }: &LeasedMessage,
         failure: Failure,
         retry: &mut Option<Retry>,
-    ) -> (Option<Outgoing>, bool) {
+    ) -> Option<(Option<Outgoing>, bool)> {
         let (copy, attempt, now) = (copy.clone(), *attempt, Timestamp::now());
-        match decide(failure, attempt, copy.expires_at(), queue, &self.broker.policy(queue), now) {
+        let policy = self.broker.policy(queue);
+        Some(match decide(failure, attempt, copy.expires_at(), copy.is_request(), queue, &policy, now) {
+            RetryDecision::Drop => return None,
             RetryDecision::Retry { due } => {
                 let delivery = copy.as_delivery();
                 let failures = FailedAttempt::new(attempt, now, failure.reason()).after(delivery.failures());
@@ -110,6 +115,6 @@ impl Persisted {
             RetryDecision::Dead(death, DeadLetterRoute::CopyTo(target)) => (Some(copy.dead(target, &death)), true),
             RetryDecision::Dead(_, DeadLetterRoute::Broker) => (Some(copy.marked_rejected()), true),
             RetryDecision::Dead(_, DeadLetterRoute::None) => (None, true),
-        }
+        })
     }
 }

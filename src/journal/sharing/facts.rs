@@ -39,7 +39,7 @@ pub struct Facts {
 pub struct Fact {
     #[prost(message, required, tag = "1")]
     pub at: Time,
-    #[prost(oneof = "Report", tags = "2, 3, 4, 5, 6, 7, 8, 9, 10, 11")]
+    #[prost(oneof = "Report", tags = "2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12")]
     pub report: Option<Report>,
 }
 
@@ -69,6 +69,9 @@ pub enum Report {
     /// Whether the copy that a move has put at the back of an ordered queue has yet to be read.
     #[prost(bool, tag = "11")]
     Moving(bool),
+    /// A request was sent to a queue. If it expires there, the broker makes a dead letter that must be dropped.
+    #[prost(message, tag = "12")]
+    Requested(()),
 }
 
 /// The failed attempts of a message in an ordered queue, where no copy carries them. The default is none.
@@ -137,6 +140,10 @@ pub(in crate::journal) fn move_subject(queue: &QueueName, number: i64) -> Messag
     (hashed_subject(&[b"moves", queue.as_bytes()]) << 64 | u128::from(number.cast_unsigned())).into()
 }
 
+pub(in crate::journal) fn requests_subject(broker: &str, queue: &QueueName) -> MessageId {
+    (hashed_subject(&[b"requests", broker.as_bytes(), queue.as_bytes()]) << 64).into()
+}
+
 impl Fact {
     fn is_about_the_same(&self, other: &Self) -> bool {
         let kind = |fact: &Self| fact.report.as_ref().map(mem::discriminant);
@@ -160,7 +167,11 @@ impl Fact {
             Report::Dead(_) => Change::Dead(queue),
             Report::Redriven(_) => Change::Redriven(queue, self.at),
             Report::Consumed(_) => Change::Consumed(queue),
-            Report::Attempts(_) | Report::SettledLate(_) | Report::CatalogChanged(_) | Report::Moving(_) => {
+            Report::Attempts(_)
+            | Report::SettledLate(_)
+            | Report::CatalogChanged(_)
+            | Report::Moving(_)
+            | Report::Requested(()) => {
                 return None;
             }
         })
@@ -173,6 +184,8 @@ impl Fact {
                 retry_at.unwrap_or(self.at).plus(24 * 60 * MINUTE)
             }
             Some(Report::Moving(true)) => self.at.plus(30 * 24 * 60 * MINUTE),
+            // A message expires only at the head of its queue, which can be much later.
+            Some(Report::Requested(())) => self.at.plus(24 * 60 * MINUTE),
             Some(Report::SettledLate(late)) => late.needed_until(self.at),
             // A gateway that was away for longer reads the whole catalog.
             Some(Report::CatalogChanged(_)) => self.at.plus(5 * MINUTE),
@@ -199,6 +212,10 @@ impl Facts {
 
     pub fn of_move(broker: &str, queue: &QueueName, number: i64, is_unread: bool, at: Timestamp) -> Self {
         Self::of_message(broker, move_subject(queue, number), None, Report::Moving(is_unread), at)
+    }
+
+    pub fn of_request(broker: &str, queue: &QueueName, at: Timestamp) -> Self {
+        Self::of_message(broker, requests_subject(broker, queue), None, Report::Requested(()), at)
     }
 
     pub fn of_late_settlement(broker: &str, late: LateSettlement, at: Timestamp) -> Self {

@@ -176,6 +176,12 @@ impl Journal {
         Ok(unread.map(|facts| u128::from(facts.subject.get()) as i64).collect())
     }
 
+    /// Whether any gateway has sent a request to the queue in the last day.
+    pub async fn has_had_requests(&self, broker: &str, queue: &QueueName) -> Result<bool> {
+        let subject = facts::requests_subject(broker, queue);
+        Ok(!self.read_shared(|done| SharingRead::Range(subject, 1, done)).await?.is_empty())
+    }
+
     /// Up to about `most`, of all brokers.
     pub async fn late_settlements(&self, most: usize) -> Result<Vec<Facts>> {
         self.read_shared(|done| SharingRead::Range(facts::first_late_subject(), most, done)).await

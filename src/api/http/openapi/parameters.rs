@@ -19,6 +19,9 @@ pub fn of(operation: &Operation, components: &mut Components) -> Vec<Value> {
     let mut parameters: Vec<Value> = names.map(|name| in_path(name, components)).collect();
     let query = components.schemas.query(operation.query);
     for (name, schema) in query["properties"].as_object().into_iter().flatten() {
+        if operation.refused_parameters.contains(&name.as_str()) {
+            continue;
+        }
         let required = query["required"].as_array().is_some_and(|names| names.contains(&json!(name)));
         parameters.push(parameter(name, "query", required, schema.clone()));
     }

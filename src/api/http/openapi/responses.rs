@@ -7,7 +7,10 @@ use serde_json::{Map, Value, json};
 
 use super::Components;
 use crate::{
-    api::http::{operation::Operation, output::PROBLEM_JSON},
+    api::http::{
+        operation::{Header, Operation},
+        output::PROBLEM_JSON,
+    },
     error::Code,
 };
 
@@ -15,7 +18,12 @@ pub fn of(operation: &Operation, components: &mut Components) -> Map<String, Val
     let mut responses = Map::new();
     for &(status, meaning) in &operation.successes {
         let content = json!({ operation.media_type: { "schema": components.schemas.written(operation.answer) } });
-        let response = json!({ "description": meaning, "headers": headers(status, components), "content": content });
+        let mut headers = headers(status, components);
+        for Header { name, description, .. } in operation.answer_headers {
+            let header = json!({ "description": description, "schema": { "type": "string" } });
+            headers.insert((*name).into(), components.refer("headers", name, header));
+        }
+        let response = json!({ "description": meaning, "headers": headers, "content": content });
         responses.insert(status.to_string(), response);
     }
     let mut by_status: BTreeMap<StatusCode, BTreeMap<&str, Code>> = BTreeMap::new();
