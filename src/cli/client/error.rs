@@ -101,6 +101,7 @@ impl RequestError {
     pub fn exit(&self) -> Exit {
         match (self, self.code()) {
             _ if self.is_in_doubt() => Exit::Unknown,
+            (_, Some(Code::ReplyTimeout | Code::ReplyDropped)) => Exit::Unknown,
             _ if self.is_retryable() => Exit::Unavailable,
             (Self::Tls(_), _) | (_, Some(Code::Unauthenticated | Code::Forbidden)) => Exit::Denied,
             (

@@ -21,6 +21,7 @@ mod queues;
 mod redrives;
 mod remote;
 mod replicas;
+mod request;
 mod status;
 mod topology;
 mod work;
@@ -37,6 +38,7 @@ use crate::message::duration;
 #[derive(Subcommand)]
 pub enum Command {
     Publish(publish::PublishArgs),
+    Request(request::RequestArgs),
     Pull(pull::PullArgs),
     Settle(pull::SettleArgs),
     Work(work::WorkArgs),
@@ -56,6 +58,7 @@ pub fn run(command: Command) -> Result<(), Failure> {
     block_on(async {
         match command {
             Command::Publish(arguments) => publish::run(arguments).await,
+            Command::Request(arguments) => request::run(arguments).await,
             Command::Pull(arguments) => pull::run(arguments).await,
             Command::Settle(arguments) => pull::settle(arguments).await,
             Command::Work(arguments) => work::run(arguments).await,

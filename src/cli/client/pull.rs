@@ -141,9 +141,14 @@ pub async fn run(arguments: PullArgs) -> Result<(), Failure> {
 }
 
 pub fn print_body(message: &MessageView, raw: bool) -> Result<(), Failure> {
-    let (body, mut out) = (body_of(message)?, io::stdout().lock());
-    match str::from_utf8(&body) {
-        _ if !out.is_terminal() => out.write_all(&body)?,
+    print_bytes(&body_of(message)?, raw)
+}
+
+/// On a terminal they are escaped. With `raw`, no line break follows them.
+pub fn print_bytes(body: &[u8], raw: bool) -> Result<(), Failure> {
+    let mut out = io::stdout().lock();
+    match str::from_utf8(body) {
+        _ if !out.is_terminal() => out.write_all(body)?,
         Ok(text) => out.write_all(escape_lines(text).as_bytes())?,
         Err(_) => write!(out, "{}", body.escape_ascii())?,
     }

@@ -7,7 +7,10 @@ use std::{
 
 use bytes::Bytes;
 use http_body_util::{BodyExt, Limited};
-use reqwest::{Client, Method, RequestBuilder, StatusCode, Url, header};
+use reqwest::{
+    Client, Method, RequestBuilder, Response, StatusCode, Url,
+    header::{self, HeaderMap, HeaderValue},
+};
 use serde::{Serialize, de::DeserializeOwned};
 use tokio::time::{Instant, sleep};
 
@@ -41,7 +44,7 @@ pub struct Call<'a> {
     url: Url,
     body: Bytes,
     within: Duration,
-    respond_async: bool,
+    headers: HeaderMap,
 }
 
 /// For a name that goes in a path.
@@ -77,7 +80,8 @@ impl Remote {
         if let Some(broker) = &self.broker {
             url.query_pairs_mut().append_pair("broker", broker);
         }
-        Call { remote: self, method, url, body: Bytes::new(), within: RESPONSE_TIMEOUT, respond_async: false }
+        let headers = HeaderMap::from_iter([(header::CONTENT_TYPE, HeaderValue::from_static("application/json"))]);
+        Call { remote: self, method, url, body: Bytes::new(), within: RESPONSE_TIMEOUT, headers }
     }
 
     pub fn get(&self, path: &[&str]) -> Call<'_> {
@@ -105,16 +109,23 @@ impl Call<'_> {
         Self { within, ..self }
     }
 
-    pub fn respond_async(self, respond_async: bool) -> Self {
-        Self { respond_async, ..self }
+    /// A body that is no JSON request, with all the headers that describe it.
+    pub fn bytes(self, body: Vec<u8>, headers: HeaderMap) -> Self {
+        Self { body: body.into(), headers, ..self }
+    }
+
+    pub fn respond_async(mut self, respond_async: bool) -> Self {
+        if respond_async {
+            self.headers.insert("prefer", HeaderValue::from_static("respond-async"));
+        }
+        self
     }
 
     fn request(&self) -> RequestBuilder {
         let request = self.remote.http.request(self.method.clone(), self.url.clone()).timeout(self.within);
-        let request = if self.respond_async { request.header("prefer", "respond-async") } else { request };
         let closes = self.remote.always_reconnects || self.remote.is_turned_away.load(Ordering::Relaxed);
         let request = if closes { request.header(header::CONNECTION, "close") } else { request };
-        request.header(header::CONTENT_TYPE, "application/json").body(self.body.clone())
+        request.headers(self.headers.clone()).body(self.body.clone())
     }
 
     pub async fn send<T: DeserializeOwned>(&self) -> Result<T, RequestError> {
@@ -125,19 +136,37 @@ impl Call<'_> {
     }
 
     async fn exchange<T: DeserializeOwned>(&self) -> Result<T, RequestError> {
-        let origin = self.url.origin().ascii_serialization();
-        let response = self.request().send().await.map_err(|error| RequestError::of(&error, &origin))?;
-        let (status, retry_after) = (response.status(), response.headers().get(header::RETRY_AFTER));
-        let seconds = retry_after.and_then(|value| value.to_str().ok()?.parse().ok()).unwrap_or(0);
+        let response = self.open().await?;
+        let status = response.status();
+        serde_json::from_slice(&self.whole_body(response).await?)
+            .map_err(|error| RequestError::NotAGateway(format!("{}: {error}", self.foreign(status))))
+    }
+
+    pub fn origin(&self) -> String {
+        self.url.origin().ascii_serialization()
+    }
+
+    pub fn foreign(&self, status: StatusCode) -> String {
+        format!("{} answered {status}, and not as a gateway does", self.origin())
+    }
+
+    pub async fn whole_body(&self, response: Response) -> Result<Bytes, RequestError> {
         let body = Limited::new(reqwest::Body::from(response), MAX_RESPONSE_BYTES).collect().await;
-        let body = body.map_err(|error| RequestError::Unanswered(format!("half an answer from {origin}: {error}")))?;
-        let foreign = || format!("{origin} answered {status}, and not as a gateway does");
-        let body = body.to_bytes();
+        let cut = |error| RequestError::Unanswered(format!("half an answer from {}: {error}", self.origin()));
+        Ok(body.map_err(cut)?.to_bytes())
+    }
+
+    /// Sends the request, and returns a success whose body has yet to be read.
+    pub async fn open(&self) -> Result<Response, RequestError> {
+        let response = self.request().send().await.map_err(|error| RequestError::of(&error, &self.origin()))?;
+        let status = response.status();
         if status.is_success() {
-            return serde_json::from_slice(&body)
-                .map_err(|error| RequestError::NotAGateway(format!("{}: {error}", foreign())));
+            return Ok(response);
         }
-        match serde_json::from_slice(&body) {
+        let retry_after = response.headers().get(header::RETRY_AFTER);
+        let seconds = retry_after.and_then(|value| value.to_str().ok()?.parse().ok()).unwrap_or(0);
+        let foreign = || self.foreign(status);
+        match serde_json::from_slice(&self.whole_body(response).await?) {
             Ok(problem) => {
                 Err(RequestError::Problem(problem, Duration::from_secs(MAX_RETRY_AFTER_SECONDS.min(seconds))))
             }

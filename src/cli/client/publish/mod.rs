@@ -1,6 +1,6 @@
 //! `consign publish`.
 
-mod input;
+pub mod input;
 mod report;
 mod restore;
 mod send;
@@ -220,7 +220,7 @@ pub async fn run(arguments: PublishArgs) -> Result<(), Failure> {
 }
 
 /// Opens the input, and returns its size if that is known.
-fn open(body: Option<OsString>, file: Option<PathBuf>) -> Result<(Box<dyn Read + Send>, Option<u64>), Failure> {
+pub fn open(body: Option<OsString>, file: Option<PathBuf>) -> Result<(Box<dyn Read + Send>, Option<u64>), Failure> {
     let file = match (body, file.filter(|path| path != Path::new("-"))) {
         (Some(body), _) if body != "-" => return Ok((Box::new(Cursor::new(body.into_encoded_bytes())), None)),
         (_, Some(path)) => {

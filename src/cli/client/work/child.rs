@@ -39,6 +39,7 @@ impl Child {
         variables: &[(&str, OsString)],
         leased: &LeaseView,
         body: &[u8],
+        output: Option<&File>,
         watchdog: &Watchdog,
     ) -> io::Result<Self> {
         // The body is passed in a file. With a pipe, a command that outlived this process could read a truncated body.
@@ -47,6 +48,9 @@ impl Child {
         input.rewind()?;
         let mut command = Command::new(program);
         command.args(arguments).stdin(input).process_group(0).envs(variables.iter().cloned());
+        if let Some(output) = output {
+            command.stdout(output.try_clone()?);
+        }
         for (name, value) in description(leased) {
             match variable(&value) {
                 Some(value) => command.env(name, value),

@@ -7,7 +7,10 @@ use serde::de::IgnoredAny;
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
 use crate::{
-    api::model::consume::{ExtendBody, LeaseView, ReceiptsBody, RejectBody},
+    api::model::{
+        consume::{ExtendBody, LeaseView, ReceiptsBody, RejectBody},
+        request::ReplyBody,
+    },
     cli::client::{error::RequestError, remote::Remote},
     error::Code,
     message::{
@@ -85,6 +88,12 @@ impl<'a> Lease<'a> {
             sleep_until(self.ends).await;
             return "it has lasted as long as the gateway allows".into();
         }
+    }
+
+    /// Replies, which also acks. It retries as [`Self::settle`] does.
+    pub async fn reply(&self, body: &ReplyBody) -> Result<(), RequestError> {
+        let call = self.remote.post(&["queues", self.queue, "reply"], body);
+        call.send_with_retries::<IgnoredAny>(self.ends + HOLDER_AWAY).await.map(drop)
     }
 
     /// Settles the message, and retries for as long as the lease may last.

@@ -3,6 +3,7 @@
 mod child;
 mod job;
 mod lease;
+mod reply;
 pub mod watchdog;
 
 use std::{ffi::OsString, sync::Arc, time::Duration};
@@ -38,6 +39,8 @@ const SHORTEST_LEASE: Duration = Duration::from_secs(1);
 ///
 /// Exit status 0 acks the message, and any other nacks it. The lease is extended while the command runs, and the command
 /// is stopped if the lease is lost. CONSIGN_ID, CONSIGN_ATTEMPT, CONSIGN_HEADERS and others describe the message.
+///
+/// If the message has a reply_to, the command's standard output is sent there as the reply, before the ack.
 ///
 /// On an ordered queue, the commands for one group run one at a time, in order.
 ///
@@ -86,6 +89,12 @@ struct Options {
     /// Exit if the gateway or the broker is away for this long [default: wait for ever].
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     retry_for: Option<Duration>,
+    /// Send no replies, and leave the command's standard output alone.
+    #[arg(long)]
+    no_reply: bool,
+    /// The media type of the replies, such as application/json.
+    #[arg(long, value_name = "TYPE", conflicts_with = "no_reply")]
+    reply_type: Option<String>,
     /// Say nothing about the messages that are acked.
     #[arg(long)]
     quiet: bool,
