@@ -1,6 +1,6 @@
 //! The changes that callers make. Each is checked and staged first, so one that is refused leaves the broker alone.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use super::{
     Author, Transaction,
@@ -11,7 +11,7 @@ use crate::{
     error::{Code, Error, Result, quoted},
     message::{ExchangeName, QueueName},
     setting::ConfigError,
-    topology::{Binding, Exchange, LetterHolder, Pause, PolicyOverrides, Queue, Tags},
+    topology::{Binding, Exchange, LetterHolder, Pause, PolicyOverrides, Queue, Tags, check_broadcast_routes},
 };
 
 /// A change to a queue's policy, tags, SQS attributes or pause.
@@ -93,6 +93,10 @@ impl QueueChange {
 
 fn invalid(error: ConfigError) -> Error {
     Error::invalid(error.0)
+}
+
+fn conflict(error: ConfigError) -> Error {
+    Code::TopologyConflict.with(error.0)
 }
 
 fn set_by_config(subject: impl std::fmt::Display, key: &str) -> Error {
@@ -271,6 +275,9 @@ impl Transaction<'_> {
         if let Some(key) = configured.and_then(|configured| configured.difference(exchange)) {
             return Err(set_by_config(&exchange.name, key));
         }
+        let known = self.broker().known();
+        let others = known.exchanges().values().map(Arc::as_ref).filter(|it| it.name != exchange.name);
+        check_broadcast_routes(others.chain([exchange]), known.bindings()).map_err(conflict)?;
         self.put(&Item::Exchange(exchange.clone().into()), author).await?;
         let is_new = if_present(self.broker().manager().find_exchange(&exchange.name).await)?.is_none();
         self.broker().manager().declare_exchange(exchange).await.map(|()| is_new)
@@ -288,6 +295,10 @@ impl Transaction<'_> {
             // A misspelt name is the likelier cause.
             self.broker().manager().find_exchange(&binding.exchange).await?;
             return Err(untrackable);
+        }
+        if binding.onward_exchange().is_some() {
+            check_broadcast_routes(known.exchanges().values().map(Arc::as_ref), [binding].into_iter())
+                .map_err(conflict)?;
         }
         self.put(&Item::Binding(binding.clone().into()), author).await?;
         self.broker().manager().bind(binding).await

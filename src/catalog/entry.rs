@@ -101,6 +101,8 @@ struct StoredExchange {
     alternate: Option<ExchangeName>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     internal: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    broadcast: bool,
     #[serde(default, skip_serializing_if = "Headers::is_empty")]
     arguments: Headers,
 }
@@ -175,8 +177,8 @@ impl Entry {
         match item {
             Some(Item::Queue(queue)) => line.queue = Some(queue.as_ref().into()),
             Some(Item::Exchange(exchange)) => {
-                let Exchange { name, kind, alternate, internal, arguments, .. } = Exchange::clone(exchange);
-                line.exchange = Some(StoredExchange { name, kind, alternate, internal, arguments });
+                let Exchange { name, kind, alternate, internal, broadcast, arguments, .. } = Exchange::clone(exchange);
+                line.exchange = Some(StoredExchange { name, kind, alternate, internal, broadcast, arguments });
             }
             Some(Item::Binding(binding)) => line.binding = Some(binding.as_ref().into()),
             Some(Item::LetterHolder(holder)) => line.letters = Some(LetterHolder::clone(holder)),
@@ -192,9 +194,11 @@ impl Entry {
             (None, None, None) => letters.map(|holder| Item::LetterHolder(holder.into())),
             _ if letters.is_some() => return None,
             (Some(queue), None, None) => Some(Item::Queue(queue.into_queue()?.into())),
-            (None, Some(StoredExchange { name, kind, alternate, internal, arguments }), None) => Some(Item::Exchange(
-                Exchange { internal, ..Exchange::new(name, Some(&kind), alternate, arguments) }.into(),
-            )),
+            (None, Some(StoredExchange { name, kind, alternate, internal, broadcast, arguments }), None) => {
+                Some(Item::Exchange(
+                    Exchange { internal, broadcast, ..Exchange::new(name, Some(&kind), alternate, arguments) }.into(),
+                ))
+            }
             (None, None, Some(StoredBinding { exchange, queue, to_exchange, routing_key, arguments })) => {
                 let destination = queue.map(Destination::Queue).xor(to_exchange.map(Destination::Exchange))?;
                 Some(Item::Binding(Binding::new(exchange, destination, routing_key, arguments).into()))

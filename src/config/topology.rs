@@ -7,7 +7,7 @@ use serde::{Deserialize, Deserializer, de::Error as _};
 use super::Config;
 use crate::{
     setting::{ConfigError, require},
-    topology::{LeaseRules, PolicyOverrides, Queue, QueuePolicy, Topology},
+    topology::{LeaseRules, PolicyOverrides, Queue, QueuePolicy, Topology, check_broadcast_routes},
 };
 
 pub(super) fn queue_defaults<'de, D: Deserializer<'de>>(deserializer: D) -> Result<QueuePolicy, D::Error> {
@@ -65,6 +65,9 @@ impl Config {
             require(self.brokers.contains_key(broker), format_args!("{what}: there is no [brokers.{broker}]"))?;
             require(seen.insert((what.clone(), broker)), format_args!("{what} is listed twice"))?;
         }
-        Ok(())
+        self.brokers
+            .keys()
+            .map(|broker| self.topology(broker))
+            .try_for_each(|topology| check_broadcast_routes(topology.exchanges.iter(), topology.bindings.iter()))
     }
 }

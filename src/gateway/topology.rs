@@ -134,7 +134,8 @@ impl RequestContext {
         let backend = self.authorize_any(&[Right::Inspect])?.backend(broker)?;
         let (real, note) = listed(backend.broker.management().map(|api| api.exchanges())).await;
         let known = backend.broker.known();
-        let all = known.exchanges().values().map(|it| Exchange::clone(it)).chain(real.into_iter().flatten());
+        let real = real.into_iter().flatten().map(|it| Exchange { broadcast: known.is_broadcast(&it.name), ..it });
+        let all = known.exchanges().values().map(|it| Exchange::clone(it)).chain(real);
         let visible = all.filter(|it| self.may(Right::Inspect, backend, Target::Exchange(&it.name, Keys::None)));
         let by_name: BTreeMap<_, _> = visible.map(|exchange| (exchange.name.clone(), exchange)).collect();
         Ok(Listing::whole(by_name.into_values().collect(), note))
@@ -147,7 +148,8 @@ impl RequestContext {
         backend.broker.manager().find_exchange(&name).await?;
         let (real, _) = listed(backend.broker.management().map(|api| api.exchange(&name))).await;
         let known = || backend.broker.known().exchanges().get(&name).map(|it| Exchange::clone(it));
-        Ok(real.flatten().or_else(known).unwrap_or_else(|| Exchange::new(name, Some(""), None, BTreeMap::new())))
+        let real = real.flatten().map(|it| Exchange { broadcast: backend.broker.known().is_broadcast(&name), ..it });
+        Ok(real.or_else(known).unwrap_or_else(|| Exchange::new(name, Some(""), None, BTreeMap::new())))
     }
 
     /// Returns whether it is new.

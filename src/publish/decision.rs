@@ -32,7 +32,7 @@ pub fn decide(outcome: Outcome, maybe_delivered: &mut bool) -> Decision {
         matches!(outcome, Outcome::Faulted(_) | Outcome::Full { owed: Some(_), .. } | Outcome::Unknown { .. });
     let is_queue_full = outcome.is_queue_full();
     match outcome {
-        Outcome::Confirmed => Decision::Confirm,
+        Outcome::Confirmed | Outcome::Broadcast { .. } => Decision::Confirm,
         Outcome::Refused(error) if is_queue_full => Decision::QueueFull { error, may_refuse: !*maybe_delivered },
         Outcome::Full { error, owed } => Decision::Wait { error, owed },
         Outcome::Refused(error) if !*maybe_delivered => Decision::Refuse(error),

@@ -282,6 +282,9 @@ impl Dispatcher {
         let is_owed = held.message.owed.as_ref().is_some_and(|queues| !queues.is_empty());
         let is_gone = is_owed && matches!(outcome, Outcome::Refused(Error { code: Code::QueueNotFound, .. }));
         let outcome = if is_gone { Outcome::Confirmed } else { outcome };
+        if let (Outcome::Broadcast { is_routed }, Some(slot)) = (&outcome, held.slot()) {
+            slot.set_routed(*is_routed);
+        }
         match decision::decide(outcome, &mut held.maybe_delivered) {
             Decision::Confirm => {
                 crate::crash::point("confirmed");

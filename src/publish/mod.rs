@@ -68,7 +68,7 @@ impl Outbox {
                 .after_waiting(has_failed)
                 .behind(behind);
             let done = move |outcome| {
-                if outcome == Outcome::Confirmed {
+                if matches!(outcome, Outcome::Confirmed | Outcome::Broadcast { .. }) {
                     confirms.observe(began.elapsed().as_secs_f64());
                 }
                 let _ = events.send(Event::Sent(id, outcome));

@@ -46,6 +46,8 @@ pub struct Accepted {
     /// An earlier request with the same idempotency key published it.
     pub duplicate: bool,
     pub deliver_at: Option<Timestamp>,
+    /// For a broadcast whose confirm the caller has seen, whether it reached a queue or a listener.
+    pub routed: Option<bool>,
 }
 
 /// The permit covers the memory of the entries, and of the outcomes that are made from them.
@@ -156,7 +158,7 @@ impl Submission {
                 }
             };
             let mut outcome = JournalOutcome::Reached(State::Pending, None);
-            if let Some(waiter) = waiter {
+            if let Some(waiter) = &waiter {
                 if !late && waiter.outcome().now_or_never().is_none() {
                     late = tokio::select! { biased; _ = waiter.outcome() => false, () = &mut deadline => true };
                 }
@@ -175,7 +177,12 @@ impl Submission {
                         State::Parked if !duplicate => State::Pending,
                         state => state,
                     };
-                    PublishOutcome { accepted: Some(Accepted { id, state, duplicate, deliver_at }), error, keyed }
+                    let routed = waiter.as_ref().and_then(Waiter::is_routed);
+                    PublishOutcome {
+                        accepted: Some(Accepted { id, state, duplicate, deliver_at, routed }),
+                        error,
+                        keyed,
+                    }
                 }
             });
         }

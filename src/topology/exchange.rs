@@ -1,11 +1,13 @@
 //! Exchanges and bindings, as the config file or the API describes them.
 
+use std::collections::BTreeSet;
+
 use serde::Deserialize;
 
 use super::arguments;
 use crate::{
     error::{Error, Result},
-    message::{Destination, ExchangeName, Headers, QueueName, ShortText},
+    message::{Destination, ExchangeName, Headers, QueueName, ShortText, Value},
     setting::{ConfigError, any_case, default_broker, require},
 };
 
@@ -22,6 +24,9 @@ pub struct Exchange {
     /// Only other exchanges route to it. The broker refuses a publish.
     #[serde(default)]
     pub internal: bool,
+    /// Nobody need be listening, so a publish that reaches no queue succeeds. The broker does not know of this setting.
+    #[serde(default)]
+    pub broadcast: bool,
     #[serde(default, deserialize_with = "arguments")]
     pub arguments: Headers,
 }
@@ -69,7 +74,7 @@ fn topic() -> String {
 impl Exchange {
     pub fn new(name: ExchangeName, kind: Option<&str>, alternate: Option<ExchangeName>, arguments: Headers) -> Self {
         let kind = kind.map_or_else(topic, |kind| kind.trim().to_lowercase());
-        Self { name, broker: default_broker(), kind, alternate, internal: false, arguments }
+        Self { name, broker: default_broker(), kind, alternate, internal: false, broadcast: false, arguments }
     }
 
     /// The first setting in which `other` differs.
@@ -78,6 +83,7 @@ impl Exchange {
             ("type", self.kind == other.kind),
             ("alternate", self.alternate == other.alternate),
             ("internal", self.internal == other.internal),
+            ("broadcast", self.broadcast == other.broadcast),
             ("arguments", self.arguments == other.arguments),
         ];
         settings.into_iter().find(|(_, is_same)| !is_same).map(|(name, _)| name)
@@ -86,7 +92,33 @@ impl Exchange {
     pub fn check(&self) -> Result<(), ConfigError> {
         let plugin = self.kind.starts_with("x-") && crate::message::check_text(&self.kind).is_ok();
         let known = ["direct", "topic", "fanout", "headers"].contains(&self.kind.as_str());
+        let has_alternate = self.alternate.is_some() || self.arguments.contains_key("alternate-exchange");
+        require(
+            !(self.broadcast && has_alternate),
+            "broadcast cannot go with alternate, because a listener counts as a route",
+        )?;
         require(known || plugin, "type must be direct, topic, fanout, headers, or a plugin's x-… type")
+    }
+}
+
+/// Refuses a route from an ordinary exchange to a broadcast one. A listener would make an unroutable message look routed.
+pub fn check_broadcast_routes<'a>(
+    exchanges: impl Iterator<Item = &'a Exchange> + Clone,
+    bindings: impl Iterator<Item = &'a Binding>,
+) -> Result<(), ConfigError> {
+    let broadcast: BTreeSet<&str> = exchanges.clone().filter(|it| it.broadcast).map(|it| &*it.name).collect();
+    let alternates = exchanges.filter_map(|it| {
+        let argument =
+            if let Some(Value::Text(name)) = it.arguments.get("alternate-exchange") { Some(&**name) } else { None };
+        Some((&it.name, it.alternate.as_deref().or(argument)?))
+    });
+    let bound = bindings.filter_map(|it| Some((&it.exchange, &**it.onward_exchange()?)));
+    match alternates.chain(bound).find(|(from, to)| broadcast.contains(to) && !broadcast.contains(&***from)) {
+        Some((from, to)) => Err(ConfigError(format!(
+            "{from} cannot lead to the broadcast exchange {to:?} unless it is a broadcast exchange too, because a listener \
+             would make its unroutable messages look routed"
+        ))),
+        None => Ok(()),
     }
 }
 

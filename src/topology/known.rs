@@ -171,6 +171,10 @@ impl KnownTopology {
         onward.chain([exchange]).all(|exchange| routing::can_match(self.kind_of(exchange)))
     }
 
+    pub fn is_broadcast(&self, exchange: &ExchangeName) -> bool {
+        self.exchanges.get(exchange).is_some_and(|exchange| exchange.broadcast)
+    }
+
     pub fn has_limited_queue(&self, exchange: &ExchangeName) -> bool {
         self.with_limited_queue.contains(exchange)
     }

@@ -16,7 +16,7 @@ use serde::{Deserialize, Deserializer, de::Error as _};
 
 pub use backoff::{Backoff, Partial as BackoffOverrides};
 pub use epoch::Epoch;
-pub use exchange::{Binding, Exchange};
+pub use exchange::{Binding, Exchange, check_broadcast_routes};
 pub use known::{Cataloged, KnownTopology, LetterHolder};
 pub use lease::{LeaseRules, longest_hold};
 #[cfg(test)]

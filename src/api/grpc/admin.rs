@@ -166,10 +166,10 @@ impl v1::admin_service_server::AdminService for Service {
 
     async fn declare_exchange(&self, request: Request<DeclareExchangeRequest>) -> Reply<DeclareExchangeResponse> {
         let (context, DeclareExchangeRequest { exchange, broker }) = unpack(request);
-        let v1::Exchange { name, r#type, alternate, internal, arguments } = exchange.unwrap_or_default();
+        let v1::Exchange { name, r#type, alternate, internal, broadcast, arguments } = exchange.unwrap_or_default();
         let alternate = given(&alternate).map(exchange_name).transpose().map_err(|error| error.at("alternate"))?;
         let exchange = Exchange::new(exchange_name(&name)?, given(&r#type), alternate, proto::headers(arguments)?);
-        let exchange = Exchange { internal, ..exchange };
+        let exchange = Exchange { internal, broadcast, ..exchange };
         let created = context.declare_exchange(&broker, &exchange).await?;
         Ok(DeclareExchangeResponse { exchange: Some(exchange_message(&exchange)), created }.into())
     }

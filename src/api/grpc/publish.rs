@@ -69,6 +69,7 @@ fn result(outcome @ PublishOutcome { accepted, error, .. }: &PublishOutcome) -> 
         state: outcome.state().into(),
         duplicate: accepted.is_some_and(|accepted| accepted.duplicate),
         deliver_at: accepted.and_then(|accepted| accepted.deliver_at).map(proto::timestamp),
+        routed: accepted.and_then(|accepted| accepted.routed),
         error: error.as_ref().map(Into::into),
     }
 }
@@ -79,14 +80,14 @@ impl v1::publish_service_server::PublishService for Service {
         let (call, (context, request)) = (CallMetadata::new(request.metadata())?, unpack(request));
         let options = call.options(request.broker, request.timeout, request.respond_async)?;
         let outcome = context.publish(call.draft(request.message)?, &options).await?.one().await;
-        let v1::PublishResult { id, state, duplicate, deliver_at, .. } = result(&outcome);
+        let v1::PublishResult { id, state, duplicate, deliver_at, routed, .. } = result(&outcome);
         match outcome.error {
             Some(error) if outcome.accepted.is_none() => Err(error.into()),
             Some(error) => {
                 let metadata = [("id", id), ("state", state), ("duplicate", duplicate.to_string())];
                 Err(status::with_metadata(&error, metadata.map(|(name, value)| (name.into(), value))))
             }
-            None => Ok(v1::PublishResponse { id, state, duplicate, deliver_at }.into()),
+            None => Ok(v1::PublishResponse { id, state, duplicate, deliver_at, routed }.into()),
         }
     }
 
@@ -161,8 +162,8 @@ async fn pipeline(
             error = &mut stopped, if end.is_none() => end = Some(Err(error.into())),
             Some((sequence, bytes, outcome)) = pending.next() => {
                 pending_bytes -= bytes;
-                let v1::PublishResult { id, state, duplicate, error, deliver_at } = result(&outcome);
-                let response = v1::PublishStreamResponse { sequence, id, state, duplicate, error, deliver_at };
+                let v1::PublishResult { id, state, duplicate, error, deliver_at, routed } = result(&outcome);
+                let response = v1::PublishStreamResponse { sequence, id, state, duplicate, error, deliver_at, routed };
                 if answers.send(Ok(response)).await.is_err() {
                     return;
                 }

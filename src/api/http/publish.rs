@@ -92,7 +92,7 @@ pub fn operations() -> Vec<Operation> {
         one(Operation::new("POST /v1/exchanges/{exchange}/messages", "publishToExchange", to_exchange)).summary(
             "Publish a message to an exchange",
             "It is synced to the journal and sent, and the answer waits for the broker's confirm. A message that \
-             reaches no queue is refused.",
+             reaches no queue is refused, unless that is a broadcast exchange.",
         ),
         Operation::new("POST /v1/publish", "publishBatch", batch)
             .class(Class::Interruptible)

@@ -54,6 +54,9 @@ pub struct PublishResult<'a> {
     /// When it is due, if it was delayed.
     #[schemars(with = "Option<Rfc3339Time>")]
     pub deliver_at: Option<Timestamp>,
+    /// For a message to a broadcast exchange, whether it reached a queue or a listener. It is left out if that is not known,
+    /// as for one that is pending, delayed or a duplicate.
+    pub routed: Option<bool>,
     /// In a batch, why this message failed.
     pub error: Option<ItemError<'a>>,
 }
@@ -65,6 +68,7 @@ impl<'a> From<&'a PublishOutcome> for PublishResult<'a> {
             state: outcome.state().into(),
             duplicate: accepted.and_then(|accepted| accepted.duplicate.then_some(true)),
             deliver_at: accepted.and_then(|accepted| accepted.deliver_at),
+            routed: accepted.and_then(|accepted| accepted.routed),
             error: error.as_ref().map(Into::into),
         }
     }

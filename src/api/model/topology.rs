@@ -23,6 +23,9 @@ pub struct ExchangeSettings {
     pub alternate: Option<ExchangeName>,
     /// Only other exchanges route to it. The broker refuses a publish.
     pub internal: Option<bool>,
+    /// Nobody need be listening: a publish that reaches no queue succeeds, and it takes listeners. Declaring the exchange
+    /// again changes this.
+    pub broadcast: Option<bool>,
     /// Further arguments for RabbitMQ.
     pub arguments: Option<Map<String, Value>>,
 }
@@ -47,6 +50,8 @@ pub struct SettingsView<'a> {
     pub alternate: Option<Cow<'a, str>>,
     /// Whether only other exchanges route to it.
     pub internal: bool,
+    /// Whether it takes listeners, and messages that reach no queue.
+    pub broadcast: bool,
     /// Its further arguments.
     pub arguments: Map<String, Value>,
 }
@@ -117,11 +122,12 @@ pub struct BindingList<'a> {
 }
 
 impl<'a> From<&'a Exchange> for ExchangeView<'a> {
-    fn from(Exchange { name, kind, alternate, internal, arguments, .. }: &'a Exchange) -> Self {
+    fn from(Exchange { name, kind, alternate, internal, broadcast, arguments, .. }: &'a Exchange) -> Self {
         let settings = || SettingsView {
             kind: kind.into(),
             alternate: alternate.as_deref().map(Cow::from),
             internal: *internal,
+            broadcast: *broadcast,
             arguments: headers_to_json(arguments),
         };
         Self { name: (**name).into(), settings: (!kind.is_empty()).then(settings) }

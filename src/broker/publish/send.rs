@@ -13,7 +13,7 @@ use crate::{
         Broker, LinkState, Outcome, Outgoing,
         admin::topology::{self, Declaration},
         if_present,
-        wire::{error::CALL_TIMEOUT, outgoing::OwnQueue},
+        wire::{error::CALL_TIMEOUT, fields, outgoing::OwnQueue},
     },
     error::{Code, Error, Result},
     message::{Destination, ExchangeName, QueueName},
@@ -64,8 +64,13 @@ impl Broker {
                     true => message.clone(),
                     false => message.route(known.routes_by_headers(&exchange)),
                 };
+                let is_broadcast = known.is_broadcast(&exchange);
                 self.publisher.send(message, isolate, move |outcome| match outcome {
+                    Outcome::Confirmed if is_broadcast => done(Outcome::Broadcast { is_routed: true }),
                     Outcome::Confirmed => done(outcome),
+                    _ if broker.has_no_listener(&outcome, &exchange, &route) => {
+                        done(Outcome::Broadcast { is_routed: false })
+                    }
                     _ => _ = tokio::spawn(async move { done(broker.diagnose(outcome, &exchange, &route).await) }),
                 });
             }
@@ -191,6 +196,15 @@ impl Broker {
         self.manager.declare_waits().await
     }
 
+    /// Whether a broadcast has come back only because nobody listens. One that a known queue should have got has not.
+    fn has_no_listener(&self, outcome: &Outcome, exchange: &ExchangeName, message: &Outgoing) -> bool {
+        let known = self.known();
+        matches!(outcome, Outcome::Refused(Error { code: Code::Unroutable, .. }))
+            && known.is_broadcast(exchange)
+            && !message.is_request()
+            && known.routed_queues(exchange, &message.routing_key, Some(&fields::headers(&message.headers))).is_empty()
+    }
+
     /// Names the full queues behind a nack, and notices when a known exchange or binding has been deleted.
     pub(in crate::broker) async fn diagnose(
         &self,
@@ -199,6 +213,7 @@ impl Broker {
         message: &Outgoing,
     ) -> Outcome {
         match outcome {
+            _ if self.has_no_listener(&outcome, exchange, message) => return Outcome::Confirmed,
             Outcome::Full { error, .. } => return self.explain_nack(exchange, message, error).boxed().await,
             Outcome::Refused(Error { code: Code::Unroutable, .. }) => {
                 let known = self.known();

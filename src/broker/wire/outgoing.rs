@@ -270,7 +270,7 @@ impl Outgoing {
         Self {
             destination: self.destination.clone(),
             routing_key: self.routing_key.clone(),
-            properties: BasicProperties::default(),
+            properties: if self.is_request() { self.properties.clone() } else { BasicProperties::default() },
             headers: if with_headers { self.headers.clone() } else { BTreeMap::new() },
             body: Bytes::new(),
             owed: None,

@@ -59,7 +59,8 @@ async fn declare(
     let (BrokerQuery { broker }, body) = (input.query()?, input.json()?);
     let name = exchange_name(&input.name()?)?;
     let exchange = Exchange::new(name, body.kind.as_deref(), body.alternate, arguments(body.arguments)?);
-    let exchange = Exchange { internal: body.internal.unwrap_or(false), ..exchange };
+    let exchange =
+        Exchange { internal: body.internal.unwrap_or(false), broadcast: body.broadcast.unwrap_or(false), ..exchange };
     declared(context.declare_exchange(&broker, &exchange).await?, &ExchangeView::from(&exchange))
 }
 

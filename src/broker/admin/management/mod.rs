@@ -11,7 +11,7 @@ use self::client::Client;
 use crate::{
     broker::Nodes,
     config::{self, Url},
-    message::{Destination, ExchangeName, Headers, QueueName, ShortText, headers_from_json},
+    message::{Destination, ExchangeName, Headers, QueueName, ShortText, headers_from_json, is_reserved},
     topology::{Binding, Exchange},
 };
 
@@ -58,7 +58,7 @@ struct ListedBinding {
 pub struct Routing {
     pub kind: String,
     pub bindings: Vec<Binding>,
-    /// False if it has further bindings, to the gateway's own queues or with arguments that cannot be read.
+    /// False if it has further bindings, whose names or arguments cannot be read.
     pub is_whole: bool,
 }
 
@@ -134,6 +134,8 @@ impl ManagementApi {
         if exchange.kind != "headers" {
             listed.iter_mut().for_each(|binding| binding.arguments.clear());
         }
+        // A listener's queue refuses nothing, and is owed nothing.
+        listed.retain(|binding| !is_reserved(&binding.destination));
         let count = listed.len();
         let bindings: Vec<Binding> = listed.into_iter().filter_map(ListedBinding::into_binding).collect();
         Ok(Routing { kind: exchange.kind, is_whole: bindings.len() == count, bindings })

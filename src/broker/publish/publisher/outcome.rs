@@ -13,6 +13,10 @@ use crate::{
 #[derive(Clone, Debug, PartialEq)]
 pub enum Outcome {
     Confirmed,
+    /// It takes the place of `Confirmed` for a new message to a broadcast exchange.
+    Broadcast {
+        is_routed: bool,
+    },
     /// This send reached no queue.
     Refused(Error),
     /// It broke its connection, and some queues may hold the message.
@@ -53,7 +57,7 @@ impl Outcome {
 
     pub fn into_result(self) -> Result<(), Error> {
         match self {
-            Self::Confirmed => Ok(()),
+            Self::Confirmed | Self::Broadcast { .. } => Ok(()),
             Self::Refused(error) | Self::Faulted(error) | Self::Full { error, .. } => Err(error),
             Self::Unknown { .. } | Self::NotSent => {
                 Err(Code::BrokerUnavailable.with("the broker did not confirm a publish"))

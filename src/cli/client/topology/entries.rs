@@ -291,6 +291,7 @@ impl Item {
                 ("type", json!(it.kind)),
                 ("alternate", json!(it.alternate)),
                 ("internal", json!(it.internal.then_some(true))),
+                ("broadcast", json!(it.broadcast.then_some(true))),
                 arguments(&it.arguments),
             ]),
             Self::Queue(it) => {

@@ -7,7 +7,7 @@ use serde_json::Value;
 use super::entries::{Entries, Item, Key};
 use crate::{
     message::QueueName,
-    topology::{PolicyOverrides, Queue},
+    topology::{Exchange, PolicyOverrides, Queue},
 };
 
 #[derive(Debug)]
@@ -122,6 +122,9 @@ impl Plan {
 
 /// Whether the gateway can make this change in place.
 fn can_become(old: &Item, new: &Item) -> bool {
+    if let (Item::Exchange(old), Item::Exchange(new)) = (old, new) {
+        return old.difference(&Exchange { broadcast: old.broadcast, ..new.clone() }).is_none();
+    }
     let (Item::Queue(old), Item::Queue(new)) = (old, new) else { return false };
     // The catalog keeps whole milliseconds.
     let ttl = |queue: &Queue| queue.message_ttl.map(|ttl| ttl.0.as_millis());
@@ -162,7 +165,7 @@ mod tests {
     use super::*;
     use crate::{
         message::{Destination, ExchangeName, Headers, ShortText},
-        topology::{Binding, Exchange},
+        topology::Binding,
     };
 
     fn queue(number: u8) -> QueueName {
