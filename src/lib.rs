@@ -41,6 +41,7 @@ mod cluster;
 mod dead_letters;
 mod delay;
 
+mod broadcast;
 mod catalog;
 mod consume;
 mod request;

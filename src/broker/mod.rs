@@ -17,7 +17,7 @@ use futures_util::FutureExt;
 use parking_lot::{Mutex, RwLock};
 use tokio::{
     sync::watch,
-    time::{sleep, timeout},
+    time::{Instant, sleep, timeout},
 };
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
@@ -28,7 +28,7 @@ pub use admin::lookup::Depth;
 pub use admin::manage::{Manager, if_present};
 pub use admin::management::{ListedQueue, ManagementApi};
 pub use consume::consumer::{Consumer, ConsumerChannel, ConsumerId, QueueTraits, Unsettled};
-pub use consume::temporary::TemporaryQueue;
+pub use consume::temporary::{TemporaryBinding, TemporaryQueue};
 pub use link::LinkState;
 pub use link::nodes::Nodes;
 pub use log::LogQueue;
@@ -50,7 +50,7 @@ use self::{
 use crate::{
     config,
     error::{Code, Result},
-    message::{Destination, QueueName},
+    message::{Destination, ExchangeName, QueueName},
     topology::{Cataloged, KnownTopology, QueuePolicy, Topology},
 };
 
@@ -69,6 +69,7 @@ pub struct Broker {
     /// What `known` is made from: the config as last reloaded, and the catalog.
     sources: Mutex<(Topology, Cataloged)>,
     known: RwLock<Arc<KnownTopology>>,
+    known_changed: watch::Sender<()>,
     /// Whether the catalog has been read since the broker was last out of reach.
     is_catalog_read: watch::Sender<bool>,
     /// The known queues and exchanges that a request has found missing, or not bound as they should be.
@@ -141,6 +142,7 @@ impl Broker {
             name: name.into(),
             sources: Mutex::new((Topology::clone(&topology), Cataloged::default())),
             known: RwLock::new(KnownTopology::new(&topology, &topology, &Cataloged::default()).into()),
+            known_changed: watch::Sender::new(()),
             is_catalog_read,
             suspects: watch::Sender::default(),
             management: management.clone(),
@@ -218,6 +220,17 @@ impl Broker {
         update(&mut sources);
         let known = Arc::new(KnownTopology::new(&self.topology, &sources.0, &sources.1));
         let _earlier = std::mem::replace(&mut *self.known.write(), known);
+        self.known_changed.send_replace(());
+    }
+
+    /// It changes whenever [`Self::known`] does.
+    pub fn known_changes(&self) -> watch::Receiver<()> {
+        self.known_changed.subscribe()
+    }
+
+    /// Whether this gateway has found the exchange deleted from the broker after `since`.
+    pub fn found_deleted(&self, exchange: &ExchangeName, since: Instant) -> bool {
+        self.declarer.found_deleted_at(&exchange.to_string()).is_some_and(|at| at > since)
     }
 
     /// The links that publish and consume wait for this before they come up.

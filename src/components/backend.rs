@@ -6,6 +6,7 @@ use futures_util::{FutureExt, future::OptionFuture};
 
 use super::{Components, purge};
 use crate::{
+    broadcast::Broadcasts,
     broker::Broker,
     catalog::Catalog,
     cluster::{Owners, log::SharedLog, upgrade::Upgrade},
@@ -27,6 +28,7 @@ pub struct Backend {
     pub publishes: PublishCounters,
     pub consumers: Consumers,
     pub replies: Arc<Replies>,
+    pub broadcasts: Arc<Broadcasts>,
     pub dead_letters: DeadLetters,
     pub cancellations: Arc<Cancellations>,
     pub log: Arc<SharedLog>,
@@ -65,6 +67,7 @@ impl Backend {
             cancellations: Cancellations::new(log.clone(), upgrade.clone(), config.publish).into(),
             waits: WaitWatch::new(log.clone(), config).into(),
             owners: Owners::default(),
+            broadcasts: Broadcasts::new(broker.clone(), config.brokers[&**broker.name()].check_interval),
             replies: Replies::new(broker.clone(), quotas.memory.clone()),
             sweeping: tokio::sync::Mutex::default(),
             consumers,

@@ -120,6 +120,11 @@ impl QueueName {
         Self(ShortText(format!("{REPLY_PREFIX}{id}").into()))
     }
 
+    /// Takes the broadcasts for those listeners of a gateway that share a binding.
+    pub fn listeners(id: MessageId) -> Self {
+        Self(ShortText(format!("{RESERVED_PREFIX}listen.{id}").into()))
+    }
+
     /// A `reply_to` that belongs to one caller, and goes when that leaves. `None` for any other, such as a queue's name.
     pub fn temporary_address(reply_to: &ShortText) -> Option<Self> {
         let is_temporary =

@@ -54,6 +54,7 @@ impl Monitor {
         let age = journal.oldest_pending_at.map(|at| until(Timestamp::now(), at)).unwrap_or_default();
         gauges.one("backlog_age_seconds", "The age of the oldest pending message", age.as_secs_f64());
         let persisted: usize = components.backends.values().map(|it| it.consumers.persisted().total_leased()).sum();
+        let listeners: usize = components.backends.values().map(|it| it.broadcasts.listeners()).sum();
         let waiting: usize = components.backends.values().map(|it| it.replies.waiting()).sum();
         for (name, help, value) in [
             ("draining", "1 while it refuses new publishes and pulls", status.draining.into()),
@@ -61,6 +62,7 @@ impl Monitor {
             ("streams", "Requests and gRPC streams in progress", status.streams),
             ("request_memory_bytes", "Uploads in progress and large answers not yet sent", status.request_bytes),
             ("waiting_requests", "Requests that wait for their replies", waiting as u64),
+            ("listeners", "Listeners to broadcasts", listeners as u64),
             ("leases", "Open leases", status.leases),
             ("persisted_leases", "Open leases that are persisted", persisted as u64),
             ("lease_copies", "Waiting copies of leases that have ended", status.lease_copies),

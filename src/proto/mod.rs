@@ -9,7 +9,7 @@ use crate::{
     message::{Draft, Headers, MessageOptions, Value, duration::HumanDuration, time::Rfc3339Time},
 };
 
-#[expect(clippy::enum_variant_names, reason = "generated")]
+#[expect(clippy::enum_variant_names, clippy::large_enum_variant, reason = "generated")]
 pub mod v1 {
     tonic::include_proto!("consign.v1");
 }

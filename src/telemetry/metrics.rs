@@ -32,6 +32,7 @@ pub struct Metrics {
     errors: Counters,
     reloads: Counters,
     dropped_replies: Counters,
+    listener_gaps: Counters,
     /// In the order of [`QueueCounters`].
     by_queue: [Counters; 6],
     queues: Mutex<HashSet<(String, String)>>,
@@ -80,6 +81,7 @@ impl Metrics {
             errors: counters("errors", "Requests that failed, by code"),
             reloads: counters("config_reloads", "Reloads of the settings"),
             dropped_replies: counters("dropped_replies", "Replies that were late or repeated, or that had no room"),
+            listener_gaps: counters("listener_gaps", "Times that a listener was told that it may have missed messages"),
             by_queue: [
                 counters("leases_granted", "Messages leased to consumers"),
                 counters("acks", "Leases that were acked"),
@@ -118,6 +120,10 @@ impl Metrics {
 
     pub fn dropped_replies(&self, broker: &str) -> Counter {
         self.dropped_replies.get_or_create_owned(&vec![("broker", broker.into())])
+    }
+
+    pub fn listener_gaps(&self, broker: &str) -> Counter {
+        self.listener_gaps.get_or_create_owned(&vec![("broker", broker.into())])
     }
 
     pub fn count_error(&self, code: &str) {

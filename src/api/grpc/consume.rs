@@ -86,6 +86,13 @@ impl v1::consume_service_server::ConsumeService for Service {
         Ok(v1::ReplyResponse { state: state.name().into() }.into())
     }
 
+    type ListenStream = BoxStream<'static, Result<v1::ListenResponse, Status>>;
+
+    async fn listen(&self, request: Request<v1::ListenRequest>) -> Reply<Self::ListenStream> {
+        let (context, request) = unpack(request);
+        Ok(super::listen::responses(context, request).await?.err_into().boxed().into())
+    }
+
     type SubscribeStream = BoxStream<'static, Result<v1::SubscribeResponse, Status>>;
 
     async fn subscribe(&self, request: Request<v1::SubscribeRequest>) -> Reply<Self::SubscribeStream> {

@@ -6,6 +6,7 @@ mod dead;
 mod find;
 mod gateway_status;
 mod input;
+mod listen;
 mod messages;
 mod policy;
 mod publish;

@@ -6,6 +6,7 @@ mod find;
 mod groups;
 mod input;
 mod journal;
+mod listen;
 mod messages;
 mod openapi;
 mod operation;
@@ -62,10 +63,11 @@ struct Group {
     operations: fn() -> Vec<Operation>,
 }
 
-const GROUPS: [Group; 10] = [
+const GROUPS: [Group; 11] = [
     Group { name: "publish", description: "Sending messages.", operations: publish::operations },
     Group { name: "consume", description: "Leasing messages, and settling them.", operations: consume::operations },
     Group { name: "requests", description: "Calling a server, and replying.", operations: request::operations },
+    Group { name: "broadcasts", description: "Listening to an exchange.", operations: listen::operations },
     Group {
         name: "messages",
         description: "Messages in the journal.",

@@ -13,6 +13,7 @@ mod filter;
 pub mod find;
 pub mod groups;
 pub mod journal;
+pub mod listen;
 pub mod messages;
 pub mod outcome;
 pub mod publish;

@@ -71,6 +71,10 @@ impl Declarer {
         self.findings.lock().deleted.insert(subject, Instant::now());
     }
 
+    pub fn found_deleted_at(&self, subject: &str) -> Option<Instant> {
+        self.findings.lock().deleted.get(subject).copied()
+    }
+
     pub async fn declare_repeatedly(&self, interval: Duration) {
         let mut pause = interval;
         loop {

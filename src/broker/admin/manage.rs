@@ -125,12 +125,14 @@ impl Manager {
         self.find_exchange(&binding.exchange).await
     }
 
-    pub async fn unbind(
-        &self,
-        binding @ Binding { destination, exchange, routing_key, arguments, .. }: &Binding,
-    ) -> Result<()> {
+    pub async fn unbind(&self, binding: &Binding) -> Result<()> {
         // The broker would report success for names that are misspelt.
         self.find_ends(binding).await?;
+        self.unbind_unchecked(binding).await
+    }
+
+    pub(in crate::broker) async fn unbind_unchecked(&self, binding: &Binding) -> Result<()> {
+        let Binding { destination, exchange, routing_key, arguments, .. } = binding;
         let unbind = |channel: Arc<Channel>| async move {
             for arguments in fields::typed_variants(arguments) {
                 let (to, from, key) = (destination.name().into(), (**exchange).into(), (**routing_key).into());

@@ -3,10 +3,11 @@
 //! It is auto-delete, and not exclusive. An exclusive queue outlives a node that is lost, and no other connection could
 //! then take its bindings away.
 
-use std::{mem, time::Duration};
+use std::{mem, sync::Arc, time::Duration};
 
 use futures_util::{FutureExt, StreamExt, TryStreamExt};
 use lapin::options::QueueDeclareOptions;
+use tokio::{runtime::Handle, time::sleep};
 
 use crate::{
     broker::{
@@ -15,16 +16,25 @@ use crate::{
     },
     error::{Code, Result},
     message::{Headers, QueueName, Value},
+    topology::Binding,
 };
 
 /// Auto-delete needs a consumer to leave. This covers a crash before the first came, and a restart of the broker.
 const EXPIRY: Duration = Duration::from_secs(60);
 const PREFETCH: u16 = 64;
+const UNBIND_EVERY: Duration = Duration::from_millis(250);
 
 pub struct TemporaryQueue {
     name: QueueName,
     channel: ConsumerChannel,
     consumer: Consumer,
+}
+
+/// The binding of a temporary queue. Dropping it removes both, as soon as the broker can be reached. A queue on a lost node
+/// would otherwise stay bound, and make the broker nack every publish that is routed to it.
+pub struct TemporaryBinding {
+    broker: Arc<Broker>,
+    binding: Binding,
 }
 
 /// No policy may make it refuse a message, or send one to somebody's dead-letter exchange.
@@ -68,6 +78,11 @@ impl TemporaryQueue {
         self.channel.send_acks(&deliveries.iter().map(Delivery::tag).collect::<Vec<_>>()).await
     }
 
+    /// How many messages wait in the broker.
+    pub async fn backlog(&self) -> Result<usize> {
+        self.channel.count().await
+    }
+
     /// Moves to the link's current connection if its own is retired. Returns what the old one had still been sent.
     pub async fn follow_link(&mut self, broker: &Broker) -> Result<Vec<Delivery>> {
         if !self.channel.is_retired() {
@@ -79,6 +94,36 @@ impl TemporaryQueue {
         former.consumer.cancel();
         let rest: Vec<Delivery> = (&mut former.consumer).try_collect().await?;
         former.ack(&rest).await.map(|()| rest)
+    }
+}
+
+impl TemporaryBinding {
+    pub async fn new(broker: Arc<Broker>, binding: Binding) -> Result<Self> {
+        let made = Self { broker, binding };
+        made.renew().await.map(|()| made)
+    }
+
+    /// Binds again, because AMQP cannot tell whether an operator has removed the binding.
+    pub async fn renew(&self) -> Result<()> {
+        self.broker.manager.bind(&self.binding).await
+    }
+}
+
+impl Drop for TemporaryBinding {
+    fn drop(&mut self) {
+        let (broker, binding) = (self.broker.clone(), self.binding.clone());
+        let closed = broker.closed.clone();
+        let remove = async move {
+            while broker.manager.unbind_unchecked(&binding).await.is_err_and(|it| it.code == Code::BrokerUnavailable) {
+                sleep(UNBIND_EVERY).await;
+            }
+            if let Some(queue) = binding.queue() {
+                let _ = broker.delete_temporary(queue).await;
+            }
+        };
+        if let Ok(runtime) = Handle::try_current() {
+            runtime.spawn(closed.run_until_cancelled_owned(remove));
+        }
     }
 }
 

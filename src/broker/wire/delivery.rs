@@ -44,7 +44,7 @@ pub struct Delivery {
 }
 
 /// A delivery as a consumer sees it.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Received {
     pub id: Option<String>,
     /// If it has no id, the one that it will have after this attempt.

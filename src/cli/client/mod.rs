@@ -11,6 +11,7 @@ mod error;
 mod find;
 mod groups;
 pub mod journal;
+mod listen;
 mod listing;
 mod messages;
 mod policy;
@@ -42,6 +43,7 @@ pub enum Command {
     Pull(pull::PullArgs),
     Settle(pull::SettleArgs),
     Work(work::WorkArgs),
+    Listen(listen::ListenArgs),
     Status(status::StatusArgs),
     Queues(queues::QueuesArgs),
     Queue(queue::QueueArgs),
@@ -62,6 +64,7 @@ pub fn run(command: Command) -> Result<(), Failure> {
             Command::Pull(arguments) => pull::run(arguments).await,
             Command::Settle(arguments) => pull::settle(arguments).await,
             Command::Work(arguments) => work::run(arguments).await,
+            Command::Listen(arguments) => listen::run(arguments).await,
             Command::Status(arguments) => status::run(arguments).await,
             Command::Queues(arguments) => queues::run(arguments).await,
             Command::Queue(arguments) => queue::run(arguments).await,

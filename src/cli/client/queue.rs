@@ -141,7 +141,7 @@ struct Binding {
 }
 
 #[derive(Args)]
-struct Arguments {
+pub struct Arguments {
     /// An argument for RabbitMQ. The value is JSON if it parses as JSON, and otherwise text.
     #[arg(long = "argument", value_name = "NAME=VALUE", value_parser = parse_typed_pair)]
     pairs: Vec<(String, Value)>,
@@ -226,7 +226,7 @@ impl Binding {
 }
 
 impl Arguments {
-    fn to_map(&self) -> Option<Map<String, Value>> {
+    pub fn to_map(&self) -> Option<Map<String, Value>> {
         (!self.pairs.is_empty()).then(|| self.pairs.iter().cloned().collect())
     }
 }

@@ -17,7 +17,7 @@ use tonic::transport::Channel;
 
 use super::{Http, Node, Value, eventually, text};
 
-#[allow(clippy::enum_variant_names, dead_code)]
+#[allow(clippy::enum_variant_names, clippy::large_enum_variant, dead_code)]
 pub mod pb {
     tonic::include_proto!("consign.v1");
 }
