@@ -65,14 +65,14 @@ impl RequestContext {
         Ok(())
     }
 
-    /// The catalog's entries that the caller may inspect.
-    pub fn catalog(&self, broker: &str) -> Result<Cataloged> {
+    /// The broker's vhost, and the catalog's entries that the caller may inspect.
+    pub fn catalog(&self, broker: &str) -> Result<(String, Cataloged)> {
         let backend = self.authorize_any(&[Right::Inspect, Right::Bind])?.backend(broker)?;
         let mut entries = backend.catalog.entries();
         entries.queues.retain(|it| self.may(Right::Inspect, backend, Target::Queue(&it.name)));
         entries.exchanges.retain(|it| self.may(Right::Inspect, backend, Target::Exchange(&it.name, Keys::None)));
         entries.bindings.retain(|it| self.may_see_binding(backend, it));
-        Ok(entries)
+        Ok((backend.broker.vhost().into(), entries))
     }
 
     /// Checks the grants for a change to a queue. Whoever manages a dead-letter queue can read and discard its letters.

@@ -102,8 +102,9 @@ impl v1::admin_service_server::AdminService for Service {
 
     async fn get_catalog(&self, request: Request<GetCatalogRequest>) -> Reply<GetCatalogResponse> {
         let (context, request) = unpack(request);
-        let catalog = context.catalog(&request.broker)?;
+        let (vhost, catalog) = context.catalog(&request.broker)?;
         let response = GetCatalogResponse {
+            vhost,
             queues: catalog.queues.iter().map(|queue| definition_message(queue, &request.broker)).collect(),
             exchanges: catalog.exchanges.iter().map(|exchange| exchange_message(exchange)).collect(),
             bindings: catalog.bindings.iter().map(|binding| binding_message(binding)).collect(),

@@ -16,6 +16,8 @@ use crate::{
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[schemars(rename = "Catalog")]
 pub struct CatalogView<E, B> {
+    /// The broker's vhost.
+    pub vhost: String,
     /// The queues, by name.
     pub queues: Vec<QueueEntry>,
     /// The exchanges, by name.

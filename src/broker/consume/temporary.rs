@@ -74,12 +74,12 @@ impl TemporaryQueue {
         Ok(deliveries)
     }
 
-    pub async fn ack(&self, deliveries: &[Delivery]) -> Result<()> {
+    pub async fn ack(&mut self, deliveries: &[Delivery]) -> Result<()> {
         self.channel.send_acks(&deliveries.iter().map(Delivery::tag).collect::<Vec<_>>()).await
     }
 
     /// How many messages wait in the broker.
-    pub async fn backlog(&self) -> Result<usize> {
+    pub async fn backlog(&mut self) -> Result<usize> {
         self.channel.count().await
     }
 

@@ -22,8 +22,9 @@ async fn get(
     context: RequestContext,
     input: Params<BrokerQuery>,
 ) -> Result<Reply<CatalogView<ExchangeView<'static>, BindingView<'static>>>> {
-    let catalog = context.catalog(&input.query()?.broker)?;
+    let (vhost, catalog) = context.catalog(&input.query()?.broker)?;
     Ok(Reply::ok(&CatalogView {
+        vhost,
         queues: catalog.queues.iter().map(|it| it.as_ref().into()).collect(),
         exchanges: catalog.exchanges.iter().map(|it| it.as_ref().into()).collect(),
         bindings: catalog.bindings.iter().map(|it| it.as_ref().into()).collect(),

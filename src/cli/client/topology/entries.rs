@@ -158,7 +158,7 @@ impl Entries {
 
     /// Reads the answer to `GET /v1/catalog`. An entry that holds only a pause is left out.
     pub fn from_catalog(catalog: CatalogView<Exchange, Binding>) -> Result<Self, Error> {
-        let CatalogView { queues, exchanges, bindings } = catalog;
+        let CatalogView { queues, exchanges, bindings, .. } = catalog;
         let queues = queues.into_iter().map(Queue::try_from).collect::<Result<_, _>>()?;
         let sections = Sections { queues, exchanges, bindings, without_sqs: Vec::new() };
         Ok(sections.into_items().filter(|item| !item.is_blank()).collect())
@@ -234,7 +234,7 @@ impl Item {
         !queue.declare && queue.tags.is_empty() && queue.sqs.is_empty() && queue.overrides == PolicyOverrides::default()
     }
 
-    fn check(&self) -> Result<(), String> {
+    pub fn check(&self) -> Result<(), String> {
         self.path().into_iter().try_for_each(|segment| parse_name(segment).map(drop))?;
         match self {
             Self::Exchange(exchange) => exchange.check().map_err(|error| error.0),

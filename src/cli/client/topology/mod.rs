@@ -1,6 +1,8 @@
 //! `consign topology …`: the catalog as a config file.
 
+mod definitions;
 mod entries;
+mod import;
 mod plan;
 
 use std::{
@@ -18,11 +20,14 @@ use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use self::{
+    definitions::Definitions,
     entries::{Entries, File, Item},
     plan::{Change, Plan},
 };
 use super::{connection::Connection, error::RequestError, queue::patch, queues, remote::Remote};
 use crate::{
+    api::model::catalog::CatalogView,
+    bom,
     cli::{
         Exit, Failure, note,
         terminal::{confirm, counted, escape},
@@ -51,14 +56,22 @@ enum Action {
     #[command(after_help = "Example:\n  consign topology export > topology.toml")]
     Export,
     /// Make the catalog match a file. It deletes nothing without --prune.
-    #[command(after_help = "Example:\n  consign topology apply topology.toml --prune --dry-run")]
+    ///
+    /// From RabbitMQ's definitions.json it takes one vhost's queues, exchanges and bindings, and lists what it leaves out.
+    /// A queue that exists is adopted as it is.
+    #[command(after_help = "Examples:
+  consign topology apply topology.toml --prune --dry-run
+  consign topology apply definitions.json --dry-run")]
     Apply(Apply),
 }
 
 #[derive(Args)]
 struct Apply {
-    /// A TOML file with [[queues]], [[exchanges]] and [[bindings]], or - for standard input.
+    /// A TOML file with [[queues]], [[exchanges]] and [[bindings]], RabbitMQ's definitions.json, or - for standard input.
     file: PathBuf,
+    /// The vhost to take from a whole broker's definitions [default: the gateway's].
+    #[arg(long, value_name = "NAME")]
+    vhost: Option<String>,
     /// Print the difference, and change nothing.
     #[arg(long)]
     dry_run: bool,
@@ -78,33 +91,47 @@ pub async fn run(TopologyArgs { action, connection }: TopologyArgs) -> Result<()
     }
 }
 
-async fn catalog(remote: &Remote) -> Result<Entries, Failure> {
+/// Returns the gateway's vhost too.
+async fn catalog(remote: &Remote) -> Result<(String, Entries), Failure> {
     let answer: Value = remote.get(&["catalog"]).read().await?;
     let catalog = serde_json::from_value(answer).map_err(|error| error.to_string());
-    catalog.and_then(|catalog| Entries::from_catalog(catalog).map_err(|error| error.detail)).map_err(|error| {
+    let read = |catalog: CatalogView<_, _>| {
+        Ok((catalog.vhost.clone(), Entries::from_catalog(catalog).map_err(|it| it.detail)?))
+    };
+    catalog.and_then(read).map_err(|error| {
         Failure::Run(format!("cannot read the gateway's catalog, which may need a later release of consign: {error}"))
     })
 }
 
 async fn export(remote: &Remote) -> Result<(), Failure> {
-    let entries = catalog(remote).await?;
+    let (_, entries) = catalog(remote).await?;
     let (text, left_out) = entries.to_toml(remote.broker());
     io::stdout().write_all(text.as_bytes())?;
     left_out.iter().for_each(|item| note!("{item} is left out: TOML cannot express a null in its arguments"));
     if left_out.is_empty() { Ok(()) } else { Err(Failure::Run("the export is incomplete".into())) }
 }
 
-fn read_file(file: &Path, broker: &str) -> Result<File, Failure> {
+enum Source {
+    Toml(File),
+    Definitions(Box<Definitions>),
+}
+
+fn read_file(file: &Path, broker: &str) -> Result<Source, Failure> {
     let (name, text) = match file == Path::new("-") {
         true => ("standard input".into(), io::read_to_string(io::stdin())),
         false => (file.display().to_string(), fs::read_to_string(file)),
     };
     let text = text.map_err(|error| Exit::Usage.with(format!("cannot read {name}: {error}")))?;
-    let file = Entries::parse(&text, broker).map_err(|why| Exit::Usage.with(format!("{name}: {why}")))?;
+    let unreadable = |why| Exit::Usage.with(format!("{name}: {why}"));
+    // No TOML file begins with a brace.
+    if bom::strip(&text).trim_start().starts_with('{') {
+        return Ok(Source::Definitions(Definitions::parse(bom::strip(&text)).map_err(unreadable)?.into()));
+    }
+    let file = Entries::parse(&text, broker).map_err(unreadable)?;
     file.other_brokers
         .iter()
         .for_each(|other| note!("skipping the entries of broker {other:?}; apply them with --broker"));
-    Ok(file)
+    Ok(Source::Toml(file))
 }
 
 /// Those of `names` that the gateway's config file lists.
@@ -118,9 +145,23 @@ async fn configured(remote: &Remote, names: &[&QueueName]) -> Result<BTreeSet<Qu
 
 impl Apply {
     async fn run(self, remote: &Remote) -> Result<(), Failure> {
-        let file = read_file(&self.file, remote.broker())?;
-        let current = catalog(remote).await?;
-        let wanted = file.wanted(&current);
+        let source = read_file(&self.file, remote.broker())?;
+        let (vhost, current) = catalog(remote).await?;
+        let wanted = match source {
+            Source::Toml(_) if self.vhost.is_some() => {
+                return Err(Exit::Usage.with("--vhost is only for RabbitMQ's definitions"));
+            }
+            Source::Toml(file) => file.wanted(&current),
+            Source::Definitions(_) if self.prune => {
+                return Err(
+                    Exit::Usage.with("--prune needs a TOML file, because part of RabbitMQ's definitions is left out")
+                );
+            }
+            Source::Definitions(definitions) => {
+                let chosen = definitions.choose(self.vhost.as_deref(), &vhost).map_err(|why| Exit::Usage.with(why))?;
+                import::wanted(remote, chosen, &current).await?
+            }
+        };
         let draft = Plan::new(&current, &wanted, self.prune, &BTreeSet::new());
         let plan = Plan::new(&current, &wanted, self.prune, &configured(remote, &draft.deleted_queues()).await?);
 
