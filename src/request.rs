@@ -27,8 +27,8 @@ const CHECK_EVERY: Duration = Duration::from_millis(500);
 /// Short, because a reply that comes before the queue is back is lost.
 const REOPEN_EVERY: Duration = Duration::from_millis(50);
 const REOPEN_AFTER_REFUSAL: Duration = Duration::from_secs(1);
-/// Deleting a queue whose node is lost can take far longer.
-const DELETE_TIMEOUT: Duration = Duration::from_secs(1);
+/// A call about a queue whose node is lost can take a minute.
+const REOPEN_TIMEOUT: Duration = Duration::from_secs(3);
 /// About what a waiting request keeps in memory, once its body has gone.
 const WAITING_BYTES: u64 = 2048;
 const NUMBER_DIGITS: usize = 32;
@@ -124,32 +124,40 @@ impl Replies {
     }
 
     async fn read_until_idle(&self) {
-        let mut name = QueueName::replies(MessageId::new(Timestamp::now()));
+        // The name of a lost queue, to which the requests that are waiting will be answered.
+        let mut lost: Option<QueueName> = None;
         while !self.retire_if_idle() {
-            let error = match TemporaryQueue::open(&self.broker, name.clone()).await {
+            let name = lost.clone().unwrap_or_else(|| QueueName::replies(MessageId::new(Timestamp::now())));
+            let opened = match lost {
+                Some(_) => self.reopen(&name).await,
+                None => TemporaryQueue::open(&self.broker, name.clone()).await,
+            };
+            match opened {
                 Ok(queue) => {
                     self.queue.send_replace(Some(Ok(name.clone())));
                     let Err(error) = self.read(queue).await else { return };
                     tracing::warn!(broker = &**self.broker.name(), %error, "the reply queue was lost");
                     self.queue.send_replace(None);
-                    self.delete_lost(&name).await;
-                    continue;
+                    lost = Some(name);
                 }
-                Err(error) => error,
-            };
-            // The name stays for the requests that are waiting, unless it is that of a queue on a lost node.
-            let is_refusal = error.code != Code::BrokerUnavailable;
-            if is_refusal {
-                name = QueueName::replies(MessageId::new(Timestamp::now()));
+                Err(error) => {
+                    let is_refusal = error.code != Code::BrokerUnavailable;
+                    self.queue.send_replace(lost.is_none().then_some(Err(error)));
+                    sleep(if is_refusal && lost.is_none() { REOPEN_AFTER_REFUSAL } else { REOPEN_EVERY }).await;
+                    // If the broker is there and cannot give that name again, its queue is on a lost node.
+                    lost = lost.filter(|_| matches!(self.broker.trouble(), Some((false, _))));
+                }
             }
-            self.queue.send_replace(Some(Err(error)));
-            sleep(if is_refusal { REOPEN_AFTER_REFUSAL } else { REOPEN_EVERY }).await;
         }
     }
 
-    /// The broker may not have noticed the loss yet, and would go on giving replies to the lost consumer.
-    async fn delete_lost(&self, name: &QueueName) {
-        let _ = timeout(DELETE_TIMEOUT, self.broker.delete_temporary(name)).await;
+    /// It is deleted first. The broker may not have noticed the loss, and would go on giving replies to the lost consumer.
+    async fn reopen(&self, name: &QueueName) -> Result<TemporaryQueue> {
+        let reopen = async {
+            self.broker.delete_temporary(name).await?;
+            TemporaryQueue::open(&self.broker, name.clone()).await
+        };
+        timeout(REOPEN_TIMEOUT, reopen).await.map_err(|_| Code::BrokerUnavailable.with("the broker did not answer"))?
     }
 
     /// Ends without an error when the queue is no longer needed.
