@@ -78,6 +78,14 @@ impl Amqp {
         (queue.message_count() as usize, queue.consumer_count() as usize)
     }
 
+    pub async fn has_queue(&self, queue: &str) -> bool {
+        let options = QueueDeclareOptions { passive: true, ..Default::default() };
+        let channel = self.connection.create_channel().await.unwrap();
+        let exists = channel.queue_declare(queue.into(), options, table(&[])).await.is_ok();
+        let _ = channel.close(200, "done".into()).await;
+        exists
+    }
+
     pub async fn count(&self, queue: &str) -> usize {
         self.inspect(queue).await.0
     }

@@ -20,7 +20,7 @@ use hyper_util::{
 };
 use tokio::task::JoinSet;
 
-use super::{PATIENCE, Value, eventually, json, text};
+use super::{Events, PATIENCE, Value, eventually, json, text};
 
 #[derive(Clone)]
 pub struct Http {
@@ -88,6 +88,14 @@ impl Http {
         let request =
             self.secret.iter().fold(request, |request, it| request.header("authorization", format!("Bearer {it}")));
         headers.iter().fold(request, |request, (name, value)| request.header(*name, value.as_bytes()))
+    }
+
+    /// Returns once the response has begun.
+    pub async fn listen(&self, path: &str, headers: &[(&str, &str)]) -> Events {
+        let response = self.client.request(self.request("GET", path, headers).body(Full::default()).unwrap());
+        let response = tokio::time::timeout(self.patience, response).await.expect("the gateway hangs").unwrap();
+        assert_eq!(response.status(), 200, "{:?}", response.into_body().collect().await.unwrap().to_bytes());
+        Events::new(response.into_body())
     }
 
     pub async fn http2(

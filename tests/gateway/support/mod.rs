@@ -1,4 +1,5 @@
 mod amqp;
+mod events;
 mod gateway;
 mod http;
 mod log_queues;
@@ -14,6 +15,7 @@ use std::{
 };
 
 pub use amqp::{Amqp, body, gateway_id, table};
+pub use events::Events;
 pub use gateway::{Gateway, Ran, Setup, consign, pb};
 pub use http::{Answer, Http, Load, framed};
 pub use proxy::Proxy;
@@ -93,6 +95,13 @@ pub async fn with_unpersisted_leases(settings: &str) -> (Gateway, String) {
 pub async fn isolated(toml: &str) -> (Gateway, Amqp) {
     let url = Node::shared().vhost().await;
     (Setup::on(&url).toml(toml).start().await, Amqp::to(&url).await)
+}
+
+/// The names of the queues in a gateway's vhost of the shared broker that start with `prefix`.
+pub async fn queues_in_broker(gateway: &Gateway, prefix: &str) -> Vec<String> {
+    let url = gateway.setup.url();
+    let listed = Node::shared().ctl(&["list_queues", "--silent", "-p", vhost_of(&url), "name"]).await;
+    listed.lines().filter(|name| name.starts_with(prefix)).map(String::from).collect()
 }
 
 pub fn vhost_of(url: &str) -> &str {
