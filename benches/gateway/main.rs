@@ -3,6 +3,7 @@
 //! `cargo bench --profile dist` runs `table`. With `-- NAME...` it runs those parts, or those contenders of the table.
 
 mod backlog;
+mod broadcasts;
 mod catalog;
 mod client;
 mod consuming;
@@ -11,6 +12,7 @@ mod ordered;
 mod promptness;
 mod publishing;
 mod replicas;
+mod requests;
 mod rig;
 mod scale;
 mod slow_disk;
@@ -27,7 +29,7 @@ use support::{Gateway, Setup};
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-const PARTS: [&str; 13] = [
+const PARTS: [&str; 15] = [
     "table",
     "scale",
     "soak",
@@ -41,6 +43,8 @@ const PARTS: [&str; 13] = [
     "replicas",
     "catch-up",
     "slow-disk",
+    "requests",
+    "broadcasts",
 ];
 
 fn setup(url: &str, queue: &str) -> Setup {
@@ -74,6 +78,8 @@ async fn main() {
             "table" => table::run(&broker, &contenders).await,
             "scale" => scale::run(&broker).await,
             "slow-disk" => slow_disk::run(&broker).await,
+            "requests" => requests::run(&broker).await,
+            "broadcasts" => broadcasts::run(&broker.node).await,
             "soak" => soak::run(&broker).await,
             "promptness" => promptness::run(&broker.node).await,
             "backlog" => backlog::run(&broker.node).await,
