@@ -119,6 +119,10 @@ class Broker:
             raise DrillError(f"broker node {self.name} lists no queues")
         return [(queue, int(ready), int(unacked)) for queue, ready, unacked in found]
 
+    async def temporary_queues(self) -> list[str]:
+        names = await self.evaluate("[binary_to_atom(element(4, amqqueue:get_name(Q))) || Q <- rabbit_amqqueue:list()]")
+        return re.findall(r"consign\.(?:reply|listen)\.[\w-]+", names)
+
     async def set_policy(self, definition: str) -> None:
         arguments = f'<<"/">>, <<"drill">>, <<".*">>, {_binary(definition)}, <<"0">>, <<"all">>, <<"drill">>'
         await self._configure("the policy", f"rabbit_policy:parse_set({arguments})")

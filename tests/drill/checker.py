@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import combinations, pairwise
 
+from .broadcast_checker import wrong_broadcasts
 from .catalog_checker import wrong_entries
 from .excuses import CLEAN_STOPS, Excuses
 from .ledger import Lease, Ledger, Story
@@ -21,6 +22,8 @@ WRONG_CATALOG = "wrong catalog entries"
 OUT_OF_ORDER = "out of order"
 CANCELLED_DELIVERED = "cancelled and delivered"
 UNEXPLAINED_REPEATS = "unexplained duplicates"
+WRONG_REPLIES = "wrong replies"
+WRONG_BROADCASTS = "wrong broadcasts"
 COUNTS = (
     LOST,
     GHOSTS,
@@ -32,6 +35,8 @@ COUNTS = (
     WRONG_CATALOG,
     OUT_OF_ORDER,
     CANCELLED_DELIVERED,
+    WRONG_REPLIES,
+    WRONG_BROADCASTS,
 )
 SLOW_RETURN = 45
 SLOW_RETURNS = f"redeliveries after over {SLOW_RETURN} s"
@@ -108,6 +113,13 @@ def check(ledger: Ledger) -> Findings:
                 findings.add(OUT_OF_ORDER, text, story)
     for text in wrong_entries(ledger.changes, ledger.catalog_views):
         findings.add(WRONG_CATALOG, text)
+    for call in ledger.calls:
+        if not call.code and call.reply != call.expected:
+            findings.add(
+                WRONG_REPLIES, f"a caller at {call.gateway} expected {call.expected!r}, and got {call.reply!r}"
+            )
+    for text in wrong_broadcasts(ledger.announced, ledger.heard):
+        findings.add(WRONG_BROADCASTS, text)
     findings.failed_in_clean_stops = sum(
         any(fault.kind in CLEAN_STOPS for fault in excuses.during(failure.start, failure.end))
         for failure in ledger.gave_up

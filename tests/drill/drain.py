@@ -7,12 +7,15 @@ from .gateway import Gateway
 from .history import Leftover
 from .rig import Rig
 from .settings import EXCHANGE, ROUTED, UNBOUND_KEY
+from .system import within
 
 # It ends when nothing is left, or when the amount has not fallen for this long, which is over `publish.resend_after`.
 # A broker channel that was waiting for a leader when that was cut off keeps its deliveries for 65 s.
 STALL_SECONDS = 90
 LONGEST_SECONDS = 600
 MAX_PAGES = 100
+# A gateway keeps its reply queue for a minute after the last request, and the broker keeps a lost one as long.
+TEMPORARY_SECONDS = 150
 
 
 async def drain(rig: Rig) -> list[Leftover]:
@@ -33,6 +36,18 @@ async def drain(rig: Rig) -> list[Leftover]:
         if amount < least:
             least, progress = amount, monotonic()
     return held + [left for gateway in rig.gateways.values() for left in await _overdue(gateway)]
+
+
+async def temporary_leftovers(rig: Rig) -> list[Leftover]:
+    """The queues of replies and listeners that outlast their use."""
+    names: list[str] = []
+
+    async def are_gone() -> bool:
+        names[:] = await next(iter(rig.brokers.values())).temporary_queues()
+        return not names
+
+    await within(TEMPORARY_SECONDS, are_gone)
+    return [Leftover("the broker", "a temporary queue", name, 1) for name in names]
 
 
 async def _held(rig: Rig) -> list[Leftover]:

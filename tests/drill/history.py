@@ -168,6 +168,32 @@ class CatalogView(NamedTuple):
     queues: dict[str, Fields]
 
 
+class Called(NamedTuple):
+    """One request, and its reply or its error's code."""
+
+    at: float
+    gateway: str
+    expected: str
+    reply: str
+    code: str
+
+
+class Announced(NamedTuple):
+    """A broadcast that the broker has confirmed."""
+
+    start: float
+    end: float
+    serial: int
+
+
+class Heard(NamedTuple):
+    """A listener's event. With no serial, it has connected or was told that it may have missed messages."""
+
+    at: float
+    gateway: str
+    serial: int | None
+
+
 class Problem(NamedTuple):
     """Anything else that fails the run, such as a gateway that crashed."""
 
@@ -187,6 +213,9 @@ Event = (
     | Leftover
     | Change
     | CatalogView
+    | Called
+    | Announced
+    | Heard
     | Problem
 )
 

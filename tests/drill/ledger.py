@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 from .history import (
     ACCEPTED,
+    Announced,
+    Called,
     Cancel,
     CatalogView,
     Change,
@@ -14,6 +16,7 @@ from .history import (
     Event,
     Fault,
     GaveUp,
+    Heard,
     Leftover,
     Listing,
     Problem,
@@ -29,6 +32,7 @@ from .history import (
 # Enough to pass a delivery limit of 3.
 MANY_LISTINGS = 5
 CANCELLED = "cancelled"
+ANSWERED, HEARD = "request answered", "broadcast heard"
 LISTED_OFTEN = f"dead letters listed {MANY_LISTINGS} times"
 
 
@@ -89,6 +93,9 @@ class Ledger:
         self.leftovers: list[Leftover] = []
         self.changes: list[Change] = []
         self.catalog_views: list[CatalogView] = []
+        self.calls: list[Called] = []
+        self.announced: list[Announced] = []
+        self.heard: list[Heard] = []
         self.problems: list[str] = []
         self.answers: Counter[str] = Counter()
         self.exercised: Counter[str] = Counter()
@@ -137,6 +144,14 @@ class Ledger:
                 self.exercised[f"queue {event.action}"] += event.outcome == "done"
             case CatalogView():
                 self.catalog_views.append(event)
+            case Called():
+                self.calls.append(event)
+                self.exercised[ANSWERED] += not event.code
+            case Announced():
+                self.announced.append(event)
+            case Heard():
+                self.heard.append(event)
+                self.exercised[HEARD] += event.serial is not None
             case Problem():
                 self.problems.append(event.text)
 

@@ -8,7 +8,7 @@ from .catalog import ACTIONS
 from .checker import COUNTS, SLOW_RETURNS, Findings
 from .excuses import CLEAN_STOPS, Excuses
 from .history import Fault
-from .ledger import CANCELLED, LISTED_OFTEN, Ledger, Story
+from .ledger import ANSWERED, CANCELLED, HEARD, LISTED_OFTEN, Ledger, Story
 from .recovery import PUBLISHES, SERVICES, described, late_recoveries
 
 # Seconds from the fault's start until every gateway confirms a publish.
@@ -20,7 +20,7 @@ DURING_LOAD = (
     *("confirmed", "pending", "duplicate", "unroutable", "delayed"),
     *("http pull", "grpc pull", "grpc subscribe", "ack", "nack", "release", "reject", "extend", "forwarded"),
     *(f"queue {action}" for action in ACTIONS),
-    LISTED_OFTEN,
+    *(LISTED_OFTEN, ANSWERED, HEARD),
 )
 MUST_EXERCISE = (*DURING_LOAD, "dead letters pulled")
 OVER_SQS = ("sqs send", "sqs batch", "sqs pull", "sqs ack", "sqs nack", "sqs extend")
@@ -70,9 +70,11 @@ def lines(ledger: Ledger, findings: Findings) -> Iterator[str]:
         f"Requests with keys that ran out of retries: {len(ledger.gave_up):,}, "
         f"{findings.failed_in_clean_stops:,} during the {restarts} rolling restarts and replacements"
     )
+    yield f"Broadcasts: {len(ledger.announced):,} confirmed; the listeners together heard {ledger.exercised[HEARD]:,}"
     yield f"Answers: {_listed(ledger.answers)}"
     changes = Counter(f"{change.outcome} {change.code}".strip() for change in ledger.changes)
     yield f"Changes to the catalog: {_listed(changes)}; read on {len(ledger.catalog_views)} gateways"
+    yield f"Requests: {_listed(Counter(call.code or 'answered' for call in ledger.calls))}"
     yield f"Exercised: {_listed(ledger.exercised)}\n"
     yield from _recovery(ledger.faults, findings.repeats_by_kind)
     origin, excuses = min((fault.start for fault in ledger.faults), default=0), Excuses(ledger.faults)

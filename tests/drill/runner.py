@@ -7,11 +7,13 @@ from pathlib import Path
 from time import monotonic
 
 from . import history, http_client
+from .calls import Calls
 from .catalog import CatalogLoad
 from .dead_letters import keep_listing, let_consumers_pull
-from .drain import drain
+from .drain import drain, temporary_leftovers
 from .history import Fault, Problem, Recorder
 from .ledger import Ledger
+from .listeners import Listeners
 from .load import Load
 from .network import ADDRESSES
 from .options import Options
@@ -47,18 +49,23 @@ async def conduct(options: Options, folder: Path) -> None:
         catalog = CatalogLoad(list(rig.gateways.values()), operator, recorder, successes, options.seed)
         await catalog.prepare()
         probes = PullProbes(list(rig.gateways.values()), successes)
+        calls = Calls(list(rig.gateways.values()), recorder, options.seed)
+        listeners = Listeners(list(rig.gateways.values()), recorder, options.seed)
         async with asyncio.TaskGroup() as tasks:
             # The probes' queues must be drained too.
-            pulling = tasks.create_task(probes.pull())
-            sending = tasks.create_task(probes.send())
+            pulling = [tasks.create_task(it) for it in (probes.pull(), calls.serve())]
+            work = probes.send(), calls.call(), listeners.announce(), listeners.listen()
+            sending = [tasks.create_task(it) for it in work]
             await _load_and_faults(options, folder, rig, catalog, recorder, successes)
-            sending.cancel()
+            for task in sending:
+                task.cancel()
             await rig.check_restrictions()
             say(folder, "draining")
             let_consumers_pull()
-            for leftover in await drain(rig):
+            for leftover in await drain(rig) + await temporary_leftovers(rig):
                 recorder.record(leftover)
-            pulling.cancel()
+            for task in pulling:
+                task.cancel()
         await catalog.record_views()
         for slot in rig.consumers:
             await rig.stop_consumer(slot)

@@ -11,6 +11,8 @@ PROBE_QUEUES = {gateway: f"probe-{gateway}" for gateway in GATEWAYS}
 ORDERED_PROBE_QUEUES = {gateway: f"probe-ordered-{gateway}" for gateway in GATEWAYS}
 EXCHANGE = "events"
 BOUND_KEY = "bound"
+# Requests go to the first, and broadcasts to the second.
+CALLED, BROADCAST = "called", "news"
 # It has no binding until the load has ended.
 UNBOUND_KEY = "unbound"
 # The queues that the drill changes through the API, and that the message load does not use, start with this.
@@ -40,6 +42,7 @@ grants = [
   {{ queue = "*", allow = ["publish", "consume"] }},
   {{ queue = "*.dlq", allow = ["consume"] }},
   {{ exchange = "{EXCHANGE}", allow = ["publish"] }},
+  {{ exchange = "{BROADCAST}", allow = ["bind"] }},
 ]
 
 [[tokens]]
@@ -70,6 +73,13 @@ name = "{ROUTED}"
 [[exchanges]]
 name = "{EXCHANGE}"
 type = "direct"
+
+[[queues]]
+name = "{CALLED}"
+
+[[exchanges]]
+name = "{BROADCAST}"
+broadcast = true
 
 [[bindings]]
 exchange = "{EXCHANGE}"
