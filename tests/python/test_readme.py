@@ -168,9 +168,10 @@ def follow(markdown, folder):
             terminal.run(command)
 
 
-@pytest.mark.parametrize(
-    "page", ["README.md", "docs/publishing.md", "docs/consuming.md", "docs/catalog.md", "docs/ordering.md"]
-)
+GUIDES = "publishing", "consuming", "catalog", "ordering", "requests", "broadcasts"
+
+
+@pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in GUIDES)])
 def test_a_page_works_as_written(tmp_path, page):
     follow((ROOT / page).read_text(), tmp_path)
 
