@@ -10,6 +10,7 @@ import subprocess
 import time
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from http.client import HTTPConnection
 from pathlib import Path
 from secrets import token_hex
@@ -26,6 +27,12 @@ def run(*command, env=None, stdin="", status=0):
     done = subprocess.run(command, env=BARE_ENV | (env or {}), input=stdin, capture_output=True, text=True, timeout=60)
     assert done.returncode == status, f"{command} exited with {done.returncode}:\n{done.stdout}{done.stderr}"
     return done
+
+
+@cache
+def node():
+    """The Node.js that has the packages of package.json."""
+    return subprocess.check_output([ROOT / "scripts/lint-js", "install"], text=True).strip()
 
 
 def wait_for(what, condition, seconds=60):

@@ -8,6 +8,7 @@ import os
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from secrets import token_hex
 
@@ -66,6 +67,16 @@ types.values = ["quorum", "classic", "direct", "topic", "fanout", "headers", "x-
 "query.broker" = { dictionary = "brokers", probability = 0.95 }
 "header.Consign-Headers" = { dictionary = "headers", probability = 0.9 }
 
+# Its answer never ends.
+[[operations]]
+include-operation-id = "listen"
+enabled = false
+
+# No server answers, so each would take its whole timeout.
+[[operations]]
+include-operation-id = ["requestFromQueue", "requestFromExchange"]
+parameters = { "query.timeout" = "20ms" }
+
 # Everything after it would be refused.
 [[operations]]
 include-operation-id = "drain"
@@ -91,7 +102,7 @@ def before_call(_context, case, _kwargs):
 def no_fault(_context, response, case):
     """With a healthy broker, a 5xx is right only for a `timeout` that was short or a queue that was made full."""
     if response.status_code >= 500:
-        assert response.json()["code"] in ("confirm-timeout", "broker-refused"), response.text
+        assert response.json()["code"] in ("confirm-timeout", "reply-timeout", "broker-refused"), response.text
 
 
 @schemathesis.check
@@ -131,7 +142,7 @@ def test_every_success_and_every_shape_of_problem_conforms(own_gateway):
         case.validate_response(response)
         seen.add((name, str(status)))
         assert response.status_code == status, response.text
-        return name == "getMetrics" or response.json()
+        return name == "getMetrics" or name.startswith("requestFrom") or response.json()
 
     def lease():
         [message] = wait_for("a message", lambda: call(200, "pull", {"wait": "100ms"})["messages"])
@@ -171,6 +182,14 @@ def test_every_success_and_every_shape_of_problem_conforms(own_gateway):
     call(200, "cancelRedrive")
     call(200, "getAccess", queue="walk")
 
+    call(200, "purgeQueue", {"all": True})
+    for name in ("requestFromQueue", "requestFromExchange"):
+        with ThreadPoolExecutor() as pool:
+            calling = pool.submit(call, 200, name, b"ping", correlation_id="c")
+            call(200, "reply", {"receipt": lease()["receipts"][0], "body": "pong", "type": "t"})
+            calling.result()
+    call(504, "requestFromQueue", b"ping", timeout="200ms")
+
     call(200, "deleteBinding", **binding)
     names["id"] = call(202, "publishToExchange", b"lost", {"Prefer": "respond-async", "Idempotency-Key": "lost"})["id"]
 
@@ -209,8 +228,8 @@ def test_every_success_and_every_shape_of_problem_conforms(own_gateway):
 
     operations = [operation for path in schema.raw_schema["paths"].values() for operation in path.values()]
     successes = {(it["operationId"], status) for it in operations for status in it["responses"] if status < "300"}
-    # That takes a replica which is away. Its answer is the status.
-    assert successes - seen == {("forgetReplica", "200")}
+    # The first takes a replica which is away, and its answer is the status. test_broadcasts.py has the second.
+    assert successes - seen == {("forgetReplica", "200"), ("listen", "200")}
 
 
 def test_schemathesis_finds_nothing(own_gateway, tmp_path):

@@ -2,7 +2,6 @@
 
 import json
 import re
-import subprocess
 import time
 from base64 import b64encode
 from concurrent.futures import ThreadPoolExecutor
@@ -19,7 +18,7 @@ import pytest
 from botocore.auth import SigV4Auth
 
 from sqs_support import AWS_ENV, SECRETS, TOKENS, Link, Queue, bodies, is_linked, refused, running
-from support import ROOT, run, three_free_ports, wait_for
+from support import ROOT, node, run, three_free_ports, wait_for
 
 CONFIGURED = """
 [[queues]]
@@ -90,9 +89,8 @@ def state(answer):
 
 
 def test_the_javascript_sdk_and_sqs_consumer(gateway):
-    node = subprocess.check_output([ROOT / "scripts/lint-js", "install"], text=True).strip()
     env = {"SQS_ENDPOINT": f"http://{gateway.address}", "SQS_KEY": "admin", "SQS_SECRET": SECRETS["admin"]}
-    assert "# pass 4\n" in run(node, "--test-reporter=tap", ROOT / "tests/node/sqs.mjs", env=AWS_ENV | env).stdout
+    assert "# pass 4\n" in run(node(), "--test-reporter=tap", ROOT / "tests/node/sqs.mjs", env=AWS_ENV | env).stdout
 
 
 # Queues
