@@ -79,6 +79,10 @@ async fn every_route_needs_its_grant() {
         ("POST /v1/publish", &json!({"messages": [{"queue": name, "body": ""}]}), "publish", 201),
         ("POST /v1/queues/{queue}/messages", &none, "publish", 201),
         ("POST /v1/exchanges/{exchange}/messages", &none, "publish", 422),
+        ("POST /v1/queues/{queue}/request?timeout=2s", &none, "publish", 504),
+        ("POST /v1/exchanges/{exchange}/request", &none, "publish", 422),
+        ("POST /v1/queues/{queue}/reply", &json!({"receipt": "0".repeat(32), "body": ""}), "consume", 410),
+        ("GET /v1/exchanges/{exchange}/events", &none, "bind", 409),
         ("POST /v1/queues/{queue}/pull", &none, "consume", 200),
         ("POST /v1/queues/{queue}/ack", &receipts, "consume", 410),
         ("POST /v1/queues/{queue}/extend", &receipts, "consume", 410),
@@ -174,10 +178,11 @@ async fn every_rpc_needs_its_grant() {
         ($request:ident { $($field:ident: $value:expr),* }) => {{
             #[allow(clippy::needless_update)]
             let request = pb::$request { $($field: $value.clone().into(),)* ..Default::default() };
-            (stringify!($request).trim_end_matches("Request"), request.encode_to_vec())
+            (stringify!($request).strip_suffix("Request").unwrap(), request.encode_to_vec())
         }};
     }
     let (message, receipts) = (pb::Message { queue: name.clone(), ..Default::default() }, vec!["0".repeat(32)]);
+    let unroutable = pb::Message { exchange: name.clone(), ..Default::default() };
     let binding = pb::Binding { exchange: name.clone(), queue: name.clone(), ..Default::default() };
     let exchange = pb::Exchange { name: name.clone(), r#type: "direct".into(), ..Default::default() };
     let (ok, refused, parked) = (Code::Ok, Code::FailedPrecondition, String::from("parked"));
@@ -185,6 +190,9 @@ async fn every_rpc_needs_its_grant() {
         (rpc!(PublishRequest { message: message }), "publish", ok),
         (rpc!(PublishBatchRequest { messages: [message.clone()] }), "publish", ok),
         (rpc!(PublishStreamRequest { message: message }), "publish", ok),
+        (rpc!(RequestRequest { message: unroutable }), "publish", refused),
+        (rpc!(ReplyRequest { queue: name, receipt: receipts[0] }), "consume", refused),
+        (rpc!(ListenRequest { exchange: name }), "bind", refused),
         (rpc!(GetMessageRequest { id: id }), "look-up", ok),
         (rpc!(PullRequest { queue: name }), "consume", ok),
         (rpc!(SubscribeRequest { queue: name }), "consume", ok),
