@@ -163,7 +163,7 @@ async fn a_listener_takes_bind_for_its_key_and_ends_with_its_token_its_exchange_
 
     admin.put("/v1/exchanges/news", json!({"broadcast": true})).await.expect(200);
     let mut events = admin.listen(&format!("{EVENTS}?heartbeat=1s"), &[]).await;
-    assert_eq!([events.line().await.unwrap(), events.line().await.unwrap()], [": listening\n", ":\n"]);
+    assert_eq!([events.line().await.unwrap(), events.line().await.unwrap()], ["\n", ":\n"]);
     gateway.terminate();
     assert_eq!(events.next_in_brief().await, "end: shutting-down");
     assert!(gateway.exited().await.success());

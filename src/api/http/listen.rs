@@ -38,7 +38,7 @@ const ID_LINE: &str = "id: 0\n";
 
 const HEADERS: &[Header] = &[Header {
     name: "Last-Event-ID",
-    description: "A client sends it when it reconnects. The stream then begins with `missed`.",
+    description: "A client sends it when it reconnects. It then gets the event `missed`.",
     example: "0",
 }];
 
@@ -48,8 +48,9 @@ pub fn operations() -> Vec<Operation> {
             .class(Class::Interruptible)
             .summary(
                 "Listen to a broadcast exchange",
-                "The response begins once the binding exists. The `data` of each unnamed event is a message as in a pull, \
-                 with no lease. The event `missed` says that messages may have been missed, with a `cause`: `slow`, \
+                "The response begins, with the event `listening`, once the binding exists. The `data` of each unnamed event \
+                 is a message as in a pull, with no lease. \
+                 The event `missed` says that messages may have been missed, with a `cause`: `slow`, \
                  `disconnected` or `reconnected`. The event `end` is the last, and has an error's `code` and `detail`.",
             )
             .headers(HEADERS)
@@ -67,7 +68,8 @@ async fn listen(context: RequestContext, mut input: Params<ListenQuery>) -> Resu
     let heard = context.listen(&broker, request).await?;
     let is_reconnect = input.headers().contains_key("last-event-id");
     let heard = stream::iter(is_reconnect.then_some(Ok(Heard::Missed(Gap::Reconnected)))).chain(heard);
-    let opening = stream::iter([Ok(Bytes::from_static(b": listening\n"))]);
+    // Some clients take an id only from an event that has data.
+    let opening = stream::iter([Ok(event(Some("listening"), &serde_json::json!({})))]);
     let body = Body::from_stream(opening.chain(heard.flat_map(|heard| stream::iter(parts(heard)))));
     let mut reply = Reply::written(EVENT_STREAM, body);
     let headers = reply.response.headers_mut();

@@ -95,7 +95,9 @@ impl Http {
         let response = self.client.request(self.request("GET", path, headers).body(Full::default()).unwrap());
         let response = tokio::time::timeout(self.patience, response).await.expect("the gateway hangs").unwrap();
         assert_eq!(response.status(), 200, "{:?}", response.into_body().collect().await.unwrap().to_bytes());
-        Events::new(response.into_body())
+        let mut events = Events::new(response.into_body());
+        assert_eq!(events.next().await.unwrap().0, "listening");
+        events
     }
 
     pub async fn http2(
