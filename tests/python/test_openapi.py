@@ -213,6 +213,7 @@ def test_every_success_and_every_shape_of_problem_conforms(own_gateway):
     call(201, "declareQueue", {"ordered": True})
     first = call(201, "publishToQueue", b"x", group="g")["id"]
     assert call(200, "listGroups")["groups"]
+    assert call(200, "getGroup")["message"]
     call(200, "retryGroup", {})
     call(200, "rejectGroup", {"id": first})
     names["queue"] = plain

@@ -100,7 +100,7 @@ async fn scheduled_messages_are_listed_and_cancelled_by_filter() {
     cli(&gateway, "messages cancel --yes").exits(2, "").await;
     let listed = cli(&gateway, "messages list --state Scheduled").ok().await;
     assert!(listed.contains("DUE") && listed.contains("order-18") && !listed.contains("order-17"), "{listed}");
-    assert!(words(&cli(&gateway, &format!("queues {queue}")).ok().await).ends_with(&["1", "0"]));
+    assert!(words(&cli(&gateway, &format!("queues {queue}")).ok().await).ends_with(&["1", "0", "-"]));
 }
 
 #[tokio::test]
