@@ -3,7 +3,6 @@
 use std::{
     collections::{HashSet, VecDeque},
     convert::Infallible,
-    hash::BuildHasher,
     sync::Arc,
     time::Duration,
 };
@@ -27,7 +26,7 @@ use crate::{
 const LISTENER_BACKLOG: usize = 1024;
 /// How much may wait in the broker before the gateway gives it up. A length limit there would drop messages unseen.
 const BROKER_BACKLOG_BYTES: usize = 64 << 20;
-const REMEMBERED_IDS: usize = 1024;
+const REMEMBERED: usize = 1024;
 const CHECK_EVERY: Duration = Duration::from_secs(1);
 const REOPEN_EVERY: Duration = Duration::from_millis(100);
 const REOPEN_AFTER_REFUSAL: Duration = Duration::from_secs(1);
@@ -40,9 +39,9 @@ pub struct Feed {
     _place: Permit,
 }
 
-/// The hashes of the latest ids. A gateway sends a message again if it has missed the confirm.
+/// The hashes of the latest publishes. A gateway sends a message again if it has missed the confirm.
 #[derive(Default)]
-struct SeenIds {
+struct Seen {
     all: HashSet<u64>,
     order: VecDeque<u64>,
 }
@@ -53,13 +52,13 @@ struct Source {
     binding: TemporaryBinding,
 }
 
-impl SeenIds {
-    fn is_new(&mut self, id: &str) -> bool {
-        let hash = self.all.hasher().hash_one(id);
+impl Seen {
+    fn is_new(&mut self, delivery: &Delivery) -> bool {
+        let Some(hash) = delivery.publish_hash(self.all.hasher()) else { return true };
         if !self.all.insert(hash) {
             return false;
         }
-        if self.order.len() == REMEMBERED_IDS
+        if self.order.len() == REMEMBERED
             && let Some(oldest) = self.order.pop_front()
         {
             self.all.remove(&oldest);
@@ -129,7 +128,7 @@ impl Feed {
             Ok(source) => source,
             Err(error) => return error,
         };
-        let mut seen = SeenIds::default();
+        let mut seen = Seen::default();
         loop {
             self.bound.send_replace(Some(Ok(())));
             let Err(error) = self.read(shared, source, &mut seen).await;
@@ -157,7 +156,7 @@ impl Feed {
         Ok(Source { name, queue, binding: TemporaryBinding::new(shared.broker.clone(), binding).await? })
     }
 
-    async fn read(&self, shared: &Broadcasts, mut source: Source, seen: &mut SeenIds) -> Result<Infallible> {
+    async fn read(&self, shared: &Broadcasts, mut source: Source, seen: &mut Seen) -> Result<Infallible> {
         let mut checks = interval(CHECK_EVERY);
         checks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let opened_at = Instant::now();
@@ -189,8 +188,8 @@ impl Feed {
         }
     }
 
-    fn pass_on(&self, shared: &Broadcasts, deliveries: &[Delivery], seen: &mut SeenIds) {
-        for delivery in deliveries.iter().filter(|delivery| delivery.id().is_none_or(|id| seen.is_new(&id))) {
+    fn pass_on(&self, shared: &Broadcasts, deliveries: &[Delivery], seen: &mut Seen) {
+        for delivery in deliveries.iter().filter(|delivery| seen.is_new(delivery)) {
             let message = shared.recent.lock().add(delivery.received(), delivery.weight());
             self.tell(Heard::Message(message));
         }

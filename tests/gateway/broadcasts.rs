@@ -86,6 +86,24 @@ async fn listeners_that_do_not_read_hold_up_nobody_take_bounded_memory_and_are_t
 }
 
 #[tokio::test]
+async fn only_a_second_send_of_the_same_publish_is_left_out() {
+    let (gateway, amqp) = isolated(NEWS).await;
+    let mut events = gateway.listen(EVENTS, &[]).await;
+    for (send, key, body) in [(1, "a", "one"), (2, "a", "one"), (2, "b", "one"), (2, "b", "two")] {
+        let headers =
+            [("consign-id", lapin::types::AMQPValue::LongString("same".into())), ("consign-send", send.into())];
+        let properties = lapin::BasicProperties::default().with_headers(table(&headers));
+        let sent =
+            amqp.channel.basic_publish("news".into(), key.into(), Default::default(), body.as_bytes(), properties);
+        sent.await.unwrap().await.unwrap();
+    }
+    for expected in [["a", "one"], ["b", "one"], ["b", "two"]] {
+        let (_, message) = events.next().await.unwrap();
+        assert_eq!([&message["routing_key"], &message["body"]], expected);
+    }
+}
+
+#[tokio::test]
 async fn a_listener_is_told_of_a_lost_broker_connection_and_goes_on() {
     let (proxy, exchange) = (Proxy::start().await, unique("news"));
     let gateway = Setup::on(&proxy.url()).toml(&NEWS.replace("news", &exchange)).start().await;

@@ -2,6 +2,7 @@
 
 use std::{
     collections::HashMap,
+    hash::BuildHasher,
     hash::{DefaultHasher, Hash, Hasher},
     sync::OnceLock,
     time::Duration,
@@ -335,6 +336,13 @@ impl Delivery {
             }
         }
         u64::from_be_bytes(*hash.finish().as_ref().first_chunk().expect("SHA-256 has 32 bytes"))
+    }
+
+    /// The same for two sends of one publish, and most likely for nothing else, not even a copy that keeps its id.
+    pub fn publish_hash(&self, hasher: &impl BuildHasher) -> Option<u64> {
+        let headers = self.properties.headers().iter().flat_map(|table| table.inner());
+        let headers: Vec<_> = headers.filter(|(name, _)| name.as_str() != header::SEND).collect();
+        Some(hasher.hash_one((self.id()?, &self.exchange, &self.routing_key, format!("{headers:?}"), &self.body)))
     }
 
     fn priority(&self) -> Option<u8> {
