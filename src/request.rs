@@ -130,7 +130,7 @@ impl Replies {
             let name = lost.clone().unwrap_or_else(|| QueueName::replies(MessageId::new(Timestamp::now())));
             let opened = match lost {
                 Some(_) => self.reopen(&name).await,
-                None => TemporaryQueue::open(&self.broker, name.clone()).await,
+                None => TemporaryQueue::open(&self.broker, name.clone(), QueueName::probe()).await,
             };
             match opened {
                 Ok(queue) => {
@@ -155,7 +155,7 @@ impl Replies {
     async fn reopen(&self, name: &QueueName) -> Result<TemporaryQueue> {
         let reopen = async {
             self.broker.delete_temporary(name).await?;
-            TemporaryQueue::open(&self.broker, name.clone()).await
+            TemporaryQueue::open(&self.broker, name.clone(), QueueName::probe()).await
         };
         timeout(REOPEN_TIMEOUT, reopen).await.map_err(|_| Code::BrokerUnavailable.with("the broker did not answer"))?
     }

@@ -13,7 +13,7 @@ use tokio::{
     time::{Instant, MissedTickBehavior, interval, sleep},
 };
 
-use super::{Broadcasts, Gap, Heard, Interest, not_broadcast};
+use super::{Broadcasts, CHECK_EVERY, Gap, Heard, Interest, losses::Losses, not_broadcast};
 use crate::{
     broker::{Delivery, TemporaryBinding, TemporaryQueue},
     error::{Code, Error, Result},
@@ -24,10 +24,9 @@ use crate::{
 
 /// How many messages a listener may be behind.
 const LISTENER_BACKLOG: usize = 1024;
-/// How much may wait in the broker before the gateway gives it up. A length limit there would drop messages unseen.
+/// How much may wait in the broker before the gateway gives it up.
 const BROKER_BACKLOG_BYTES: usize = 64 << 20;
 const REMEMBERED: usize = 1024;
-const CHECK_EVERY: Duration = Duration::from_secs(1);
 const REOPEN_EVERY: Duration = Duration::from_millis(100);
 const REOPEN_AFTER_REFUSAL: Duration = Duration::from_secs(1);
 
@@ -50,6 +49,7 @@ struct Source {
     name: QueueName,
     queue: TemporaryQueue,
     binding: TemporaryBinding,
+    losses: Losses,
 }
 
 impl Seen {
@@ -99,6 +99,7 @@ impl Feed {
         let leaves = may_leave(self);
         if leaves && feeds.remove(&self.interest.key()).is_some() && feeds.is_empty() {
             *shared.recent.lock() = Default::default();
+            *shared.losses.lock() = None;
         }
         leaves
     }
@@ -151,9 +152,10 @@ impl Feed {
         let Interest { exchange, routing_key, arguments } = self.interest.clone();
         shared.broker.find(&Destination::Exchange(exchange.clone())).await?;
         let name = QueueName::listeners(MessageId::new(Timestamp::now()));
-        let queue = TemporaryQueue::open(&shared.broker, name.clone()).await?;
+        let losses = shared.losses().await?;
+        let queue = TemporaryQueue::open(&shared.broker, name.clone(), losses.queue.clone()).await?;
         let binding = Binding::new(exchange, Destination::Queue(name.clone()), routing_key, arguments);
-        Ok(Source { name, queue, binding: TemporaryBinding::new(shared.broker.clone(), binding).await? })
+        Ok(Source { name, queue, losses, binding: TemporaryBinding::new(shared.broker.clone(), binding).await? })
     }
 
     async fn read(&self, shared: &Broadcasts, mut source: Source, seen: &mut Seen) -> Result<Infallible> {
@@ -170,6 +172,7 @@ impl Feed {
                     self.pass_on(shared, &deliveries, seen);
                     source.queue.ack(&deliveries).await?;
                 }
+                lost = source.losses.next() => self.tell(lost.map(|()| Heard::Missed(Gap::Slow))?),
                 _ = checks.tick() => {
                     self.pass_on(shared, &source.queue.follow_link(&shared.broker).await?, seen);
                     if largest > 0 && source.queue.backlog().await? * std::mem::take(&mut largest) > BROKER_BACKLOG_BYTES {

@@ -6,6 +6,7 @@
 
 mod feed;
 mod listener;
+mod losses;
 mod recent;
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
@@ -16,7 +17,7 @@ use prometheus_client::metrics::counter::Counter;
 pub use listener::{Gap, Heard, Listener};
 pub use recent::Broadcast;
 
-use self::{feed::Feed, recent::Recent};
+use self::{feed::Feed, losses::Losses, recent::Recent};
 use crate::{
     broker::Broker,
     error::{Code, Error, Result},
@@ -27,6 +28,7 @@ use crate::{
 
 /// Each takes a queue and a channel, of which a connection has 2,047 by default.
 const MAX_FEEDS: usize = 1000;
+const CHECK_EVERY: Duration = Duration::from_secs(1);
 
 /// The binding that a listener asks for.
 #[derive(Clone, Debug)]
@@ -45,6 +47,9 @@ pub struct Broadcasts {
     feeds: Mutex<HashMap<String, Arc<Feed>>>,
     places: Quota,
     recent: Mutex<Recent>,
+    /// Kept while there is a feed.
+    losses: Mutex<Option<Losses>>,
+    opening_losses: tokio::sync::Mutex<()>,
     gaps: Counter,
 }
 
@@ -70,6 +75,8 @@ impl Broadcasts {
             feeds: Mutex::default(),
             places: Quota::count(MAX_FEEDS, Code::Overloaded, "distinct bindings of listeners"),
             recent: Mutex::default(),
+            losses: Mutex::default(),
+            opening_losses: Default::default(),
         })
     }
 
@@ -90,6 +97,15 @@ impl Broadcasts {
             (feed, events)
         };
         feed.until_bound().await.map(|()| Listener::new(events, self.gaps.clone()))
+    }
+
+    async fn losses(&self) -> Result<Losses> {
+        let _turn = self.opening_losses.lock().await;
+        if let Some(losses) = self.losses.lock().as_ref().and_then(Losses::share) {
+            return Ok(losses);
+        }
+        let losses = Losses::open(self.broker.clone()).await?;
+        Ok(self.losses.lock().insert(losses).clone())
     }
 
     pub fn listeners(&self) -> usize {

@@ -125,6 +125,11 @@ impl QueueName {
         Self(ShortText(format!("{RESERVED_PREFIX}listen.{id}").into()))
     }
 
+    /// Takes what the broker drops from the queues of a gateway's listeners.
+    pub fn missed(id: MessageId) -> Self {
+        Self(ShortText(format!("{RESERVED_PREFIX}missed.{id}").into()))
+    }
+
     /// A `reply_to` that belongs to one caller, and goes when that leaves. `None` for any other, such as a queue's name.
     pub fn temporary_address(reply_to: &ShortText) -> Option<Self> {
         let is_temporary =

@@ -121,7 +121,7 @@ class Broker:
 
     async def temporary_queues(self) -> list[str]:
         names = await self.evaluate("[binary_to_atom(element(4, amqqueue:get_name(Q))) || Q <- rabbit_amqqueue:list()]")
-        return re.findall(r"consign\.(?:reply|listen)\.[\w-]+", names)
+        return re.findall(r"consign\.(?:reply|listen|missed)\.[\w-]+", names)
 
     async def set_policy(self, definition: str) -> None:
         arguments = f'<<"/">>, <<"drill">>, <<".*">>, {_binary(definition)}, <<"0">>, <<"all">>, <<"drill">>'

@@ -104,6 +104,25 @@ async fn only_a_second_send_of_the_same_publish_is_left_out() {
 }
 
 #[tokio::test]
+async fn a_listener_is_told_of_what_a_policy_makes_the_broker_drop() {
+    let (gateway, amqp) = isolated(NEWS).await;
+    let url = gateway.setup.url();
+    Node::shared()
+        .ctl(&["set_policy", "-p", vhost_of(&url), "short", "^consign.(listen|missed)", r#"{"max-length":5}"#])
+        .await;
+    let mut events = gateway.listen(EVENTS, &[]).await;
+    gateway.signal(rustix::process::Signal::STOP);
+    for _ in 0..200 {
+        let sent = amqp.channel.basic_publish("news".into(), "".into(), Default::default(), b"x", Default::default());
+        sent.await.unwrap().await.unwrap();
+    }
+    gateway.signal(rustix::process::Signal::CONT);
+    while events.next_in_brief().await != "missed: slow" {}
+    drop(events);
+    eventually("no queue is left", async || queues_in_broker(&gateway, "consign.missed.").await.is_empty()).await;
+}
+
+#[tokio::test]
 async fn a_listener_is_told_of_a_lost_broker_connection_and_goes_on() {
     let (proxy, exchange) = (Proxy::start().await, unique("news"));
     let gateway = Setup::on(&proxy.url()).toml(&NEWS.replace("news", &exchange)).start().await;

@@ -38,25 +38,26 @@ pub struct TemporaryBinding {
 }
 
 /// No policy may make it refuse a message, or send one to somebody's dead-letter exchange.
-fn arguments() -> Headers {
+fn arguments(dead_letters: &QueueName) -> Headers {
     let text = |text: &str| Value::Text(text.into());
     Headers::from([
         ("x-queue-type".into(), text("classic")),
         ("x-overflow".into(), text("drop-head")),
         ("x-dead-letter-exchange".into(), text("")),
-        ("x-dead-letter-routing-key".into(), text(&QueueName::probe())),
+        ("x-dead-letter-routing-key".into(), text(dead_letters)),
         ("x-expires".into(), Value::Int(EXPIRY.as_millis() as i64)),
     ])
 }
 
 impl TemporaryQueue {
-    pub async fn open(broker: &Broker, name: QueueName) -> Result<Self> {
+    /// What the broker drops from it goes to `dead_letters`, which need not exist.
+    pub async fn open(broker: &Broker, name: QueueName, dead_letters: QueueName) -> Result<Self> {
         let channel = broker.internal_channel(&name).await?;
         // RabbitMQ 4.3 refuses a queue that is neither durable nor exclusive.
         let options = QueueDeclareOptions { durable: true, auto_delete: true, ..Default::default() };
         let queue = (*name).into();
         let declare = broker.manager.on_channel(false, |channel| async move {
-            call(channel.queue_declare(queue, options, fields::table(&arguments()))).await
+            call(channel.queue_declare(queue, options, fields::table(&arguments(&dead_letters)))).await
         });
         declare.await.map_err(|error| broker.manager.explain(&error))?;
         let consumer = channel.consume(1, PREFETCH).await?;
