@@ -31,6 +31,11 @@ pub(super) struct Requests {
     real_letters: Mutex<HashMap<QueueName, (usize, Instant)>>,
 }
 
+/// Stands for the queues behind bindings that the gateway does not know of. No queue has this name.
+fn any_queue() -> QueueName {
+    QueueName::probe()
+}
+
 impl DeadLetter {
     pub(super) fn is_expired_request(&self) -> bool {
         self.death.cause == "expired" && is_request(self.message.properties.reply_to.as_deref())
@@ -38,8 +43,22 @@ impl DeadLetter {
 }
 
 impl DeadLetters {
-    /// Call it when a request has been sent to `queue`. Any gateway can then drop it, even if this one is lost.
-    pub fn note_request(&self, queue: &QueueName) {
+    /// Call it when a request has been sent, with the queues that it is known to have reached. Any gateway can then drop
+    /// it, even if this one is lost.
+    pub fn note_request(&self, queues: &[QueueName]) {
+        match queues {
+            [] => self.report_request(&any_queue()),
+            queues => queues.iter().for_each(|queue| self.report_request(queue)),
+        }
+    }
+
+    async fn has_had_requests(&self, queue: &QueueName) -> bool {
+        let (journal, broker) = (self.0.log.journal(), self.0.broker.name());
+        journal.has_had_requests(broker, queue).await == Ok(true)
+            || journal.has_had_requests(broker, &any_queue()).await == Ok(true)
+    }
+
+    fn report_request(&self, queue: &QueueName) {
         let mut reported_at = self.0.requests.reported_at.lock();
         if reported_at.get(queue).is_none_or(|at| at.elapsed() >= REPORT_EVERY) {
             reported_at.retain(|_, at| at.elapsed() < REPORT_EVERY);
@@ -60,7 +79,7 @@ impl DeadLetters {
             *real = counted.min(*real);
             counted > *real && *not_before <= Instant::now()
         };
-        if !is_due || self.0.log.journal().has_had_requests(self.0.broker.name(), queue).await != Ok(true) {
+        if !is_due || !self.has_had_requests(queue).await {
             return counted;
         }
         timeout(WAIT_FOR_SCAN, self.count_real_letters(queue.clone(), counted))

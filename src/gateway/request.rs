@@ -101,7 +101,7 @@ impl RequestContext {
             }
         };
         let no_reply = timeout_error(outcome)?;
-        queues.iter().for_each(|queue| backend.dead_letters.note_request(queue));
+        backend.dead_letters.note_request(&queues);
         timeout_at(deadline, call.reply()).await.unwrap_or(Err(no_reply))
     }
 }

@@ -206,6 +206,35 @@ async fn a_request_that_expires_leaves_no_dead_letter_wherever_it_waits() {
 }
 
 #[tokio::test]
+async fn a_request_that_expires_behind_an_unknown_binding_leaves_no_dead_letter() {
+    let (gateway, amqp) = isolated(QUEUE).await;
+    amqp.bind("amq.direct", "rpc", "").await;
+    gateway.post("/v1/exchanges/amq.direct/request?timeout=1s", &[], "x").await.problem(504, "reply-timeout", "");
+    gateway.post("/v1/queues/rpc/messages?ttl=100ms", &[], "real").await.expect(201);
+    let is_alone = async || {
+        amqp.count("rpc").await == 0
+            && gateway.metric("queue_dead_messages{broker=\"default\",queue=\"rpc\"}").await == Some(1.0)
+    };
+    eventually("only the real letter is counted", is_alone).await;
+    amqp.counts("rpc.dlq", 1).await;
+}
+
+#[tokio::test]
+async fn a_request_that_a_server_passes_on_is_tracked() {
+    let (gateway, _amqp) = isolated(&format!("{QUEUE}track = '1h'")).await;
+    let id = gateway.post("/v1/queues/rpc/messages?reply_to=consign.reply.x", &[], "x").await.expect(201)["id"].take();
+    gateway.settle("rpc", "ack", &[gateway.pull_one("rpc", "5m").await]).await.expect(200);
+    gateway.becomes(text(&id), "consumed").await;
+}
+
+#[tokio::test]
+async fn a_request_is_refused_at_once_if_the_broker_allows_no_reply_queue() {
+    let (gateway, _amqp) = isolated(QUEUE).await;
+    Node::shared().ctl(&["set_vhost_limits", "-p", vhost_of(&gateway.setup.url()), r#"{"max-queues": 1}"#]).await;
+    call(&gateway, "timeout=60s", "x").await.unwrap().problem(503, "broker-refused", "reply queue");
+}
+
+#[tokio::test]
 async fn a_caller_that_hangs_up_leaves_nothing_and_its_late_reply_is_counted() {
     let (mut gateway, amqp) = isolated(QUEUE).await;
     let waiting = "waiting_requests";
