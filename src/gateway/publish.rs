@@ -183,11 +183,6 @@ format!("messages: with their headers they take over twice {} (limits.request) i
                 message.tracking = message.tracked_queues.first().map(|(_, tracking)| *tracking);
             }
         }
-        // Its caller learns whether it was handled, and no ack is due once it has expired.
-        if message.is_request() {
-            message.tracking = None;
-            message.tracked_queues.clear();
-        }
         message.owner = self.token().name.clone();
         Ok((backend, queue_delay))
     }

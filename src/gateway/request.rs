@@ -77,6 +77,8 @@ impl RequestContext {
         self.gate().check()?;
 
         let message = &mut messages[0];
+        // Its caller learns whether it was handled, and no ack is due once it has expired.
+        (message.tracking, message.tracked_queues) = Default::default();
         let mut call = backend.replies.begin(self.tenant(), message.properties.correlation_id.take())?;
         let unsent = self.charge_request_memory([&*message].into_iter());
         let address = timeout_at(deadline, call.address()).await.map_err(|_| {

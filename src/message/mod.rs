@@ -100,10 +100,6 @@ impl Message {
         }
     }
 
-    pub fn is_request(&self) -> bool {
-        is_request(self.properties.reply_to.as_deref())
-    }
-
     /// Whom its idempotency key belongs to.
     pub fn key_owner(&self) -> &str {
         self.key_scope.as_deref().unwrap_or(&self.owner)
