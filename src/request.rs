@@ -216,7 +216,10 @@ impl Call {
     /// The `reply_to` of the request. It waits while the broker is unavailable.
     pub async fn address(&self) -> Result<ShortText> {
         let is_settled = |queue: &Option<Result<QueueName>>| {
-            matches!(queue, Some(Ok(_) | Err(Error { code: Code::Forbidden | Code::InvalidRequest, .. })))
+            matches!(
+                queue,
+                Some(Ok(_) | Err(Error { code: Code::Forbidden | Code::InvalidRequest | Code::BrokerRefused, .. }))
+            )
         };
         let mut queue = self.replies.queue.subscribe();
         let settled = self.replies.closed.run_until_cancelled(queue.wait_for(is_settled)).await;
