@@ -47,7 +47,10 @@ pub fn required(topology: &Topology) -> BTreeSet<(BrokerPermission, String)> {
         .chain(made_on_demand.map(|name| Declaration::Queue(name, Headers::new())))
     {
         match declaration {
-            Declaration::Exchange(exchange) => all.extend([(Configure, (*exchange.name).into())]),
+            Declaration::Exchange(exchange) => {
+                all.insert((Configure, (*exchange.name).into()));
+                all.extend(exchange.broadcast.then(|| (Read, (*exchange.name).into())));
+            }
             Declaration::Queue(name, _) => all.extend([(Configure, (*name).into()), (Read, (*name).into())]),
             Declaration::Binding(binding) => {
                 all.extend([(Read, (*binding.exchange).into()), (Write, binding.destination.name().into())])
