@@ -28,6 +28,8 @@ async fn work_sends_no_reply_for_a_failure_or_with_no_reply() {
         gateway.post(&format!("/v1/queues/{queue}/messages?reply_to={answers}"), &[], "x").await.expect(201);
         assert_eq!(cli(&gateway, &format!("work {queue} --max 1{options}")).script(script).ok().await, shown);
     }
+    gateway.post(&format!("/v1/queues/{queue}/messages?reply_to=gone"), &[], "x").await.expect(201);
+    cli(&gateway, &format!("work {queue} --max 1 -- cat")).exits(0, "the reply was dropped").await;
     gateway.reaches(&queue, [0, 0, 1]).await;
     assert_eq!(gateway.depths(&answers).await, [0, 0, 0]);
 }

@@ -10,6 +10,7 @@ use crate::{
     api::model::{consume::LeaseView, request::ReplyBody},
     cli::{Failure, client::remote::body_of, terminal::plain},
     error::Code,
+    gateway::ReplyState,
     message::duration::show,
 };
 
@@ -70,8 +71,11 @@ impl Worker {
     /// Returns how to settle the message, unless the reply has done that or it is too late.
     async fn reply(&self, subject: &str, lease: &Lease<'_>, reply: &ReplyBody) -> Option<End> {
         match with_grace(&self.aborting, lease.reply(reply)).await {
-            Some(Ok(())) if self.options.quiet => {}
-            Some(Ok(())) => log(format!("{subject}: reply and ack")).await,
+            Some(Ok(reply)) if reply.state == ReplyState::Dropped => {
+                log(format!("{subject}: ack; the reply was dropped, because its queue does not exist")).await;
+            }
+            Some(Ok(_)) if self.options.quiet => {}
+            Some(Ok(_)) => log(format!("{subject}: reply and ack")).await,
             // The work is done, and any publisher can set a reply_to that this token may not use.
             Some(Err(fault)) if fault.code() == Some(Code::Forbidden) => {
                 log(format!("{subject}: no reply was sent: {fault}")).await;

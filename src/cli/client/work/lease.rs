@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 use crate::{
     api::model::{
         consume::{ExtendBody, LeaseView, ReceiptsBody, RejectBody},
-        request::ReplyBody,
+        request::{ReplyBody, ReplyResult},
     },
     cli::client::{error::RequestError, remote::Remote},
     error::Code,
@@ -91,9 +91,9 @@ impl<'a> Lease<'a> {
     }
 
     /// Replies, which also acks. It retries as [`Self::settle`] does.
-    pub async fn reply(&self, body: &ReplyBody) -> Result<(), RequestError> {
+    pub async fn reply(&self, body: &ReplyBody) -> Result<ReplyResult, RequestError> {
         let call = self.remote.post(&["queues", self.queue, "reply"], body);
-        call.send_with_retries::<IgnoredAny>(self.ends + HOLDER_AWAY).await.map(drop)
+        call.send_with_retries(self.ends + HOLDER_AWAY).await
     }
 
     /// Settles the message, and retries for as long as the lease may last.
