@@ -153,8 +153,17 @@ impl RequestContext {
     }
 
     /// Returns whether it is new.
-    pub async fn declare_exchange(&self, broker: &str, exchange: &Exchange) -> Result<bool> {
+    /// Without `broadcast` that setting stays as it is, so that a service's plain declaration ends nobody's listeners.
+    pub async fn declare_exchange(
+        &self,
+        broker: &str,
+        exchange: &mut Exchange,
+        broadcast: Option<bool>,
+    ) -> Result<bool> {
         let backend = self.authorize(Right::Manage, broker, Target::WholeExchange(&exchange.name))?;
+        backend.log.read_latest().await;
+        exchange.broadcast = broadcast.unwrap_or_else(|| backend.broker.known().is_broadcast(&exchange.name));
+        let exchange = &*exchange;
         self.check_alternates(broker, exchange)?;
         exchange.check().map_err(invalid)?;
         check_table(&exchange.arguments).map_err(|error| error.at("arguments"))?;

@@ -193,7 +193,8 @@ async fn a_listener_takes_bind_for_its_key_and_ends_with_its_token_its_exchange_
     assert!(revoked.next().await.is_none());
 
     let mut events = admin.listen(EVENTS, &[]).await;
-    admin.put("/v1/exchanges/news", json!({})).await.expect(200);
+    assert_eq!(admin.put("/v1/exchanges/news", json!({})).await.expect(200)["broadcast"], true);
+    admin.put("/v1/exchanges/news", json!({"broadcast": false})).await.expect(200);
     assert_eq!(events.next_in_brief().await, "end: topology-conflict");
     admin.get(EVENTS).await.problem(409, "topology-conflict", "broadcast = true");
     admin.get("/v1/exchanges/nope/events").await.problem(404, "exchange-not-found", "nope");

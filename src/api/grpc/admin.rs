@@ -170,8 +170,8 @@ impl v1::admin_service_server::AdminService for Service {
         let v1::Exchange { name, r#type, alternate, internal, broadcast, arguments } = exchange.unwrap_or_default();
         let alternate = given(&alternate).map(exchange_name).transpose().map_err(|error| error.at("alternate"))?;
         let exchange = Exchange::new(exchange_name(&name)?, given(&r#type), alternate, proto::headers(arguments)?);
-        let exchange = Exchange { internal, broadcast, ..exchange };
-        let created = context.declare_exchange(&broker, &exchange).await?;
+        let mut exchange = Exchange { internal, ..exchange };
+        let created = context.declare_exchange(&broker, &mut exchange, broadcast).await?;
         Ok(DeclareExchangeResponse { exchange: Some(exchange_message(&exchange)), created }.into())
     }
 

@@ -151,7 +151,7 @@ pub fn exchange_message(exchange: &Exchange) -> v1::Exchange {
         r#type: exchange.kind.clone(),
         alternate: exchange.alternate.as_deref().unwrap_or_default().into(),
         internal: exchange.internal,
-        broadcast: exchange.broadcast,
+        broadcast: Some(exchange.broadcast),
         arguments: proto::fields(&exchange.arguments),
     }
 }

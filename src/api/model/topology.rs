@@ -24,7 +24,7 @@ pub struct ExchangeSettings {
     /// Only other exchanges route to it. The broker refuses a publish.
     pub internal: Option<bool>,
     /// Nobody need be listening: a publish that reaches no queue succeeds, and it takes listeners. Declaring the exchange
-    /// again changes this.
+    /// again changes this, if it is given.
     pub broadcast: Option<bool>,
     /// Further arguments for RabbitMQ.
     pub arguments: Option<Map<String, Value>>,

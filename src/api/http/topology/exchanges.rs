@@ -59,9 +59,9 @@ async fn declare(
     let (BrokerQuery { broker }, body) = (input.query()?, input.json()?);
     let name = exchange_name(&input.name()?)?;
     let exchange = Exchange::new(name, body.kind.as_deref(), body.alternate, arguments(body.arguments)?);
-    let exchange =
-        Exchange { internal: body.internal.unwrap_or(false), broadcast: body.broadcast.unwrap_or(false), ..exchange };
-    declared(context.declare_exchange(&broker, &exchange).await?, &ExchangeView::from(&exchange))
+    let mut exchange = Exchange { internal: body.internal.unwrap_or(false), ..exchange };
+    let is_new = context.declare_exchange(&broker, &mut exchange, body.broadcast).await?;
+    declared(is_new, &ExchangeView::from(&exchange))
 }
 
 async fn delete(context: RequestContext, input: Params<BrokerQuery>) -> Result<Reply<Empty>> {

@@ -228,6 +228,11 @@ async fn make(remote: &Remote, change: &Change) -> Result<(), RequestError> {
     let (method, body) = match (change, item) {
         (Change::Delete(_), Item::Binding(_)) => (Method::DELETE, item.declaration()),
         (Change::Delete(_), _) => (Method::DELETE, json!({})),
+        (_, Item::Exchange(exchange)) => {
+            let mut declaration = item.declaration();
+            declaration["broadcast"] = exchange.broadcast.into();
+            (Method::PUT, declaration)
+        }
         (_, Item::Queue(queue)) if !queue.declare => {
             let keys = change.differences().into_iter().filter(|(key, ..)| key != "declare");
             let mut body = patch(keys.map(|(key, _, new)| (key, new.unwrap_or_default())));
