@@ -102,9 +102,9 @@ impl Exchange {
 }
 
 /// Refuses a route from an ordinary exchange to a broadcast one. A listener would make an unroutable message look routed.
-pub fn check_broadcast_routes<'a>(
+pub fn check_broadcast_routes<'a, 'b>(
     exchanges: impl Iterator<Item = &'a Exchange> + Clone,
-    bindings: impl Iterator<Item = &'a Binding>,
+    bindings: impl Iterator<Item = &'b Binding>,
 ) -> Result<(), ConfigError> {
     let broadcast: BTreeSet<&str> = exchanges.clone().filter(|it| it.broadcast).map(|it| &*it.name).collect();
     let alternates = exchanges.filter_map(|it| {

@@ -59,6 +59,30 @@ async fn a_queue_that_exists_is_adopted_with_its_messages_and_its_own_dead_lette
 }
 
 #[tokio::test]
+async fn what_the_gateway_would_refuse_or_change_is_listed_and_the_rest_is_imported() {
+    let (gateway, _amqp) = isolated("").await;
+    gateway.put("/v1/exchanges/news", json!({"broadcast": true})).await.expect(201);
+    let own_letters = json!({"x-dead-letter-exchange": "", "x-dead-letter-routing-key": "ship.dlq"});
+    let file = json!({
+        "queues": [
+            {"name": "amq.gen-abc"},
+            {"name": "ship", "arguments": own_letters},
+            {"name": "ship.dlq", "arguments": {"x-message-ttl": 1000}},
+            {"name": "slow", "arguments": {"x-message-ttl": 60 * 86_400_000_u64}},
+        ],
+        "bindings": [{"source": "amq.topic", "destination": "news", "destination_type": "exchange"}],
+    });
+    let printed = apply(&gateway, "", &file.to_string()).exits(0, "2 changes made").await.out;
+    for left_out in
+        ["queue \"amq.gen-abc\"", "binding of exchange \"news\"", "the arguments of queue \"ship.dlq\": x-message-ttl"]
+    {
+        assert!(printed.contains(&format!("left out: {left_out}")), "{printed}");
+    }
+    apply(&gateway, "", "exchanges = [{ name = 'news' }]").exits(0, "1 change made").await;
+    assert_eq!(gateway.get("/v1/exchanges/news").await.expect(200)["broadcast"], false);
+}
+
+#[tokio::test]
 async fn definitions_that_do_not_fit_are_refused_with_their_cause() {
     let (gateway, _amqp) = isolated("").await;
     for (options, file, cause) in [

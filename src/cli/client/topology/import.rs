@@ -20,7 +20,7 @@ use crate::{
     cli::{Exit, Failure, client::remote::Remote, terminal::escape},
     error::Error,
     message::{self, ExchangeName, QueueName, ShortText, duration::HumanDuration, headers_from_json, is_reserved},
-    topology::{Binding, DeadLetter, Exchange, Queue, QueueType},
+    topology::{Binding, DeadLetter, Exchange, Queue, QueueType, check_broadcast_routes},
 };
 
 /// Why something is left out.
@@ -66,13 +66,29 @@ pub async fn wanted(remote: &Remote, chosen: Chosen, current: &Entries) -> Resul
             unbound.insert(("queue", defined.name.as_str()));
         }
     }
+    let current_exchanges = current.0.values().filter_map(|item| match item {
+        Item::Exchange(exchange) => Some(exchange),
+        _ => None,
+    });
     for defined in bindings.iter().filter(|it| is_users(&it.source) && is_users(&it.destination)) {
         let ends = [("exchange", defined.source.as_str()), (&defined.destination_type, &defined.destination)];
         let item = match ends.into_iter().find(|end| unbound.contains(end)) {
             Some((kind, _)) => Err(format!("its {kind} is left out")),
-            None => binding(defined).map(Item::Binding),
+            None => binding(defined).and_then(|binding| {
+                check_broadcast_routes(current_exchanges.clone(), [&binding].into_iter()).map_err(|error| error.0)?;
+                Ok(Item::Binding(binding))
+            }),
         };
         add(format!("binding of {} {:?} to exchange {:?}", ends[1].0, ends[1].1, defined.source), item);
+    }
+    for defined in queues.iter().filter(|it| dead_letters.contains(&it.name)) {
+        let names = Vec::from_iter(defined.arguments.keys().filter(|name| *name != "x-queue-type").map(String::as_str));
+        if !names.is_empty()
+            && let Ok(name) = QueueName::new(&defined.name)
+            && look_up(remote, &name).await?.is_none()
+        {
+            left_out.push(format!("the arguments of queue {:?}: {}", defined.name, names.join(", ")));
+        }
     }
     left_out.iter().try_for_each(|line| writeln!(io::stdout(), "left out: {}", escape(line)))?;
     Ok(wanted)
@@ -134,6 +150,9 @@ fn queue(defined: &DefinedQueue, name: QueueName, exists: bool) -> Translated<Qu
     if exists {
         return Ok(queue);
     }
+    if defined.name.starts_with("amq.") {
+        return Err("it does not exist, and only the broker gives such names".into());
+    }
     let kind = arguments.remove("x-queue-type");
     queue.kind = match kind.as_ref().and_then(Value::as_str).or(defined.kind.as_deref()).unwrap_or("classic") {
         "quorum" => QueueType::Quorum,
@@ -142,16 +161,11 @@ fn queue(defined: &DefinedQueue, name: QueueName, exists: bool) -> Translated<Qu
     };
     let mut number = |name: &str| {
         let value = arguments.remove(name)?;
-        Some(
-            value
-                .as_u64()
-                .and_then(|it| u32::try_from(it).ok())
-                .ok_or_else(|| format!("{name} is not a whole number in range")),
-        )
+        Some(value.as_u64().ok_or_else(|| format!("{name} is not a whole number")))
     };
-    queue.max_length = number("x-max-length").transpose()?;
-    queue.message_ttl =
-        number("x-message-ttl").transpose()?.map(|millis| HumanDuration(Duration::from_millis(millis.into())));
+    let max_length = number("x-max-length").transpose()?.map(u32::try_from);
+    queue.max_length = max_length.transpose().map_err(|_| "x-max-length is too large")?;
+    queue.message_ttl = number("x-message-ttl").transpose()?.map(|millis| HumanDuration(Duration::from_millis(millis)));
     queue.arguments = headers_from_json(arguments).map_err(detail)?;
     // A managed queue would refuse publishes when it is full, and RabbitMQ's own default is to drop the oldest message.
     if queue.max_length.is_some() || queue.arguments.contains_key("x-max-length-bytes") {

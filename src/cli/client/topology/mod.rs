@@ -121,7 +121,10 @@ fn read_file(file: &Path, broker: &str) -> Result<Source, Failure> {
         true => ("standard input".into(), io::read_to_string(io::stdin())),
         false => (file.display().to_string(), fs::read_to_string(file)),
     };
-    let text = text.map_err(|error| Exit::Usage.with(format!("cannot read {name}: {error}")))?;
+    let text = text.map_err(|error| {
+        let advice = if error.kind() == io::ErrorKind::InvalidData { "; save it as UTF-8" } else { "" };
+        Exit::Usage.with(format!("cannot read {name}: {error}{advice}"))
+    })?;
     let unreadable = |why| Exit::Usage.with(format!("{name}: {why}"));
     // No TOML file begins with a brace.
     if bom::strip(&text).trim_start().starts_with('{') {
@@ -215,7 +218,10 @@ async fn make_all(remote: &Remote, changes: &[Change]) -> Result<(), Failure> {
     for (done, change) in changes.iter().enumerate() {
         make(remote, change).await.map_err(|fault| {
             let progress = format!("{done} of {} were made", counted(changes.len() as u64, "change"));
-            fault.exit().with(format!("{}: {fault}\n{progress}; apply the file again for the rest", change.item()))
+            let first = if fault.is_retryable() { "" } else { "mend that or take it out, and " };
+            fault
+                .exit()
+                .with(format!("{}: {fault}\n{progress}; {first}apply the file again for the rest", change.item()))
         })?;
         // A reader that has gone, such as `head`, must not leave the file half applied.
         let _ = print(change.sign(), change);
