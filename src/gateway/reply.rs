@@ -103,18 +103,19 @@ impl RequestContext {
         // The permit stays with the message if the caller hangs up.
         let sending = tokio::spawn(async move {
             let _permit = permit;
-            broker
-                .while_publishing(async { Ok(forward::send(broker.clone(), outgoing, OnFailure::Report).await) })
-                .await
+            let send = async {
+                if is_direct {
+                    let may_arrive = broker.send_direct_reply(outgoing).await?;
+                    return Ok(if may_arrive { ReplyState::Sent } else { ReplyState::Dropped });
+                }
+                match forward::send(broker.clone(), outgoing, OnFailure::Report).await {
+                    Outcome::Refused(Error { code: Code::QueueNotFound, .. }) => Ok(ReplyState::Dropped),
+                    outcome => outcome.into_result().map(|()| ReplyState::Confirmed),
+                }
+            };
+            broker.while_publishing(send).await
         });
-        match sending.await.map_err(|_| Error::shutting_down())?? {
-            // Some versions of RabbitMQ return every such reply, and others none.
-            Outcome::Confirmed | Outcome::Refused(Error { code: Code::QueueNotFound, .. }) if is_direct => {
-                Ok(ReplyState::Sent)
-            }
-            Outcome::Refused(Error { code: Code::QueueNotFound, .. }) => Ok(ReplyState::Dropped),
-            outcome => outcome.into_result().map(|()| ReplyState::Confirmed),
-        }
+        sending.await.map_err(|_| Error::shutting_down())?
     }
 
     async fn publish_reply(

@@ -130,11 +130,14 @@ async fn an_amqp_caller_gets_its_reply_at_any_kind_of_address() {
 #[tokio::test]
 async fn a_reply_to_an_address_that_is_gone_or_made_up_acks_and_breaks_nothing() {
     let (gateway, amqp) = isolated(QUEUE).await;
-    let forged = [".", ".x", ".!!.y", ".g1h2AA==.AAAA"].map(|rest| (format!("{DIRECT}{rest}"), "sent"));
-    let gone = ["amq.gen-gone", "consign.reply.gone", "gone"].map(|name| (name.to_owned(), "dropped"));
-    for (address, state) in forged.into_iter().chain(gone) {
-        amqp.publish("rpc", b"x", replying_to(&address)).await;
-        assert_eq!(serve_one(&gateway).await, state, "{address}");
+    // The last is well formed, and names a node that is not running. Only some brokers show that these reach nobody.
+    for rest in [".", ".x", ".!!.y", ".g1h2AA==.AAAA", ".g1h2AAdyZXBseUAxAAAAAQAAAAAAAAAB.AAAA"] {
+        amqp.publish("rpc", b"x", replying_to(&format!("{DIRECT}{rest}"))).await;
+        assert!(matches!(text(&serve_one(&gateway).await), "sent" | "dropped"), "{rest}");
+    }
+    for address in ["amq.gen-gone", "consign.reply.gone", "gone"] {
+        amqp.publish("rpc", b"x", replying_to(address)).await;
+        assert_eq!(serve_one(&gateway).await, "dropped", "{address}");
     }
     gateway.reaches("rpc", [0, 0, 0]).await;
     assert!(!gateway.log().contains("link is down"), "{}", gateway.log());
@@ -265,7 +268,8 @@ async fn in_an_outage_a_request_is_never_delivered_and_one_that_waits_rides_it_o
         eventually("the reply queue is gone", async || !amqp.has_queue(address).await).await;
         proxy.open();
         gateway.connected().await;
-        eventually("it is back", async || amqp.has_queue(address).await && amqp.inspect(address).await.1 == 1).await;
+        // A request is sent only once the reply queue is being read.
+        gateway.post(&path("60s").replace(&queue, "missing"), &[], "x").await.problem(404, "queue-not-found", "");
         let id = request.properties.correlation_id().clone().unwrap();
         amqp.publish(address, b"pong", BasicProperties::default().with_correlation_id(id)).await;
     };

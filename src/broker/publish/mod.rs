@@ -1,5 +1,6 @@
 //! Sending with confirms, and what to do when the broker refuses a message.
 
+pub mod direct_reply;
 pub mod epochs;
 pub mod full;
 pub mod oversized;
