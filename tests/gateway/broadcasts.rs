@@ -57,7 +57,7 @@ async fn a_thousand_listeners_share_a_queue_for_each_binding() {
 
 #[tokio::test]
 async fn listeners_that_do_not_read_hold_up_nobody_take_bounded_memory_and_are_told() {
-    let (gateway, _amqp) = isolated(NEWS).await;
+    let gateway = Setup::isolated().await.toml(NEWS).set("limits.transfer", "10m").start().await;
     let (mut idle, mut idle_streams) = (Vec::new(), Vec::new());
     for _ in 0..50 {
         idle.push(gateway.listen(EVENTS, &[]).await);
