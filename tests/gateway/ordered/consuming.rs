@@ -55,7 +55,9 @@ async fn a_blocked_group_shows_in_the_status_and_metrics_with_its_first_message_
     gateway.settle("q", "ack", &free).await.expect(200);
 
     let mut shown = window(&gateway, "q").await;
-    assert!(shown["busy_groups"][0].as_object_mut().unwrap().remove("retry_at").is_some());
+    for time in ["retry_at", "failing_since"] {
+        assert!(shown["busy_groups"][0].as_object_mut().unwrap().remove(time).is_some());
+    }
     let busy = json!([
         {"group": "a", "state": "blocked", "id": first[0]["id"], "attempt": 2, "reason": "card declined", "messages": 2},
         {"group": "b", "state": "in-flight", "id": first[1]["id"], "attempt": 1, "messages": 2},
