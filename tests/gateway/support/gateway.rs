@@ -286,6 +286,15 @@ impl Gateway {
 
     pub fn signal(&self, signal: Signal) {
         kill_process(self.pid(), signal).unwrap();
+        // Its threads go on for a moment after SIGSTOP, and could still answer a request.
+        let is_running = |task: std::io::Result<fs::DirEntry>| {
+            let stat = task.and_then(|task| fs::read_to_string(task.path().join("stat")));
+            stat.is_ok_and(|stat| stat.contains(") R ") || stat.contains(") S "))
+        };
+        while signal == Signal::STOP && fs::read_dir(format!("/proc/{}/task", self.child.id())).unwrap().any(is_running)
+        {
+            thread::yield_now();
+        }
     }
 
     pub async fn exited(&mut self) -> ExitStatus {
