@@ -312,8 +312,8 @@ impl AlertChecker {
                 fire(
                     "dead-letters",
                     format!(
-                        "{dead} dead letter{}; the threshold is {threshold} (alerts.dead_letters)",
-                        if dead == 1 { "" } else { "s" }
+                        "{dead} dead {}; the threshold is {threshold} (alerts.dead_letters)",
+                        if dead == 1 { "letter" } else { "letters" }
                     ),
                 );
             }

@@ -32,9 +32,14 @@ def scrape(broker_url, tmp_path_factory):
     def with_depths():
         status, text = gateway.request("monitor", "GET", "/metrics")
         assert status == 200, text
-        return text if "\nconsign_queue_ready_messages{" in text else None
+        return (
+            text
+            if all(f"\nconsign_{it}{{" in text for it in ("queue_ready_messages", "group_blocked_seconds"))
+            else None
+        )
 
     with serving(broker_url, tmp_path_factory.mktemp("replica"), **cluster) as gateway:
+        assert gateway.request("admin", "PUT", "/v1/queues/measured", '{"ordered": true}')[0] == 201
         gateway.pass_through(b"hello", {})
         return wait_for("the queues to be counted", with_depths)
 

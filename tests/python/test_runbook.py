@@ -17,7 +17,7 @@ def prometheus_alerts():
 def gateway_alerts():
     """The monitor raises them all. Each is named by a literal there, or after a state."""
     source = (ROOT / "src/monitor/alerts.rs").read_text().partition("#[cfg(test)]")[0]
-    units = {"bytes", "keys"}
+    units = {"bytes", "keys", "letter", "letters"}
     states = {state.lower() for state in re.findall(r"\bState::(\w+)", source)}
     return set(re.findall(r'"([a-z][a-z-]*)"', source)) - units | states
 
