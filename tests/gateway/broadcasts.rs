@@ -91,7 +91,7 @@ async fn only_a_second_send_of_the_same_publish_is_left_out() {
     let mut events = gateway.listen(EVENTS, &[]).await;
     for (send, key, body) in [(1, "a", "one"), (2, "a", "one"), (2, "b", "one"), (2, "b", "two")] {
         let headers =
-            [("consign-id", lapin::types::AMQPValue::LongString("same".into())), ("consign-send", send.into())];
+            [("consign-id", lapin::types::AMQPValue::LongString("same".into())), ("consign-queued-at", send.into())];
         let properties = lapin::BasicProperties::default().with_headers(table(&headers));
         let sent =
             amqp.channel.basic_publish("news".into(), key.into(), Default::default(), body.as_bytes(), properties);

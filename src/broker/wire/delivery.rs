@@ -341,7 +341,9 @@ impl Delivery {
     /// The same for two sends of one publish, and most likely for nothing else, not even a copy that keeps its id.
     pub fn publish_hash(&self, hasher: &impl BuildHasher) -> Option<u64> {
         let headers = self.properties.headers().iter().flat_map(|table| table.inner());
-        let headers: Vec<_> = headers.filter(|(name, _)| name.as_str() != header::SEND).collect();
+        // The gateway's other headers can change from one send to the next.
+        let is_lasting = |name: &str| !name.starts_with("consign-") || name.starts_with("consign-death-");
+        let headers: Vec<_> = headers.filter(|(name, _)| is_lasting(name.as_str())).collect();
         Some(hasher.hash_one((self.id()?, &self.exchange, &self.routing_key, format!("{headers:?}"), &self.body)))
     }
 
