@@ -128,6 +128,7 @@ impl Replies {
         let mut lost: Option<QueueName> = None;
         while !self.retire_if_idle() {
             let name = lost.clone().unwrap_or_else(|| QueueName::replies(MessageId::new(Timestamp::now())));
+            let was_down = self.is_broker_down();
             let opened = match lost {
                 Some(_) => self.reopen(&name).await,
                 None => TemporaryQueue::open(&self.broker, name.clone(), QueueName::probe()).await,
@@ -145,10 +146,14 @@ impl Replies {
                     self.queue.send_replace(lost.is_none().then_some(Err(error)));
                     sleep(if is_refusal && lost.is_none() { REOPEN_AFTER_REFUSAL } else { REOPEN_EVERY }).await;
                     // If the broker is there and cannot give that name again, its queue is on a lost node.
-                    lost = lost.filter(|_| matches!(self.broker.trouble(), Some((false, _))));
+                    lost = lost.filter(|_| was_down || self.is_broker_down());
                 }
             }
         }
+    }
+
+    fn is_broker_down(&self) -> bool {
+        matches!(self.broker.trouble(), Some((false, _)))
     }
 
     /// It is deleted first. The broker may not have noticed the loss, and would go on giving replies to the lost consumer.
