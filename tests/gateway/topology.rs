@@ -144,7 +144,8 @@ async fn the_same_operations_work_over_grpc() {
         Code::FailedPrecondition,
         "topology-conflict",
     );
-    let exchange = pb::Exchange { name: name.clone(), r#type: "fanout".into(), ..Default::default() };
+    let exchange =
+        pb::Exchange { name: name.clone(), broadcast: Some(false), r#type: "fanout".into(), ..Default::default() };
     admin
         .declare_exchange(pb::DeclareExchangeRequest { exchange: Some(exchange.clone()), broker: broker() })
         .await
