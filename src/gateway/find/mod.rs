@@ -19,11 +19,12 @@ use super::{Paging, RequestContext, context::PartialAccess, queues::inspectable_
 use crate::{
     access::Target,
     cluster::{PROMPT, Peer, call},
+    components::Backend,
     config::Right,
     dead_letters::Words,
     error::{Error, Result},
     journal::State,
-    message::{QueueName, duration::show},
+    message::{QueueName, duration::show, passes},
 };
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
@@ -183,6 +184,17 @@ fn unsearched_places(access: PartialAccess<'_>, failures: Vec<(Arc<Peer>, Error)
 }
 
 impl RequestContext {
+    /// The queues that the query covers, that the caller may inspect, and that this replica consumes from.
+    fn searched_queues<'a>(&self, access: PartialAccess<'a>, query: &Query) -> Vec<(&'a Backend, QueueName)> {
+        access
+            .backends()
+            .filter(|backend| passes(&query.broker, Some(backend.broker.name())))
+            .flat_map(|backend| backend.consumers.active().into_iter().map(move |queue| (backend, queue)))
+            .filter(|(_, queue)| query.queue.as_ref().is_none_or(|wanted| wanted == queue))
+            .filter(|(backend, queue)| self.may(Right::Inspect, backend, Target::Queue(queue)))
+            .collect()
+    }
+
     pub async fn find_messages(&self, request: FindRequest) -> Result<Findings> {
         let access = self.authorize_any(&[Right::Inspect, Right::Publish])?;
         let FindRequest { text, broker, queue, max, max_bytes, timeout } = request;

@@ -13,7 +13,6 @@ use tokio::time::{Instant, timeout_at};
 
 use super::{MatchedBy, Place, Query, window::FoundInWindow};
 use crate::{
-    access::Target,
     config::Right,
     error::Result,
     gateway::{RequestContext, context::PartialAccess},
@@ -184,32 +183,28 @@ impl RequestContext {
     /// Returns their receipts too, because the journal has a lease a moment before the engine lets go of it.
     async fn unpersisted_leases(&self, access: PartialAccess<'_>, query: &Query) -> (Vec<FoundLease>, HashSet<String>) {
         let (mut found, mut receipts) = (Vec::new(), HashSet::new());
-        for backend in access.backends().filter(|it| passes(&query.broker, Some(it.broker.name()))) {
-            let mut queues = backend.consumers.active();
-            queues.retain(|queue| query.queue.as_ref().is_none_or(|wanted| wanted == queue));
-            for queue in queues.iter().filter(|queue| self.may(Right::Inspect, backend, Target::Queue(queue))) {
-                let leases = backend.consumers.unpersisted_leases(queue).await.into_iter();
-                let leases = leases.map(|lease| (lease.delivery.received(), lease));
-                let leases = leases.filter_map(|(message, lease)| {
-                    Some((query.matches_ids(message.id.as_deref(), message.properties.ids())?, message, lease))
+        for (backend, queue) in self.searched_queues(access, query) {
+            let leases = backend.consumers.unpersisted_leases(&queue).await.into_iter();
+            let leases = leases.map(|lease| (lease.delivery.received(), lease));
+            let leases = leases.filter_map(|(message, lease)| {
+                Some((query.matches_ids(message.id.as_deref(), message.properties.ids())?, message, lease))
+            });
+            for (matched_by, message, lease) in leases {
+                receipts.insert(lease.receipt.to_string());
+                found.push(FoundLease {
+                    broker: backend.broker.name().to_string(),
+                    queue: String::from(&*queue),
+                    replica: access.node(),
+                    matched_by,
+                    attempt: Some(lease.attempt),
+                    leased_at: Some(lease.began_at),
+                    failures: lease.failures,
+                    expires_at: lease.ends_at,
+                    id: message.id,
+                    message_id: message.properties.message_id.as_deref().map(String::from),
+                    correlation_id: message.properties.correlation_id.as_deref().map(String::from),
+                    idempotency_key: message.properties.idempotency_key,
                 });
-                for (matched_by, message, lease) in leases {
-                    receipts.insert(lease.receipt.to_string());
-                    found.push(FoundLease {
-                        broker: backend.broker.name().to_string(),
-                        queue: String::from(&**queue),
-                        replica: access.node(),
-                        matched_by,
-                        attempt: Some(lease.attempt),
-                        leased_at: Some(lease.began_at),
-                        failures: lease.failures,
-                        expires_at: lease.ends_at,
-                        id: message.id,
-                        message_id: message.properties.message_id.as_deref().map(String::from),
-                        correlation_id: message.properties.correlation_id.as_deref().map(String::from),
-                        idempotency_key: message.properties.idempotency_key,
-                    });
-                }
             }
         }
         found.sort_by_key(|lease| lease.matched_by);

@@ -5,11 +5,9 @@ use serde::{Deserialize, Serialize};
 
 use super::{MatchedBy, Query};
 use crate::{
-    access::Target,
-    config::Right,
     consume::Unleased,
     gateway::{RequestContext, context::PartialAccess},
-    message::{FailedAttempt, passes},
+    message::FailedAttempt,
 };
 
 /// A message that waits in a window. Part of the format between replicas.
@@ -44,17 +42,16 @@ impl RequestContext {
     /// Returns the best matches, up to one more than the query's `max`.
     pub(super) async fn find_in_windows(&self, access: PartialAccess<'_>, query: &Query) -> Vec<FoundInWindow> {
         let mut found = Vec::new();
-        for backend in access.backends().filter(|it| passes(&query.broker, Some(it.broker.name()))) {
-            let (known, mut queues) = (backend.broker.known(), backend.consumers.active());
+        for (backend, queue) in self.searched_queues(access, query) {
+            let known = backend.broker.known();
             // What waits in a dead-letter queue is found among the dead letters.
-            queues.retain(|queue| known.is_ordered(queue) && !known.holds_letters(queue));
-            queues.retain(|queue| query.queue.as_ref().is_none_or(|wanted| wanted == queue));
-            for queue in queues.iter().filter(|queue| self.may(Right::Inspect, backend, Target::Queue(queue))) {
-                let unleased = backend.consumers.unleased(queue).await.into_iter();
-                found.extend(unleased.filter_map(|it| query.in_window(backend.broker.name(), queue, it)));
-                found.sort_by_key(|it| it.matched_by);
-                found.truncate(query.max + 1);
+            if !known.is_ordered(&queue) || known.holds_letters(&queue) {
+                continue;
             }
+            let unleased = backend.consumers.unleased(&queue).await.into_iter();
+            found.extend(unleased.filter_map(|it| query.in_window(backend.broker.name(), &queue, it)));
+            found.sort_by_key(|it| it.matched_by);
+            found.truncate(query.max + 1);
         }
         found
     }
