@@ -9,7 +9,7 @@ use super::{PublishOptions, RequestContext};
 use crate::{
     components::Backend,
     error::{Code, Error, Result},
-    message::{Destination, Draft, Message, MessageId, QueueName, duration::HumanDuration, until},
+    message::{Destination, Draft, Message, QueueName, duration::HumanDuration, until},
     publish::PublishOutcome,
     request::Reply,
 };
@@ -70,8 +70,7 @@ impl RequestContext {
     pub async fn request(&self, mut draft: Draft, options: &PublishOptions) -> Result<Reply> {
         check_options(&draft, options)?;
         let deadline = self.deadline(options)?;
-        // These make it a request, and skip its queue's delay. The real address is not known yet.
-        draft.options.reply_to = Some(String::from(&*QueueName::replies(MessageId::MIN)));
+        // A request skips its queue's delay.
         draft.options.delay = Some(HumanDuration(Duration::ZERO));
         let (mut messages, backend) = self.accept_single(draft, options)?;
         self.gate().check()?;
