@@ -64,6 +64,7 @@ pub struct Call {
     replies: Arc<Replies>,
     number: u128,
     own_id: Option<ShortText>,
+    correlation_id: ShortText,
     reply: oneshot::Receiver<Result<Reply>>,
     _permit: Permit,
 }
@@ -93,7 +94,7 @@ impl Replies {
     /// `own_id` is the correlation id that the caller has chosen.
     pub fn begin(self: &Arc<Self>, tenant: Tenant, own_id: Option<ShortText>) -> Result<Call> {
         let number = rand::random();
-        correlation_id(number, own_id.as_deref())?;
+        let correlation_id = correlation_id(number, own_id.as_deref())?;
         let permit = self.memory.take(tenant, WAITING_BYTES)?;
         let (sender, reply) = oneshot::channel();
         let mut calls = self.calls.lock();
@@ -102,7 +103,7 @@ impl Replies {
             let replies = self.clone();
             spawn_vital(async move { _ = replies.closed.run_until_cancelled(replies.read_until_idle()).await });
         }
-        Ok(Call { replies: self.clone(), number, own_id, reply, _permit: permit })
+        Ok(Call { replies: self.clone(), number, own_id, correlation_id, reply, _permit: permit })
     }
 
     pub fn waiting(&self) -> usize {
@@ -215,7 +216,7 @@ impl Replies {
 
 impl Call {
     pub fn correlation_id(&self) -> ShortText {
-        correlation_id(self.number, self.own_id.as_deref()).expect("it was checked at the start")
+        self.correlation_id.clone()
     }
 
     /// The `reply_to` of the request. It waits while the broker is unavailable.
