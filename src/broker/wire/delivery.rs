@@ -2,8 +2,7 @@
 
 use std::{
     collections::HashMap,
-    hash::BuildHasher,
-    hash::{DefaultHasher, Hash, Hasher},
+    hash::{BuildHasher, DefaultHasher, Hash, Hasher},
     sync::OnceLock,
     time::Duration,
 };
