@@ -184,6 +184,8 @@ impl Driver {
         if mem::replace(&mut self.deleted_in, deleted_in) < deleted_in {
             self.stranded.clear();
             self.handle(Event::Deleted);
+            // Those of the deleted queue leave the metrics.
+            self.counters = OnceLock::new();
         }
     }
 

@@ -96,6 +96,11 @@ impl Depths {
         self.failing.since
     }
 
+    /// Whether the queue is gone, and has no dead letters either.
+    pub fn has_left_nothing(&self) -> bool {
+        self.missing_since.is_some() && self.dead == 0
+    }
+
     fn set(&mut self, counts: &Counts, ready: Option<usize>, failing: Failing) {
         self.failing = failing;
         (self.ready, self.leased, self.retrying, self.scheduled) =

@@ -13,7 +13,7 @@ use crate::{
     components::Backend,
     error::Result,
     message::{QueueName, until},
-    telemetry::metrics::{Gauges, Labels, METRICS},
+    telemetry::metrics::{Gauges, Labels, MAX_QUEUES, METRICS},
 };
 
 /// What one watched queue's gauges show. A gauge that is `None` is left out.
@@ -149,13 +149,10 @@ impl Monitor {
         let now = Timestamp::now();
         let is_live = backend.broker.trouble().is_none_or(|(is_alarm, _)| is_alarm);
         let reading = |(queue, depths): (&QueueName, &Depths)| {
-            let labels = match known.queues().contains_key(queue) {
-                true => vec![("broker", String::from(&**broker)), ("queue", String::from(&**queue))],
-                false => METRICS.queue_labels(broker, queue)?,
-            };
+            let labels = vec![("broker", String::from(&**broker)), ("queue", String::from(&**queue))];
             let ready = depths.ready.filter(|_| is_live);
             let age = ready.map(|ready| backend.consumers.ages().oldest(queue, ready, now).duration());
-            Some(QueueReading {
+            QueueReading {
                 labels,
                 ready,
                 others: is_live.then_some([depths.leased, depths.retrying, depths.scheduled]),
@@ -165,8 +162,12 @@ impl Monitor {
                 window: (is_live && known.is_ordered(queue)).then_some(depths.window),
                 blocked_seconds: (is_live && known.is_ordered(queue) && !known.holds_letters(queue))
                     .then(|| depths.failing_since().map_or(0, |since| until(now, since).as_secs() as usize)),
-            })
+            }
         };
-        self.depths_of(backend).iter().filter_map(reading).collect()
+        let all = self.depths_of(backend);
+        let (listed, others): (Vec<_>, Vec<_>) = all.iter().partition(|(queue, _)| known.queues().contains_key(*queue));
+        // A deleted queue stays watched for as long as its engine remembers a receipt.
+        let others = others.into_iter().filter(|(_, depths)| !depths.has_left_nothing()).take(MAX_QUEUES);
+        listed.into_iter().chain(others).map(reading).collect()
     }
 }

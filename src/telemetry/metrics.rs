@@ -1,7 +1,7 @@
 //! Counters and histograms. Gauges are not kept: a scrape reads them from the gateway's status.
 //!
 //! A label's value is a broker from the config, a fixed word, or a queue. At most [`MAX_QUEUES`] queues have
-//! counters. Every queue of the config and the catalog has gauges.
+//! counters. Every queue of the config and the catalog has gauges, and so do as many others.
 
 use std::{collections::HashSet, sync::LazyLock, sync::atomic::AtomicU64};
 
@@ -17,7 +17,7 @@ use prometheus_client::{
     registry::{Metric, Registry},
 };
 
-const MAX_QUEUES: usize = 1000;
+pub const MAX_QUEUES: usize = 1000;
 const OTHER_QUEUES: &str = "(other)";
 
 pub type Labels = Vec<(&'static str, String)>;
@@ -135,7 +135,7 @@ impl Metrics {
     }
 
     /// `None` once too many queues have had labels.
-    pub fn queue_labels(&self, broker: &str, queue: &str) -> Option<Labels> {
+    fn queue_labels(&self, broker: &str, queue: &str) -> Option<Labels> {
         let (mut queues, key) = (self.queues.lock(), (broker.to_owned(), queue.to_owned()));
         let labelled = queues.contains(&key) || (queues.len() < MAX_QUEUES && queues.insert(key.clone()));
         labelled.then(|| vec![("broker", key.0), ("queue", key.1)])

@@ -67,6 +67,27 @@ async fn the_metrics_and_the_status_say_what_happened() {
 }
 
 #[tokio::test]
+async fn a_deleted_queue_leaves_the_metrics_and_a_new_one_of_its_name_is_counted_from_zero() {
+    let gateway = Setup::isolated().await.start().await;
+    let series = |name| format!("{name}{{broker=\"default\",queue=\"gone\"}}");
+    for _ in 0..2 {
+        gateway.put("/v1/queues/gone", json!({})).await.expect(201);
+        gateway.publish("gone", "x").await;
+        let lease = [gateway.pull_one("gone", "1m").await];
+        gateway.settle("gone", "ack", &lease).await.expect(200);
+        eventually("it is counted and polled", async || {
+            gateway.metric(&series("acks_total")).await == Some(1.0)
+                && gateway.metric(&series("queue_ready_messages")).await.is_some()
+        })
+        .await;
+        gateway.send("DELETE", "/v1/queues/gone", json!({})).await.expect(200);
+        eventually("its series are gone", async || !text(&gateway.get("/metrics").await.json).contains("gone")).await;
+        // Its engine still remembers the receipt, so the series did not just go with that.
+        gateway.settle("gone", "ack", &lease).await.expect(200);
+    }
+}
+
+#[tokio::test]
 async fn public_metrics_need_no_token_and_open_nothing_else() {
     let toml = "public_metrics = true\ntokens = [{ name = 'a', secrets = 'a' }]";
     let gateway = Setup::on(&Proxy::dead_url().await).toml(toml).launch().await;

@@ -355,7 +355,10 @@ impl Engine {
                 self.settling.forget_request(id);
             }
             Event::NotReceived(leased) => self.take_back(&leased),
-            Event::Deleted => self.drop_channel(),
+            Event::Deleted => {
+                self.stats = Stats::default();
+                self.drop_channel();
+            }
             Event::Step(id, step) => self.begin_step(id, step, now),
             Event::Unblock(id, unblock) => self.unblock(id, &unblock, now),
             Event::PolicyChanged(policy) => {
