@@ -221,6 +221,8 @@ pub struct Usage {
     pub incidents: HashMap<(String, State), Incidents>,
     /// For each broker, how many messages wait behind a parked one of their group.
     pub behind_parked: BTreeMap<String, usize>,
+    /// How many of the pending messages have publishers that are still waiting, and so have been told nothing.
+    pub unanswered: u64,
 }
 
 #[derive(Clone, Copy)]

@@ -344,6 +344,8 @@ impl Holdings {
             held.parked += counts.parked;
             held.tracked += counts.tracked + counts.overdue;
         }
+        // Otherwise a kill would leave the replica away with a publish that was confirmed just after this report.
+        held.pending = held.pending.saturating_sub(usage.unanswered);
         Ok((buckets, held, usage.totals.flushes))
     }
 

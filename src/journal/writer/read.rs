@@ -44,6 +44,7 @@ impl<D: Disk> Writer<D> {
                 min_free: self.space.min_free,
                 incidents: self.incidents.clone(),
                 behind_parked: self.store.groups.behind_parked(),
+                unanswered: self.slots.values().filter(|slot| slot.is_open()).count() as u64,
             }),
             Read::Scheduled { broker, queue, done } => done(self.store.scheduled.of(&broker, queue.as_deref())),
             Read::Backoffs(id, done) => {
