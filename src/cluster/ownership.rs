@@ -1,7 +1,7 @@
-//! Takes each pull from an ordered queue to the replica that owns the queue.
+//! Takes each pull from an ordered or limited queue to the replica that owns the queue.
 //!
-//! The owner is whichever gateway holds the queue's lock in the broker. It keeps that for as long as it has messages in
-//! its window, so a replica that returns takes nothing over. If no replica says that it is the owner, the one that has the
+//! The owner is whichever gateway holds the queue's lock in the broker. It keeps that for as long as the queue is in
+//! use, so a replica that returns takes nothing over. If no replica says that it is the owner, the one that has the
 //! pull tries to become it.
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
@@ -23,7 +23,7 @@ const MAX_KNOWN_OWNERS: usize = 10_000;
 /// With no pull for this long, it is unknown whether a queue can be served.
 const FORGET_REFUSAL_AFTER: Duration = Duration::from_secs(60);
 
-/// What this replica knows of the owners of one broker's ordered queues.
+/// What this replica knows of the owners of one broker's queues.
 #[derive(Default)]
 pub struct Owners {
     /// The replica that last owned each queue.

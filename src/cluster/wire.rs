@@ -13,7 +13,7 @@ use crate::message::MessageId;
 
 /// Raise it with any change that an earlier release could misread or must not ignore: in a call, in a reply, or in what
 /// gateways share in the broker. The changelog must then say to stop every gateway.
-pub const PROTOCOL: u32 = 4;
+pub const PROTOCOL: u32 = 5;
 
 /// Keying material that only the two ends of one TLS session share (RFC 5705). It is all zeros without TLS.
 pub type ChannelBinding = [u8; 32];

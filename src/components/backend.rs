@@ -42,7 +42,6 @@ impl Backend {
     /// `has_pending` says whether the journal already holds messages to send to this broker.
     pub(super) fn new(broker: Arc<Broker>, components: &Components, config: &Config, has_pending: bool) -> Arc<Self> {
         let Components { journal, budget, gate, stopping, quotas, .. } = components;
-        let node = components.cluster.as_ref().map(|cluster| cluster.node().clone());
         let catalog = Catalog::open(broker.clone(), config);
         let outbox = Outbox::start(&broker, journal.clone(), quotas.in_flight.clone(), config.publish, has_pending);
         let log = SharedLog::new(broker.clone(), journal.clone(), components.cluster.clone());
@@ -50,8 +49,15 @@ impl Backend {
         let persisted = Persisted::new(log.clone(), budget.clone(), config);
         // Configured queues get their labels first, and every counter that an alert may watch starts at 0.
         broker.topology().queues.keys().for_each(|queue| drop(METRICS.queue(broker.name(), queue)));
-        let consumers =
-            Consumers::new(broker.clone(), log.clone(), persisted, budget.clone(), config.limits, gate.clone(), node);
+        let consumers = Consumers::new(
+            broker.clone(),
+            log.clone(),
+            persisted,
+            budget.clone(),
+            config.limits,
+            gate.clone(),
+            components.relay(),
+        );
         let reader = Arc::downgrade(&log);
         broker.hear_of_epochs_by(Box::new(move || {
             let log = reader.upgrade();

@@ -6,7 +6,7 @@ pub mod counts;
 mod epochs;
 pub mod groups;
 pub mod handover;
-pub mod ordered;
+pub mod owned;
 pub mod purge;
 mod split_groups;
 

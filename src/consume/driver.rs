@@ -26,6 +26,7 @@ use super::{
     Group, GroupPage, GroupQuery, Holding, Leased, Receipt, SettleResult, Shared, Step, WindowStatus,
     engine::{Action, ChannelRequest, Engine, Event, MAX_UNREAD_MOVES, Now, RequestId, Settings, Stats},
     lease::{LeasedRequest, OpenLease, record_retries},
+    owner::QueueUse,
     persisted::Prepared,
     stranded::Stranded,
 };
@@ -49,6 +50,7 @@ pub enum Command {
     Settle(RequestId, Event, oneshot::Sender<Vec<SettleResult>>),
     HungUp(RequestId),
     Count(oneshot::Sender<Holding>),
+    Use(oneshot::Sender<QueueUse>),
     Leases(oneshot::Sender<Vec<OpenLease>>),
     Request(Receipt, oneshot::Sender<Option<LeasedRequest>>),
     Window(oneshot::Sender<Option<WindowStatus>>),
@@ -154,6 +156,7 @@ impl Driver {
             };
             // After a stall the queue may be another one, which the messages that are here must not enter.
             if tick_at.elapsed() > TICK_EVERY && self.channel.as_ref().is_some_and(ConsumerChannel::is_open) {
+                self.handle(Event::Stalled);
                 self.shared.broker.refresh_epochs().await;
             }
             // Every settle that arrived before now is handled before the tick expires the leases that have ended.
@@ -167,6 +170,9 @@ impl Driver {
             first.into_iter().chain(waiting).for_each(|command| self.obey(command));
             if self.engine.is_idle(self.now) && self.stranded.is_empty() && self.leave_registry(&inbox) {
                 self.handle(Event::Shutdown);
+            }
+            if self.engine.policy().max_in_flight.is_some() {
+                self.handle(Event::PersistedLeases(self.shared.persisted.leased_anywhere(&self.queue)));
             }
             self.handle(Event::Tick);
             self.renew_queue();
@@ -211,6 +217,10 @@ impl Driver {
                 let holding = self.engine.holding(self.now);
                 let _ = reply
                     .send(Holding { leased: holding.leased + self.shared.persisted.leased(&self.queue), ..holding });
+            }
+            Command::Use(reply) => {
+                let owner = self.shared.replica.as_deref().filter(|_| self.engine.is_owner()).map(String::from);
+                let _ = reply.send(QueueUse { owner, leases: self.engine.leased(), ..QueueUse::default() });
             }
             Command::Leases(reply) => _ = reply.send(self.engine.open_leases(self.now)),
             Command::Request(receipt, reply) => _ = reply.send(self.engine.leased_request(receipt, self.now)),
@@ -374,6 +384,7 @@ impl Driver {
                 self.moves.clear();
                 self.channel = None;
             }
+            Action::Disown => self.channel.iter().for_each(ConsumerChannel::release_owner_lock),
             Action::MayBeStranded(deliveries) => {
                 if let Some(channel) = &self.channel {
                     self.stranded.keep(deliveries, channel);
@@ -399,8 +410,8 @@ impl Driver {
                 let closes = matches!(request, ChannelRequest::CloseInOrder { .. });
                 // Their streams end with an error at the close, and are kept unread until then.
                 self.closing_consumers.extend(self.consumers.extract_if(.., |_| closes).map(|(_, consumer)| consumer));
-                self.requests
-                    .extend(self.channel.clone().map(|channel| ask(channel, self.shared.log.clone(), request).boxed()))
+                let ask = |channel| ask(channel, self.shared.clone(), self.queue.clone(), request).boxed();
+                self.requests.extend(self.channel.clone().map(ask))
             }
         }
     }
@@ -432,11 +443,17 @@ async fn open_channel(log: Arc<SharedLog>, queue: QueueName) -> Result<Response>
     Ok(Response::Opened(channel, vec![attempts, moves]))
 }
 
-async fn ask(channel: ConsumerChannel, log: Arc<SharedLog>, request: ChannelRequest) -> Result<Response> {
+async fn ask(
+    channel: ConsumerChannel,
+    shared: Arc<Shared>,
+    queue: QueueName,
+    request: ChannelRequest,
+) -> Result<Response> {
     Ok(Response::Other(match request {
         ChannelRequest::Consume { id, prefetch } => {
             return Ok(Response::Consuming(id, channel.consume(id, prefetch).await?.into()));
         }
+        ChannelRequest::Own => Event::Owned(Box::pin(shared.own(channel, queue)).await),
         ChannelRequest::Count => Event::Counted(channel.count().await?),
         ChannelRequest::Get => Event::Got(channel.get().await?.map(Box::new)),
         ChannelRequest::SendFrames { acks, rejects, requeues, flush_acks } => {
@@ -449,7 +466,7 @@ async fn ask(channel: ConsumerChannel, log: Arc<SharedLog>, request: ChannelRequ
             Event::FramesSent
         }
         ChannelRequest::CloseInOrder { has_consumer } => {
-            log.try_flush().await;
+            shared.log.try_flush().await;
             channel.close_in_order(has_consumer).await;
             Event::ChannelClosed
         }

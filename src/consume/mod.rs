@@ -6,6 +6,7 @@ mod driver;
 mod engine;
 mod late;
 mod lease;
+mod owner;
 mod persisted;
 mod receipt;
 mod stranded;
@@ -31,6 +32,7 @@ pub use ages::{Age, Ages};
 pub use budget::Budget;
 pub use engine::{LONGEST_FREEZE, Step};
 pub use lease::{LeasedRequest, lease_ended_error};
+pub use owner::GetQueueUse;
 pub use persisted::Persisted;
 pub use receipt::Receipt;
 pub use subscription::Subscription;
@@ -45,7 +47,7 @@ use self::{
 };
 use crate::{
     broker::{Broker, Received},
-    cluster::log::SharedLog,
+    cluster::{Relay, log::SharedLog},
     config::Limits,
     error::{Code, Error, Result},
     gate::Gate,
@@ -63,6 +65,8 @@ pub struct Pull {
     /// The answer stays under this size, unless one message alone is larger.
     pub max_bytes: usize,
     pub wait: Duration,
+    /// How long its caller has waited already. That decides its turn on a queue with limits.
+    pub waited: Duration,
     pub visibility: Duration,
     pub subscription: Option<Subscription>,
     pub tenant: Tenant,
@@ -84,7 +88,12 @@ impl Pull {
     pub fn look(max: usize) -> Self {
         let (wait, visibility, tenant) = (Duration::ZERO, Duration::ZERO, Tenant::WHOLE);
         let max_bytes = u32::MAX as usize;
-        Self { max, max_per_group: 1, max_bytes, wait, visibility, subscription: None, tenant, kind: PullKind::Look }
+        let kind = PullKind::Look;
+        Self { max, max_per_group: 1, max_bytes, wait, waited: wait, visibility, subscription: None, tenant, kind }
+    }
+
+    pub fn leases_any(&self) -> bool {
+        self.kind != PullKind::Look
     }
 }
 
@@ -185,6 +194,7 @@ struct Shared {
     budget: Budget,
     limits: Limits,
     gate: Gate,
+    relay: Relay,
     replica: Option<Arc<str>>,
     /// Requests get their ids and are sent under this lock. So they arrive in the order of their ids, and a task that
     /// ends under the lock misses none. Each belongs to a caller who is waiting, which bounds them.
@@ -224,8 +234,9 @@ impl Consumers {
         budget: Budget,
         limits: Limits,
         gate: Gate,
-        replica: Option<Arc<str>>,
+        relay: Relay,
     ) -> Self {
+        let replica = relay.cluster().map(|cluster| cluster.node().clone());
         let (ages, late, subscriptions, queues, last_request) = Default::default();
         Self(Arc::new(Shared {
             broker,
@@ -237,6 +248,7 @@ impl Consumers {
             budget,
             limits,
             gate,
+            relay,
             replica,
             queues,
             last_request,
@@ -256,7 +268,7 @@ impl Consumers {
             (pull.max, pull.wait) = (taken.num_permits(), pull.wait.saturating_sub(began.elapsed()));
             slots = Some(taken);
         }
-        if pull.kind != PullKind::Look {
+        if pull.leases_any() {
             pull.max = pull.max.min(self.0.budget.room(pull.tenant)?.0);
         }
         let command = |id, reply| Command::Pull(id, Event::Pull(id, pull, slots), reply);

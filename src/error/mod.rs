@@ -107,7 +107,7 @@ codes! {
     BrokerRefused = "broker-refused", SERVICE_UNAVAILABLE, Unavailable;
     /// The broker cannot be used now. A publish never gets this, because the journal keeps the message.
     BrokerUnavailable = "broker-unavailable", SERVICE_UNAVAILABLE, Unavailable;
-    /// The request needs another replica, which does not answer. Or another gateway owns the ordered queue.
+    /// The request needs another replica, which does not answer. Or a gateway that is no replica owns the queue.
     PeerUnavailable = "peer-unavailable", SERVICE_UNAVAILABLE, Unavailable;
     /// The journal or its disk is at a size limit, or at `limits.pending_in_groups`.
     JournalFull = "journal-full", SERVICE_UNAVAILABLE, Unavailable;

@@ -11,7 +11,7 @@ use super::{RequestContext, at_most, queue_name};
 use crate::{
     access::Target,
     cluster::{Call, CallError, LeaseFrame, Peer, call},
-    components::{Backend, ordered::PullFrame},
+    components::{Backend, owned::PullFrame},
     config::Right,
     consume::{Leased, Pull, PullKind, Receipt, SettleResult, Settlement, Subscription, lease_ended_error},
     error::{Code, Error, Result, quoted},
@@ -76,8 +76,17 @@ impl RequestContext {
         let wait =
             request.deadline.map_or(wait, |deadline| wait.min(deadline.saturating_duration_since(Instant::now())));
         let (max_bytes, tenant) = (request.max_bytes, self.tenant());
-        let pull =
-            Pull { max, max_per_group, max_bytes, wait, visibility, subscription: None, tenant, kind: request.kind };
+        let pull = Pull {
+            max,
+            max_per_group,
+            max_bytes,
+            wait,
+            waited: Duration::ZERO,
+            visibility,
+            subscription: None,
+            tenant,
+            kind: request.kind,
+        };
         match self.lease(backend, &queue, pull).await {
             Err(error) if !ack.is_empty() => Ok(Pulled::OnlyAcked(error)),
             result => result.inspect(|leases| self.trace_leases(&queue, began, leases)).map(Pulled::Messages),
@@ -145,6 +154,7 @@ impl RequestContext {
             max_per_group: request.max_per_group()?,
             max_bytes: request.max_bytes,
             wait: Duration::ZERO,
+            waited: Duration::ZERO,
             visibility,
             subscription: Some(Subscription { id: rand::random(), max_outstanding: window }),
             tenant: self.tenant(),

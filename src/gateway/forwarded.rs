@@ -31,10 +31,11 @@ use crate::{
         counts::CountHeld,
         groups::{GetGroup, ListGroups, UnblockGroup},
         handover::HandOver,
-        ordered::{GetWindow, PullFromOwner},
+        owned::{GetWindow, PullFromOwner},
         purge::TakeStep,
     },
     config::Right,
+    consume::GetQueueUse,
     error::{Error, Result},
     monitor::depths::GetAgeBounds,
 };
@@ -76,6 +77,7 @@ impl RequestContext {
             ShareEvents { broker, events, passes_on } => self.take_events(&broker, &events, passes_on).await,
 
             PullFromOwner { broker, queue, pull } => self.pull_forwarded(&broker, &queue, pull).await,
+            GetQueueUse { broker, queue } => Ok(self.replica_backend(&broker)?.consumers.queue_use(&queue).await),
             GetWindow { broker, queue } => Ok(self.replica_backend(&broker)?.consumers.window(&queue_name(&queue)?).await),
             Settle { broker, queue, receipts, how } => self.settle(&broker, &queue, &receipts, how).await,
             GetLeasedRequest { broker, queue, receipt } => self.find_request(&broker, &queue, &receipt).await,

@@ -244,6 +244,10 @@ impl KnownTopology {
         self.queues.get(name).is_some_and(|queue| queue.ordered)
     }
 
+    pub fn has_owner(&self, name: &QueueName) -> bool {
+        self.queues.get(name).is_some_and(|queue| queue.policy(&self.defaults).has_owner())
+    }
+
     /// The tracked queues that a message to an exchange is known to reach.
     pub fn tracked_queues(&self, exchange: &ExchangeName, message: &Message) -> Vec<(QueueName, Tracking)> {
         let routes =

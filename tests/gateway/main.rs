@@ -47,6 +47,7 @@ mod policies;
 mod protocol;
 mod publishing;
 mod purging;
+mod queue_limits;
 mod queue_times;
 mod replicas;
 mod requests;

@@ -57,6 +57,18 @@ impl Setting for WholeNumber {
     }
 }
 
+impl Setting for f64 {
+    type Field = Option<f64>;
+
+    fn read(_: &str, field: &Option<f64>) -> Result<Option<Self>> {
+        Ok(*field)
+    }
+
+    fn write(&self) -> Option<f64> {
+        Some(*self)
+    }
+}
+
 impl Setting for HumanDuration {
     type Field = Duration;
 
@@ -113,21 +125,20 @@ text_setting!(QueueName, QueueName::new, |name| name);
 text_setting!(ShortText, ShortText::new, |text| text);
 text_setting!(DeadLetter, |name| name.to_owned().try_into().map_err(Error::invalid), |who| who.name());
 
-impl InForce for u32 {
-    type Field = Self;
+/// These go into their fields as they are.
+macro_rules! plain_values {
+    ($($value:ty),*) => {$(
+        impl InForce for $value {
+            type Field = Self;
 
-    fn into_field(self) -> Self {
-        self
-    }
+            fn into_field(self) -> Self {
+                self
+            }
+        }
+    )*};
 }
 
-impl InForce for String {
-    type Field = Self;
-
-    fn into_field(self) -> Self {
-        self
-    }
-}
+plain_values!(u32, f64, String);
 
 impl InForce for HumanDuration {
     type Field = Duration;

@@ -33,7 +33,20 @@ impl Broker {
         let expiry = self.expiry_of(queue, arguments.as_ref()).await?;
         let channel = self.pool.open(queue).await.map_err(|error| error.explain(&self.name))?;
         let traits = QueueTraits { expiry, ..self.traits(&channel, queue, arguments) };
-        Ok(ConsumerChannel::new(channel, self.manager.clone(), queue.clone(), traits, None))
+        Ok(ConsumerChannel::new(channel, self.manager.clone(), queue.clone(), traits))
+    }
+
+    /// Makes this gateway the owner of the channel's queue, for as long as the channel is open.
+    pub async fn become_owner(&self, channel: &ConsumerChannel) -> Result<()> {
+        if !channel.has_owner_lock() {
+            let (queue, beside) = (channel.queue(), self.pool.open_on(&channel.channel().connection));
+            let lock = self.try_lock_on(queue.owner_lock(), beside).await?.ok_or_else(|| {
+                let owner = "which is not a replica that answers";
+                Code::PeerUnavailable.with(format!("another gateway owns {queue}, {owner}; try again shortly"))
+            })?;
+            channel.keep_owner_lock(lock);
+        }
+        Ok(())
     }
 
     /// Makes this gateway the owner of an ordered queue.
@@ -42,20 +55,16 @@ impl Broker {
             || format!("{queue} is to be `ordered`, but has other settings in the broker. {}", Queue::TO_ORDER);
         let arguments = arguments.ok_or_else(|| Code::TopologyConflict.with(conflict()))?;
         let channel = self.pool.open(queue).await.map_err(|error| error.explain(&self.name))?;
-        let beside = self.pool.open_on(&channel.connection);
-        let Some(lock) = self.try_lock_on(queue.owner_lock(), beside).await? else {
-            return Err(Code::PeerUnavailable.with(format!(
-                "{queue} is ordered, and another gateway owns it, which is not a replica that answers; try again shortly"
-            )));
-        };
+        let traits = QueueTraits { is_ordered: true, ..self.traits(&channel, queue, Some(arguments)) };
+        let channel = ConsumerChannel::new(channel, self.manager.clone(), queue.clone(), traits);
+        self.become_owner(&channel).await?;
         // The lock and the queue each notice by themselves that the last owner has gone. A consumer that came in between
         // could get later messages before the earlier ones were back.
         let give_up_at = Instant::now() + HANDOVER_WAIT;
         while self.manager.depth(queue).await?.consumers > 0 && Instant::now() < give_up_at {
             sleep(HANDOVER_CHECK_EVERY).await;
         }
-        let traits = QueueTraits { is_ordered: true, ..self.traits(&channel, queue, Some(arguments)) };
-        Ok(ConsumerChannel::new(channel, self.manager.clone(), queue.clone(), traits, Some(lock)))
+        Ok(channel)
     }
 
     /// Opens a channel for looking through a dead-letter queue. Also returns whether that may have a delivery limit,
@@ -168,7 +177,7 @@ impl Broker {
     ) -> Result<ConsumerChannel> {
         let channel = opened.map_err(|error| error.explain(&self.name))?;
         let traits = self.traits(&channel, queue, arguments);
-        Ok(ConsumerChannel::new(channel, self.manager.clone(), queue.clone(), traits, None))
+        Ok(ConsumerChannel::new(channel, self.manager.clone(), queue.clone(), traits))
     }
 
     /// How long the broker lets a delivery of `queue` stay unacked.

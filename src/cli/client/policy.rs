@@ -12,8 +12,8 @@ use crate::{
 /// The keys that are given, with their values as the API takes them.
 pub struct PolicyOptions(pub Vec<(String, Value)>);
 
-fn parse_factor(text: &str) -> Result<f64, &'static str> {
-    text.parse().ok().filter(|factor: &f64| factor.is_finite()).ok_or("write a number, like 1.5")
+fn parse_number(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|number: &f64| number.is_finite()).ok_or("write a number, like 1.5")
 }
 
 fn option(PolicyField { name, help, kind, .. }: PolicyField) -> Arg {
@@ -24,7 +24,7 @@ fn option(PolicyField { name, help, kind, .. }: PolicyField) -> Arg {
         FieldKind::Count => {
             ("N", ValueParser::new(|text: &str| text.parse().map(|WholeNumber(count)| Value::from(count))))
         }
-        FieldKind::Factor => ("FACTOR", ValueParser::new(|text: &str| parse_factor(text).map(Value::from))),
+        FieldKind::Number => ("NUMBER", ValueParser::new(|text: &str| parse_number(text).map(Value::from))),
         FieldKind::Text => ("TEXT", ValueParser::new(|text: &str| Ok::<_, &str>(Value::from(text)))),
     };
     let help = help.trim_end_matches('.').replace('`', "");

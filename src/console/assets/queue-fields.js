@@ -11,7 +11,7 @@ import { button } from "./widgets.js";
 const CONFIGURED = "Set by the config file";
 
 /** The step of each kind of number. @type {Record<string, string>} */
-const STEPS = { count: "1", factor: "any" };
+const STEPS = { count: "1", number: "any" };
 
 /** A control that has been emptied resets its key. @param {Queue} [queue] @param {boolean} [locked] Nothing can be edited. */
 export function policyFields(queue, locked) {

@@ -17,6 +17,26 @@ pub struct WaitingPull {
     pub slots: Option<Slots>,
     /// When its `wait` ends. From then on it is *due*, and is answered even if the queue is empty.
     pub deadline: Instant,
+    /// When its caller began to wait.
+    pub since: Instant,
+    /// What its caller asked for. The queue's limits may lower `pull.max`.
+    pub asked: usize,
+}
+
+impl WaitingPull {
+    pub fn new(pull: Pull, slots: Option<Slots>, now: Instant) -> Self {
+        let since = now.checked_sub(pull.waited).unwrap_or(now);
+        Self { pull, slots, deadline: now + pull.wait, since, asked: pull.max }
+    }
+
+    #[must_use]
+    pub fn for_at_most(self, most: usize) -> Self {
+        Self { pull: Pull { max: self.asked.min(most), ..self.pull }, ..self }
+    }
+
+    fn leases(&self) -> usize {
+        if self.pull.leases_any() { self.pull.max } else { 0 }
+    }
 }
 
 #[derive(Default)]
@@ -24,6 +44,7 @@ pub struct Demand {
     pulls: BTreeMap<RequestId, WaitingPull>,
     deadlines: BTreeSet<(Instant, RequestId)>,
     looks: usize,
+    leases: usize,
 }
 
 impl Demand {
@@ -44,9 +65,15 @@ impl Demand {
         self.pulls.len() > self.looks
     }
 
+    /// The most leases that they could take together.
+    pub fn leases(&self) -> usize {
+        self.leases
+    }
+
     pub fn add(&mut self, id: RequestId, pull: WaitingPull) {
         self.deadlines.insert((pull.deadline, id));
         self.looks += usize::from(pull.pull.kind == PullKind::Look);
+        self.leases += pull.leases();
         self.pulls.insert(id, pull);
     }
 
@@ -54,6 +81,7 @@ impl Demand {
         let pull = self.pulls.remove(&id)?;
         self.deadlines.remove(&(pull.deadline, id));
         self.looks -= usize::from(pull.pull.kind == PullKind::Look);
+        self.leases -= pull.leases();
         Some(pull)
     }
 
@@ -64,6 +92,12 @@ impl Demand {
     /// Removes the oldest, if its id is at most `last`.
     pub fn pop(&mut self, last: RequestId) -> Option<(RequestId, WaitingPull)> {
         let id = *self.pulls.range(..=last).next()?.0;
+        Some((id, self.remove(id)?))
+    }
+
+    /// Removes the one whose caller has waited longest. A replica forwards a long poll in parts, so that can be a new one.
+    pub fn pop_longest_waiting(&mut self) -> Option<(RequestId, WaitingPull)> {
+        let id = *self.pulls.iter().min_by_key(|(_, waiting)| waiting.since)?.0;
         Some((id, self.remove(id)?))
     }
 

@@ -12,6 +12,7 @@
 //! | --- | --- |
 //! | [`source`] | Gets deliveries from the broker: count, consume, cancel |
 //! | [`serve`] | Decides how many to fetch for the waiting pulls ([`demand`], [`prefetch`]), and leases them |
+//! | [`limits`] | Keeps pulls waiting that would pass the queue's `max_rate` ([`pacer`]) or `max_in_flight` |
 //! | [`settle`] | Ends leases, when they are settled or expire, and has retries copied ([`failure`](crate::failure)) |
 //! | [`persist`] | Has old leases persisted, and then acks their deliveries |
 //! | [`gone`] | Drops what is past its retention, or was deleted late |
@@ -25,10 +26,12 @@ mod freeze;
 mod gone;
 mod groups;
 mod leases;
+mod limits;
 #[cfg(test)]
 mod model;
 mod moving;
 mod ordered;
+mod pacer;
 mod persist;
 mod prefetch;
 mod serve;
@@ -53,6 +56,7 @@ use rand::rngs::StdRng;
 use self::{
     demand::Demand,
     leases::Leases,
+    limits::Limiter,
     persist::Persisting,
     prefetch::PrefetchEstimator,
     serve::Round,
@@ -122,6 +126,10 @@ pub enum Event {
     /// The receipts of an [`Action::Persist`] whose leases the journal and the broker have taken.
     Persisted(Vec<Receipt>),
     Shutdown,
+    /// How many persisted leases the queue has, on all gateways. Only `max_in_flight` needs that.
+    PersistedLeases(usize),
+    /// The process has not run for a while.
+    Stalled,
 
     /// What any gateway has recorded of an ordered queue's messages, by their fingerprints. It comes before the channel.
     EarlierAttempts(Vec<(u64, Attempts)>),
@@ -131,6 +139,8 @@ pub enum Event {
     /// The channel's connection is waiting to close.
     ChannelRetired,
     ChannelClosed,
+    /// This gateway owns the queue, and the other replicas have this many leases on it that are not persisted.
+    Owned(Result<usize>),
     /// The channel failed, or could not be opened. The broker takes back all that it had delivered.
     ChannelLost(Error),
     Counted(usize),
@@ -165,6 +175,8 @@ pub enum Action {
     OpenChannel,
     /// Drop the channel and all that is in progress on it. No event about it may follow.
     DropChannel,
+    /// Let another gateway own the queue.
+    Disown,
     /// These were given back to the broker, and do not get there if the channel's node is lost.
     MayBeStranded(Vec<Arc<Delivery>>),
     Ask(ChannelRequest),
@@ -196,6 +208,8 @@ pub enum Action {
 
 /// A request on the open channel. Each ends in the event that it names, or in [`Event::ChannelLost`].
 pub enum ChannelRequest {
+    /// [`Event::Owned`]. It can be repeated, and made beside any other.
+    Own,
     /// [`Event::Counted`]
     Count,
     /// [`Event::ConsumerStarted`]
@@ -257,6 +271,7 @@ pub struct Engine {
     is_outdated: bool,
     is_draining: bool,
     demand: Demand,
+    limiter: Limiter,
     round: Option<Round>,
     prefetch: PrefetchEstimator,
     /// Fetched and not yet leased, with when each arrived.
@@ -325,6 +340,7 @@ impl Engine {
             is_outdated: false,
             is_draining: false,
             demand: Demand::default(),
+            limiter: Limiter::default(),
             round: None,
             prefetch: PrefetchEstimator::new(now.instant),
             buffer: VecDeque::new(),
@@ -351,7 +367,7 @@ impl Engine {
             Event::Pull(id, pull, slots) => self.add_pull(id, pull, slots, now),
             Event::Settle { id, receipts, settlement, at } => self.settle(id, &receipts, &settlement, at, now),
             Event::HungUp(id) => {
-                self.demand.remove(id);
+                self.remove_pull(id);
                 self.settling.forget_request(id);
             }
             Event::NotReceived(leased) => self.take_back(&leased),
@@ -365,6 +381,9 @@ impl Engine {
                 self.is_outdated |= self.window.len() > 0 && policy.group_header != self.settings.policy.group_header;
                 self.is_outdated |= self.channel.traits().is_some_and(|traits| traits.is_ordered != policy.is_ordered);
                 let has_new_retention = policy.retention != self.settings.policy.retention;
+                if policy.max_rate != self.settings.policy.max_rate {
+                    self.change_rate(policy.max_rate, now.instant);
+                }
                 self.settings.policy = policy;
                 if has_new_retention {
                     let tags: Vec<Tag> = self.window.entries().map(|entry| entry.delivery.tag()).collect();
@@ -377,6 +396,9 @@ impl Engine {
             Event::PersistAll => self.persist_all(now),
             Event::Persisted(receipts) => self.persisted(&receipts, now),
             Event::Shutdown => self.shut_down(now),
+            Event::PersistedLeases(count) => self.limiter.persisted = count,
+            Event::Stalled => self.limiter.doubt_ownership(),
+            Event::Owned(elsewhere) => self.owned(elsewhere, now.instant),
             Event::EarlierAttempts(all) => {
                 all.into_iter().for_each(|(fingerprint, it)| self.recall_attempts(fingerprint, it, now))
             }
@@ -433,7 +455,17 @@ impl Engine {
         };
         let closing = self.closing_deadline.filter(|deadline| *deadline > now.instant);
         let deadlines = [self.leases.next_deadline(), self.demand.next_deadline(now.instant), source, closing];
-        deadlines.into_iter().flatten().chain(self.persisting.next_wake()).chain(self.freeze.next_wake()).min()
+        let others = [self.persisting.next_wake(), self.freeze.next_wake(), self.limits_wake_at(now.instant)];
+        deadlines.into_iter().chain(others).flatten().min()
+    }
+
+    /// Whether this gateway holds the queue's lock.
+    pub fn is_owner(&self) -> bool {
+        self.channel.is_ordered() || self.limiter.is_owner()
+    }
+
+    pub fn policy(&self) -> &QueuePolicy {
+        &self.settings.policy
     }
 
     pub fn leased(&self) -> usize {
@@ -478,8 +510,9 @@ impl Engine {
     /// Whether it has nothing to do and nothing to remember, and has had no use for its channel in a while.
     pub fn is_idle(&self, now: Now) -> bool {
         let is_unused = matches!(self.channel, ChannelState::Closed) || now.instant >= self.last_request + IDLE_TIMEOUT;
-        let has_work = !self.demand.is_empty() || self.has_deliveries() || self.closing_deadline.is_some();
-        is_unused && !has_work && !self.freeze.is_in_use() && !self.leases.remembers_any()
+        let has_work = self.has_waiting_pulls() || self.has_deliveries() || self.closing_deadline.is_some();
+        let remembers_any = self.leases.remembers_any() || self.limiter.is_pacing(now.instant);
+        is_unused && !has_work && !self.freeze.is_in_use() && !remembers_any
     }
 
     /// Whether a shutdown is complete.
@@ -492,6 +525,10 @@ impl Engine {
         if let Some(source) = self.channel.source() {
             update(source);
         }
+    }
+
+    fn has_waiting_pulls(&self) -> bool {
+        !self.demand.is_empty() || !self.limiter.line.is_empty()
     }
 
     fn has_deliveries(&self) -> bool {
@@ -510,10 +547,11 @@ impl Engine {
     fn tick(&mut self, now: Now) {
         self.end_old_freezes(now);
         self.expire_leases(now);
-        if !self.demand.is_empty() {
+        if self.has_waiting_pulls() {
             self.last_request = now.instant;
         }
         self.persist_old_leases(now);
+        self.apply_limits(now.instant);
         if self.channel.is_ordered() {
             self.give_up_copies(now);
             self.send_frames(now);
@@ -586,6 +624,7 @@ impl Engine {
     fn drop_channel(&mut self) {
         (self.channel, self.is_retired, self.round) = (ChannelState::Closed, false, None);
         (self.is_outdated, self.has_had_pulls) = (false, false);
+        self.limiter.lose_channel();
         self.window.clear();
         self.moving = Default::default();
         self.prefetch.restart();

@@ -82,6 +82,8 @@ struct World {
     finished: HashSet<Vec<u8>>,
     /// A fault has put these in the broker twice.
     repeated: HashSet<Vec<u8>>,
+    /// When each lease was granted.
+    granted: Vec<Instant>,
     violations: Vec<&'static str>,
 }
 
@@ -110,6 +112,7 @@ impl World {
         max_per_group: 1,
         max_bytes: 1,
         wait: Duration::ZERO,
+        waited: Duration::ZERO,
         visibility: Duration::from_secs(30),
         subscription: None,
         tenant: Tenant::WHOLE,
@@ -159,8 +162,26 @@ impl World {
             published: 0,
             finished: HashSet::new(),
             repeated: HashSet::new(),
+            granted: Vec::new(),
             violations: Vec::new(),
         }
+    }
+
+    fn with_limits(mut self, max_rate: Option<f64>, max_in_flight: Option<u32>) -> Self {
+        self.feed(Event::PolicyChanged(QueuePolicy { max_rate, max_in_flight, ..self.engine.policy().clone() }));
+        self
+    }
+
+    fn check_limits(&mut self, leases: usize) {
+        self.granted.extend([self.now.instant].repeat(leases));
+        let QueuePolicy { max_rate, max_in_flight, .. } = *self.engine.policy();
+        let recent =
+            self.granted.iter().rev().take_while(|at| **at + Duration::from_secs(1) >= self.now.instant).count();
+        self.require(max_rate.is_none_or(|rate| recent as f64 <= (rate + 1.0).ceil()), "a second has too many leases");
+        self.require(
+            max_in_flight.is_none_or(|most| self.engine.leased() <= most as usize),
+            "too many leases are open",
+        );
     }
 
     fn require(&mut self, holds: bool, violation: &'static str) {
@@ -349,7 +370,8 @@ impl World {
     /// The new one knows nothing, and its window may be far smaller.
     fn change_owner(&mut self) {
         let Self { engine, .. } = Self::new(self.random.random(), self.planted, true);
-        self.engine = engine;
+        let policy = QueuePolicy { is_paused: false, ..mem::replace(&mut self.engine, engine).settings.policy };
+        self.feed(Event::PolicyChanged(policy));
         self.unanswered.clear();
         self.close_channel();
     }
@@ -383,7 +405,7 @@ impl World {
                 Action::MayBeStranded(_) if self.planted == Planted::CopiesNoStranded => {}
                 Action::MayBeStranded(all) => self.channel.may_be_stranded.extend(all.iter().map(|it| it.tag())),
                 Action::Report(_, _, receipts) => self.reports.push(receipts),
-                Action::RecordAttempts(..) | Action::RecordMove(..) | Action::Record(_) => {}
+                Action::RecordAttempts(..) | Action::RecordMove(..) | Action::Record(_) | Action::Disown => {}
                 request => self.channel.requests.push_back(request),
             }
         }
@@ -393,7 +415,9 @@ impl World {
         let (waiting, Ok(leased)) = (self.unanswered.remove(&id), answer) else { return };
         let Some(was_ready) = waiting else { return self.feed(Event::NotReceived(leased)) };
         let is_paused = self.engine.settings.policy.is_paused;
-        self.require(!leased.is_empty() || was_ready.is_none() || is_paused, "a pull misses a message that was ready");
+        let may_be_empty = was_ready.is_none() || is_paused || self.engine.policy().is_limited();
+        self.check_limits(leased.len());
+        self.require(!leased.is_empty() || may_be_empty, "a pull misses a message that was ready");
         self.require(leased.is_empty() || !is_paused, "a paused queue leases a message");
         for (index, Leased { receipt, expires_at, message, .. }) in leased.iter().enumerate() {
             if let Some(group) = self.groups.get(&message.body[..]).copied() {
@@ -519,6 +543,7 @@ impl World {
                 self.require(is_new && prefetch > 0, "a consume is invalid");
                 Event::ConsumerStarted
             }
+            Action::Ask(ChannelRequest::Own) => Event::Owned(Ok(0)),
             Action::Ask(ChannelRequest::Count) => Event::Counted(self.ready.len()),
             Action::Ask(ChannelRequest::Get) => Event::Got(self.deliver(None)),
             Action::Ask(ChannelRequest::SendFrames { acks, requeues, .. }) => {
@@ -569,6 +594,20 @@ proptest! {
     #[test]
     fn on_an_ordered_queue_each_group_also_keeps_its_order_and_gets_its_turn(seed in any::<u64>()) {
         prop_assert_eq!(World::new(seed, Planted::Nothing, true).run(), [""; 0]);
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 96, ..crate::seeded() })]
+
+    #[test]
+    fn with_limits_all_that_holds_and_so_do_the_limits(
+        (seed, is_ordered) in any::<(u64, bool)>(),
+        max_rate in prop::option::weighted(0.7, 4.0..200.0),
+        max_in_flight in prop::option::weighted(0.7, 1..9u32),
+    ) {
+        let world = World::new(seed, Planted::Nothing, is_ordered).with_limits(max_rate, max_in_flight);
+        prop_assert_eq!(world.run(), [""; 0]);
     }
 }
 

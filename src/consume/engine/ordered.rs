@@ -97,7 +97,7 @@ impl Engine {
     pub(super) fn tick_ordered(&mut self, now: Now) {
         self.window.end_backoffs(now.instant);
         self.window.take_duplicates().into_iter().for_each(|tag| self.ack_tag(tag));
-        self.has_had_pulls |= self.demand.has_pulls();
+        self.has_had_pulls |= self.demand.has_pulls() || !self.limiter.line.is_empty();
         if self.demand.has_looks() {
             self.looked_at_until = Some(now.instant + KEEP_AFTER_LOOK);
         }

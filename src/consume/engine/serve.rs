@@ -37,22 +37,29 @@ impl Engine {
     pub(super) fn add_pull(&mut self, id: RequestId, pull: Pull, slots: Option<Slots>, now: Now) {
         self.last_request = now.instant;
         match self.check_visibility(pull.visibility) {
-            Ok(()) => self.demand.add(id, WaitingPull { pull, slots, deadline: now.instant + pull.wait }),
+            Ok(()) if self.settings.policy.is_limited() && pull.leases_any() => {
+                self.limiter.line.add(id, WaitingPull::new(pull, slots, now.instant))
+            }
+            Ok(()) => self.demand.add(id, WaitingPull::new(pull, slots, now.instant)),
             Err(error) => self.actions.push(Action::AnswerPull(id, Err(error))),
         }
+    }
+
+    pub(super) fn remove_pull(&mut self, id: RequestId) {
+        self.demand.remove(id).or_else(|| self.limiter.line.remove(id));
     }
 
     /// The longest lease is known only once the channel is open.
     pub(super) fn refuse_long_visibilities(&mut self) {
         let check = |(id, pull): (_, &Pull)| Some((id, self.check_visibility(pull.visibility).err()?));
-        for (id, error) in self.demand.iter().filter_map(check).collect::<Vec<_>>() {
-            self.demand.remove(id);
+        for (id, error) in self.demand.iter().chain(self.limiter.line.iter()).filter_map(check).collect::<Vec<_>>() {
+            self.remove_pull(id);
             self.actions.push(Action::AnswerPull(id, Err(error)));
         }
     }
 
     pub(super) fn refuse_pulls(&mut self, last: RequestId, error: &Error) {
-        while let Some((id, _)) = self.demand.pop(last) {
+        while let Some((id, _)) = self.demand.pop(last).or_else(|| self.limiter.line.pop(last)) {
             self.actions.push(Action::AnswerPull(id, Err(error.clone())));
         }
     }
@@ -77,7 +84,9 @@ impl Engine {
     }
 
     pub(super) fn serve(&mut self, now: Now) {
-        if let (ChannelState::Closed, Some(newest)) = (&self.channel, self.demand.newest()) {
+        if let (ChannelState::Closed, Some(newest)) =
+            (&self.channel, self.demand.newest().max(self.limiter.line.newest()))
+        {
             if self.freeze.is_yielding() {
                 return self.answer_due_pulls(RequestId::MAX, now.instant);
             }
@@ -247,6 +256,7 @@ impl Engine {
         let last = last.or_else(|| self.window.entries().next().map(|oldest| oldest.delivery.clone()));
         self.stats.queued_after = self.stats.queued_after.max(last.and_then(|delivery| delivery.queued_after()));
         self.prefetch.served(leased.len(), now.instant);
+        self.limiter.spend(leased.len(), now.instant);
         self.note_new_leases(now);
         self.stats.leases += leased.len() as u64;
         Ok(leased)

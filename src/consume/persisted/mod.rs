@@ -307,6 +307,11 @@ impl Persisted {
         self.ledger.lock().leased().get(queue).copied().unwrap_or(0)
     }
 
+    /// With those of the other gateways, as far as the shared log has brought them.
+    pub fn leased_anywhere(&self, queue: &QueueName) -> usize {
+        self.leased(queue) + self.journal.leases().remote(self.broker.name(), queue).values().sum::<usize>()
+    }
+
     pub fn total_leased(&self) -> usize {
         self.ledger.lock().leased().values().sum()
     }

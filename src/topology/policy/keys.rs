@@ -44,6 +44,10 @@ macro_rules! policy_keys {
             /// The `delay` of a message that is published to the queue without one. On an ordered queue it applies to every
             /// message that was published through the gateway, and is at most 15 minutes. `0` turns it off.
             delay: Option<std::time::Duration> { default: None, label: "Delay", hint: "none", in_defaults: false }
+            /// The most deliveries a second, through all replicas together. It may be a fraction.
+            max_rate: Option<f64> { default: None, label: "Max rate", hint: "no limit", in_defaults: false }
+            /// The most leases that are open at once, through all replicas together.
+            max_in_flight: Option<u32> { default: None, label: "Max in flight", hint: "no limit", in_defaults: false }
         }
     };
 }

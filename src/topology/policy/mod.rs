@@ -24,6 +24,8 @@ use crate::{
 
 /// On an ordered queue, delayed messages wait unacked in its owner's window.
 const LONGEST_ORDERED_DELAY: Duration = Duration::from_secs(15 * 60);
+/// From about one delivery a day.
+const RATES: std::ops::RangeInclusive<f64> = 0.000_01..=1_000_000.0;
 
 macro_rules! queue_policy {
     ({} $($(#[doc = $doc:literal])* $key:ident: $value:ty {
@@ -125,6 +127,16 @@ impl QueuePolicy {
         Some(Tracking { within: self.track?, max_resends: self.max_resends })
     }
 
+    /// Whether one gateway must see each of its deliveries, even if it is not ordered.
+    pub fn is_limited(&self) -> bool {
+        self.max_rate.is_some() || self.max_in_flight.is_some()
+    }
+
+    /// Whether its pulls go to the one gateway that holds its lock.
+    pub fn has_owner(&self) -> bool {
+        self.is_ordered || self.is_limited()
+    }
+
     /// Where the gateway puts the dead letters of `queue`. `None` if its name leaves no room for `.dlq`.
     pub fn dead_letters_of(&self, queue: &QueueName) -> Option<QueueName> {
         self.dead_letter_queue.clone().or_else(|| queue.dead_letters().ok())
@@ -146,6 +158,12 @@ impl QueuePolicy {
             format_args!("visibility must not be above {} (limits.lease)", show(limits.lease)),
         )?;
         require(self.max_deliveries > 0, "max_deliveries must be at least 1")?;
+        let instead = "to stop deliveries, pause the queue, and for no limit, reset the key";
+        require(
+            self.max_rate.is_none_or(|rate| RATES.contains(&rate)),
+            format_args!("max_rate must be from {} to {}; {instead}", RATES.start(), RATES.end()),
+        )?;
+        require(self.max_in_flight != Some(0), format_args!("max_in_flight must be at least 1; {instead}"))?;
         for (key, time) in [("track", self.track), ("retention", self.retention), ("delay", self.delay)] {
             time.map_or(Ok(()), |time| check_duration(key, time))?;
         }

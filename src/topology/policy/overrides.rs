@@ -101,14 +101,16 @@ pub mod tests {
         let backoff = (time(), option::of(1.0..9.0), time());
         let dead_letter = option::of(prop_oneof![Just(DeadLetter::Gateway), Just(DeadLetter::Broker)]);
         let target = option::of("[a-z é\"]{1,9}".prop_map(|name| QueueName::new(&name).unwrap()));
-        (time(), any::<[Option<u32>; 2]>(), backoff, dead_letter, target, [time(), time(), time()]).prop_map(
+        let rate = option::of(0.1..9999.0);
+        (time(), any::<[Option<u32>; 3]>(), backoff, dead_letter, target, [time(), time(), time()], rate).prop_map(
             |(
                 visibility,
-                [max_deliveries, max_resends],
+                [max_deliveries, max_resends, max_in_flight],
                 (initial, multiplier, max),
                 dead_letter,
                 target,
                 [track, retention, delay],
+                max_rate,
             )| {
                 let backoff = Some(BackoffOverrides { initial, multiplier, max });
                 let group_header = target.as_deref().map(|name| ShortText::new(name).unwrap());
@@ -124,6 +126,8 @@ pub mod tests {
                     max_resends: max_resends.map(WholeNumber),
                     retention,
                     delay,
+                    max_rate,
+                    max_in_flight: max_in_flight.map(WholeNumber),
                 }
                 .or(&PolicyOverrides::default())
             },

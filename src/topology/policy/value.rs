@@ -27,7 +27,7 @@ pub struct PolicyField {
 pub enum FieldKind {
     Duration,
     Count,
-    Factor,
+    Number,
     Text,
 }
 
@@ -81,6 +81,8 @@ macro_rules! simple_value {
 }
 
 simple_value!(u32, Count, |count: WholeNumber| count.0, |count| -> u32 { *count });
+simple_value!(Option<u32>, Count, |count: WholeNumber| Some(count.0), |count| -> Option<u32> { *count });
+simple_value!(Option<f64>, Number, |number: f64| Some(*number), |number| -> Option<f64> { *number });
 simple_value!(Duration, Duration, |time: HumanDuration| time.0, |time| -> HumanDuration { HumanDuration(*time) });
 simple_value!(DeadLetter, Text, |who: DeadLetter| *who, |who| -> String { who.name().into() });
 // Zero turns it off, for a queue that is an exception to the defaults.
@@ -132,7 +134,7 @@ impl PolicyValue for Backoff {
             |part, label, help, kind| PolicyField { name: format!("{}.{part}", key.name), label, help, kind, ..key };
         vec![
             part("initial", "First backoff", "The first pause between a message's attempts.", FieldKind::Duration),
-            part("multiplier", "Backoff multiplier", "Each pause is this many times the last.", FieldKind::Factor),
+            part("multiplier", "Backoff multiplier", "Each pause is this many times the last.", FieldKind::Number),
             part("max", "Longest backoff", "The longest pause.", FieldKind::Duration),
         ]
     }

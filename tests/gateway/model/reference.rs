@@ -1,5 +1,7 @@
 //! What one queue should have. It knows nothing of where a gateway keeps a message.
 
+use std::time::{Duration, Instant};
+
 pub const MAX_DELIVERIES: u64 = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -26,6 +28,10 @@ pub struct Queue {
     /// Each group's are in their order, and so are the dead letters.
     pub messages: Vec<Message>,
     pub is_paused: bool,
+    pub max_in_flight: Option<u64>,
+    pub max_rate: Option<u64>,
+    /// For each lease under that rate, when its pull began.
+    pub pulled_at: Vec<Instant>,
     /// How many messages an SQS client has deleted late. Those count as ready until they are fetched.
     pub deleted_late: u64,
 }
@@ -68,12 +74,30 @@ impl Queue {
     }
 
     pub fn can_lease_any(&self) -> bool {
-        !self.is_paused && self.messages.iter().any(|it| it.state == State::Ready && self.is_head(it))
+        self.room() > 0 && self.messages.iter().any(|it| it.state == State::Ready && self.is_head(it))
+    }
+
+    /// How many more leases there may be.
+    pub fn room(&self) -> u64 {
+        let most = if self.is_paused { 0 } else { self.max_in_flight.unwrap_or(u64::MAX) };
+        most.saturating_sub(self.count(State::Leased))
+    }
+
+    pub fn set_limits(&mut self, max_in_flight: Option<u64>, max_rate: Option<u64>) {
+        (self.max_in_flight, self.max_rate, self.pulled_at) = (max_in_flight, max_rate, Vec::new());
+    }
+
+    /// Call it when a pull that `began` then has been answered.
+    pub fn check_rate(&mut self, began: Instant, leases: usize) {
+        self.pulled_at.extend([began].repeat(leases));
+        let recent = self.pulled_at.iter().filter(|at| at.elapsed() <= Duration::from_secs(1)).count() as u64;
+        assert!(self.max_rate.is_none_or(|rate| recent <= rate + 1), "{recent} leases in a second");
     }
 
     /// `with` are the messages that the same pull has leased before it.
     pub fn lease(&mut self, id: &str, attempt: u64, receipt: String, with: &[String]) {
         assert!(!self.is_paused, "{id} is leased from a paused queue");
+        assert!(self.room() > 0, "{id} is leased beyond max_in_flight");
         let message = self.get(id).clone();
         assert_eq!((message.state, message.failed_attempts + 1), (State::Ready, attempt), "{id} is leased");
         assert!(self.ahead_of(&message).all(|it| with.contains(&it.id)), "{id} is leased out of order");

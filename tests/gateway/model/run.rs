@@ -92,6 +92,11 @@ impl<'a> Run<'a> {
             Action::Upheaval(upheaval) => self.upheave(gateway, upheaval, true).await,
             Action::Purge => self.purge(&client, false, true).await,
             Action::Pause | Action::Resume => self.set_paused(&client, action == Action::Pause).await,
+            Action::Limit(max_in_flight, max_rate) => {
+                let limits = json!({"max_in_flight": max_in_flight, "max_rate": max_rate});
+                client.http.patch(&client.path(""), limits).await.expect(200);
+                self.model.set_limits(max_in_flight, max_rate);
+            }
             Action::PauseAndPurge => {
                 while self.leased(0).is_some() {
                     self.settle(gateway, 0, Verb::Ack).await;
@@ -175,9 +180,10 @@ impl<'a> Run<'a> {
 
     /// Returns the ids.
     async fn pull(&mut self, gateway: usize, max: usize) -> Vec<String> {
-        let has_any = self.model.can_lease_any();
+        let (has_any, began) = (self.model.can_lease_any(), Instant::now());
         let leases = self.client(gateway).pull(max, if has_any { WAIT_FOR_MESSAGE } else { 0 }).await;
         assert!(leases.len() <= max && (!has_any || !leases.is_empty()), "a pull for {max} got {}", leases.len());
+        self.model.check_rate(began, leases.len());
         let mut with = Vec::new();
         for lease in leases {
             self.model.lease(&lease.id, lease.attempt, lease.receipt, &with);
@@ -188,7 +194,7 @@ impl<'a> Run<'a> {
 
     async fn take_turns(&mut self, gateway: usize) {
         let waiting = self.model.messages.iter().filter(|it| it.state == State::Ready && self.model.is_head(it));
-        if self.model.is_paused || waiting.count() < 2 {
+        if self.model.room() == 0 || waiting.count() < 2 {
             return;
         }
         let first = self.pull(gateway, 1).await;
@@ -225,7 +231,7 @@ impl<'a> Run<'a> {
             // The gateway hides a message when it fetches it, which it may not do at once.
             if verb == Verb::Extend
                 && self.model.count(State::Ready) + self.model.deleted_late < 10
-                && !self.model.is_paused
+                && self.model.room() > 0
             {
                 client.settle(&receipt, verb, LONG).await.expect(200);
                 self.model.get(&id).state = State::Retrying;
@@ -281,6 +287,7 @@ impl<'a> Run<'a> {
                 client.set_dead_letter_queue(self.holders.last().unwrap()).await;
                 self.model.purge(true);
                 (self.model.is_paused, self.model.deleted_late) = (false, 0);
+                self.model.set_limits(None, None);
             }
             Upheaval::Restart | Upheaval::Replace => {
                 // A stop waits for the leases on an ordered queue.

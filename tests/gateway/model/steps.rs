@@ -32,6 +32,8 @@ pub enum Action {
     /// Acks every lease, pauses, and purges while the gateway is still giving back what it has fetched.
     PauseAndPurge,
     Resume,
+    /// Sets or resets `max_in_flight` and `max_rate`.
+    Limit(Option<u64>, Option<u64>),
     Cancel,
     Find,
     ListDead,
@@ -83,6 +85,8 @@ pub fn generate(seed: u64, variant: Variant) -> impl Iterator<Item = Step> {
         let upheaval = *upheavals.choose(&mut random).unwrap();
         let timer = *[Timer::Delay, Timer::Backoff, Timer::Lease, Timer::Lease].choose(&mut random).unwrap();
         let (plain, ordered) = (usize::from(!variant.is_ordered), usize::from(variant.is_ordered));
+        let max_in_flight = random.random_bool(0.6).then(|| random.random_range(1..5));
+        let max_rate = random.random_bool(0.4).then(|| random.random_range(3..20));
         let weights = [
             (Publish(random.random_range(1..6)), 14),
             (Delay, 4 * plain),
@@ -103,6 +107,7 @@ pub fn generate(seed: u64, variant: Variant) -> impl Iterator<Item = Step> {
             (Pause, 2),
             (PauseAndPurge, 1),
             (Resume, 7),
+            (Limit(max_in_flight, max_rate), 4),
             (Cancel, 2 * plain),
             (Find, 5),
             (ListDead, 2),

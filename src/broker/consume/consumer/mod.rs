@@ -74,8 +74,6 @@ struct Shared {
     queue: QueueName,
     traits: QueueTraits,
     state: Mutex<State>,
-    /// The task that has the lock of an ordered queue's owner.
-    _owner: Option<AbortOnDropHandle<()>>,
 }
 
 #[derive(Default)]
@@ -83,29 +81,49 @@ struct State {
     prefetch: u16,
     acks: AckFrames,
     last_ack: Option<Instant>,
+    /// The task that has the lock of the queue's owner.
+    owner: Option<AbortOnDropHandle<()>>,
 }
 
 async fn close_when_lost(mut lock: Lock, channel: Arc<Channel>, queue: QueueName) {
     lock.until_lost().await;
     if channel.is_open() {
-        tracing::warn!(queue = &*queue, "the lock of an ordered queue was lost; giving its window back");
+        tracing::warn!(queue = &*queue, "the lock of the queue's owner was lost; giving its messages back");
         let _ = channel.close().await;
     }
 }
 
 impl ConsumerChannel {
-    /// The channel is closed if `owner_lock` is lost.
     pub(in crate::broker) fn new(
         channel: Channel,
         manager: Arc<Manager>,
         queue: QueueName,
         traits: QueueTraits,
-        owner_lock: Option<Lock>,
     ) -> Self {
-        let channel = Arc::new(channel);
-        let guard = |lock| AbortOnDropHandle::new(tokio::spawn(close_when_lost(lock, channel.clone(), queue.clone())));
-        let _owner = owner_lock.map(guard);
-        Self(Arc::new(Shared { channel, manager, queue, traits, state: Mutex::default(), _owner }))
+        Self(Arc::new(Shared { channel: channel.into(), manager, queue, traits, state: Mutex::default() }))
+    }
+
+    pub(super) fn channel(&self) -> &Channel {
+        &self.0.channel
+    }
+
+    pub(super) fn queue(&self) -> &QueueName {
+        &self.0.queue
+    }
+
+    /// The channel is closed if the lock is lost.
+    pub(super) fn keep_owner_lock(&self, lock: Lock) {
+        let task = tokio::spawn(close_when_lost(lock, self.0.channel.clone(), self.0.queue.clone()));
+        self.0.state.lock().owner = Some(AbortOnDropHandle::new(task));
+    }
+
+    pub(super) fn has_owner_lock(&self) -> bool {
+        self.0.state.lock().owner.is_some()
+    }
+
+    /// Lets another gateway become the owner of a queue that is not ordered. The channel keeps its deliveries.
+    pub fn release_owner_lock(&self) {
+        self.0.state.lock().owner.take_if(|_| !self.0.traits.is_ordered);
     }
 
     pub fn traits(&self) -> QueueTraits {

@@ -1,8 +1,10 @@
-//! Pulls from an ordered queue and reads its window, on whichever replica [owns](crate::cluster::Owners) it.
+//! Pulls from a queue that is ordered or limited, and reads its window, on whichever replica
+//! [owns](crate::cluster::Owners) it.
 
 use std::{sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
 
 use super::Backend;
 use crate::{
@@ -24,6 +26,7 @@ pub struct PullFrame {
     max_per_group: usize,
     max_bytes: usize,
     wait: Duration,
+    waited: Duration,
     visibility: Duration,
     subscription: Option<Subscription>,
     pub kind: PullKind,
@@ -43,31 +46,52 @@ impl Backend {
         queue: &QueueName,
         pull: Pull,
     ) -> Result<Vec<Leased>> {
-        // Another gateway may have just declared it, as an ordered queue.
-        if !self.consumers.is_pulling(queue) && !self.broker.known().is_ordered(queue) {
+        let (began, has_owner) = (Instant::now(), || self.broker.known().has_owner(queue));
+        // Another gateway may have just declared it, as one that has an owner.
+        if !self.consumers.is_pulling(queue) && !has_owner() {
             Box::pin(self.log.read_latest()).await;
         }
-        match self.broker.known().is_ordered(queue) {
-            true => self.lease_from_owner(&relay(), gate, queue, pull).await,
-            false => self.consumers.pull(queue, pull).await,
+        if !has_owner() {
+            match self.consumers.pull(queue, pull).await {
+                // It got a limit during the wait, and another replica has become its owner.
+                Err(Error { code: Code::PeerUnavailable, .. }) => {}
+                leased => return leased,
+            }
         }
+        Box::pin(self.lease_from_owner(&relay(), gate, queue, pull, began)).await
     }
 
-    async fn lease_from_owner(&self, relay: &Relay, gate: &Gate, queue: &QueueName, pull: Pull) -> Result<Vec<Leased>> {
-        let find_owner = || async move { self.window(relay, queue).await?.owner };
+    async fn lease_from_owner(
+        &self,
+        relay: &Relay,
+        gate: &Gate,
+        queue: &QueueName,
+        pull: Pull,
+        began: Instant,
+    ) -> Result<Vec<Leased>> {
+        let find_owner = || self.consumers.find_owner(relay, queue);
         let pull_from = |owner: Option<Arc<Peer>>, wait| async move {
+            let pull = Pull { wait, waited: began.elapsed(), ..pull };
             match owner {
-                Some(peer) => self.forward_pull(relay, &peer, queue, Pull { wait, ..pull }).await,
-                None => self.consumers.pull(queue, Pull { wait, ..pull }).await,
+                Some(peer) => self.forward_pull(relay, &peer, queue, pull).await,
+                None => self.consumers.pull(queue, pull).await,
             }
         };
-        self.owners.pull(relay, gate, queue, pull.wait, find_owner, pull_from).await
+        self.owners.pull(relay, gate, queue, pull.wait.saturating_sub(began.elapsed()), find_owner, pull_from).await
     }
 
     async fn forward_pull(&self, relay: &Relay, peer: &Peer, queue: &QueueName, pull: Pull) -> Result<Vec<Leased>> {
-        let Pull { max, max_per_group, max_bytes, wait, visibility, subscription, tenant, kind } = pull;
-        let pull =
-            PullFrame { max, max_per_group, max_bytes, wait: wait.min(FORWARDED_WAIT), visibility, subscription, kind };
+        let Pull { max, max_per_group, max_bytes, wait, waited, visibility, subscription, tenant, kind } = pull;
+        let pull = PullFrame {
+            max,
+            max_per_group,
+            max_bytes,
+            wait: wait.min(FORWARDED_WAIT),
+            waited,
+            visibility,
+            subscription,
+            kind,
+        };
         let call = PullFromOwner { broker: String::from(&**self.broker.name()), queue: String::from(&**queue), pull };
         // An owner that has lost the broker has lost the queue too.
         let has_lost_queue = |error: Error| match error.code {
@@ -88,12 +112,13 @@ impl Backend {
         frame: PullFrame,
         tenant: Tenant,
     ) -> Result<Vec<LeaseFrame>> {
-        let PullFrame { max, max_per_group, max_bytes, wait, visibility, subscription, kind } = frame;
+        let PullFrame { max, max_per_group, max_bytes, wait, waited, visibility, subscription, kind } = frame;
         let pull = Pull {
             max,
             max_per_group,
             max_bytes,
             wait: wait.min(FORWARDED_WAIT),
+            waited,
             visibility,
             subscription,
             tenant,
