@@ -31,6 +31,7 @@ mod telemetry;
 mod tls;
 
 mod broker;
+mod endpoint;
 mod journal;
 
 mod forward;
@@ -53,6 +54,7 @@ mod monitor;
 mod gateway;
 
 mod api;
+mod push;
 
 mod server;
 

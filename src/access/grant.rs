@@ -14,6 +14,8 @@ pub enum Target<'a> {
     Exchange(&'a str, Keys<'a>),
     /// The exchange's existence and settings, which no grant with a `routing_key` covers.
     WholeExchange(&'a str),
+    Endpoint(&'a str),
+    Schedule(&'a str),
 }
 
 /// The routing keys that an operation on an exchange reaches.
@@ -32,6 +34,8 @@ impl fmt::Display for Target<'_> {
             Self::Exchange(name, Keys::One(key)) => write!(f, "exchange {} with the key {}", quoted(name), quoted(key)),
             Self::Exchange(name, Keys::All) => write!(f, "exchange {} with every key", quoted(name)),
             Self::WholeExchange(name) => write!(f, "exchange {} itself (a grant with no routing_key)", quoted(name)),
+            Self::Endpoint(name) => write!(f, "endpoint {}", quoted(name)),
+            Self::Schedule(name) => write!(f, "schedule {}", quoted(name)),
         }
     }
 }
@@ -60,8 +64,11 @@ pub fn allows(grant: &Grant, right: Right, broker: &str, target: Target) -> bool
                 })
         }
         Target::WholeExchange(name) => covers(&grant.exchange, name) && grant.routing_key.is_none(),
+        Target::Endpoint(name) => covers(&grant.endpoint, name),
+        // A team's prefix for its queues names its schedules too.
+        Target::Schedule(name) => covers(&grant.schedule, name) || covers(&grant.queue, name),
     };
-    on_target && includes(grant, right) && matches(&grant.broker, broker)
+    on_target && includes(grant, right) && (grant.endpoint.is_some() || matches(&grant.broker, broker))
 }
 
 /// `*` matches any run of characters, and nothing else is special.

@@ -94,6 +94,12 @@ fn digests(token: &config::Token, secrets: &[String]) -> Result<Vec<Digest>, Str
     if all.is_empty() { Err("it has no secret; give secrets, secret_files or secret_sha256".into()) } else { Ok(all) }
 }
 
+/// A token that is not in the config, and has no grants.
+fn built_in(name: &str, tenant: Tenant, admin: bool, monitor: bool) -> Arc<Token> {
+    let (signing_secrets, grants, bucket) = Default::default();
+    Arc::new(Token { name: name.into(), tenant, admin, monitor, signing_secrets, grants, bucket })
+}
+
 impl Access {
     pub fn load(config: &Config) -> Result<Self, ConfigError> {
         let mut tokens: Vec<(Digest, Arc<Token>)> = Vec::new();
@@ -119,17 +125,6 @@ impl Access {
                 tokens.push((digest, token.clone()));
             }
         }
-        let built_in = |name: &str, tenant, admin, monitor| {
-            Arc::new(Token {
-                name: name.into(),
-                tenant,
-                admin,
-                monitor,
-                signing_secrets: Arc::default(),
-                grants: Vec::new(),
-                bucket: None,
-            })
-        };
         Ok(Self {
             tokens,
             anonymous: built_in("", Tenant::WHOLE, true, true),
@@ -157,6 +152,10 @@ impl Access {
             .chain(anonymous)
             .chain([&self.replica])
             .find(|token| *token.name == *name)
+    }
+
+    pub fn named_or_removed(&self, name: &str) -> Arc<Token> {
+        self.named(name).cloned().unwrap_or_else(|| built_in(name, Tenant::WHOLE, false, false))
     }
 
     pub fn unauthenticated(&self) -> Arc<Token> {

@@ -235,6 +235,10 @@ impl Broker {
         self.declarer.found_deleted_at(&exchange.to_string()).is_some_and(|at| at > since)
     }
 
+    pub async fn until_catalog_read(&self) {
+        let _ = self.is_catalog_read.subscribe().wait_for(|is_read| *is_read).await;
+    }
+
     /// The links that publish and consume wait for this before they come up.
     pub fn set_catalog_read(&self, is_read: bool) {
         self.is_catalog_read.send_replace(is_read);

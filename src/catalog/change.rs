@@ -11,7 +11,7 @@ use crate::{
     error::{Code, Error, Result, quoted},
     message::{ExchangeName, QueueName},
     setting::ConfigError,
-    topology::{Binding, Exchange, LetterHolder, Pause, PolicyOverrides, Queue, Tags, check_broadcast_routes},
+    topology::{Binding, Exchange, LetterHolder, Pause, PolicyOverrides, Push, Queue, Tags, check_broadcast_routes},
 };
 
 /// A change to a queue's policy, tags, SQS attributes or pause.
@@ -111,12 +111,23 @@ impl Transaction<'_> {
         }
     }
 
+    /// Where the queue would push after `change`, unless it does so already.
+    pub fn new_push(&self, name: &QueueName, change: &QueueChange) -> Result<Option<Arc<Push>>> {
+        let (known, queue) = (self.broker().known(), change.apply_to(self.queue(name))?);
+        let merged = known.configured(name).map_or_else(|| queue.clone(), |configured| configured.over(&queue));
+        Ok(merged.policy(known.defaults()).push.filter(|push| Some(push) != known.policy(name).push.as_ref()))
+    }
+
     /// Stages `queue` with `change`. Returns the queue as it will be in force.
     async fn stage_queue(&mut self, queue: Queue, change: &QueueChange, author: &Author<'_>) -> Result<Queue> {
         let known = self.broker().known();
         let configured = known.configured(&queue.name);
         let conflict = configured.and_then(|configured| change.conflict_with(configured, &queue));
-        let queue = change.apply_to(queue)?;
+        let mut queue = change.apply_to(queue)?;
+        if self.new_push(&queue.name, change)?.is_some() {
+            queue.pushed_by = Some(author.name.into());
+        }
+        queue.pushed_by.take_if(|_| queue.overrides.push.is_none());
         if let Some(key) = conflict {
             return Err(set_by_config(&queue.name, &key));
         }

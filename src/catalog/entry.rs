@@ -80,6 +80,7 @@ struct StoredQueue {
     #[serde(default, skip_serializing_if = "Tags::is_empty")]
     tags: Tags,
     paused: Option<StoredPause>,
+    pushed_by: Option<String>,
     #[serde(default, skip_serializing_if = "SqsAttributes::is_empty")]
     sqs: SqsAttributes,
 }
@@ -218,17 +219,53 @@ impl Entry {
 impl From<&Queue> for StoredQueue {
     fn from(queue: &Queue) -> Self {
         let Queue {
-            name, declare, kind, ordered, max_length, message_ttl, arguments, overrides, tags, pause, sqs, ..
+            name,
+            declare,
+            kind,
+            ordered,
+            max_length,
+            message_ttl,
+            arguments,
+            overrides,
+            tags,
+            pause,
+            pushed_by,
+            sqs,
+            ..
         } = queue.clone();
         let (kind, paused) =
             (declare.then(|| kind.name().into()), pause.map(|Pause { by, at }| StoredPause { by, at }));
-        Self { name, kind, ordered, max_length, message_ttl, arguments, policy: overrides, tags, paused, sqs }
+        Self {
+            name,
+            kind,
+            ordered,
+            max_length,
+            message_ttl,
+            arguments,
+            policy: overrides,
+            tags,
+            paused,
+            pushed_by,
+            sqs,
+        }
     }
 }
 
 impl StoredQueue {
     fn into_queue(self) -> Option<Queue> {
-        let Self { name, kind, ordered, max_length, message_ttl, arguments, mut policy, tags, paused, mut sqs } = self;
+        let Self {
+            name,
+            kind,
+            ordered,
+            max_length,
+            message_ttl,
+            arguments,
+            mut policy,
+            tags,
+            paused,
+            pushed_by,
+            mut sqs,
+        } = self;
         // Commit 7083193 stored these two keys among the SQS attributes.
         for (name, key) in
             [(SqsAttributes::DELAY, &mut policy.delay), (SqsAttributes::RETENTION, &mut policy.retention)]
@@ -248,6 +285,7 @@ impl StoredQueue {
             overrides: policy,
             tags,
             pause: paused.map(|StoredPause { by, at }| Pause { by, at }),
+            pushed_by,
             sqs,
             ..Queue::named(name)
         })

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use futures_util::{FutureExt, future::OptionFuture};
 
-use super::{Components, purge};
+use super::{Components, purge, pushes::Pushes};
 use crate::{
     broadcast::Broadcasts,
     broker::Broker,
@@ -35,6 +35,7 @@ pub struct Backend {
     pub waits: Arc<WaitWatch>,
     pub upgrade: Arc<Upgrade>,
     pub owners: Owners,
+    pub pushes: Pushes,
     pub(super) sweeping: tokio::sync::Mutex<()>,
 }
 
@@ -73,6 +74,7 @@ impl Backend {
             cancellations: Cancellations::new(log.clone(), upgrade.clone(), config.publish).into(),
             waits: WaitWatch::new(log.clone(), config).into(),
             owners: Owners::default(),
+            pushes: Pushes::default(),
             broadcasts: Broadcasts::new(broker.clone(), config.brokers[&**broker.name()].check_interval),
             replies: Replies::new(broker.clone(), quotas.memory.clone()),
             sweeping: tokio::sync::Mutex::default(),

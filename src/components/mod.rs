@@ -8,6 +8,7 @@ pub mod groups;
 pub mod handover;
 pub mod owned;
 pub mod purge;
+pub mod pushes;
 mod split_groups;
 
 use std::{collections::BTreeMap, sync::Arc};
@@ -26,6 +27,7 @@ use crate::{
     cluster::{Cluster, PeerSettings, Placement, Relay, holdings::Holdings, key_check::KeyCheck},
     config::{Config, Limits},
     consume::Budget,
+    endpoint::Endpoints,
     error::{Code, Error, Result, quoted},
     gate::Gate,
     journal::{Journal, Totals},
@@ -52,6 +54,7 @@ pub struct Components {
     pub quotas: Quotas,
     pub limits: Limits,
     pub access: watch::Sender<Access>,
+    pub endpoints: watch::Sender<Endpoints>,
     pub journal: Journal,
     pub budget: Budget,
     pub backends: BTreeMap<String, Arc<Backend>>,
@@ -114,6 +117,7 @@ impl Components {
             split_groups: split_groups::SplitGroups::open(journal.clone(), config),
             has_catalogs: SetOnce::new_with(cluster.is_none().then_some(())),
             access: watch::Sender::new(access),
+            endpoints: watch::Sender::default(),
             budget: Budget::new(&limits),
             backends: BTreeMap::new(),
             gate: Gate::new(),

@@ -39,6 +39,8 @@ pub struct Grant {
     pub queue: Option<String>,
     pub exchange: Option<String>,
     pub routing_key: Option<String>,
+    pub endpoint: Option<String>,
+    pub schedule: Option<String>,
     pub allow: Vec<Right>,
 }
 
@@ -50,6 +52,7 @@ pub enum Right {
     Inspect,
     Bind,
     Manage,
+    Push,
 }
 
 #[derive(Clone, Debug, Deserialize, PartialEq)]
@@ -62,14 +65,15 @@ pub struct ListenerTls {
 
 #[derive(Clone, Debug, Default, Deserialize, PartialEq)]
 #[serde(deny_unknown_fields)]
-pub struct BrokerTls {
+pub struct TlsFiles {
     pub ca: Option<PathBuf>,
     pub cert: Option<PathBuf>,
     pub key: Option<PathBuf>,
 }
 
 impl Right {
-    pub const ALL: [Self; 5] = [Self::Publish, Self::Consume, Self::Inspect, Self::Bind, Self::Manage];
+    /// Those that apply to queues and exchanges.
+    pub const IN_BROKER: [Self; 5] = [Self::Publish, Self::Consume, Self::Inspect, Self::Bind, Self::Manage];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -78,6 +82,7 @@ impl Right {
             Self::Inspect => "inspect",
             Self::Bind => "bind",
             Self::Manage => "manage",
+            Self::Push => "push",
         }
     }
 }
@@ -86,8 +91,9 @@ impl TryFrom<String> for Right {
     type Error = &'static str;
 
     fn try_from(name: String) -> Result<Self, Self::Error> {
-        let named = Self::ALL.into_iter().find(|it| it.name().eq_ignore_ascii_case(name.trim()));
-        named.ok_or("expected publish, consume, inspect, bind or manage")
+        let named =
+            Self::IN_BROKER.into_iter().chain([Self::Push]).find(|it| it.name().eq_ignore_ascii_case(name.trim()));
+        named.ok_or("expected publish, consume, inspect, bind, manage or push")
     }
 }
 
@@ -117,10 +123,22 @@ impl Config {
     }
 
     fn check_grant(&self, grant: &Grant) -> Result<(), ConfigError> {
-        require(grant.queue.is_some() != grant.exchange.is_some(), "give a queue or an exchange")?;
-        require(grant.queue.is_none() || grant.routing_key.is_none(), "routing_key applies to an exchange")?;
+        let targets = [&grant.queue, &grant.exchange, &grant.endpoint, &grant.schedule];
+        require(
+            targets.into_iter().flatten().count() == 1,
+            "give a queue or an exchange, or an endpoint or a schedule",
+        )?;
+        require(
+            grant.allow.iter().all(|right| (*right == Right::Push) == grant.endpoint.is_some()),
+            "push applies to an endpoint, and nothing else does",
+        )?;
+        require(
+            grant.schedule.is_none() || grant.allow.iter().all(|right| matches!(right, Right::Inspect | Right::Manage)),
+            "only inspect and manage apply to a schedule",
+        )?;
+        require(grant.exchange.is_some() || grant.routing_key.is_none(), "routing_key applies to an exchange")?;
         require(grant.queue.is_some() || !grant.allow.contains(&Right::Consume), "consume applies to a queue")?;
-        let known = grant.broker.contains('*') || self.brokers.contains_key(&grant.broker);
+        let known = grant.endpoint.is_some() || grant.broker.contains('*') || self.brokers.contains_key(&grant.broker);
         require(known, format_args!("there is no [brokers.{}]", grant.broker))
     }
 }

@@ -4,7 +4,7 @@ use std::{path::PathBuf, time::Duration};
 
 use serde::Deserialize;
 
-use super::{BrokerTls, Secret, Url, load};
+use super::{Secret, TlsFiles, Url, load};
 use crate::{
     message::duration,
     setting::{ConfigError, check_duration, require},
@@ -28,7 +28,7 @@ pub struct Broker {
     /// The broker's own `consumer_timeout`, which AMQP does not reveal.
     #[serde(deserialize_with = "duration::deserialize")]
     pub consumer_timeout: Duration,
-    pub tls: BrokerTls,
+    pub tls: TlsFiles,
 }
 
 impl Default for Broker {
@@ -42,7 +42,7 @@ impl Default for Broker {
             max_connections: 8,
             check_interval: Duration::from_secs(5),
             consumer_timeout: Duration::from_secs(30 * 60),
-            tls: BrokerTls::default(),
+            tls: TlsFiles::default(),
         }
     }
 }
@@ -75,7 +75,7 @@ impl Broker {
 
     /// The same settings without those that a reload applies.
     pub(super) fn without_credentials(&self) -> Self {
-        Self { username: None, password: None, password_file: None, tls: BrokerTls::default(), ..self.clone() }
+        Self { username: None, password: None, password_file: None, tls: TlsFiles::default(), ..self.clone() }
     }
 }
 

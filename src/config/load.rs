@@ -1,6 +1,7 @@
 //! Reads the TOML file and lays the environment over it. No error quotes a line or a URL: they may hold passwords.
 
 use std::{
+    collections::BTreeMap,
     env, fs,
     net::{SocketAddr, ToSocketAddrs},
     path::Path,
@@ -80,7 +81,7 @@ fn child<'a>(parent: &'a mut Value, key: &str) -> Option<&'a mut Value> {
 
 /// Redacts URLs and secrets from an error, because serde quotes the value that it could not use.
 fn without_secrets(key: &str, message: &str) -> String {
-    let secret = key.starts_with("tokens") || key.starts_with("cluster");
+    let secret = ["tokens", "cluster", "endpoints"].iter().any(|table| key.starts_with(table));
     let hidden = |(index, part): (usize, &str)| part.contains("://") || (index % 2 == 1 && secret);
     let parts: Vec<&str> = message.split('"').enumerate().map(|part| if hidden(part) { "…" } else { part.1 }).collect();
     parts.join("\"")
@@ -113,6 +114,14 @@ pub fn password<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Sec
         Value::String(text) => Ok(Some(Secret(text))),
         _ => Err(D::Error::custom("expected text in quotes")),
     }
+}
+
+/// Reads a table of texts. serde's own error for a wrong type would quote the value.
+pub fn secret_table<'de, D: Deserializer<'de>>(deserializer: D) -> Result<BTreeMap<String, Secret>, D::Error> {
+    let value = Value::deserialize(deserializer)?;
+    let entry = |(name, value): (&String, &Value)| Some((name.clone(), Secret(value.as_str()?.into())));
+    let table = value.as_table().and_then(|table| table.iter().map(entry).collect());
+    table.ok_or_else(|| D::Error::custom("expected a table of names, each with a text in quotes"))
 }
 
 pub fn address<'de, D: Deserializer<'de>>(deserializer: D) -> Result<SocketAddr, D::Error> {
@@ -196,6 +205,11 @@ mod tests {
             ("tokens = [{ name = 'a', share = 50 }]", "share"),
             ("alerts.webhook = 'ftp://h/hunter2'", "alerts.webhook"),
             ("cloudevents.header_prefix = 'amqp'", "`cloudEvents_`"),
+            ("endpoints = [{ name = 'a', url = 'ftp://h/hunter2' }]", "endpoints[0]: url"),
+            ("endpoints = [{ name = 'a', url = 'http://h', headers = 'hunter2' }]", "endpoints[0].headers"),
+            ("endpoints = [{ name = 'a', url = 'http://h', timeout = '1h' }]", "10m"),
+            ("queues = [{ name = 'q', push.endpoint = 'a' }]", "no [[endpoints]] entry"),
+            ("tokens = [{ name = 'a', grants = [{ queue = 'q', allow = ['push'] }] }]", "push applies to an endpoint"),
             ("listen = 8470", "an address and a port"),
             ("publish.backoff.multiplier = nan", "multiplier"),
             ("\n[brokers.default]\nurls = [\"amqp://u:hunter2@h]", "line 3"),

@@ -3,6 +3,7 @@
 mod access;
 mod broker;
 mod cluster;
+mod endpoint;
 mod limits;
 mod load;
 mod sqs;
@@ -13,9 +14,10 @@ use std::{collections::BTreeMap, fmt, net::SocketAddr, path::PathBuf, time::Dura
 use bytesize::ByteSize;
 use serde::Deserialize;
 
-pub use access::{BrokerTls, Grant, ListenerTls, Right, Token};
+pub use access::{Grant, ListenerTls, Right, TlsFiles, Token};
 pub use broker::Broker;
 pub use cluster::{Cluster, Discovery, MAX_PEERS};
+pub use endpoint::Endpoint;
 pub use limits::{Limits, MAX_BATCH, MAX_HEADER_DEPTH};
 pub use sqs::Sqs;
 
@@ -36,6 +38,7 @@ pub struct Config {
     pub public_metrics: bool,
     pub tls: Option<ListenerTls>,
     pub tokens: Vec<Token>,
+    pub endpoints: Vec<Endpoint>,
     pub cluster: Option<Cluster>,
     pub traces: Traces,
     pub cloudevents: CloudEvents,
@@ -198,6 +201,7 @@ impl Default for Config {
             public_metrics: false,
             tls: None,
             tokens: Vec::new(),
+            endpoints: Vec::new(),
             cluster: None,
             traces: Traces::default(),
             cloudevents: CloudEvents::default(),
@@ -323,7 +327,8 @@ impl Config {
         self.cluster.as_ref().map_or(Ok(()), |cluster| cluster.check(self.tls.is_some()))?;
         self.check_sqs()?;
         self.check_tokens()?;
-        self.check_topology()
+        self.check_topology()?;
+        self.check_endpoints()
     }
 
     pub fn node(&self) -> Option<&str> {

@@ -80,6 +80,8 @@ pub enum PullKind {
     Runs,
     /// As in SQS, each lease keeps its own timeout.
     Separate,
+    /// The gateway itself has the lease, for as long as its request to an endpoint lasts. It is never persisted.
+    Push,
     /// It leases nothing. It has `max` messages fetched, so that those past their retention go, and a window has its groups.
     Look,
 }
@@ -135,6 +137,11 @@ impl Leased {
     ) -> Result<Self> {
         let (receipt, replica) = Receipt::parse(receipt, holder)?;
         Ok(Self { receipt, replica: replica.map(Into::into), expires_at, extendable_until, message })
+    }
+
+    /// For the gateway's own use of a lease that it has granted.
+    pub fn local_receipt(&self) -> Receipt {
+        self.receipt
     }
 
     pub fn receipt(&self) -> String {
@@ -255,7 +262,17 @@ impl Consumers {
         }))
     }
 
-    pub async fn pull(&self, queue: &QueueName, mut pull: Pull) -> Result<Vec<Leased>> {
+    pub fn pull(&self, queue: &QueueName, pull: Pull) -> impl Future<Output = Result<Vec<Leased>>> {
+        self.pull_until(queue, pull, std::future::pending())
+    }
+
+    /// Stops waiting when `until` ends. Unlike dropping the pull, that cannot leave a lease that nobody has.
+    pub async fn pull_until(
+        &self,
+        queue: &QueueName,
+        mut pull: Pull,
+        until: impl Future<Output = ()>,
+    ) -> Result<Vec<Leased>> {
         let mut slots = None;
         if let Some(subscription) = pull.subscription {
             let began = Instant::now();
@@ -276,16 +293,15 @@ impl Consumers {
             let mut queues = self.0.queues.lock();
             self.send(self.task_for(&mut queues, queue)?, command)
         };
-        let answer = tokio::select! {
+        let unanswered = tokio::select! {
             biased;
-            answer = &mut request.answer => answer.ok(),
-            () = self.0.gate.closed() => {
-                request.answer.close();
-                let _ = request.task.send(Command::HungUp(request.id));
-                request.answer.try_recv().ok()
-            }
+            answer = &mut request.answer => return answer.unwrap_or_else(|_| Err(Error::shutting_down())),
+            () = self.0.gate.closed() => Err(Error::shutting_down()),
+            () = until => Ok(Vec::new()),
         };
-        answer.unwrap_or_else(|| Err(Error::shutting_down()))
+        request.answer.close();
+        let _ = request.task.send(Command::HungUp(request.id));
+        request.answer.try_recv().unwrap_or(unanswered)
     }
 
     /// One result for each receipt, in order, once the broker has been told.

@@ -43,7 +43,7 @@ impl RequestContext {
             admin: token.admin,
             monitor: token.admin || token.monitor,
             brokers: self.broker_names(),
-            rights: Right::ALL.into_iter().filter(has).map(Right::name).collect(),
+            rights: Right::IN_BROKER.into_iter().filter(has).map(Right::name).collect(),
         })
     }
 }

@@ -188,6 +188,14 @@ impl RequestContext {
         Self::new(gateway, token, info, false)
     }
 
+    /// For work that the gateway does by itself, with the grants that the token of this name has now. One that the config
+    /// no longer has keeps its name, and has no grants.
+    pub fn on_behalf_of(gateway: &Arc<Gateway>, token: &str) -> Self {
+        let token = gateway.components.access.borrow().named_or_removed(token);
+        let info = RequestInfo { secret: None, request_id: String::new(), peer: ([0, 0, 0, 0], 0).into(), trace: None };
+        Self::new(gateway, token, info, false)
+    }
+
     /// Authenticates a forwarded call. The caller gets the grants that its token has in this replica's config.
     pub fn admit_forwarded(
         gateway: &Arc<Gateway>,
@@ -275,6 +283,10 @@ impl RequestContext {
     /// Fails if no broker has this name. An empty name means the default broker, or the only one.
     pub(super) fn broker_name(&self, name: &str) -> Result<&str> {
         Ok(self.components().backend(name)?.broker.name())
+    }
+
+    pub(super) fn has_endpoint(&self, name: &str) -> bool {
+        self.components().endpoints.borrow().contains_key(name)
     }
 
     pub(super) fn broker_names(&self) -> Vec<String> {
@@ -370,6 +382,7 @@ fn verb(right: Right) -> &'static str {
     match right {
         Right::Publish => "publish to",
         Right::Consume => "consume from",
+        Right::Push => "push to",
         other => other.name(),
     }
 }

@@ -33,6 +33,7 @@ use crate::{
         handover::HandOver,
         owned::{GetWindow, PullFromOwner},
         purge::TakeStep,
+        pushes::GetPushStatus,
     },
     config::Right,
     consume::GetQueueUse,
@@ -78,6 +79,7 @@ impl RequestContext {
 
             PullFromOwner { broker, queue, pull } => self.pull_forwarded(&broker, &queue, pull).await,
             GetQueueUse { broker, queue } => Ok(self.replica_backend(&broker)?.consumers.queue_use(&queue).await),
+            GetPushStatus { broker, queue } => Ok(self.replica_backend(&broker)?.pushes.get(&queue)),
             GetWindow { broker, queue } => Ok(self.replica_backend(&broker)?.consumers.window(&queue_name(&queue)?).await),
             Settle { broker, queue, receipts, how } => self.settle(&broker, &queue, &receipts, how).await,
             GetLeasedRequest { broker, queue, receipt } => self.find_request(&broker, &queue, &receipt).await,

@@ -94,6 +94,10 @@ impl Gateway {
         &self.components.quotas
     }
 
+    pub fn cloudevents(&self) -> CloudEvents {
+        self.cloudevents
+    }
+
     pub fn monitor(&self) -> &Monitor {
         &self.monitor
     }
@@ -124,6 +128,11 @@ impl Gateway {
     pub async fn finish_changes(&self) {
         self.changes.close();
         self.changes.wait().await;
+    }
+
+    /// Has a shutdown wait for `task` too, within the grace period.
+    pub fn awaited_at_shutdown<F: Future>(&self, task: F) -> impl Future<Output = F::Output> + use<F> {
+        self.changes.track_future(task)
     }
 
     /// Runs a request in a task of its own, which goes on if the caller hangs up. The request must hold its permits, so

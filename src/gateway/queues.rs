@@ -17,6 +17,7 @@ use crate::{
     components::{
         Backend,
         counts::{Census, Counts},
+        pushes::PushStatus,
     },
     config::Right,
     consume::Age,
@@ -59,6 +60,8 @@ pub struct QueueState {
     oldest_age: Option<Duration>,
     /// `None` in a list.
     pub bindings: Option<Vec<Binding>>,
+    /// `None` in a list, and without a `push`.
+    pub push: Option<PushStatus>,
 }
 
 impl QueueState {
@@ -179,8 +182,13 @@ impl RequestContext {
         );
         let (census, relay, bindings) = (census?, self.relay(), Some(bindings.items));
         let counts = self.count_with_retries(backend, name, backend.count(&relay, name, &census)).await?;
+        let push = backend.push_status(&relay, name).await;
         backend
-            .complete(&relay, QueueState { counts, bindings, ..backend.uncounted_queue(name, real.as_ref()) }, &census)
+            .complete(
+                &relay,
+                QueueState { counts, bindings, push, ..backend.uncounted_queue(name, real.as_ref()) },
+                &census,
+            )
             .await
     }
 
@@ -265,6 +273,7 @@ impl Backend {
             is_dead_shared: false,
             oldest_age: None,
             bindings: None,
+            push: None,
         }
     }
 

@@ -57,15 +57,27 @@ impl RequestContext {
         };
         let reply_to = reply_to.filter(|address| !address.is_empty());
         let reply_to = reply_to.ok_or_else(|| Error::invalid("the message has no reply_to; ack it instead"))?;
-        let state = match QueueName::temporary_address(&reply_to) {
+        let state = self.reply_to(backend, &reply_to, correlation_id, draft).await?;
+        let acked = self.end_leases(backend, &name, &[receipt], Settlement::Ack).await.swap_remove(0);
+        acked.map(|_| state).map_err(|error| error.at("the reply was sent, but the ack failed"))
+    }
+
+    /// Sends the reply to a message of `backend` that the caller has leased.
+    pub async fn reply_to(
+        &self,
+        backend: &Backend,
+        address: &ShortText,
+        correlation_id: Option<ShortText>,
+        draft: Draft,
+    ) -> Result<ReplyState> {
+        let state = match QueueName::temporary_address(address) {
             Some(address) => self.send_reply(backend, address, correlation_id, draft).await?,
-            None => self.publish_reply(backend, &reply_to, correlation_id, draft).await?,
+            None => self.publish_reply(backend, address, correlation_id, draft).await?,
         };
         if state == ReplyState::Dropped {
             backend.replies.count_dropped();
         }
-        let acked = self.end_leases(backend, &name, &[receipt], Settlement::Ack).await.swap_remove(0);
-        acked.map(|_| state).map_err(|error| error.at("the reply was sent, but the ack failed"))
+        Ok(state)
     }
 
     /// As with a settle, the holder comes first, and the record of a persisted lease stands in for it.
@@ -126,6 +138,11 @@ impl RequestContext {
         mut draft: Draft,
     ) -> Result<ReplyState> {
         let queue = QueueName::new(reply_to).map_err(|error| error.at("the message's reply_to"))?;
+        // The journal takes no more messages, but the request has been handled and should not be again.
+        if self.gate().check().is_err() {
+            self.require(Right::Publish, backend.broker.name(), Target::Queue(&queue))?;
+            return self.send_reply(backend, queue, correlation_id, draft).await;
+        }
         draft.queue = reply_to.into();
         draft.options.correlation_id = correlation_id.as_deref().map(String::from);
         let options = PublishOptions { broker: backend.broker.name().to_string(), ..PublishOptions::default() };

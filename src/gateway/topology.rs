@@ -17,7 +17,7 @@ use crate::{
     journal::Facts,
     message::{Destination, ExchangeName, QueueName, check_table, check_text},
     setting::ConfigError,
-    topology::{Binding, Cataloged, Exchange, Pause, Queue},
+    topology::{Binding, Cataloged, Exchange, Pause, Push, Queue},
 };
 
 fn ends(binding: &Binding) -> [Target<'_>; 2] {
@@ -86,6 +86,27 @@ impl RequestContext {
         Ok(backend)
     }
 
+    /// A change that leaves the push as it is, or ends it, takes no further grant.
+    fn check_push(
+        &self,
+        broker: &str,
+        transaction: &Transaction,
+        name: &QueueName,
+        change: &QueueChange,
+    ) -> Result<()> {
+        let Some(push) = transaction.new_push(name, change)? else { return Ok(()) };
+        let Push { endpoint, .. } = &*push;
+        Push::check_endpoint_name(endpoint).map_err(|error| invalid(error).at("push.endpoint"))?;
+        self.require(Right::Push, broker, Target::Endpoint(endpoint))?;
+        self.require(Right::Consume, broker, Target::Queue(name))?;
+        if !self.has_endpoint(endpoint) {
+            return Err(Error::invalid(format!(
+                "push.endpoint: the config has no [[endpoints]] entry named {endpoint:?}"
+            )));
+        }
+        Ok(())
+    }
+
     /// Returns the queue's state, and whether the queue is new.
     pub async fn declare_queue(&self, broker: &str, queue: &Queue, change: &QueueChange) -> Result<(QueueState, bool)> {
         let backend = self.authorize_change(broker, &queue.name, change)?;
@@ -95,6 +116,7 @@ impl RequestContext {
         let audit = self.audit("declare", backend.broker.name(), change.describe(&queue.name));
         let declare = async {
             let mut transaction = begin(backend).await?;
+            self.check_push(broker, &transaction, &queue.name, change)?;
             let is_new = transaction.declare_queue(queue, change, &self.author()).await?;
             self.commit(backend, transaction).await.map(|()| is_new)
         };
@@ -123,6 +145,7 @@ impl RequestContext {
         let audit = self.audit(action, backend.broker.name(), change.describe(name));
         let update = async {
             let mut transaction = begin(backend).await?;
+            self.check_push(broker, &transaction, name, change)?;
             transaction.change_queue(name, change, &self.author()).await?;
             self.commit(backend, transaction).await
         };

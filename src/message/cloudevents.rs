@@ -1,8 +1,9 @@
-//! The attributes of a binary-mode CloudEvent, from HTTP request headers to message headers.
+//! The attributes of a binary-mode CloudEvent, between HTTP request headers and message headers.
 
 use percent_encoding::percent_decode_str;
 use serde::Deserialize;
 
+use super::http::escaped;
 use crate::error::{Error, Result};
 
 /// How the HTTP binding starts the name of an attribute's header.
@@ -29,14 +30,24 @@ pub fn attribute_of(header: &str) -> Option<&str> {
 }
 
 impl AttributePrefix {
+    /// The HTTP header for a message header, if that is an attribute.
+    pub fn http_header(self, name: &str, value: &str) -> Option<(String, String)> {
+        let value = if self == Self::Http { value.into() } else { escaped(value).replace('"', "%22") };
+        Some((format!("{HTTP_PREFIX}{}", name.strip_prefix(self.text())?), value))
+    }
+
+    fn text(self) -> &'static str {
+        match self {
+            Self::Http => HTTP_PREFIX,
+            Self::AmqpUnderscore => "cloudEvents_",
+            Self::AmqpColon => "cloudEvents:",
+        }
+    }
+
     /// The name and value of the message header, for an attribute's value as it was in an HTTP header.
     pub fn message_header(self, attribute: &str, value: &str) -> Result<(String, String)> {
-        let (prefix, value) = match self {
-            Self::Http => (HTTP_PREFIX, value.into()),
-            Self::AmqpUnderscore => ("cloudEvents_", decode(value)?),
-            Self::AmqpColon => ("cloudEvents:", decode(value)?),
-        };
-        Ok((format!("{prefix}{attribute}"), value))
+        let value = if self == Self::Http { value.into() } else { decode(value)? };
+        Ok((format!("{}{attribute}", self.text()), value))
     }
 }
 

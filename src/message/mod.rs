@@ -7,6 +7,7 @@ pub mod duration;
 mod failures;
 mod filter;
 pub mod group;
+pub mod http;
 mod id;
 mod name;
 mod options;

@@ -298,6 +298,15 @@ impl AlertChecker {
             firing.insert(("owner-unavailable", format!("{queue} of {broker}")), Condition { detail, events: 0 });
         }
         let (known, now) = (backend.broker.known(), Timestamp::now());
+        // A lost link has an alert of its own.
+        for (queue, push) in backend.pushes.all().into_iter().filter(|_| backend.broker.trouble().is_none()) {
+            if let Some((problem, since)) = push.problem.zip(push.problem_since)
+                && until(now, since) >= self.link_after
+            {
+                let detail = format!("for over {}: {problem}", show(self.link_after));
+                firing.insert(("push-failing", format!("{queue} of {broker}")), Condition { detail, events: 0 });
+            }
+        }
         for (queue, depths) in self.monitor.depths_of(backend).iter() {
             let mut fire =
                 |alert, detail| firing.insert((alert, format!("{queue} of {broker}")), Condition { detail, events: 0 });

@@ -1,6 +1,6 @@
 //! The gauges of a scrape, which are read from the status and from the depths of the queues.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use jiff::Timestamp;
 
@@ -10,7 +10,7 @@ use super::{
     status::{BrokerStatus, Status},
 };
 use crate::{
-    components::Backend,
+    components::{Backend, pushes::PushStatus},
     error::Result,
     message::{QueueName, until},
     telemetry::metrics::{Gauges, Labels, MAX_QUEUES, METRICS},
@@ -139,7 +139,26 @@ impl Monitor {
         by_queue("group_blocked_seconds", "The longest that a group's first message has been failing", |it| {
             it.blocked_seconds
         });
+        self.push_gauges(&mut gauges);
         Ok(METRICS.render(&gauges))
+    }
+
+    /// Only the replica that pushes a queue has its gauges.
+    fn push_gauges(&self, gauges: &mut Gauges) {
+        let of_broker = |(broker, backend): (&String, &Arc<Backend>)| {
+            let labels = |queue: QueueName| vec![("broker", broker.clone()), ("queue", String::from(&*queue))];
+            backend.pushes.all().into_iter().map(|(queue, status)| (labels(queue), status)).collect::<Vec<_>>()
+        };
+        let pushes: Vec<_> = self.components.backends.iter().flat_map(of_broker).collect();
+        let mut by_queue = |name, help, value: fn(&PushStatus) -> u64| {
+            gauges.each(name, help, pushes.iter().map(|(labels, status)| (labels.clone(), value(status))));
+        };
+        by_queue("push_failing", "1 while a queue's endpoint is down, or cannot be pushed to", |it| {
+            it.problem.is_some().into()
+        });
+        by_queue("push_concurrency", "How many requests a queue's endpoint may get at once", |it| {
+            it.concurrency as u64
+        });
     }
 
     /// While the broker is unavailable, only the pause is known.

@@ -101,11 +101,12 @@ async fn run(file: Option<&Path>, config: &Config, credentials: Credentials) -> 
     let (journal, recovered) =
         Journal::open(config).map_err(|error| StartError::Journal(config.journal.dir.clone(), error))?;
     let listener = Listener::bind(config.listen).map_err(|error| StartError::Listen(config.listen, error))?;
-    let Credentials { access, tls, peers, nodes } = credentials;
+    let Credentials { access, endpoints, tls, peers, nodes } = credentials;
     let components = Arc::new(Components::new(config, access, nodes, peers, connections, journal, &recovered));
     let monitor = Arc::new(Monitor::new(components.clone()));
-    let tasks = Tasks::start(&components, &monitor, config, alerts, &recovered);
-    let gateway = Arc::new(Gateway::new(components.clone(), monitor, config));
+    components.endpoints.send_replace(endpoints);
+    let gateway = Arc::new(Gateway::new(components.clone(), monitor.clone(), config));
+    let tasks = Tasks::start(&gateway, &components, &monitor, config, alerts, &recovered);
     let (admission, tls) = (Admission::new(gateway.clone(), config).await, watch::Sender::new(tls));
     if !config.tokens.is_empty() && config.tls.is_none() && !config.listen.ip().to_canonical().is_loopback() {
         tracing::warn!("tokens cross the network in the clear; set [tls], unless a proxy in front has it");
@@ -143,6 +144,7 @@ fn reload(file: Option<&Path>, running: &Config, components: &Components, tls: &
     match reread {
         Err(error) => tracing::error!(%error, "the settings were not reloaded; the old ones stay"),
         Ok((config, credentials)) => {
+            components.endpoints.send_replace(credentials.endpoints);
             components.reload(&config, credentials.access, &credentials.nodes, credentials.peers);
             tls.send_replace(credentials.tls);
             let waiting = running.needing_restart(&config).join(", ");

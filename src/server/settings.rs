@@ -3,10 +3,19 @@
 use std::{collections::BTreeMap, path::Path};
 
 use super::listener::Tls;
-use crate::{access::Access, broker::Nodes, cluster::PeerSettings, config::Config, setting::ConfigError, tls};
+use crate::{
+    access::Access,
+    broker::Nodes,
+    cluster::PeerSettings,
+    config::Config,
+    endpoint::{self, Endpoints},
+    setting::ConfigError,
+    tls,
+};
 
 pub struct Credentials {
     pub access: Access,
+    pub endpoints: Endpoints,
     pub tls: Tls,
     pub peers: Option<PeerSettings>,
     pub nodes: BTreeMap<String, Nodes>,
@@ -17,6 +26,7 @@ impl Credentials {
         let nodes = config.brokers.iter().map(|(name, broker)| Ok((name.clone(), Nodes::parse(name, broker)?)));
         Ok(Self {
             access: Access::load(config)?,
+            endpoints: endpoint::load_all(config)?,
             tls: config.tls.as_ref().map(tls::server).transpose()?,
             peers: config.cluster.as_ref().map(|it| PeerSettings::load(it, config.tls.as_ref())).transpose()?,
             nodes: nodes.collect::<Result<_, ConfigError>>()?,

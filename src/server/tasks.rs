@@ -1,7 +1,7 @@
 //! The background tasks, each with what becomes of it at shutdown. If one of them panics, the process ends.
 //!
 //! Not listed are the tasks that serve one object and end with it: a link's supervisor, a broker's publisher and
-//! dispatcher, a queue's driver, a replica's probe, and a scan or a move of dead letters.
+//! dispatcher, a queue's driver and its pusher, a replica's probe, and a scan or a move of dead letters.
 
 use std::{sync::Arc, time::Duration};
 
@@ -15,8 +15,10 @@ use crate::{
     components::{Backend, Components},
     config::Config,
     delay::{self, CheckCopy, Checker},
+    gateway::Gateway,
     journal::{Journal, Totals},
     monitor::{AlertChecker, Monitor, depths::DepthPoller},
+    push::keep_pushing,
     telemetry::{alerts::Alerts, spawn_vital},
 };
 
@@ -36,6 +38,7 @@ pub struct Tasks {
 
 impl Tasks {
     pub fn start(
+        gateway: &Arc<Gateway>,
         components: &Arc<Components>,
         monitor: &Arc<Monitor>,
         config: &Config,
@@ -73,6 +76,7 @@ impl Tasks {
             tasks.spawn(Dropped, Repairer::new(catalog.clone(), dead_letters.clone()).run(interval));
             tasks.spawn(Dropped, cancellations.clone().keep_up(waits.clone(), interval));
             tasks.spawn(Dropped, delay::pass_deadlines(log.clone(), waits.clone(), upgrade.clone()));
+            tasks.spawn(Dropped, keep_pushing(gateway.clone(), components.clone(), backend.clone()));
             tasks.spawn(Awaited, move_due_messages(components, backend, config));
             tasks.spawn(Awaited, DepthPoller::new(monitor.clone(), backend.clone(), config).run());
         }

@@ -1,9 +1,9 @@
 //! Counters and histograms. Gauges are not kept: a scrape reads them from the gateway's status.
 //!
-//! A label's value is a broker from the config, a fixed word, or a queue. At most [`MAX_QUEUES`] queues have
+//! A label's value is a broker or an endpoint from the config, a fixed word, or a queue. At most [`MAX_QUEUES`] queues have
 //! counters. Every queue of the config and the catalog has gauges, and so do as many others.
 
-use std::{collections::HashSet, sync::LazyLock, sync::atomic::AtomicU64};
+use std::{collections::HashSet, sync::LazyLock, sync::atomic::AtomicU64, time::Duration};
 
 use parking_lot::Mutex;
 use prometheus_client::{
@@ -28,6 +28,8 @@ pub static METRICS: LazyLock<Metrics> = LazyLock::new(Metrics::new);
 pub struct Metrics {
     pub journal_flush: Histogram,
     confirms: Family<Labels, Histogram>,
+    push_times: Family<Labels, Histogram>,
+    pushes: Counters,
     publishes: Counters,
     errors: Counters,
     reloads: Counters,
@@ -73,10 +75,15 @@ impl Metrics {
         let journal_flush = register(&mut registry, "journal_flush_seconds", "The time to sync the journal", latency());
         let confirms = Family::new_with_constructor(latency as fn() -> Histogram);
         let confirms = register(&mut registry, "confirm_seconds", "The time from a send to its confirm", confirms);
+        let push_times = Family::new_with_constructor(latency as fn() -> Histogram);
+        let push_times =
+            register(&mut registry, "push_seconds", "The time that a request to an endpoint took", push_times);
         let mut counters = |name, help| register(&mut registry, name, help, Counters::default());
         let metrics = Self {
             journal_flush,
             confirms,
+            push_times,
+            pushes: counters("pushes", "Requests to an endpoint, by how their messages were settled"),
             publishes: counters("publishes", "Valid messages, by what their publishers were told"),
             errors: counters("errors", "Requests that failed, by code"),
             reloads: counters("config_reloads", "Reloads of the settings"),
@@ -124,6 +131,24 @@ impl Metrics {
 
     pub fn listener_gaps(&self, broker: &str) -> Counter {
         self.listener_gaps.get_or_create_owned(&vec![("broker", broker.into())])
+    }
+
+    /// Starts an endpoint's series at 0.
+    pub fn add_endpoint(&self, endpoint: &str) {
+        self.push_times.get_or_create_owned(&vec![("endpoint", endpoint.into())]);
+        ["ack", "nack", "reject", "release"].into_iter().for_each(|outcome| _ = self.push_counter(endpoint, outcome));
+    }
+
+    fn push_counter(&self, endpoint: &str, outcome: &str) -> Counter {
+        self.pushes.get_or_create_owned(&vec![("endpoint", endpoint.into()), ("outcome", outcome.into())])
+    }
+
+    pub fn count_push(&self, endpoint: &str, outcome: &str) {
+        self.push_counter(endpoint, outcome).inc();
+    }
+
+    pub fn time_push(&self, endpoint: &str, time: Duration) {
+        self.push_times.get_or_create(&vec![("endpoint", endpoint.into())]).observe(time.as_secs_f64());
     }
 
     pub fn count_error(&self, code: &str) {

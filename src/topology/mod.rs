@@ -6,6 +6,7 @@ mod exchange;
 mod known;
 mod lease;
 mod policy;
+mod push;
 mod queue;
 pub mod routing;
 mod sqs;
@@ -26,6 +27,7 @@ pub use policy::{
     ShownPolicy,
 };
 pub(crate) use policy::{policy_keys, with_policy_overrides};
+pub use push::{Push, PushOverrides};
 pub use queue::{MAX_TAGS, Queue, QueueType, Tags};
 pub use sqs::SqsAttributes;
 

@@ -8,8 +8,8 @@ use serde::{
 };
 
 use super::{
-    DeadLetter, LeaseRules, Pause, PolicyLimits, PolicyOverrides, QueuePolicy, SqsAttributes, arguments, longest_hold,
-    with_policy_overrides,
+    DeadLetter, LeaseRules, Pause, PolicyLimits, PolicyOverrides, PushOverrides, QueuePolicy, SqsAttributes, arguments,
+    longest_hold, with_policy_overrides,
 };
 use crate::{
     error::{Error, quoted},
@@ -41,6 +41,8 @@ pub struct Queue {
     pub overrides: PolicyOverrides,
     pub tags: Tags,
     pub pause: Option<Pause>,
+    /// The token that set `push` through the API. The endpoint's replies are published with its grants.
+    pub pushed_by: Option<String>,
     pub sqs: SqsAttributes,
 }
 
@@ -84,6 +86,7 @@ impl From<WrittenQueue> for Queue {
             overrides,
             tags,
             pause: None,
+            pushed_by: None,
             sqs: SqsAttributes::default(),
         }
     }
@@ -147,6 +150,7 @@ impl Queue {
             overrides: PolicyOverrides::default(),
             tags: Tags::new(),
             pause: None,
+            pushed_by: None,
             sqs: SqsAttributes::default(),
         }
     }
@@ -297,6 +301,7 @@ impl Queue {
 
     /// Checks the policy that it gets with these `defaults`.
     pub fn check_policy(&self, defaults: &QueuePolicy, limits: PolicyLimits) -> Result<(), ConfigError> {
+        self.overrides.push.as_ref().map_or(Ok(()), PushOverrides::check)?;
         let (policy, PolicyOverrides { max_resends, dead_letter_queue, .. }) = (self.policy(defaults), &self.overrides);
         require(max_resends.is_none() || policy.tracking().is_some(), "max_resends has no effect without track")?;
         require(dead_letter_queue.as_ref() != Some(&self.name), "dead_letter_queue must be another queue")?;

@@ -4,7 +4,9 @@ use crate::{
     error::{Error, Result},
     message::{QueueName, ShortText, duration::HumanDuration, whole_number::WholeNumber},
     proto::{self, v1},
-    topology::{BackoffOverrides, DeadLetter, PolicyOverrides, QueuePolicy, ShownBackoff, policy_keys},
+    topology::{
+        BackoffOverrides, DeadLetter, PolicyOverrides, Push, PushOverrides, QueuePolicy, ShownBackoff, policy_keys,
+    },
 };
 
 type Duration = Option<prost_types::Duration>;
@@ -102,6 +104,22 @@ impl Setting for BackoffOverrides {
     }
 }
 
+impl Setting for PushOverrides {
+    type Field = Option<v1::Push>;
+
+    fn read(_: &str, field: &Self::Field) -> Result<Option<Self>> {
+        let given = |text: &String| Some(text.clone()).filter(|text| !text.is_empty());
+        Ok(field.as_ref().map(|push| Self { endpoint: given(&push.endpoint), path: given(&push.path) }))
+    }
+
+    fn write(&self) -> Self::Field {
+        Some(v1::Push {
+            endpoint: self.endpoint.clone().unwrap_or_default(),
+            path: self.path.clone().unwrap_or_default(),
+        })
+    }
+}
+
 /// Empty text is not set.
 macro_rules! text_setting {
     ($value:ty, $parse:expr, $text:expr) => {
@@ -153,6 +171,14 @@ impl InForce for ShownBackoff {
 
     fn into_field(self) -> Self::Field {
         Some(v1::Backoff { initial: self.initial.write(), multiplier: self.multiplier, max: self.max.write() })
+    }
+}
+
+impl InForce for Push {
+    type Field = Option<v1::Push>;
+
+    fn into_field(self) -> Self::Field {
+        Some(v1::Push { endpoint: self.endpoint, path: self.path })
     }
 }
 

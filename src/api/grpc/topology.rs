@@ -4,6 +4,7 @@ use super::policy::{overrides, policy_message, settings_message};
 use crate::{
     api::sqs::native_attributes,
     catalog::QueueChange,
+    components::pushes::{LastAnswer, PushStatus},
     consume::{Group, WindowStatus},
     error::Result,
     gateway::{QueueState, exchange_name, queue_name},
@@ -65,10 +66,28 @@ pub fn binding(binding: Option<v1::Binding>) -> Result<Binding> {
     Ok(Binding::new(exchange_name(&exchange)?, destination, routing_key, proto::headers(arguments)?))
 }
 
+fn push_status_message(status: PushStatus) -> v1::PushStatus {
+    v1::PushStatus {
+        state: status.state.name().into(),
+        problem: status.problem.unwrap_or_default(),
+        problem_since: status.problem_since.map(proto::timestamp),
+        paused_until: status.paused_until.map(proto::timestamp),
+        replica: status.replica.unwrap_or_default(),
+        in_flight: status.in_flight as u64,
+        concurrency: status.concurrency as u64,
+        last_answer: status.last_answer.map(|LastAnswer { at, status, detail }| v1::LastAnswer {
+            at: Some(proto::timestamp(at)),
+            status: status.unwrap_or_default().into(),
+            detail,
+        }),
+    }
+}
+
 pub fn queue_message(queue @ QueueState { settings, counts, .. }: &QueueState) -> v1::Queue {
     let (depth, (kind, arguments)) = (counts.depth.unwrap_or_default(), queue.declaration.clone().unwrap_or_default());
     v1::Queue {
         name: String::from(&*settings.name),
+        push_status: queue.push.clone().map(push_status_message),
         configured: queue.configured_keys.is_some(),
         exists: queue.exists,
         ready: depth.ready as u64,

@@ -1,12 +1,6 @@
 //! Calling a server through a queue or an exchange, and the server's reply.
 
-use std::fmt::Write;
-
-use axum::{
-    http::{HeaderMap, HeaderValue},
-    response::IntoResponse,
-};
-use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
+use axum::{http::HeaderValue, response::IntoResponse};
 
 use super::{
     BrokerQuery,
@@ -22,11 +16,11 @@ use crate::{
     },
     error::{Code, Result},
     gateway::RequestContext,
-    message::{Draft, Properties, headers_to_json},
+    message::{
+        Draft,
+        http::{BYTES, http_headers},
+    },
 };
-
-const BYTES: &str = "application/octet-stream";
-const ESCAPED: &AsciiSet = &CONTROLS.add(b' ').add(b'%');
 
 const REPLY_HEADERS: &[Header] = &[
     Header { name: "Content-Encoding", description: "The reply's encoding.", example: "gzip" },
@@ -107,73 +101,15 @@ async fn to_exchange(context: RequestContext, input: Single) -> Result<Reply<Bin
 async fn request(context: RequestContext, input: Single, to: fn(String) -> Draft) -> Result<Reply<Binary>> {
     let (draft, options) = read_single(&context, input, to)?;
     let reply = context.request(draft, &options).await?.message;
-    Ok(Reply::of_response((http_headers(&reply.properties), reply.body).into_response()))
-}
-
-/// A server chooses every value here, so each is made safe for a header, and for a browser.
-fn http_headers(properties: &Properties) -> HeaderMap {
-    let mut headers = HeaderMap::new();
-    let mut set = |name: &'static str, value: &str| {
-        if let Ok(value) = HeaderValue::from_str(value) {
-            headers.insert(name, value);
-        }
-    };
-    set("x-content-type-options", "nosniff");
-    set("content-security-policy", "sandbox");
-    set("content-type", BYTES);
-    for (name, text) in [("content-type", &properties.content_type), ("content-encoding", &properties.content_encoding)]
-    {
-        text.iter().filter(|text| !text.is_empty()).for_each(|text| set(name, text));
-    }
-    for (name, text) in [
-        ("consign-correlation-id", &properties.correlation_id),
-        ("consign-message-id", &properties.message_id),
-        ("consign-type", &properties.kind),
-        ("consign-app-id", &properties.app_id),
-    ] {
-        text.iter().for_each(|text| set(name, &utf8_percent_encode(text, ESCAPED).to_string()));
-    }
-    set("consign-headers", &ascii_json(&headers_to_json(&properties.headers).into()));
-    headers
-}
-
-/// Many clients read a header as Latin-1.
-fn ascii_json(value: &serde_json::Value) -> String {
-    let mut text = String::new();
-    for unit in value.to_string().encode_utf16() {
-        match u8::try_from(unit) {
-            Ok(byte @ ..0x7f) => text.push(byte.into()),
-            _ => _ = write!(text, "\\u{unit:04x}"),
-        }
-    }
-    text
+    let mut headers = http_headers(&reply.properties);
+    // A server chooses the body and its type, which a browser must not run.
+    headers.insert("x-content-type-options", HeaderValue::from_static("nosniff"));
+    headers.insert("content-security-policy", HeaderValue::from_static("sandbox"));
+    Ok(Reply::of_response((headers, reply.body).into_response()))
 }
 
 async fn reply(context: RequestContext, mut input: Input<BATCH, BrokerQuery, ReplyBody>) -> Result<Reply<ReplyResult>> {
     let BrokerQuery { broker } = input.query()?;
     let (receipt, draft) = input.json()?.into_parts(&message_headers(&context, &input)?)?;
     Ok(Reply::ok(&ReplyResult { state: context.reply(&broker, &input.name()?, receipt, draft).await? }))
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-
-    use super::*;
-    use crate::message::{ShortText, any_headers};
-
-    proptest! {
-        #![proptest_config(crate::seeded())]
-
-        #[test]
-        fn a_replys_properties_read_back_from_the_http_headers(headers in any_headers(), text in "(?s).{1,40}") {
-            let short = ShortText::new(&text).ok();
-            let properties = Properties { headers, kind: short.clone(), content_type: short, ..Properties::default() };
-            let written = http_headers(&properties);
-            let json: serde_json::Map<_, _> = serde_json::from_str(written["consign-headers"].to_str().unwrap()).unwrap();
-            prop_assert_eq!(json, headers_to_json(&properties.headers));
-            let kind = percent_encoding::percent_decode_str(written["consign-type"].to_str().unwrap());
-            prop_assert_eq!(kind.decode_utf8().unwrap(), text);
-        }
-    }
 }

@@ -11,6 +11,7 @@ use serde_with::skip_serializing_none;
 use super::{groups::GroupView, topology::BindingView};
 use crate::{
     api::sqs::native_attributes,
+    components::pushes::PushStatus,
     consume::WindowStatus,
     gateway::{PurgeOutcome, QueueState},
     message::{duration::HumanDuration, headers_to_json, time::Rfc3339Time},
@@ -115,6 +116,8 @@ pub struct QueueView<'a> {
     pub ordered: bool,
     /// For an ordered queue that a replica is consuming.
     pub window: Option<WindowView<'a>>,
+    /// For a queue with a `push`. A list leaves it out.
+    pub push_status: Option<PushStatus>,
 }
 
 /// The unacked messages that the owner of an ordered queue holds. A group is leased only if its first message is here.
@@ -178,6 +181,7 @@ impl<'a> From<&'a QueueState> for QueueView<'a> {
             arguments: declaration.as_ref().map(|(_, arguments)| headers_to_json(arguments)),
             bindings: queue.bindings.as_ref().map(|bindings| bindings.iter().map(Into::into).collect()),
             ordered: settings.ordered,
+            push_status: queue.push.clone(),
             window: counts.window.as_ref().map(Into::into),
         }
     }

@@ -21,7 +21,7 @@ use crate::{
         error::{AmqpError, within},
         transport::{self, ClientTls, ForcedCloseAt, Version},
     },
-    config::{self, BrokerTls, Url},
+    config::{self, TlsFiles, Url},
     setting::ConfigError,
     tls::{Pem, check_identity},
 };
@@ -69,7 +69,7 @@ impl Nodes {
         }));
         let parse = |(index, url): (usize, &Url)| {
             let node = Node::parse(url, credentials.clone()).and_then(|node| match node.uri.scheme {
-                AMQPScheme::AMQP if broker.tls != BrokerTls::default() => {
+                AMQPScheme::AMQP if broker.tls != TlsFiles::default() => {
                     Err("with tls set, it must start with amqps://".into())
                 }
                 _ => Ok(node),
@@ -96,7 +96,7 @@ fn read_password(broker: &config::Broker) -> Result<Option<String>, String> {
     }
 }
 
-fn read_tls(setting: &str, files: &BrokerTls) -> Result<ClientTls, ConfigError> {
+fn read_tls(setting: &str, files: &TlsFiles) -> Result<ClientTls, ConfigError> {
     let read = |name, path: &Option<std::path::PathBuf>| {
         path.as_deref().map(|path| Pem::read(&format!("{setting}.{name}"), path)).transpose()
     };

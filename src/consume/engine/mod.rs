@@ -547,7 +547,8 @@ impl Engine {
     fn tick(&mut self, now: Now) {
         self.end_old_freezes(now);
         self.expire_leases(now);
-        if self.has_waiting_pulls() {
+        // A new owner would not know of a pause that the endpoint has asked for.
+        if self.has_waiting_pulls() || (self.settings.policy.push.is_some() && self.limiter.is_owner()) {
             self.last_request = now.instant;
         }
         self.persist_old_leases(now);

@@ -10,7 +10,7 @@ use std::{
 
 use super::{Action, ChannelState, Engine, Now, settle::Held};
 use crate::{
-    consume::{Receipt, budget::Claim, lease::OpenLease},
+    consume::{PullKind, Receipt, budget::Claim, lease::OpenLease},
     topology::LeaseRules,
 };
 
@@ -92,7 +92,11 @@ impl Engine {
     /// Whether no more leases will be persisted soon.
     pub fn has_persisted_all(&self) -> bool {
         let Persisting { batch, retries, .. } = &self.persisting;
-        let has_tried_all = || self.leases.iter().all(|(receipt, _)| retries.contains_key(&receipt));
+        let has_tried_all = || {
+            self.leases
+                .iter()
+                .all(|(receipt, lease)| lease.item.kind == PullKind::Push || retries.contains_key(&receipt))
+        };
         batch.is_none() && (!self.may_persist() || has_tried_all())
     }
 
@@ -111,8 +115,11 @@ impl Engine {
         let retries = &mut self.persisting.retries;
         retries.retain(|receipt, _| self.leases.get(*receipt, now.instant).is_some());
         let turn = |receipt: &Receipt, held: &Held| retries.get(receipt).copied().unwrap_or(held.leased_at + after);
-        let (mut old, young): (Vec<_>, Vec<_>) =
-            self.leases.iter().partition(|(it, lease)| turn(it, &lease.item) <= now.instant);
+        let (mut old, young): (Vec<_>, Vec<_>) = self
+            .leases
+            .iter()
+            .filter(|(_, lease)| lease.item.kind != PullKind::Push)
+            .partition(|(it, lease)| turn(it, &lease.item) <= now.instant);
         let next = young.iter().map(|(it, lease)| turn(it, &lease.item).min(lease.item.leased_at + longest_hold)).min();
         self.persisting.next_sweep = next.map(|at| at.max(now.instant + SWEEP_GAP));
         if old.is_empty() {

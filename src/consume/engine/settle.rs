@@ -175,7 +175,7 @@ impl Engine {
             return Ok(None);
         };
         self.settling.receipts.insert(receipt);
-        let (ending, delivery) = PendingSettlement::of_lease(held, Some(receipt));
+        let (kind, (ending, delivery)) = (held.kind, PendingSettlement::of_lease(held, Some(receipt)));
         if matches!(how, Settlement::Nack { .. } | Settlement::Release) {
             self.return_rest_of_run(ending.tag, how, now);
         }
@@ -184,6 +184,10 @@ impl Engine {
                 return self.fail(ending, &delivery, Failure::Nacked { delay: *delay, reason }, now);
             }
             Settlement::Reject { reason } => return self.fail(ending, &delivery, Failure::Rejected { reason }, now),
+            // The copy keeps the id that the endpoint has seen, and lets the next request try another message.
+            Settlement::Release if kind == PullKind::Push && !self.channel.is_ordered() => {
+                self.copy_to_back(ending, &delivery)
+            }
             Settlement::Release => {
                 self.window.lose_turn(ending.tag);
                 self.give_back(ending, &delivery);
@@ -317,11 +321,15 @@ impl Engine {
         if self.channel.is_ordered() {
             self.put_back(ending, |_| {});
         } else if (ending.receipt.is_some() && !is_managed) || delivery.was_requeued_and_counted() {
-            let expires_at = delivery.expires_at(self.settings.policy.message_ttl);
-            self.copy(ending, delivery.copy(&self.settings.queue).expiring(expires_at));
+            self.copy_to_back(ending, delivery);
         } else {
             self.settling.to_send.push((Frame::Requeue, ending));
         }
+    }
+
+    fn copy_to_back(&mut self, ending: PendingSettlement, delivery: &Delivery) {
+        let expires_at = delivery.expires_at(self.settings.policy.message_ttl);
+        self.copy(ending, delivery.copy(&self.settings.queue).expiring(expires_at));
     }
 
     /// Leaves a message of an ordered queue in its place. The broker needs no word of that.

@@ -48,6 +48,8 @@ macro_rules! policy_keys {
             max_rate: Option<f64> { default: None, label: "Max rate", hint: "no limit", in_defaults: false }
             /// The most leases that are open at once, through all replicas together.
             max_in_flight: Option<u32> { default: None, label: "Max in flight", hint: "no limit", in_defaults: false }
+            /// The gateway posts the queue's messages to this endpoint of its config.
+            push: Option<std::sync::Arc<$crate::topology::Push>> { default: None, label: "Push", hint: "none", in_defaults: false }
         }
     };
 }

@@ -127,9 +127,10 @@ impl QueuePolicy {
         Some(Tracking { within: self.track?, max_resends: self.max_resends })
     }
 
-    /// Whether one gateway must see each of its deliveries, even if it is not ordered.
+    /// Whether one gateway must see each of its deliveries, even if it is not ordered. What an endpoint can take is a
+    /// limit too.
     pub fn is_limited(&self) -> bool {
-        self.max_rate.is_some() || self.max_in_flight.is_some()
+        self.max_rate.is_some() || self.max_in_flight.is_some() || self.push.is_some()
     }
 
     /// Whether its pulls go to the one gateway that holds its lock.

@@ -93,7 +93,7 @@ pub mod tests {
     use super::*;
     use crate::{
         message::{QueueName, ShortText, duration::HumanDuration, whole_number::WholeNumber},
-        topology::{BackoffOverrides, DeadLetter},
+        topology::{BackoffOverrides, DeadLetter, PushOverrides},
     };
 
     pub fn any_overrides() -> impl Strategy<Value = PolicyOverrides> {
@@ -114,6 +114,9 @@ pub mod tests {
             )| {
                 let backoff = Some(BackoffOverrides { initial, multiplier, max });
                 let group_header = target.as_deref().map(|name| ShortText::new(name).unwrap());
+                let push = target
+                    .as_ref()
+                    .map(|_| PushOverrides { endpoint: Some("hooks".into()), path: initial.map(|_| "a/b".into()) });
                 let dead_letter_queue = target;
                 PolicyOverrides {
                     visibility,
@@ -128,6 +131,7 @@ pub mod tests {
                     delay,
                     max_rate,
                     max_in_flight: max_in_flight.map(WholeNumber),
+                    push,
                 }
                 .or(&PolicyOverrides::default())
             },

@@ -1,6 +1,6 @@
 //! The types that a policy key can have.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::DeadLetter;
 use crate::{
     message::{QueueName, ShortText, duration::HumanDuration, whole_number::WholeNumber},
-    topology::{Backoff, BackoffOverrides},
+    topology::{Backoff, BackoffOverrides, Push, PushOverrides},
 };
 
 /// One value that a person can type: a policy key, or a part of one such as `backoff.max`.
@@ -145,6 +145,44 @@ impl PolicyValue for Backoff {
             "initial" => backoff.initial = None,
             "multiplier" => backoff.multiplier = None,
             "max" => backoff.max = None,
+            _ => return false,
+        }
+        true
+    }
+}
+
+impl PolicyValue for Option<Arc<Push>> {
+    type Written = PushOverrides;
+    type Shown = Option<Push>;
+    const KIND: FieldKind = FieldKind::Text;
+
+    fn with(&self, written: &PushOverrides) -> Self {
+        written.in_force().map(Arc::new)
+    }
+
+    fn shown(&self) -> Option<Push> {
+        self.as_deref().cloned()
+    }
+
+    fn merge(upper: &Option<PushOverrides>, lower: &Option<PushOverrides>) -> Option<PushOverrides> {
+        let (upper, lower) = (upper.clone().unwrap_or_default(), lower.clone().unwrap_or_default());
+        Some(PushOverrides { endpoint: upper.endpoint.or(lower.endpoint), path: upper.path.or(lower.path) })
+            .filter(|both| *both != PushOverrides::default())
+    }
+
+    fn fields(key: PolicyField) -> Vec<PolicyField> {
+        let part = |part, label, help| PolicyField { name: format!("{}.{part}", key.name), label, help, ..key };
+        vec![
+            part("endpoint", "Push to endpoint", key.help),
+            part("path", "Push path", "What is added to the endpoint's URL."),
+        ]
+    }
+
+    fn reset_part(written: &mut Option<PushOverrides>, part: &str) -> bool {
+        let push = written.get_or_insert_default();
+        match part {
+            "endpoint" => push.endpoint = None,
+            "path" => push.path = None,
             _ => return false,
         }
         true
