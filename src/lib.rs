@@ -15,6 +15,7 @@ mod keyed_semaphore;
 mod gate;
 mod message;
 
+mod json;
 mod proto;
 mod quota;
 mod setting;
@@ -55,6 +56,7 @@ mod gateway;
 
 mod api;
 mod push;
+mod scheduler;
 
 mod server;
 

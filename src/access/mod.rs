@@ -24,6 +24,8 @@ use crate::{
 
 /// No configured token can have this name.
 pub const REPLICA: &str = "\u{1}replica";
+/// Nor this one, under which the config file's schedules publish.
+pub const CONFIG_FILE: &str = "\u{1}config";
 const SHORT_SECRET: usize = 16;
 
 /// A secret's SHA-256. Only digests are compared, so timing reveals nothing about a secret or its length.
@@ -39,6 +41,7 @@ pub struct Access {
     unverified: Arc<Token>,
     /// A replica that calls another for no client. It has no grants.
     replica: Arc<Token>,
+    config_file: Arc<Token>,
     hosts: browser::HostPolicy,
 }
 
@@ -129,6 +132,7 @@ impl Access {
             tokens,
             anonymous: built_in("", Tenant::WHOLE, true, true),
             replica: built_in(REPLICA, Tenant::WHOLE, false, true),
+            config_file: built_in(CONFIG_FILE, Tenant::WHOLE, true, false),
             unauthenticated: built_in("", Tenant::UNAUTHENTICATED, false, config.public_metrics),
             unverified: built_in("", Tenant::UNVERIFIED, false, false),
             hosts: browser::HostPolicy::new(config),
@@ -150,7 +154,7 @@ impl Access {
             .iter()
             .map(|(_, token)| token)
             .chain(anonymous)
-            .chain([&self.replica])
+            .chain([&self.replica, &self.config_file])
             .find(|token| *token.name == *name)
     }
 

@@ -1,4 +1,4 @@
-//! Small JSON can decode to a huge value. These helpers bound a batch's memory before it is validated.
+//! Small JSON can decode to a huge value. This bounds a batch's memory before it is validated.
 
 use std::{fmt, marker::PhantomData};
 
@@ -59,39 +59,5 @@ impl<'de, T: Deserialize<'de>> Visitor<'de> for Items<T> {
             count += 1;
         }
         Ok(Capped { items, count })
-    }
-}
-
-/// How many lists and objects deep valid JSON goes.
-pub fn depth(json: &str) -> usize {
-    let (mut depth, mut deepest, mut in_string, mut escaped) = (0_usize, 0, false, false);
-    for byte in json.bytes() {
-        match byte {
-            _ if escaped => escaped = false,
-            b'\\' => escaped = true,
-            b'"' => in_string = !in_string,
-            b'[' | b'{' if !in_string => (depth, deepest) = (depth + 1, deepest.max(depth + 1)),
-            b']' | b'}' if !in_string => depth = depth.saturating_sub(1),
-            _ => {}
-        }
-    }
-    deepest
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-    use serde_json::json;
-
-    use super::*;
-
-    proptest! {
-        #![proptest_config(crate::seeded())]
-
-        #[test]
-        fn depth_counts_brackets_outside_strings(wrappers in prop::collection::vec((any::<bool>(), r#"[\[\]{}"\\a]{0,4}"#), 0..9)) {
-            let wrap = |inner, (list, text): &(bool, String)| if *list { json!([text, inner]) } else { json!({text: inner}) };
-            prop_assert_eq!(depth(&wrappers.iter().fold(json!(0), wrap).to_string()), wrappers.len());
-        }
     }
 }

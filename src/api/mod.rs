@@ -6,7 +6,6 @@ mod connection;
 mod grpc;
 mod headers;
 mod http;
-pub mod json;
 pub mod model;
 mod peer;
 mod response;

@@ -12,12 +12,16 @@ use serde_with::skip_serializing_none;
 
 use crate::{
     message::{
-        Destination, ExchangeName, Headers, QueueName, ShortText, check_table, check_text, duration::HumanDuration,
+        Destination, Draft, ExchangeName, Headers, QueueName, ShortText, check_table, check_text,
+        duration::HumanDuration,
     },
-    topology::{Binding, Exchange, LetterHolder, Pause, PolicyOverrides, Queue, QueueType, SqsAttributes, Tags},
+    topology::{
+        Binding, Exchange, LetterHolder, Pause, PolicyOverrides, Queue, QueueType, Schedule, ScheduleEntry,
+        SqsAttributes, Tags,
+    },
 };
 
-/// Names what an entry is about: `queue/NAME`, `exchange/NAME`, `binding/DIGEST` or `letters/DIGEST`. The keys
+/// Names what an entry is about: `queue/NAME`, `exchange/NAME`, `schedule/NAME`, `binding/DIGEST` or `letters/DIGEST`. The keys
 /// `purged/NAME` and `deleted/NAME` have only tombstones, whose versions are that queue's [epoch](crate::topology::Epoch).
 pub type Key = Arc<str>;
 
@@ -27,6 +31,7 @@ pub enum Item {
     Exchange(Arc<Exchange>),
     Binding(Arc<Binding>),
     LetterHolder(Arc<LetterHolder>),
+    Schedule(Arc<ScheduleEntry>),
 }
 
 #[derive(Debug, PartialEq)]
@@ -60,6 +65,7 @@ struct Line {
     exchange: Option<StoredExchange>,
     binding: Option<StoredBinding>,
     letters: Option<LetterHolder>,
+    schedule: Option<StoredSchedule>,
 }
 
 #[skip_serializing_none]
@@ -90,6 +96,21 @@ struct StoredQueue {
 struct StoredPause {
     by: String,
     at: Timestamp,
+}
+
+#[skip_serializing_none]
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct StoredSchedule {
+    name: String,
+    /// These three are absent for a schedule of the config file.
+    cron: Option<String>,
+    timezone: Option<String>,
+    message: Option<Draft>,
+    token: String,
+    created_at: Timestamp,
+    since: Timestamp,
+    paused: Option<StoredPause>,
 }
 
 #[skip_serializing_none]
@@ -128,6 +149,10 @@ pub fn exchange_key(name: &ExchangeName) -> Key {
     format!("exchange/{}", &**name).into()
 }
 
+pub fn schedule_key(name: &str) -> Key {
+    format!("schedule/{name}").into()
+}
+
 pub const PURGED: &str = "purged/";
 pub const DELETED: &str = "deleted/";
 
@@ -156,6 +181,7 @@ impl Item {
             Self::Exchange(exchange) => exchange_key(&exchange.name),
             Self::Binding(binding) => binding_key(binding),
             Self::LetterHolder(holder) => digest_key("letters", &**holder),
+            Self::Schedule(entry) => schedule_key(&entry.name),
         }
     }
 
@@ -165,7 +191,7 @@ impl Item {
             Self::Queue(it) => it.check().is_ok() && check_table(&it.arguments).is_ok(),
             Self::Exchange(it) => it.check().is_ok() && check_table(&it.arguments).is_ok(),
             Self::Binding(it) => check_text(&it.routing_key).is_ok() && check_table(&it.arguments).is_ok(),
-            Self::LetterHolder(_) => true,
+            Self::LetterHolder(_) | Self::Schedule(_) => true,
         }
     }
 }
@@ -173,8 +199,16 @@ impl Item {
 impl Entry {
     /// The entry as every gateway will read it, with its durations in whole milliseconds.
     pub fn new(key: Key, version: u64, owner: &str, item: Option<&Item>) -> Option<Self> {
-        let mut line =
-            Line { key, version, owner: owner.into(), queue: None, exchange: None, binding: None, letters: None };
+        let mut line = Line {
+            key,
+            version,
+            owner: owner.into(),
+            queue: None,
+            exchange: None,
+            binding: None,
+            letters: None,
+            schedule: None,
+        };
         match item {
             Some(Item::Queue(queue)) => line.queue = Some(queue.as_ref().into()),
             Some(Item::Exchange(exchange)) => {
@@ -183,6 +217,7 @@ impl Entry {
             }
             Some(Item::Binding(binding)) => line.binding = Some(binding.as_ref().into()),
             Some(Item::LetterHolder(holder)) => line.letters = Some(LetterHolder::clone(holder)),
+            Some(Item::Schedule(entry)) => line.schedule = Some(entry.as_ref().into()),
             None => {}
         }
         Self::parse(&to_json(&line))
@@ -190,10 +225,12 @@ impl Entry {
 
     /// `None` if the line is damaged, or comes from a later release.
     pub fn parse(line: &str) -> Option<Self> {
-        let Line { key, version, owner, queue, exchange, binding, letters } = serde_json::from_str(line).ok()?;
+        let Line { key, version, owner, queue, exchange, binding, letters, schedule } =
+            serde_json::from_str(line).ok()?;
         let item = match (queue, exchange, binding) {
-            (None, None, None) => letters.map(|holder| Item::LetterHolder(holder.into())),
-            _ if letters.is_some() => return None,
+            (None, None, None) if schedule.is_none() => letters.map(|holder| Item::LetterHolder(holder.into())),
+            (None, None, None) if letters.is_none() => Some(Item::Schedule(schedule?.into_entry()?.into())),
+            _ if letters.is_some() || schedule.is_some() => return None,
             (Some(queue), None, None) => Some(Item::Queue(queue.into_queue()?.into())),
             (None, Some(StoredExchange { name, kind, alternate, internal, broadcast, arguments }), None) => {
                 Some(Item::Exchange(
@@ -292,6 +329,34 @@ impl StoredQueue {
     }
 }
 
+impl From<&ScheduleEntry> for StoredSchedule {
+    fn from(entry: &ScheduleEntry) -> Self {
+        let ScheduleEntry { name, schedule, token, created_at, since, pause } = entry.clone();
+        Self {
+            name: String::from(&*name),
+            cron: schedule.as_ref().map(|it| it.timetable.cron().into()),
+            timezone: schedule.as_ref().map(|it| it.timetable.zone().into()),
+            message: schedule.map(|it| it.message.clone()),
+            paused: pause.map(|Pause { by, at }| StoredPause { by, at }),
+            token,
+            created_at,
+            since,
+        }
+    }
+}
+
+impl StoredSchedule {
+    fn into_entry(self) -> Option<ScheduleEntry> {
+        let Self { name, cron, timezone, message, token, created_at, since, paused } = self;
+        let schedule = match (cron, timezone, message) {
+            (None, None, None) => None,
+            (cron, timezone, message) => Some(Schedule::new(&name, &cron?, &timezone?, message?).ok()?.into()),
+        };
+        let pause = paused.map(|StoredPause { by, at }| Pause { by, at });
+        Some(ScheduleEntry { name: name.into(), schedule, token, created_at, since, pause })
+    }
+}
+
 impl From<&Binding> for StoredBinding {
     fn from(binding: &Binding) -> Self {
         let Binding { exchange, routing_key, arguments, .. } = binding.clone();
@@ -315,6 +380,18 @@ mod tests {
         for line in STORED.lines().skip(1) {
             let Entry { key, version, owner, item, .. } = Entry::parse(line).expect(line);
             assert_eq!(Entry::new(key, version, &owner, item.as_ref()).unwrap().line, line);
+        }
+    }
+
+    #[test]
+    fn a_stored_schedule_and_a_stored_push_are_read_whole_and_written_alike() {
+        for line in [
+            r#"{"key":"schedule/s","version":1,"schedule":{"name":"s","cron":"0 3 * * *","timezone":"Europe/Paris","message":{"exchange":"e","routing_key":"k","content_type":"a/b","content_encoding":"gzip","options":{"message_id":"m","correlation_id":"c","reply_to":"r","kind":"t","app_id":"a","priority":1,"ttl":"1h","delay":"1s"},"headers":{"n":{"int":1}},"body":"/w=="},"token":"t","created_at":"2030-01-01T00:00:00Z","since":"2030-01-02T00:00:00Z"}}"#,
+            r#"{"key":"schedule/s","version":1,"schedule":{"name":"s","token":"t","created_at":"2030-01-01T00:00:00Z","since":"2030-01-01T00:00:00Z","paused":{"by":"t","at":"2030-01-01T00:00:00Z"}}}"#,
+            r#"{"key":"queue/q","version":1,"queue":{"name":"q","policy":{"max_rate":0.5,"max_in_flight":2,"push":{"endpoint":"e","path":"p"}},"pushed_by":"t"}}"#,
+        ] {
+            let Entry { key, item, .. } = Entry::parse(line).expect(line);
+            assert_eq!(Entry::new(key, 1, "", item.as_ref()).unwrap().line, line);
         }
     }
 

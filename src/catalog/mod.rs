@@ -1,4 +1,4 @@
-//! The catalog: the queues, exchanges and bindings that were made or changed through the API, shared by every gateway on
+//! The catalog: the queues, exchanges, bindings and schedules that were made or changed through the API, shared by every gateway on
 //! a vhost.
 //!
 //! The broker holds it in the queue `consign.catalog`, and each gateway keeps a copy in memory and on disk. Copies only
@@ -16,6 +16,7 @@
 mod change;
 mod entry;
 mod repair;
+mod schedules;
 mod snapshot;
 mod transaction;
 
@@ -30,6 +31,7 @@ use tracing::Instrument;
 
 pub use change::QueueChange;
 pub use repair::Repairer;
+pub use schedules::schedule_not_found;
 pub use transaction::{Author, Transaction};
 
 use self::{

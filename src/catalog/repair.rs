@@ -171,7 +171,7 @@ impl Repairer {
             Some(Item::Binding(it)) => {
                 suspects.contains(&it.destination) || suspects.contains(&Destination::Exchange(it.exchange.clone()))
             }
-            Some(Item::LetterHolder(_)) | None => false,
+            Some(Item::LetterHolder(_) | Item::Schedule(_)) | None => false,
         };
         self.suspects.extend(transaction.base.entries.values().filter(is_suspect).map(|entry| entry.key.clone()));
         self.suspects.sort();
@@ -191,7 +191,7 @@ impl Repairer {
                 Some(Item::Exchange(exchange)) => self.check_exchange(exchange).await,
                 Some(Item::Binding(binding)) => check_binding(transaction, binding, &key).await,
                 Some(Item::LetterHolder(holder)) => self.check_letter_holder(transaction, holder, &key).await,
-                None => Ok(()),
+                Some(Item::Schedule(_)) | None => Ok(()),
             };
             let conflicts = &mut self.catalog.findings.lock().conflicts;
             match checked {

@@ -107,6 +107,7 @@ impl Snapshot {
                 Item::Exchange(exchange) => all.exchanges.push(exchange),
                 Item::Binding(binding) => all.bindings.push(binding),
                 Item::LetterHolder(holder) => all.letter_holders.push(holder),
+                Item::Schedule(entry) => all.schedules.push(entry),
             }
         }
         let mut epochs = BTreeMap::<QueueName, Epoch>::new();

@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, sync::Arc};
 
 use futures_util::{FutureExt, future::OptionFuture};
 
-use super::{Components, purge, pushes::Pushes};
+use super::{Components, occurrences::Occurrences, purge, pushes::Pushes};
 use crate::{
     broadcast::Broadcasts,
     broker::Broker,
@@ -36,6 +36,7 @@ pub struct Backend {
     pub upgrade: Arc<Upgrade>,
     pub owners: Owners,
     pub pushes: Pushes,
+    pub occurrences: Occurrences,
     pub(super) sweeping: tokio::sync::Mutex<()>,
 }
 
@@ -50,6 +51,7 @@ impl Backend {
         let persisted = Persisted::new(log.clone(), budget.clone(), config);
         // Configured queues get their labels first, and every counter that an alert may watch starts at 0.
         broker.topology().queues.keys().for_each(|queue| drop(METRICS.queue(broker.name(), queue)));
+        METRICS.occurrences(broker.name());
         let consumers = Consumers::new(
             broker.clone(),
             log.clone(),
@@ -75,6 +77,7 @@ impl Backend {
             waits: WaitWatch::new(log.clone(), config).into(),
             owners: Owners::default(),
             pushes: Pushes::default(),
+            occurrences: Occurrences::default(),
             broadcasts: Broadcasts::new(broker.clone(), config.brokers[&**broker.name()].check_interval),
             replies: Replies::new(broker.clone(), quotas.memory.clone()),
             sweeping: tokio::sync::Mutex::default(),
@@ -98,7 +101,7 @@ impl Backend {
             match fact.report {
                 Some(Report::CatalogChanged(changes)) => catalog_changes.push(changes),
                 Some(Report::SettledLate(settlement)) => _ = self.consumers.late().add(settlement, fact.at),
-                _ => {}
+                _ => self.occurrences.hear(fact),
             }
         }
         self.catalog.apply(catalog_changes).await;

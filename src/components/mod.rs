@@ -6,6 +6,7 @@ pub mod counts;
 mod epochs;
 pub mod groups;
 pub mod handover;
+pub mod occurrences;
 pub mod owned;
 pub mod purge;
 pub mod pushes;

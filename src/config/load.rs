@@ -210,6 +210,11 @@ mod tests {
             ("endpoints = [{ name = 'a', url = 'http://h', timeout = '1h' }]", "10m"),
             ("queues = [{ name = 'q', push.endpoint = 'a' }]", "no [[endpoints]] entry"),
             ("tokens = [{ name = 'a', grants = [{ queue = 'q', allow = ['push'] }] }]", "push applies to an endpoint"),
+            ("schedules = [{ name = 's', cron = '0 0 30 2 *', message = { queue = 'q', body = '' } }]", "never occurs"),
+            (
+                "schedules = [{ name = 's', cron = '@daily', message = { queue = 'q' } }]",
+                "schedules[0]: message: give body",
+            ),
             ("listen = 8470", "an address and a port"),
             ("publish.backoff.multiplier = nan", "multiplier"),
             ("\n[brokers.default]\nurls = [\"amqp://u:hunter2@h]", "line 3"),

@@ -24,7 +24,7 @@ pub use sqs::Sqs;
 use crate::{
     message::{cloudevents::AttributePrefix, duration},
     setting::{ConfigError, DEFAULT_BROKER, any_case, check_duration, require},
-    topology::{Backoff, Binding, Exchange, Queue, QueuePolicy, backoff},
+    topology::{Backoff, Binding, Exchange, Queue, QueuePolicy, Schedule, backoff},
 };
 
 #[derive(Debug, Deserialize, PartialEq)]
@@ -57,6 +57,7 @@ pub struct Config {
     queues: Vec<Queue>,
     exchanges: Vec<Exchange>,
     bindings: Vec<Binding>,
+    schedules: Vec<Schedule>,
 }
 
 #[derive(Debug, Deserialize, PartialEq)]
@@ -218,6 +219,7 @@ impl Default for Config {
             queues: Vec::new(),
             exchanges: Vec::new(),
             bindings: Vec::new(),
+            schedules: Vec::new(),
         }
     }
 }

@@ -1,7 +1,8 @@
-//! The queues, exchanges and bindings of the config file.
+//! The queues, exchanges, bindings and schedules of the config file.
 
 use std::collections::HashSet;
 
+use jiff::Timestamp;
 use serde::{Deserialize, Deserializer, de::Error as _};
 
 use super::Config;
@@ -32,6 +33,7 @@ impl Config {
             queues: queues.map(|queue| (queue.name.clone(), queue.clone())).collect(),
             exchanges: self.exchanges.iter().filter(|exchange| exchange.broker == broker).cloned().collect(),
             bindings: self.bindings.iter().filter(|binding| binding.broker == broker).cloned().collect(),
+            schedules: self.schedules.iter().filter(|it| it.broker == broker).map(|it| it.clone().into()).collect(),
             defaults: self.queue_defaults.clone(),
         }
     }
@@ -58,9 +60,15 @@ impl Config {
                 crate::message::check_text(&it.routing_key).map_err(|error| ConfigError(error.detail)),
             )
         });
+        let schedules = self.schedules.iter().map(|it| {
+            let now = Timestamp::now();
+            let message = it.message_at(now).validate(self.limits.message(), now).map_err(|error| error.at("message"));
+            let checked = message.and_then(|_| it.timetable.check_occurs(now));
+            (format!("schedule {:?}", it.name), &it.broker, checked.map_err(|error| ConfigError(error.detail)))
+        });
 
         let mut seen = HashSet::new();
-        for (what, broker, checked) in queues.chain(exchanges).chain(bindings) {
+        for (what, broker, checked) in queues.chain(exchanges).chain(bindings).chain(schedules) {
             checked.map_err(|error| ConfigError(format!("{what}: {error}")))?;
             require(self.brokers.contains_key(broker), format_args!("{what}: there is no [brokers.{broker}]"))?;
             require(seen.insert((what.clone(), broker)), format_args!("{what} is listed twice"))?;

@@ -67,9 +67,11 @@ codes! {
     MessageNotFound = "message-not-found", NOT_FOUND, NotFound;
     /// No replica knows the background redrive.
     RedriveNotFound = "redrive-not-found", NOT_FOUND, NotFound;
+    /// Neither the config file nor the catalog has the schedule.
+    ScheduleNotFound = "schedule-not-found", NOT_FOUND, NotFound;
     /// No replica of this name is away with messages.
     ReplicaNotFound = "replica-not-found", NOT_FOUND, NotFound;
-    /// The queue or exchange exists with other settings, the config file sets that key, the queue is another's
+    /// The queue or exchange exists with other settings, the config file sets that key or schedule, the queue is another's
     /// `dead_letter_queue`, its catalog entry cannot be read, or its dead letters are being redriven. `detail` says which.
     TopologyConflict = "topology-conflict", CONFLICT, FailedPrecondition;
     /// It is too late to cancel the message: it is on its way to the broker, is due within `publish.cancel_margin`, or

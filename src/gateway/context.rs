@@ -9,6 +9,7 @@ use futures_util::{
     FutureExt,
     future::{BoxFuture, try_join_all},
 };
+use jiff::Timestamp;
 use tokio::{sync::RwLockReadGuard, time::Instant};
 use tokio_util::sync::CancellationToken;
 
@@ -33,6 +34,7 @@ use crate::{
     publish::{Candidate, PublishOutcome},
     quota::{Permit, Tenant},
     telemetry::traces::TraceContext,
+    topology::KnownSchedule,
 };
 
 #[derive(Clone)]
@@ -285,6 +287,11 @@ impl RequestContext {
         Ok(self.components().backend(name)?.broker.name())
     }
 
+    /// Why a schedule may not publish now, by the grants of its own token and not the caller's.
+    pub(super) fn schedule_refusal(&self, broker: &str, known: &KnownSchedule) -> Option<Error> {
+        Self::of_schedule(&self.0.gateway, known).accept_occurrence(broker, &known.schedule, Timestamp::now()).err()
+    }
+
     pub(super) fn has_endpoint(&self, name: &str) -> bool {
         self.components().endpoints.borrow().contains_key(name)
     }
@@ -358,6 +365,17 @@ impl RequestContext {
             deadline,
         };
         router.outcomes(messages, &self.0.group_turns, permit).boxed()
+    }
+
+    /// The same, for messages that no other replica is publishing, so that their keys need no routing.
+    pub(super) fn enqueue_here(
+        &self,
+        backend: &Backend,
+        messages: Vec<Candidate>,
+        wait: bool,
+        deadline: Instant,
+    ) -> BoxFuture<'static, Vec<PublishOutcome>> {
+        self.components().enqueue(backend, messages, self.tenant(), wait, deadline).boxed()
     }
 
     /// Meters messages that wait before they get a permit of `limits.in_flight_size`, because their upload's permit may

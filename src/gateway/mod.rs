@@ -26,6 +26,7 @@ mod replicas;
 mod reply;
 mod request;
 mod retrying;
+mod schedules;
 mod selection;
 mod status;
 mod topology;
@@ -49,6 +50,7 @@ pub use publish::{InFlightPublish, PublishOptions};
 pub use purge::PurgeOutcome;
 pub use queues::{QueueFilter, QueueSettings, QueueState, queue_name};
 pub use reply::ReplyState;
+pub use schedules::ScheduleState;
 pub use selection::{BulkLimit, Paging, Search};
 pub use topology::exchange_name;
 

@@ -57,12 +57,12 @@ impl PublishOptions {
 }
 
 /// Only its queue's policy can have delayed a message that has a group.
-fn refuse_delayed_group(message: &Message) -> Option<Error> {
+pub(super) fn refuse_delayed_group(message: &Message) -> Option<Error> {
     let detail = "group: the queue has a delay, which changes the order; give delay=0s, or use an ordered queue";
     (message.deliver_at.is_some() && message.properties.group.is_some()).then(|| Error::invalid(detail))
 }
 
-fn metric_label(outcome: &PublishOutcome) -> &'static str {
+pub(super) fn metric_label(outcome: &PublishOutcome) -> &'static str {
     match (&outcome.error, outcome.accepted) {
         (Some(error), _) => error.code.name(),
         (None, Some(accepted)) if accepted.duplicate => "duplicate",
@@ -147,7 +147,7 @@ format!("messages: with their headers they take over twice {} (limits.request) i
         self.submit(backend, messages, !options.respond_async, self.deadline(options)?).await
     }
 
-    fn accept(&self, draft: Draft, broker: &str, now: Timestamp) -> Result<(Message, &Arc<Backend>)> {
+    pub(super) fn accept(&self, draft: Draft, broker: &str, now: Timestamp) -> Result<(Message, &Arc<Backend>)> {
         let has_own_time = draft.options.delay.is_some() || draft.options.deliver_at.is_some();
         let mut message = draft.validate(self.limits().message(), now)?;
         let (backend, queue_delay) = self.authorize_message(&mut message, broker)?;

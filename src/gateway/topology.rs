@@ -72,6 +72,7 @@ impl RequestContext {
         entries.queues.retain(|it| self.may(Right::Inspect, backend, Target::Queue(&it.name)));
         entries.exchanges.retain(|it| self.may(Right::Inspect, backend, Target::Exchange(&it.name, Keys::None)));
         entries.bindings.retain(|it| self.may_see_binding(backend, it));
+        entries.schedules.retain(|it| self.may(Right::Inspect, backend, Target::Schedule(&it.name)));
         Ok((backend.broker.vhost().into(), entries))
     }
 

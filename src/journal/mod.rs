@@ -73,7 +73,8 @@ pub use outcome::{JournalOutcome, OutcomeSlot, Waiter, WakeOnDrop};
 pub use pages::Pages;
 pub use scheduled::Waiting;
 pub use sharing::{
-    Attempts, ClusterTags, Deadlines, Event, Fact, Facts, Known, LateSettlement, Merged, Report, UnsentEvents,
+    Attempts, Claim, ClusterTags, Deadlines, Event, Fact, Facts, Known, LateSettlement, Merged, Occurrence, Report,
+    UnsentEvents,
 };
 pub use sled::host_sync::disable_host_sync;
 pub use status::{Metadata, Progress, State, Status, TrackedQueue};

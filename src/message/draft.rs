@@ -5,6 +5,8 @@ use std::time::Duration;
 use bytes::Bytes;
 use bytesize::ByteSize;
 use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+use serde_with::{base64::Base64, serde_as};
 
 use super::{
     Destination, ExchangeName, HEADER_PREFIX, Headers, Message, MessageId, MessageOptions, Properties, QueueName,
@@ -13,26 +15,33 @@ use super::{
 };
 use crate::error::{Code, Error, Result, quoted};
 
-/// A message as either protocol received it. Empty text means "not set".
-#[derive(Clone, Debug, Default)]
+/// A message as either protocol received it. Empty text means "not set". The catalog stores a schedule's in its serde form.
+#[serde_as]
+#[serde_with::apply(String => #[serde(skip_serializing_if = "String::is_empty")])]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 pub struct Draft {
     pub queue: String,
     pub exchange: String,
     pub routing_key: String,
     pub content_type: String,
     pub content_encoding: String,
+    #[serde(skip)]
     pub idempotency_key: Option<String>,
     /// It takes the place of `idempotency_key`.
+    #[serde(skip)]
     pub deduplication: Option<Deduplication>,
     /// As in [`Message`].
+    #[serde(skip)]
     pub invocation: Option<MessageId>,
     pub options: MessageOptions,
     pub headers: Headers,
+    #[serde_as(as = "Base64")]
     pub body: Bytes,
 }
 
 /// An idempotency key that belongs to a queue, and not to a token. It ignores the body, and lasts five minutes.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Deduplication {
     pub id: String,
     /// Ids of one queue with different scopes have nothing to do with each other.
@@ -51,6 +60,11 @@ impl Draft {
     pub fn validate(self, limits: MessageLimits, now: Timestamp) -> Result<Message> {
         let destination = self.destination()?;
         self.validate_for(destination, limits, now)
+    }
+
+    /// Roughly its size.
+    pub fn weight(&self) -> usize {
+        self.body.len() + table_size(&self.headers)
     }
 
     /// For a destination that the caller has not named.
@@ -117,7 +131,7 @@ impl Draft {
         Ok((!delay.is_zero()).then(|| whole_millis(later(now, delay))))
     }
 
-    fn destination(&self) -> Result<Destination> {
+    pub fn destination(&self) -> Result<Destination> {
         match (self.queue.as_str(), self.exchange.as_str()) {
             ("", "") => Err(Error::invalid("give a queue or an exchange")),
             ("", name) => ExchangeName::new(name).map(Destination::Exchange).map_err(|error| error.at("exchange")),

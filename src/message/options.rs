@@ -10,7 +10,9 @@ use super::{Headers, ShortText, duration::HumanDuration, group, time::Rfc3339Tim
 use crate::error::{Error, Result};
 
 /// The options as the caller gave them, not yet validated. Empty text means "not set".
-#[derive(Clone, Debug, Default)]
+#[serde_with::skip_serializing_none]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
 pub struct MessageOptions {
     pub message_id: Option<String>,
     pub correlation_id: Option<String>,

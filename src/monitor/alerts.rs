@@ -260,6 +260,13 @@ impl AlertChecker {
             ] {
                 firing.extend(summary(&problems).map(|condition| ((alert, subject.clone()), condition)));
             }
+            if let Some((schedule, problem)) = backend.occurrences.first_problem() {
+                let count = backend.occurrences.problem_count();
+                let more = if count > 1 { format!("; and {} more", count - 1) } else { String::new() };
+                let condition =
+                    Condition { detail: format!("schedule {schedule:?}: {problem}{more}"), events: count as u64 };
+                firing.insert(("schedule-stopped", subject.clone()), condition);
+            }
             self.queues(backend, &subject, firing);
         }
     }

@@ -140,6 +140,15 @@ impl Monitor {
             it.blocked_seconds
         });
         self.push_gauges(&mut gauges);
+        let mut by_backend = |name, help, value: fn(&Backend) -> usize| {
+            let reading =
+                |(broker, backend): (&String, &Arc<Backend>)| (vec![("broker", broker.clone())], value(backend) as u64);
+            gauges.each(name, help, components.backends.iter().map(reading));
+        };
+        by_backend("schedules", "Schedules of the config and the catalog", |it| it.broker.known().schedules().len());
+        by_backend("schedules_stopped", "Schedules that cannot publish, and are not paused", |it| {
+            it.occurrences.problem_count()
+        });
         Ok(METRICS.render(&gauges))
     }
 

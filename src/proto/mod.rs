@@ -122,6 +122,33 @@ impl TryFrom<v1::Message> for Draft {
     }
 }
 
+impl From<Draft> for v1::Message {
+    fn from(draft: Draft) -> Self {
+        let Draft { queue, exchange, routing_key, content_type, content_encoding, options, body, .. } = draft;
+        let duration = |time: Option<HumanDuration>| time?.0.try_into().ok();
+        Self {
+            queue,
+            exchange,
+            routing_key,
+            content_type,
+            content_encoding,
+            body,
+            idempotency_key: draft.idempotency_key.unwrap_or_default(),
+            headers: fields(&draft.headers),
+            message_id: options.message_id.unwrap_or_default(),
+            correlation_id: options.correlation_id.unwrap_or_default(),
+            reply_to: options.reply_to.unwrap_or_default(),
+            r#type: options.kind.unwrap_or_default(),
+            app_id: options.app_id.unwrap_or_default(),
+            priority: options.priority,
+            group: options.group.unwrap_or_default(),
+            ttl: duration(options.ttl),
+            delay: duration(options.delay),
+            deliver_at: options.deliver_at.map(|time| timestamp(time.0)),
+        }
+    }
+}
+
 impl From<&Error> for v1::Error {
     fn from(error: &Error) -> Self {
         Self { code: error.code.name().into(), detail: error.detail.clone(), retryable: error.retryable }

@@ -19,6 +19,7 @@ use crate::{
     journal::{Journal, Totals},
     monitor::{AlertChecker, Monitor, depths::DepthPoller},
     push::keep_pushing,
+    scheduler::Scheduler,
     telemetry::{alerts::Alerts, spawn_vital},
 };
 
@@ -77,6 +78,7 @@ impl Tasks {
             tasks.spawn(Dropped, cancellations.clone().keep_up(waits.clone(), interval));
             tasks.spawn(Dropped, delay::pass_deadlines(log.clone(), waits.clone(), upgrade.clone()));
             tasks.spawn(Dropped, keep_pushing(gateway.clone(), components.clone(), backend.clone()));
+            tasks.spawn(Awaited, Scheduler::new(gateway.clone(), components.clone(), backend.clone()).run());
             tasks.spawn(Awaited, move_due_messages(components, backend, config));
             tasks.spawn(Awaited, DepthPoller::new(monitor.clone(), backend.clone(), config).run());
         }

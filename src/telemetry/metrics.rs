@@ -35,6 +35,7 @@ pub struct Metrics {
     reloads: Counters,
     dropped_replies: Counters,
     listener_gaps: Counters,
+    occurrences: Counters,
     /// In the order of [`QueueCounters`].
     by_queue: [Counters; 6],
     queues: Mutex<HashSet<(String, String)>>,
@@ -89,6 +90,7 @@ impl Metrics {
             reloads: counters("config_reloads", "Reloads of the settings"),
             dropped_replies: counters("dropped_replies", "Replies that were late or repeated, or that had no room"),
             listener_gaps: counters("listener_gaps", "Times that a listener was told that it may have missed messages"),
+            occurrences: counters("occurrences", "Occurrences of schedules that this gateway has published"),
             by_queue: [
                 counters("leases_granted", "Messages leased to consumers"),
                 counters("acks", "Leases that were acked"),
@@ -127,6 +129,10 @@ impl Metrics {
 
     pub fn dropped_replies(&self, broker: &str) -> Counter {
         self.dropped_replies.get_or_create_owned(&vec![("broker", broker.into())])
+    }
+
+    pub fn occurrences(&self, broker: &str) -> Counter {
+        self.occurrences.get_or_create_owned(&vec![("broker", broker.into())])
     }
 
     pub fn listener_gaps(&self, broker: &str) -> Counter {

@@ -8,7 +8,10 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-use super::{Binding, DeadLetter, Epoch, Exchange, Queue, QueuePolicy, QueueType, Topology, routing};
+use super::{
+    Binding, DeadLetter, Epoch, Exchange, KnownSchedule, Queue, QueuePolicy, QueueType, Schedule, ScheduleEntry,
+    Topology, routing,
+};
 use crate::{
     error::{Code, Result},
     message::{Destination, ExchangeName, Headers, Message, QueueName, Tracking},
@@ -22,6 +25,7 @@ pub struct Cataloged {
     pub bindings: Vec<Arc<Binding>>,
     pub epochs: Arc<BTreeMap<QueueName, Epoch>>,
     pub letter_holders: Vec<Arc<LetterHolder>>,
+    pub schedules: Vec<Arc<ScheduleEntry>>,
 }
 
 /// A queue that may have the dead letters of another, even after that has been deleted or has named a different one.
@@ -47,12 +51,31 @@ pub struct KnownTopology {
     /// For each queue, those that may still have its dead letters, and are not its `dead_letter_queue`.
     former_holders: BTreeMap<QueueName, Vec<QueueName>>,
     epochs: Arc<BTreeMap<QueueName, Epoch>>,
+    schedules: BTreeMap<Arc<str>, KnownSchedule>,
     defaults: QueuePolicy,
     tracks_any: bool,
 }
 
+fn known_schedules(configured: &[Arc<Schedule>], entries: &[Arc<ScheduleEntry>]) -> BTreeMap<Arc<str>, KnownSchedule> {
+    let of_config = |it: &Arc<Schedule>| KnownSchedule { schedule: it.clone(), entry: None, is_configured: true };
+    let mut all: BTreeMap<_, _> = configured.iter().map(|it| (it.name.clone(), of_config(it))).collect();
+    for entry in entries {
+        match (all.get_mut(&entry.name), entry.schedule.clone()) {
+            (Some(known), _) => known.entry = Some(entry.clone()),
+            (None, Some(schedule)) => {
+                all.insert(
+                    entry.name.clone(),
+                    KnownSchedule { schedule, entry: Some(entry.clone()), is_configured: false },
+                );
+            }
+            (None, None) => {}
+        }
+    }
+    all
+}
+
 impl KnownTopology {
-    /// A reload changes policies and tags, but not what is `declared`.
+    /// A reload changes policies, tags and schedules, but not what is `declared`.
     pub fn new(declared: &Topology, reloaded: &Topology, cataloged: &Cataloged) -> Self {
         let configure = |name: &QueueName| {
             let unmanaged = Queue::unmanaged(name.clone());
@@ -95,6 +118,7 @@ impl KnownTopology {
             dead_letter_queues,
             former_holders,
             epochs: cataloged.epochs.clone(),
+            schedules: known_schedules(&reloaded.schedules, &cataloged.schedules),
             defaults,
         };
         let is_limited = |queue: &Arc<Queue>| queue.kind == QueueType::Quorum && queue.max_length.is_some();
@@ -151,6 +175,10 @@ impl KnownTopology {
 
     pub fn queues(&self) -> &BTreeMap<QueueName, Arc<Queue>> {
         &self.queues
+    }
+
+    pub fn schedules(&self) -> &BTreeMap<Arc<str>, KnownSchedule> {
+        &self.schedules
     }
 
     pub fn exchanges(&self) -> &BTreeMap<ExchangeName, Arc<Exchange>> {

@@ -9,9 +9,11 @@ mod policy;
 mod push;
 mod queue;
 pub mod routing;
+mod schedule;
 mod sqs;
+mod timetable;
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use serde::{Deserialize, Deserializer, de::Error as _};
 
@@ -29,7 +31,9 @@ pub use policy::{
 pub(crate) use policy::{policy_keys, with_policy_overrides};
 pub use push::{Push, PushOverrides};
 pub use queue::{MAX_TAGS, Queue, QueueType, Tags};
+pub use schedule::{KnownSchedule, Schedule, ScheduleEntry};
 pub use sqs::SqsAttributes;
+pub use timetable::Timetable;
 
 use crate::message::{Headers, QueueName, headers_from_json};
 
@@ -39,6 +43,7 @@ pub struct Topology {
     pub queues: BTreeMap<QueueName, Queue>,
     pub exchanges: Vec<Exchange>,
     pub bindings: Vec<Binding>,
+    pub schedules: Vec<Arc<Schedule>>,
     pub defaults: QueuePolicy,
 }
 

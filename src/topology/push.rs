@@ -21,7 +21,7 @@ pub struct Push {
 #[skip_serializing_none]
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "an object with endpoint, and perhaps path")]
-#[schemars(rename = "PushSettings")]
+#[schemars(inline)]
 pub struct PushOverrides {
     /// Its name in the config's `[[endpoints]]`.
     #[schemars(length(max = 100))]

@@ -25,6 +25,7 @@ async fn guarded(name: &str) -> Gateway {
     for right in RIGHTS {
         toml += &token(right, &grants(&format!("{name}*"), &[right]));
     }
+    toml += &token("both", &grants(&format!("{name}*"), &["publish", "manage"]));
     toml += &token("elsewhere", &grants("elsewhere*", &RIGHTS));
     toml += &token("everywhere", &grants("*", &RIGHTS));
     toml += &(token("monitor", "monitor = true") + &token("admin", "admin = true"));
@@ -116,6 +117,17 @@ async fn every_route_needs_its_grant() {
         ("PATCH /v1/queues/{queue}", &none, "manage", 200),
         ("POST /v1/queues/{queue}/pause", &none, "manage", 200),
         ("POST /v1/queues/{queue}/resume", &none, "manage", 200),
+        (
+            "PUT /v1/schedules/{schedule}",
+            &json!({"cron": "@yearly", "message": {"queue": name, "body": ""}}),
+            "both",
+            201,
+        ),
+        ("GET /v1/schedules", &none, "list", 200),
+        ("GET /v1/schedules/{schedule}", &none, "inspect", 200),
+        ("POST /v1/schedules/{schedule}/pause", &none, "manage", 200),
+        ("POST /v1/schedules/{schedule}/resume", &none, "both", 200),
+        ("DELETE /v1/schedules/{schedule}", &none, "manage", 200),
         ("GET /v1/catalog", &none, "list bindings", 200),
         ("POST /v1/queues/{queue}/purge", &none, "manage", 200),
         ("GET /v1/queues/{queue}/groups", &none, "inspect", 400),
@@ -132,6 +144,7 @@ async fn every_route_needs_its_grant() {
             ("{id}", &id),
             ("{redrive}", &id),
             ("{group}", &name),
+            ("{schedule}", &name),
         ];
         values.iter().fold(path.to_owned(), |path, (parameter, value)| path.replace(parameter, value))
     };
@@ -232,6 +245,12 @@ async fn every_rpc_needs_its_grant() {
         (rpc!(UpdateQueueRequest { queue: name }), "manage", ok),
         (rpc!(PauseQueueRequest { queue: name }), "manage", ok),
         (rpc!(ResumeQueueRequest { queue: name }), "manage", ok),
+        (rpc!(PutScheduleRequest { name: name, cron: "@yearly".to_owned(), message: message }), "both", ok),
+        (rpc!(ListSchedulesRequest {}), "list", ok),
+        (rpc!(GetScheduleRequest { name: name }), "inspect", ok),
+        (rpc!(PauseScheduleRequest { name: name }), "manage", ok),
+        (rpc!(ResumeScheduleRequest { name: name }), "both", ok),
+        (rpc!(DeleteScheduleRequest { name: name }), "manage", ok),
         (rpc!(GetCatalogRequest {}), "list bindings", ok),
         (rpc!(PurgeQueueRequest { queue: name }), "manage", ok),
         (rpc!(ListGroupsRequest { queue: name }), "inspect", Code::InvalidArgument),

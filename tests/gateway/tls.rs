@@ -173,3 +173,32 @@ async fn replicas_use_tls_and_notice_a_relay_that_ends_it() {
     });
     outer.launch().await.logged("same cluster.secret").await;
 }
+
+#[tokio::test]
+async fn a_push_verifies_its_endpoint_and_shows_a_client_certificate() {
+    let tls = "queues = [{ name = 'in' }]\ntls = { cert = 'server.pem', key = 'server.key', client_ca = 'ca.pem' }";
+    let receiver = certified(Setup::isolated().await).await.toml(tls).launch().await;
+    let (dir, address) =
+        (receiver.setup.file("").display().to_string(), receiver.address.replace("127.0.0.1", "localhost"));
+    let config = |ca: &str, client: &str| {
+        format!(
+            "queues = [{{ name = 'q', max_deliveries = 1, push = {{ endpoint = 'e', path = 'in/messages' }} }}]\n\
+             [[endpoints]]\nname = 'e'\nurl = 'https://{address}/v1/queues'\nsecrets = 'whsec_{}'\n\
+             tls = {{ ca = '{dir}{ca}.pem', cert = '{dir}{client}.pem', key = '{dir}{client}.key' }}",
+            "A".repeat(32)
+        )
+    };
+    let gateway = Setup::isolated().await.toml(&config("other-ca", "client")).start().await;
+    let last_answer_has = async |words: &str| {
+        let status = async || gateway.get("/v1/queues/q").await.expect(200)["push_status"]["last_answer"].to_string();
+        eventually(words, async || status().await.contains(words)).await;
+    };
+    gateway.publish("q", "hello").await;
+    last_answer_has("UnknownIssuer").await;
+    gateway.reload(&config("ca", "stranger"));
+    last_answer_has("no answer").await;
+    gateway.reload(&config("ca", "client"));
+    last_answer_has("HTTP 201").await;
+    gateway.reaches("q", [0, 0, 0]).await;
+    assert_eq!(body(&Amqp::to(&receiver.setup.url()).await.take("in", 1).await[0]), "hello");
+}

@@ -8,6 +8,7 @@ use super::{
     gateway_status::status_message,
     messages::{changed, dead_filter, message_status, search},
     nonzero,
+    schedules::{schedule, schedule_message, schedule_request},
     topology::{self, binding, binding_message, definition_message, exchange_message, given, queue_message},
     unpack,
 };
@@ -108,8 +109,50 @@ impl v1::admin_service_server::AdminService for Service {
             queues: catalog.queues.iter().map(|queue| definition_message(queue, &request.broker)).collect(),
             exchanges: catalog.exchanges.iter().map(|exchange| exchange_message(exchange)).collect(),
             bindings: catalog.bindings.iter().map(|binding| binding_message(binding)).collect(),
+            schedules: catalog
+                .schedules
+                .iter()
+                .filter_map(|it| Some(schedule_request(it.schedule.as_ref()?, &request.broker)))
+                .collect(),
         };
         Ok(response.into())
+    }
+
+    async fn list_schedules(&self, request: Request<ListSchedulesRequest>) -> Reply<ListSchedulesResponse> {
+        let (context, ListSchedulesRequest { broker, prefix, contains, max, cursor }) = unpack(request);
+        let paging = Paging { max: nonzero(max), max_bytes: MAX_RESPONSE_BYTES, cursor: &cursor };
+        let page = context.schedules(&broker, NameFilter::new(prefix, &contains), paging).await?;
+        let (schedules, next) = (page.items.iter().map(schedule_message).collect(), page.next.unwrap_or_default());
+        Ok(ListSchedulesResponse { schedules, next, total: page.total as u64 }.into())
+    }
+
+    async fn get_schedule(&self, request: Request<GetScheduleRequest>) -> Reply<GetScheduleResponse> {
+        let (context, GetScheduleRequest { name, broker }) = &unpack(request);
+        Ok(GetScheduleResponse { schedule: Some(schedule_message(&context.schedule(broker, name).await?)) }.into())
+    }
+
+    async fn put_schedule(&self, request: Request<PutScheduleRequest>) -> Reply<PutScheduleResponse> {
+        let (context, request) = unpack(request);
+        let (state, created) = context.put_schedule(&request.broker.clone(), schedule(request)?).await?;
+        Ok(PutScheduleResponse { schedule: Some(schedule_message(&state)), created }.into())
+    }
+
+    async fn delete_schedule(&self, request: Request<DeleteScheduleRequest>) -> Reply<DeleteScheduleResponse> {
+        let (context, DeleteScheduleRequest { name, broker }) = &unpack(request);
+        context.delete_schedule(broker, name).await?;
+        Ok(DeleteScheduleResponse {}.into())
+    }
+
+    async fn pause_schedule(&self, request: Request<PauseScheduleRequest>) -> Reply<PauseScheduleResponse> {
+        let (context, PauseScheduleRequest { name, broker }) = &unpack(request);
+        let state = context.set_schedule_paused(broker, name, true).await?;
+        Ok(PauseScheduleResponse { schedule: Some(schedule_message(&state)) }.into())
+    }
+
+    async fn resume_schedule(&self, request: Request<ResumeScheduleRequest>) -> Reply<ResumeScheduleResponse> {
+        let (context, ResumeScheduleRequest { name, broker }) = &unpack(request);
+        let state = context.set_schedule_paused(broker, name, false).await?;
+        Ok(ResumeScheduleResponse { schedule: Some(schedule_message(&state)) }.into())
     }
 
     async fn delete_queue(&self, request: Request<DeleteQueueRequest>) -> Reply<DeleteQueueResponse> {

@@ -10,6 +10,7 @@ mod listen;
 mod messages;
 mod policy;
 mod publish;
+mod schedules;
 mod status;
 mod topology;
 
@@ -59,12 +60,14 @@ const ADMIN: [Method; 3] = [
     ("ImportJournal", Class::Standard, InputKind::Import),
     STANDARD,
 ];
-const READING: [&str; 11] = [
+const READING: [&str; 13] = [
     "ListQueues",
     "GetQueue",
     "ListGroups",
     "GetGroup",
     "GetCatalog",
+    "ListSchedules",
+    "GetSchedule",
     "ListExchanges",
     "GetExchange",
     "ListBindings",

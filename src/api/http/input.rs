@@ -14,14 +14,11 @@ use serde::de::DeserializeOwned;
 
 use super::NoFields;
 use crate::{
-    api::{
-        BodyLimit, headers,
-        json::{explain, json_object},
-        upload::Upload,
-    },
+    api::{BodyLimit, headers, upload::Upload},
     bom,
     error::{Code, Error, Result},
     gateway::RequestContext,
+    json::{explain, json_object},
     quota::Permit,
 };
 

@@ -17,7 +17,6 @@ use super::{
 };
 use crate::{
     api::{
-        json::{arguments, json_object},
         model::{
             content::MessageView,
             listen::{ListenQuery, Missed},
@@ -28,6 +27,7 @@ use crate::{
     broadcast::{Broadcast, Gap, Heard},
     error::{Code, Result},
     gateway::{ListenRequest, RequestContext},
+    json::{arguments, json_object},
 };
 
 const EVENT_STREAM: &str = "text/event-stream";

@@ -3,12 +3,12 @@ use serde::Serialize;
 use super::{EveryBrokerQuery, input::Params, operation::Operation, output::Reply};
 use crate::{
     api::model::{
-        content::body_view,
         messages::{Cancelled, GetQuery, MessageListQuery, MessagePage, Retried, SelectionBody, StatusView},
         outcome::Count,
     },
     error::{Code, Result},
     gateway::{BulkAction, BulkOutcome, BulkRequest, Paging, RequestContext, Search},
+    json::body_view,
 };
 
 type BulkInput = Params<EveryBrokerQuery, SelectionBody>;

@@ -63,7 +63,7 @@ struct Group {
     operations: fn() -> Vec<Operation>,
 }
 
-const GROUPS: [Group; 11] = [
+const GROUPS: [Group; 12] = [
     Group { name: "publish", description: "Sending messages.", operations: publish::operations },
     Group { name: "consume", description: "Leasing messages, and settling them.", operations: consume::operations },
     Group { name: "requests", description: "Calling a server, and replying.", operations: request::operations },
@@ -85,6 +85,7 @@ const GROUPS: [Group; 11] = [
     },
     Group { name: "exchanges", description: "What routes messages.", operations: topology::exchanges::operations },
     Group { name: "bindings", description: "Which queues get what.", operations: topology::bindings::operations },
+    Group { name: "schedules", description: "Messages that recur.", operations: topology::schedules::operations },
     Group { name: "catalog", description: "What the API has declared.", operations: topology::catalog::operations },
     Group {
         name: "gateway",

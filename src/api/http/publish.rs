@@ -11,7 +11,6 @@ use crate::{
     api::{
         BatchFailure,
         headers::values,
-        json::json_object,
         model::{
             batch::Batch,
             publish::{BatchQuery, MessageQuery, PublishResult},
@@ -20,6 +19,7 @@ use crate::{
     },
     error::{Code, Error, Result, quoted},
     gateway::{PublishOptions, RequestContext},
+    json::json_object,
     message::{Draft, Headers, Value, cloudevents, duration::HumanDuration, headers_from_json},
     publish::PublishOutcome,
 };

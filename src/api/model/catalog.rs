@@ -7,15 +7,16 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::{
-    api::{json::arguments, sqs::native_attributes},
+    api::sqs::native_attributes,
     error::{Error, Result},
+    json::arguments,
     message::{QueueName, duration::HumanDuration, headers_to_json},
     topology::{PolicyOverrides, Queue, QueueType, SqsAttributes, Tags},
 };
 
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[schemars(rename = "Catalog")]
-pub struct CatalogView<E, B> {
+pub struct CatalogView<E, B, S> {
     /// The broker's vhost.
     pub vhost: String,
     /// The queues, by name.
@@ -24,6 +25,8 @@ pub struct CatalogView<E, B> {
     pub exchanges: Vec<E>,
     /// The bindings.
     pub bindings: Vec<B>,
+    /// The schedules, by name.
+    pub schedules: Vec<S>,
 }
 
 /// Only the keys that have been set for a queue.

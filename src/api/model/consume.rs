@@ -7,12 +7,10 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
-use super::{
-    content::{BodyEncoding, MessageView},
-    outcome::ItemError,
-};
+use super::{content::MessageView, outcome::ItemError};
 use crate::{
     consume::Leased,
+    json::BodyEncoding,
     message::{duration::HumanDuration, time::Rfc3339Time},
 };
 

@@ -11,30 +11,9 @@ use serde_with::skip_serializing_none;
 
 use crate::{
     broker::Received,
-    error::quoted,
+    json::{BodyEncoding, body_view},
     message::{Properties, headers_to_json, time::Rfc3339Time},
 };
-
-/// How the bytes of a `body` are written in JSON.
-#[derive(Clone, Copy, Deserialize, PartialEq, Serialize, JsonSchema)]
-#[serde(rename_all = "lowercase", try_from = "String")]
-#[schemars(!try_from)]
-pub enum BodyEncoding {
-    Utf8,
-    Base64,
-}
-
-impl TryFrom<String> for BodyEncoding {
-    type Error = String;
-
-    fn try_from(name: String) -> Result<Self, String> {
-        match name.trim().to_lowercase().as_str() {
-            "utf8" | "utf-8" => Ok(Self::Utf8),
-            "base64" => Ok(Self::Base64),
-            _ => Err(format!("expected \"utf8\" or \"base64\", not {}", quoted(&name))),
-        }
-    }
-}
 
 #[skip_serializing_none]
 #[derive(Serialize, Deserialize, JsonSchema)]
@@ -83,13 +62,6 @@ pub struct PropertiesView<'a> {
     pub priority: Option<u8>,
     /// Its group.
     pub group: Option<Cow<'a, str>>,
-}
-
-pub fn body_view(body: &[u8], encoding: Option<BodyEncoding>) -> (Cow<'_, str>, BodyEncoding) {
-    match str::from_utf8(body) {
-        Ok(text) if encoding != Some(BodyEncoding::Base64) => (text.into(), BodyEncoding::Utf8),
-        _ => (BASE64_STANDARD.encode(body).into(), BodyEncoding::Base64),
-    }
 }
 
 impl<'a> From<&'a Properties> for PropertiesView<'a> {

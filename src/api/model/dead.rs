@@ -7,11 +7,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
-use super::{
-    content::{BodyEncoding, MessageView},
-    filter::filtered,
-};
-use crate::{dead_letters::DeadLetter, message::time::Rfc3339Time};
+use super::{content::MessageView, filter::filtered};
+use crate::{dead_letters::DeadLetter, json::BodyEncoding, message::time::Rfc3339Time};
 
 filtered!(
     pub struct DeadListQuery {

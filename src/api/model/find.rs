@@ -6,9 +6,10 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
-use super::{content::BodyEncoding, dead::LetterView, messages::StatusView};
+use super::{dead::LetterView, messages::StatusView};
 use crate::{
     gateway::{FoundLease, MatchedBy, MessageHistory, Place},
+    json::BodyEncoding,
     message::duration::HumanDuration,
 };
 

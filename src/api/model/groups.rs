@@ -7,8 +7,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
-use super::content::{BodyEncoding, MessageView};
-use crate::{consume::Group, message::time::Rfc3339Time};
+use super::content::MessageView;
+use crate::{consume::Group, json::BodyEncoding, message::time::Rfc3339Time};
 
 #[skip_serializing_none]
 #[derive(Default, Serialize, Deserialize, JsonSchema)]

@@ -6,13 +6,11 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_with::skip_serializing_none;
 
-use super::{
-    content::{BodyEncoding, PropertiesView},
-    filter::filtered,
-};
+use super::{content::PropertiesView, filter::filtered};
 use crate::{
     gateway::RequestContext,
     journal::{FoundMessage, Status, Time},
+    json::BodyEncoding,
     message::MessageId,
 };
 

@@ -21,6 +21,7 @@ pub mod queue;
 pub mod queue_settings;
 pub mod redrives;
 pub mod request;
+pub mod schedules;
 pub mod topology;
 
 pub use crate::monitor::{BrokerStatus, Status};

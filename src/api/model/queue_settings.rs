@@ -7,9 +7,10 @@ use serde::{Deserialize, Serialize, de::IgnoredAny};
 use serde_json::{Map, Value};
 
 use crate::{
-    api::{json::arguments, sqs::native_attributes},
+    api::sqs::native_attributes,
     catalog::QueueChange,
     error::{Error, Result},
+    json::arguments,
     message::{QueueName, duration::HumanDuration},
     topology::{PolicyOverrides, Queue, QueueType, Tags, with_policy_overrides},
 };
@@ -113,10 +114,11 @@ impl QueuePatch {
             let keys = fields.iter().filter(|(key, value)| value.is_null() && *key != "tags" && *key != "sqs");
             keys.map(|(key, _)| format!("{prefix}{key}")).collect()
         };
-        let in_backoff = fields.get("backoff").and_then(Value::as_object).map(|backoff| nulls(backoff, "backoff."));
+        let with_parts = fields.iter().filter(|(key, _)| PolicyOverrides::default().reset(key).is_ok());
+        let in_parts = with_parts.filter_map(|(key, value)| Some(nulls(value.as_object()?, &format!("{key}."))));
         Ok(QueueChange {
             set: self.policy_overrides(),
-            reset: [nulls(fields, ""), in_backoff.unwrap_or_default()].concat(),
+            reset: nulls(fields, "").into_iter().chain(in_parts.flatten()).collect(),
             replaces_tags: fields.get("tags").is_some_and(Value::is_null),
             tags: self.tags.unwrap_or_default(),
             replaces_sqs: fields.get("sqs").is_some_and(Value::is_null),

@@ -5,13 +5,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value as Json, value::RawValue};
 use serde_with::skip_serializing_none;
 
-use super::{
-    batch::{BatchMessage, even_null},
-    content::BodyEncoding,
-};
 use crate::{
     error::Result,
     gateway::ReplyState,
+    json::{BatchMessage, BodyEncoding, even_null},
     message::{Draft, Headers},
 };
 

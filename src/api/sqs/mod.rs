@@ -27,11 +27,12 @@ pub use fault::Fault;
 pub use signature::Signature;
 
 use self::fault::Kind;
-use super::{headers::values, json::json_object, routes::Class};
+use super::{headers::values, routes::Class};
 use crate::{
     config,
     error::quoted,
     gateway::{QueueSettings, RequestContext},
+    json::json_object,
     message::QueueName,
 };
 

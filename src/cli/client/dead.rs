@@ -19,14 +19,12 @@ use super::{
     remote::{Remote, SEARCH_TIMEOUT, parse_name},
 };
 use crate::{
-    api::model::{
-        content::BodyEncoding,
-        dead::{DeadListQuery, DeadPage, LetterView, ReasonCount, RemovalView, RemoveBody},
-    },
+    api::model::dead::{DeadListQuery, DeadPage, LetterView, ReasonCount, RemovalView, RemoveBody},
     cli::{
         Exit, Failure, note,
         terminal::{brief, confirm, counted, escape, plain, print_json, print_table, short_time},
     },
+    json::BodyEncoding,
 };
 
 pub const HEAD: [&str; 7] = ["ID", "DIED", "CAUSE", "ATTEMPTS", "REASON", "BODY", "DIED IN"];

@@ -23,6 +23,7 @@ mod redrives;
 mod remote;
 mod replicas;
 mod request;
+mod schedules;
 mod status;
 mod topology;
 mod work;
@@ -48,6 +49,7 @@ pub enum Command {
     Queues(queues::QueuesArgs),
     Queue(queue::QueueArgs),
     Groups(groups::GroupsArgs),
+    Schedules(schedules::SchedulesArgs),
     Topology(topology::TopologyArgs),
     Find(find::FindArgs),
     Messages(messages::MessagesArgs),
@@ -69,6 +71,7 @@ pub fn run(command: Command) -> Result<(), Failure> {
             Command::Queues(arguments) => queues::run(arguments).await,
             Command::Queue(arguments) => queue::run(arguments).await,
             Command::Groups(arguments) => groups::run(arguments).await,
+            Command::Schedules(arguments) => schedules::run(arguments).await,
             Command::Topology(arguments) => topology::run(arguments).await,
             Command::Find(arguments) => find::run(arguments).await,
             Command::Messages(arguments) => messages::run(arguments).await,

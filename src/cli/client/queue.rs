@@ -194,7 +194,7 @@ impl Policy {
         let sqs = self.sqs.into_iter().map(|(name, value)| (format!("sqs.{name}"), value.into()));
         let reset = reset.into_iter().map(|key| match key.starts_with("tags.") {
             true => (key, Value::Null),
-            false => (key.replace("backoff-", "backoff.").replace('-', "_"), Value::Null),
+            false => (key.replace("backoff-", "backoff.").replace("push-", "push.").replace('-', "_"), Value::Null),
         });
         let keys: Vec<(String, Value)> =
             self.keys.0.into_iter().chain(self.set).chain(tags).chain(sqs).chain(reset).collect();

@@ -14,7 +14,7 @@ use crate::{
     api::model::queue::{QueueList, QueueListQuery, QueueView},
     cli::{
         Exit, Failure, note,
-        terminal::{plain, print_json, print_table},
+        terminal::{escape, plain, print_json, print_table, short_time},
     },
     message::duration,
 };
@@ -70,6 +70,7 @@ pub async fn run(QueuesArgs { names, prefix, contains, json, connection }: Queue
         "BLOCKED GROUPS",
     ];
     print_table(head, queues.iter().map(|queue| row(queue)))?;
+    queues.iter().for_each(|queue| note_push(queue));
     if queues.iter().any(|queue| queue.dead_shared == Some(true)) {
         note!("* includes the letters of other queues that have the same dead-letter queue");
     }
@@ -105,6 +106,15 @@ pub async fn list(
         let Some(next) = page.next else { return Ok(queues) };
         query.cursor = next;
     }
+}
+
+/// A list has no push status, so this shows only for a queue that was named.
+fn note_push(queue: &QueueView) {
+    let Some((push, status)) = queue.policy.push.as_ref().zip(queue.push_status.as_ref()) else { return };
+    let problem = status.problem.as_ref().map(|problem| format!(" ({problem})")).unwrap_or_default();
+    let last = status.last_answer.as_ref().map(|it| format!("; last answer at {}: {}", short_time(it.at), it.detail));
+    let (state, last) = (status.state.name(), last.unwrap_or_default());
+    note!("{}", escape(&format!("{} pushes to {}: {state}{problem}{last}", queue.name, push.endpoint)));
 }
 
 fn row(queue: &QueueView) -> [String; 12] {

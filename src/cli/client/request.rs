@@ -27,11 +27,12 @@ use super::{
     remote::{RESPONSE_TIMEOUT, parse_name},
 };
 use crate::{
-    api::model::content::{PropertiesView, body_view},
+    api::model::content::PropertiesView,
     cli::{
         Exit, Failure,
         terminal::{json_line, print_json},
     },
+    json::body_view,
     message::duration::HumanDuration,
 };
 

@@ -39,7 +39,7 @@ pub struct Facts {
 pub struct Fact {
     #[prost(message, required, tag = "1")]
     pub at: Time,
-    #[prost(oneof = "Report", tags = "2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12")]
+    #[prost(oneof = "Report", tags = "2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14")]
     pub report: Option<Report>,
 }
 
@@ -72,6 +72,51 @@ pub enum Report {
     /// A request was sent to a queue. If it expires there, the broker makes a dead letter that must be dropped.
     #[prost(message, tag = "12")]
     Requested(()),
+    #[prost(message, tag = "13")]
+    Occurred(Occurrence),
+    #[prost(message, tag = "14")]
+    Claimed(Claim),
+}
+
+/// The latest occurrence of a schedule that a gateway has published. Its fact has the occurrence's time, and not the
+/// gateway's, so a later occurrence always wins.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, prost::Message)]
+pub struct Occurrence {
+    #[prost(message, required, tag = "1")]
+    pub time: Time,
+    /// It is raised when the message's state changes.
+    #[prost(uint32, tag = "2")]
+    pub revision: u32,
+    #[prost(string, tag = "3")]
+    pub schedule: String,
+    /// The schedule's zone and expression.
+    #[prost(string, tag = "4")]
+    pub timetable: String,
+    /// Without it, this only marks when a schedule of the config file began.
+    #[prost(message, optional, tag = "5")]
+    pub id: Option<StoredId>,
+    #[prost(string, tag = "6")]
+    pub state: String,
+    #[prost(string, tag = "7")]
+    pub error: String,
+    #[prost(message, required, tag = "8")]
+    pub needed_until: Time,
+}
+
+/// The schedules whose occurrences a gateway is about to publish. It takes the place of that gateway's last claim.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, prost::Message)]
+pub struct Claim {
+    #[prost(message, required, tag = "1")]
+    pub journal: StoredId,
+    /// Each is a [`Claim::hash`].
+    #[prost(fixed64, repeated, tag = "2")]
+    pub schedules: Vec<u64>,
+}
+
+impl Claim {
+    pub fn hash(schedule: &str) -> u64 {
+        hashed_subject(&[b"schedule", schedule.as_bytes()]) as u64
+    }
 }
 
 /// The failed attempts of a message in an ordered queue, where no copy carries them. The default is none.
@@ -140,6 +185,16 @@ pub(in crate::journal) fn move_subject(queue: &QueueName, number: i64) -> Messag
     (hashed_subject(&[b"moves", queue.as_bytes()]) << 64 | u128::from(number.cast_unsigned())).into()
 }
 
+/// The subjects of one broker's schedules are a range.
+pub(in crate::journal) fn occurrence_subject(broker: &str, hash: u64) -> MessageId {
+    (hashed_subject(&[b"occurrences", broker.as_bytes()]) << 64 | u128::from(hash)).into()
+}
+
+/// So are those of the claims on them.
+pub(in crate::journal) fn claim_subject(broker: &str, journal: u64) -> MessageId {
+    (hashed_subject(&[b"claims", broker.as_bytes()]) << 64 | u128::from(journal)).into()
+}
+
 pub(in crate::journal) fn requests_subject(broker: &str, queue: &QueueName) -> MessageId {
     (hashed_subject(&[b"requests", broker.as_bytes(), queue.as_bytes()]) << 64).into()
 }
@@ -171,6 +226,8 @@ impl Fact {
             | Report::SettledLate(_)
             | Report::CatalogChanged(_)
             | Report::Moving(_)
+            | Report::Occurred(_)
+            | Report::Claimed(_)
             | Report::Requested(()) => {
                 return None;
             }
@@ -186,6 +243,7 @@ impl Fact {
             Some(Report::Moving(true)) => self.at.plus(30 * 24 * 60 * MINUTE),
             // A message expires only at the head of its queue, which can be much later.
             Some(Report::Requested(())) => self.at.plus(24 * 60 * MINUTE),
+            Some(Report::Occurred(occurrence)) => occurrence.needed_until,
             Some(Report::SettledLate(late)) => late.needed_until(self.at),
             // A gateway that was away for longer reads the whole catalog.
             Some(Report::CatalogChanged(_)) => self.at.plus(5 * MINUTE),
@@ -223,6 +281,16 @@ impl Facts {
         Self::of_message(broker, (u128::from(first_late_subject()) | hash).into(), None, Report::SettledLate(late), at)
     }
 
+    pub fn of_occurrence(broker: &str, occurrence: Occurrence) -> Self {
+        let (subject, at) = (occurrence_subject(broker, Claim::hash(&occurrence.schedule)), occurrence.time.get());
+        Self::of_message(broker, subject, None, Report::Occurred(occurrence), at)
+    }
+
+    pub fn of_claim(broker: &str, claim: Claim, at: Timestamp) -> Self {
+        let subject = claim_subject(broker, hashed_subject(&[&claim.journal.get().to_bytes()]) as u64);
+        Self::of_message(broker, subject, None, Report::Claimed(claim), at)
+    }
+
     pub fn of_catalog(broker: &str, changes: Bytes, at: Timestamp) -> Self {
         Self::of_message(
             broker,
@@ -244,7 +312,10 @@ impl Facts {
     /// Makes these facts later than `known`, which they follow even if this gateway's clock is behind.
     pub(in crate::journal) fn follow(&mut self, known: &Self) {
         let earliest = known.facts.last().map(|fact| fact.at.plus(Duration::from_millis(1))).unwrap_or_default();
-        let changing = self.facts.iter_mut().filter(|fact| !matches!(fact.report, Some(Report::Cancelled(_))));
+        let changing = self
+            .facts
+            .iter_mut()
+            .filter(|fact| !matches!(fact.report, Some(Report::Cancelled(_) | Report::Occurred(_))));
         changing.for_each(|fact| fact.at = fact.at.max(earliest));
     }
 

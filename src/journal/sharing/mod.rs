@@ -13,7 +13,7 @@ use std::{collections::HashSet, sync::Arc};
 use tokio::sync::Notify;
 
 pub use event::{ClusterTags, Event};
-pub use facts::{Attempts, Fact, Facts, LateSettlement, Report};
+pub use facts::{Attempts, Claim, Fact, Facts, LateSettlement, Occurrence, Report};
 
 use super::{Callback, Command, Journal, Lane, Read, Status, Time, keys};
 use crate::{
@@ -174,6 +174,16 @@ impl Journal {
         let found = self.read_shared(|done| SharingRead::Range(facts::move_subject(queue, 0), most, done)).await?;
         let unread = found.iter().filter(|facts| facts.reports().any(|report| *report == Report::Moving(true)));
         Ok(unread.map(|facts| u128::from(facts.subject.get()) as i64).collect())
+    }
+
+    /// The latest occurrences of a broker's schedules, and the claims on them.
+    pub async fn schedule_facts(&self, broker: &str) -> Result<Vec<Fact>> {
+        let mut found = Vec::new();
+        for first in [facts::occurrence_subject(broker, 0), facts::claim_subject(broker, 0)] {
+            let all = self.read_shared(|done| SharingRead::Range(first, usize::MAX, done)).await?;
+            found.extend(all.into_iter().flat_map(|facts| facts.facts));
+        }
+        Ok(found)
     }
 
     /// Whether any gateway has sent a request to the queue in the last day.

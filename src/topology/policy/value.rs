@@ -157,7 +157,9 @@ impl PolicyValue for Option<Arc<Push>> {
     const KIND: FieldKind = FieldKind::Text;
 
     fn with(&self, written: &PushOverrides) -> Self {
-        written.in_force().map(Arc::new)
+        let own =
+            self.as_ref().map(|it| PushOverrides { endpoint: Some(it.endpoint.clone()), path: Some(it.path.clone()) });
+        Self::merge(&Some(written.clone()), &own)?.in_force().map(Arc::new)
     }
 
     fn shown(&self) -> Option<Push> {

@@ -11,5 +11,6 @@ mod queue;
 mod relay;
 mod request;
 mod run;
+mod schedules;
 mod topology;
 mod work;

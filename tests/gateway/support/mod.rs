@@ -23,7 +23,7 @@ pub use rabbit::{Node, free_ports};
 use rand::{RngCore, SeedableRng, rngs::StdRng};
 pub use replicas::{homed_at, replica_setups, replicas, sees};
 pub use serde_json::{Value, json};
-pub use sink::Sink;
+pub use sink::{Posted, Sink, response};
 
 /// Only a failing test waits this long.
 pub const PATIENCE: Duration = Duration::from_secs(90);

@@ -38,6 +38,7 @@ fn in_path(name: &str, components: &mut Components) -> Value {
         "exchange" => (components.schemas.read(|it| it.subschema_for::<ExchangeName>()), "The exchange's name."),
         "id" => (components.schemas.read(|it| it.subschema_for::<MessageId>()), "The `id` that a publish returned."),
         "group" => (components.schemas.read(|it| it.subschema_for::<String>()), "The group's name."),
+        "schedule" => (components.schemas.read(|it| it.subschema_for::<String>()), "The schedule's name."),
         "redrive" => (components.schemas.read(|it| it.subschema_for::<String>()), "The redrive's `id`."),
         "replica" => (components.schemas.read(|it| it.subschema_for::<String>()), "The replica's `cluster.node`."),
         _ => panic!("the path parameter {name} is not described"),

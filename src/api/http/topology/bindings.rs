@@ -2,11 +2,11 @@ use super::CHANGE_ERRORS;
 use crate::{
     api::{
         http::{BrokerQuery, input::Params, operation::Operation, output::Reply},
-        json::arguments,
         model::topology::{BindingList, BindingQuery, BindingRequest, BindingView},
     },
     error::{Code, Error, Result},
     gateway::{Listing, RequestContext},
+    json::arguments,
     topology::Binding,
 };
 

@@ -3,6 +3,7 @@ use crate::{
         http::{BrokerQuery, input::Params, operation::Operation, output::Reply},
         model::{
             catalog::CatalogView,
+            schedules::ScheduleDefinition,
             topology::{BindingView, ExchangeView},
         },
     },
@@ -21,12 +22,13 @@ pub fn operations() -> Vec<Operation> {
 async fn get(
     context: RequestContext,
     input: Params<BrokerQuery>,
-) -> Result<Reply<CatalogView<ExchangeView<'static>, BindingView<'static>>>> {
+) -> Result<Reply<CatalogView<ExchangeView<'static>, BindingView<'static>, ScheduleDefinition>>> {
     let (vhost, catalog) = context.catalog(&input.query()?.broker)?;
     Ok(Reply::ok(&CatalogView {
         vhost,
         queues: catalog.queues.iter().map(|it| it.as_ref().into()).collect(),
         exchanges: catalog.exchanges.iter().map(|it| it.as_ref().into()).collect(),
         bindings: catalog.bindings.iter().map(|it| it.as_ref().into()).collect(),
+        schedules: catalog.schedules.iter().filter_map(|it| it.schedule.as_deref().map(Into::into)).collect(),
     }))
 }

@@ -1,20 +1,14 @@
-use schemars::JsonSchema;
-use serde::Serialize;
-
-use super::{CHANGE_ERRORS, declared, subject};
+use super::{CHANGE_ERRORS, Empty, declared, subject};
 use crate::{
     api::{
         http::{BrokerQuery, input::Params, operation::Operation, output::Reply},
-        json::arguments,
         model::topology::{ExchangeList, ExchangeSettings, ExchangeView},
     },
     error::{Code, Result},
     gateway::{Listing, RequestContext, exchange_name},
+    json::arguments,
     topology::Exchange,
 };
-
-#[derive(Serialize, JsonSchema)]
-struct Empty {}
 
 pub fn operations() -> Vec<Operation> {
     let errors = &[Code::ExchangeNotFound, Code::BrokerUnavailable];

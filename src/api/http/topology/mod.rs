@@ -1,11 +1,13 @@
-//! Declaring, inspecting and deleting what the broker routes by.
+//! Declaring, inspecting and deleting what the catalog records.
 
 pub mod bindings;
 pub mod catalog;
 pub mod exchanges;
 pub mod queues;
+pub mod schedules;
 
 use axum::http::StatusCode;
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::{BrokerQuery, NoFields, input::Params, output::Reply};
@@ -14,6 +16,9 @@ use crate::error::{Code, Result};
 /// What any change to the catalog can fail with.
 const CHANGE_ERRORS: &[Code] =
     &[Code::TopologyConflict, Code::BrokerUnavailable, Code::BrokerRefused, Code::OutcomeUnknown];
+
+#[derive(Serialize, JsonSchema)]
+struct Empty {}
 
 fn declared<T: Serialize>(created: bool, view: &T) -> Result<Reply<T>> {
     Ok(Reply::new(if created { StatusCode::CREATED } else { StatusCode::OK }, view))

@@ -28,8 +28,8 @@ use super::{
     parse_duration,
 };
 use crate::{
-    api::model::batch::BatchMessage,
     cli::{Exit, Failure, note, terminal::counted},
+    json::BatchMessage,
     message::{duration::HumanDuration, time::Rfc3339Time},
 };
 
@@ -52,7 +52,7 @@ pub struct PublishArgs {
     #[arg(long, short)]
     file: Option<PathBuf>,
     /// Publish each line as a message, without its LF or CRLF. Blank lines are skipped.
-    #[arg(long, short)]
+    #[arg(long, short, conflicts_with = "message_id")]
     lines: bool,
     /// Publish the messages that `consign pull --json` has written, with their bodies, headers and properties.
     #[arg(long, conflicts_with_all = [
@@ -82,7 +82,7 @@ pub struct PublishArgs {
 
 #[derive(Args)]
 #[command(next_help_heading = "Message")]
-struct Message {
+pub struct Message {
     /// Publish to this queue.
     #[arg(long, short)]
     queue: Option<String>,
@@ -105,7 +105,7 @@ struct Message {
     #[arg(long, value_name = "ENCODING")]
     content_encoding: Option<String>,
     /// The AMQP message id [default: the gateway's id].
-    #[arg(long, value_name = "TEXT", conflicts_with = "lines")]
+    #[arg(long, value_name = "TEXT")]
     message_id: Option<String>,
     /// The AMQP correlation id.
     #[arg(long, value_name = "TEXT")]

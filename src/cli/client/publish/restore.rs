@@ -3,11 +3,9 @@
 use std::borrow::Cow;
 
 use crate::{
-    api::{
-        json::json_object,
-        model::{batch::BatchMessage, content::MessageView},
-    },
+    api::model::content::MessageView,
     error::Result,
+    json::{BatchMessage, json_object},
     message::check_header_name,
 };
 

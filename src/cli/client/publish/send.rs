@@ -13,8 +13,7 @@ use super::{
 };
 use crate::{
     api::model::{
-        batch::{Batch, BatchMessage},
-        content::BodyEncoding,
+        batch::Batch,
         publish::{BatchQuery, PublishResult},
     },
     cli::{
@@ -26,6 +25,7 @@ use crate::{
         note,
     },
     error::Code,
+    json::{BatchMessage, BodyEncoding},
     message::duration::{HumanDuration, show},
 };
 

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use crate::{api::json::explain, cli::terminal::counted};
+use crate::{cli::terminal::counted, json::explain};
 
 /// The sections whose entries have a `name` that is no secret.
 const NAMED_SECTIONS: [&str; 4] = ["users", "policies", "parameters", "global_parameters"];

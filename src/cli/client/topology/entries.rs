@@ -1,4 +1,4 @@
-//! The queues, exchanges and bindings of one broker, read from a file or from the catalog.
+//! The queues, exchanges, bindings and schedules of one broker, read from a file or from the catalog.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -6,6 +6,7 @@ use std::{
     time::Duration,
 };
 
+use jiff::Timestamp;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
@@ -14,9 +15,12 @@ use crate::{
     bom,
     cli::{client::remote::parse_name, terminal::json_line},
     error::Error,
+    json::BatchMessage,
     message::{Destination, ExchangeName, Headers, QueueName, check_text, duration::YEAR, headers_to_json},
     setting::DEFAULT_BROKER,
-    topology::{Backoff, Binding, Exchange, PolicyLimits, PolicyOverrides, Queue, QueuePolicy, SqsAttributes},
+    topology::{
+        Backoff, Binding, Exchange, PolicyLimits, PolicyOverrides, Queue, QueuePolicy, Schedule, SqsAttributes,
+    },
 };
 
 #[derive(Clone, Debug, PartialEq)]
@@ -24,6 +28,7 @@ pub enum Item {
     Exchange(Exchange),
     Queue(Box<Queue>),
     Binding(Binding),
+    Schedule(Box<Schedule>),
 }
 
 /// What identifies an item.
@@ -32,6 +37,7 @@ pub enum Key {
     Exchange(ExchangeName),
     Queue(QueueName),
     Binding(String),
+    Schedule(String),
 }
 
 #[derive(Clone, Debug, Default)]
@@ -67,6 +73,7 @@ struct Sections {
     queues: Vec<Queue>,
     exchanges: Vec<Exchange>,
     bindings: Vec<Binding>,
+    schedules: Vec<Schedule>,
     /// The queues that have no `sqs` key.
     #[serde(skip)]
     without_sqs: Vec<(String, QueueName)>,
@@ -106,7 +113,17 @@ impl Sections {
     fn into_items(self) -> impl Iterator<Item = Item> {
         let queues = self.queues.into_iter().map(|queue| Item::Queue(queue.into()));
         let exchanges = self.exchanges.into_iter().map(Item::Exchange);
-        queues.chain(exchanges).chain(self.bindings.into_iter().map(Item::Binding))
+        let schedules = self.schedules.into_iter().map(|schedule| Item::Schedule(schedule.into()));
+        queues.chain(exchanges).chain(self.bindings.into_iter().map(Item::Binding)).chain(schedules)
+    }
+}
+
+impl From<Destination> for Key {
+    fn from(destination: Destination) -> Self {
+        match destination {
+            Destination::Queue(queue) => Self::Queue(queue),
+            Destination::Exchange(exchange) => Self::Exchange(exchange),
+        }
     }
 }
 
@@ -128,7 +145,7 @@ impl Entries {
             let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
             format!("line {}: {}", before.matches('\n').count() + 1, error.message())
         })?;
-        for section in ["queues", "exchanges", "bindings"] {
+        for section in ["queues", "exchanges", "bindings", "schedules"] {
             let is_misspelt = |key: &&String| *key != section && section.starts_with(&key.to_lowercase());
             if let Some(key) = root.keys().find(is_misspelt) {
                 return Err(format!("{key} is not a section; write [[{section}]]"));
@@ -157,10 +174,10 @@ impl Entries {
     }
 
     /// Reads the answer to `GET /v1/catalog`. An entry that holds only a pause is left out.
-    pub fn from_catalog(catalog: CatalogView<Exchange, Binding>) -> Result<Self, Error> {
-        let CatalogView { queues, exchanges, bindings, .. } = catalog;
+    pub fn from_catalog(catalog: CatalogView<Exchange, Binding, Schedule>) -> Result<Self, Error> {
+        let CatalogView { queues, exchanges, bindings, schedules, .. } = catalog;
         let queues = queues.into_iter().map(Queue::try_from).collect::<Result<_, _>>()?;
-        let sections = Sections { queues, exchanges, bindings, without_sqs: Vec::new() };
+        let sections = Sections { queues, exchanges, bindings, schedules, without_sqs: Vec::new() };
         Ok(sections.into_items().filter(|item| !item.is_blank()).collect())
     }
 
@@ -217,6 +234,7 @@ impl Item {
             Self::Exchange(exchange) => Key::Exchange(exchange.name.clone()),
             Self::Queue(queue) => Key::Queue(queue.name.clone()),
             Self::Binding(_) => Key::Binding(self.declaration().to_string()),
+            Self::Schedule(schedule) => Key::Schedule(schedule.name.to_string()),
         }
     }
 
@@ -225,6 +243,7 @@ impl Item {
             Self::Exchange(exchange) => &exchange.broker,
             Self::Queue(queue) => &queue.broker,
             Self::Binding(binding) => &binding.broker,
+            Self::Schedule(schedule) => &schedule.broker,
         }
     }
 
@@ -252,6 +271,7 @@ impl Item {
                 infinite.map_or(Ok(()), |(key, _)| Err(format!("{key} must be finite")))
             }
             Self::Binding(binding) => check_text(&binding.routing_key).map_err(|error| error.detail),
+            Self::Schedule(schedule) => schedule.timetable.check_occurs(Timestamp::now()).map_err(|error| error.detail),
         }
     }
 
@@ -263,13 +283,8 @@ impl Item {
                 let targets = [queue.dead_letter_queue().cloned(), queue.name.dead_letters().ok()];
                 targets.into_iter().flatten().map(Key::Queue).collect()
             }
-            Self::Binding(binding) => {
-                let destination = match binding.destination.clone() {
-                    Destination::Queue(queue) => Key::Queue(queue),
-                    Destination::Exchange(exchange) => Key::Exchange(exchange),
-                };
-                vec![Key::Exchange(binding.exchange.clone()), destination]
-            }
+            Self::Binding(binding) => vec![Key::Exchange(binding.exchange.clone()), binding.destination.clone().into()],
+            Self::Schedule(schedule) => schedule.message.destination().into_iter().map(Key::from).collect(),
         }
     }
 
@@ -279,6 +294,7 @@ impl Item {
             Self::Exchange(exchange) => vec!["exchanges", &exchange.name],
             Self::Queue(queue) => vec!["queues", &queue.name],
             Self::Binding(_) => vec!["bindings"],
+            Self::Schedule(schedule) => vec!["schedules", &schedule.name],
         }
     }
 
@@ -304,6 +320,11 @@ impl Item {
                 fields.push(("sqs".into(), json!(it.sqs)));
                 fields
             }
+            Self::Schedule(it) => named(vec![
+                ("cron", json!(it.timetable.cron())),
+                ("timezone", json!(it.timetable.zone())),
+                ("message", json!(BatchMessage::from(&it.message))),
+            ]),
             Self::Binding(it) => named(vec![
                 ("exchange", json!(it.exchange)),
                 ("queue", json!(it.queue())),
@@ -350,6 +371,7 @@ impl fmt::Display for Item {
         match self {
             Self::Exchange(exchange) => exchange.name.fmt(f),
             Self::Queue(queue) => queue.name.fmt(f),
+            Self::Schedule(schedule) => write!(f, "schedule {:?}", schedule.name),
             Self::Binding(Binding { exchange, destination, routing_key, arguments, .. }) => {
                 write!(f, "binding of {destination} to {exchange} with key {:?}", &**routing_key)?;
                 if arguments.is_empty() { Ok(()) } else { write!(f, " and {}", json!(headers_to_json(arguments))) }

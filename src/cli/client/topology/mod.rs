@@ -38,7 +38,7 @@ use crate::{
 /// How long each change is tried while the gateway is busy.
 const RETRY_FOR: Duration = Duration::from_secs(10);
 
-/// Export the catalog of queues, exchanges and bindings as TOML, or make it match a file.
+/// Export the catalog of queues, exchanges, bindings and schedules as TOML, or make it match a file.
 #[derive(Args)]
 #[command(after_help = "Examples:
   consign topology export > topology.toml
@@ -67,7 +67,7 @@ enum Action {
 
 #[derive(Args)]
 struct Apply {
-    /// A TOML file with [[queues]], [[exchanges]] and [[bindings]], RabbitMQ's definitions.json, or - for standard input.
+    /// A TOML file with [[queues]], [[exchanges]], [[bindings]] and [[schedules]], RabbitMQ's definitions.json, or - for standard input.
     file: PathBuf,
     /// The vhost to take from a whole broker's definitions [default: the gateway's].
     #[arg(long, value_name = "NAME")]
@@ -95,7 +95,7 @@ pub async fn run(TopologyArgs { action, connection }: TopologyArgs) -> Result<()
 async fn catalog(remote: &Remote) -> Result<(String, Entries), Failure> {
     let answer: Value = remote.get(&["catalog"]).read().await?;
     let catalog = serde_json::from_value(answer).map_err(|error| error.to_string());
-    let read = |catalog: CatalogView<_, _>| {
+    let read = |catalog: CatalogView<_, _, _>| {
         Ok((catalog.vhost.clone(), Entries::from_catalog(catalog).map_err(|it| it.detail)?))
     };
     catalog.and_then(read).map_err(|error| {
@@ -107,7 +107,9 @@ async fn export(remote: &Remote) -> Result<(), Failure> {
     let (_, entries) = catalog(remote).await?;
     let (text, left_out) = entries.to_toml(remote.broker());
     io::stdout().write_all(text.as_bytes())?;
-    left_out.iter().for_each(|item| note!("{item} is left out: TOML cannot express a null in its arguments"));
+    left_out
+        .iter()
+        .for_each(|item| note!("{item} is left out: TOML cannot express a null in its arguments or headers"));
     if left_out.is_empty() { Ok(()) } else { Err(Failure::Run("the export is incomplete".into())) }
 }
 

@@ -125,14 +125,14 @@ fn can_become(old: &Item, new: &Item) -> bool {
     if let (Item::Exchange(old), Item::Exchange(new)) = (old, new) {
         return old.difference(&Exchange { broadcast: old.broadcast, ..new.clone() }).is_none();
     }
-    let (Item::Queue(old), Item::Queue(new)) = (old, new) else { return false };
+    let (Item::Queue(old), Item::Queue(new)) = (old, new) else { return matches!(new, Item::Schedule(_)) };
     // The catalog keeps whole milliseconds.
     let ttl = |queue: &Queue| queue.message_ttl.map(|ttl| ttl.0.as_millis());
     let rounded = Queue { message_ttl: old.message_ttl, ..Queue::clone(new) };
     !old.declare || (new.declare && ttl(old) == ttl(new) && old.declaration_difference(&rounded).is_none())
 }
 
-/// Exchanges, declared queues, other queues and bindings. Within each kind, an item follows those that it names.
+/// Exchanges, declared queues, other queues, bindings and schedules. Within each kind, an item follows those that it names.
 fn in_working_order<'a>(items: impl IntoIterator<Item = &'a Item>) -> Vec<&'a Item> {
     let (mut waiting, mut ordered) = (Vec::from_iter(items), Vec::new());
     while !waiting.is_empty() {
@@ -154,6 +154,7 @@ fn in_working_order<'a>(items: impl IntoIterator<Item = &'a Item>) -> Vec<&'a It
         Item::Queue(queue) if queue.declare => 1,
         Item::Queue(_) => 2,
         Item::Binding(_) => 3,
+        Item::Schedule(_) => 4,
     });
     ordered
 }

@@ -10,10 +10,7 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use rustix::fs::{MemfdFlags, memfd_create};
 use tokio::time::sleep;
 
-use crate::{
-    api::model::{content::BodyEncoding, request::ReplyBody},
-    cli::client::publish::input::MAX_BODY_BYTES,
-};
+use crate::{api::model::request::ReplyBody, cli::client::publish::input::MAX_BODY_BYTES, json::BodyEncoding};
 
 const CHECK_EVERY: Duration = Duration::from_millis(50);
 

@@ -1,7 +1,11 @@
 //! Reading JSON that a caller sent, with errors that name their cause.
 
+mod message;
+
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
+
+pub use message::{BatchMessage, BodyEncoding, body_view, even_null};
 
 use crate::{
     error::{Error, Result},
