@@ -40,8 +40,8 @@ const ASSETS: &[(&str, &str, &str)] = assets! {
         "access.js", "actions.js", "api.js", "content.js", "dead.js", "dom.js", "fields.js", "find.js", "format.js",
         "groups.js", "health.js", "history.js", "journal.js", "letters.js", "listing.js", "main.js", "memory.js",
         "message.js", "metrics.js", "monitor.js", "new-queue.js", "overview.js", "plot.js", "queue.js",
-        "queue-fields.js", "queues.js", "region.js", "results.js", "retry.js", "scheduled.js", "search.js", "send.js",
-        "sign-in.js", "states.js", "widgets.js",
+        "queue-fields.js", "queues.js", "region.js", "results.js", "retry.js", "scheduled.js", "schedules.js", "search.js",
+        "send.js", "sign-in.js", "states.js", "widgets.js",
     ],
 };
 

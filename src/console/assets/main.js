@@ -18,6 +18,7 @@ import { queue } from "./queue.js";
 import { queues } from "./queues.js";
 import { results } from "./results.js";
 import { scheduled } from "./scheduled.js";
+import { schedules } from "./schedules.js";
 import { forgetLastSend, send } from "./send.js";
 import { signIn } from "./sign-in.js";
 import { href, notice } from "./widgets.js";
@@ -43,6 +44,7 @@ const VIEWS = [
   { path: "new-queue", under: "queues", view: newQueue, needs: ["manage"], oneBroker: true },
   { path: "dead", title: "Dead letters", view: dead, needs: ["inspect"], oneBroker: true },
   { path: "scheduled", title: "Scheduled", view: scheduled, needs: ["inspect", "publish"] },
+  { path: "schedules", title: "Recurring", view: schedules, needs: ["inspect"], oneBroker: true },
   { path: "journal", title: "Journal", view: journal, needs: ["inspect", "publish"] },
   { path: "send", title: "Send", view: send, needs: ["publish"], oneBroker: true },
 ];

@@ -15,7 +15,7 @@ import { policyFields, tagFields } from "./queue-fields.js";
 import { DUE, INCOMPLETE, countOf, deadCount, oldestAge } from "./queues.js";
 import { region } from "./region.js";
 import { begin, dismissResults, results } from "./results.js";
-import { button, card, facts, heading, href, linkButton, notice, table } from "./widgets.js";
+import { badge, button, card, facts, heading, href, linkButton, notice, table } from "./widgets.js";
 
 const NOUN = "queue";
 /** @type {Action} */
@@ -94,6 +94,23 @@ function settings(queue) {
     ["Expiry", isRenewed && "Opening or refreshing this page counts as a use, and delays it."],
   ]);
   return card("Settings", list);
+}
+
+/** @param {Queue} queue */
+function pushCard({ policy: { push }, push_status: status }) {
+  if (!push || !status) return null;
+  const { state, problem, problem_since: since, paused_until: until, last_answer: last } = status;
+  const list = facts([
+    ["Endpoint", push.endpoint],
+    ["Path", push.path],
+    ["State", badge(problem ? "bad" : state === "running" ? "good" : "plain", state)],
+    ["Problem", problem && `${problem}${since ? `, since ${moment(since)}` : ""}`],
+    ["Next request", until && `not before ${moment(until)}`],
+    ["In flight", state !== "unknown" && `${count(status.in_flight)} of ${count(status.concurrency)}`],
+    ["Replica", status.replica],
+    ["Last answer", last ? `${last.detail}, at ${moment(last.at)}` : "none that the gateway remembers"],
+  ]);
+  return card("Push", list);
 }
 
 /** @param {Queue} queue */
@@ -212,6 +229,7 @@ export function queue(params, signal) {
       paused && notice("warn", pause, "Consumers get none of its messages.", mayManage && toggle(RESUMING, "/resume")),
       buttons.some(Boolean) && el("div", { class: "buttons" }, buttons),
       el("div", { class: "halves" }, messages(found, broker), settings(found)),
+      pushCard(found),
       found.ordered && groupCard(found, { queue: name, broker, left: signal, act: mayManage && act }),
       editor(found, !mayManage, save),
       bindings(found),

@@ -51,11 +51,12 @@ export function deadCount({ name, dead, dead_shared: shared }, broker) {
 export function queueTable(queues, broker, link) {
   const terms = (/** @type {Queue} */ { policy }) =>
     `${plural(policy.max_deliveries, "attempt")}, ${policy.visibility} lease${policy.track ? `, tracked ${policy.track}` : ""}`;
-  const title = (/** @type {Queue} */ { name, exists, paused, ordered, window: held }) => [
+  const title = (/** @type {Queue} */ { name, exists, paused, ordered, policy, window: held }) => [
     el("a", { href: href("queue", { name, broker }) }, name),
     !exists && [" ", badge("bad", "missing")],
     paused && [" ", badge("warn", "paused")],
     ordered && [" ", badge("plain", "ordered")],
+    policy.push && [" ", badge("plain", "push")],
     Boolean(held?.groups_blocked) && [" ", badge("warn", plural(held?.groups_blocked ?? 0, "blocked group"))],
     !held?.groups_blocked && held?.failing_since && [" ", badge("warn", "failing group")],
     name === DUE && el("p", { class: "muted" }, "Delayed messages that no queue took"),

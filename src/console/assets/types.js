@@ -44,6 +44,35 @@
  */
 
 /**
+ * @typedef {object} PushStatus
+ * @property {string} state
+ * @property {string} [problem]
+ * @property {string} [problem_since]
+ * @property {string} [paused_until]
+ * @property {string} [replica]
+ * @property {number} in_flight
+ * @property {number} concurrency
+ * @property {{at: string, detail: string}} [last_answer]
+ */
+
+/**
+ * @typedef {object} Schedule
+ * @property {string} [id] The console gives it one, to keep its details open.
+ * @property {string} name
+ * @property {string} cron
+ * @property {string} timezone
+ * @property {{queue?: string, exchange?: string, routing_key?: string}} message
+ * @property {boolean} configured
+ * @property {string} [token]
+ * @property {string} state
+ * @property {string} [problem]
+ * @property {boolean} paused
+ * @property {string} [paused_by]
+ * @property {string[]} next
+ * @property {{time: string, id?: string, state: string, error?: string}} [last]
+ */
+
+/**
  * @typedef {object} Queue
  * @property {string} name
  * @property {boolean} exists
@@ -58,6 +87,7 @@
  * @property {boolean} [dead_shared]
  * @property {number | null} oldest_age_seconds
  * @property {boolean} paused
+ * @property {PushStatus} [push_status]
  * @property {string} [paused_by]
  * @property {string} [paused_at]
  * @property {boolean} configured
@@ -67,7 +97,7 @@
  * @property {number} [max_length]
  * @property {string} [message_ttl]
  * @property {Record<string, unknown>} [arguments]
- * @property {{visibility: string, max_deliveries: number, track: string | null}} policy
+ * @property {{visibility: string, max_deliveries: number, push: {endpoint: string, path: string} | null, track: string | null}} policy
  * @property {Record<string, string>} tags
  * @property {Record<string, string>} [sqs]
  * @property {{exchange: string, routing_key: string, arguments: Record<string, unknown>}[]} [bindings]

@@ -66,6 +66,7 @@ const FAILURES = new Map([
   ["peer-unavailable", "A replica does not answer"],
   ["queue-not-found", "No such queue"],
   ["exchange-not-found", "No such exchange"],
+  ["schedule-not-found", "No such schedule"],
   ["message-not-found", "No record of this message"],
   ["topology-conflict", "That conflicts with what exists"],
   ["invalid-request", "The gateway did not accept that"],
