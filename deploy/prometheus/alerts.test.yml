@@ -300,3 +300,24 @@ tests:
           - exp_labels: { severity: warning, broker: b, queue: paused }
             exp_annotations:
               summary: A queue has been paused for an hour. Ask who paused it whether it can be resumed.
+
+  - interval: 1m
+    input_series:
+      - { series: 'consign_push_failing{broker="b", queue="down", instance="1"}', values: 1x9 }
+      - { series: 'consign_push_failing{broker="b", queue="back", instance="1"}', values: 1x3 0x5 }
+      - { series: 'consign_schedules_stopped{broker="b", instance="1"}', values: 0x3 2x5 }
+    alert_rule_test:
+      - { alertname: ConsignPushFailing, eval_time: 4m }
+      - alertname: ConsignPushFailing
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: { severity: warning, broker: b, queue: down }
+            exp_annotations:
+              summary: A queue's endpoint has taken nothing for five minutes. Its messages wait.
+      - { alertname: ConsignScheduleStopped, eval_time: 4m }
+      - alertname: ConsignScheduleStopped
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: { severity: warning, broker: b }
+            exp_annotations:
+              summary: A schedule cannot publish. List the schedules to see why.

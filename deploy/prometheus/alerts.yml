@@ -102,6 +102,22 @@ groups:
         annotations:
           summary: A group's first message has been failing for 15 minutes, and holds up the rest. Retry or reject it.
 
+      - alert: ConsignPushFailing
+        expr: max by (broker, queue) (consign_push_failing) == 1
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: A queue's endpoint has taken nothing for five minutes. Its messages wait.
+
+      - alert: ConsignScheduleStopped
+        expr: max by (broker) (consign_schedules_stopped) > 0
+        for: 1m
+        labels:
+          severity: warning
+        annotations:
+          summary: A schedule cannot publish. List the schedules to see why.
+
       - alert: ConsignQueuePaused
         expr: max by (broker, queue) (consign_queue_paused) == 1
         for: 1h

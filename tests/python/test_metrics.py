@@ -28,18 +28,23 @@ def scrape(broker_url, tmp_path_factory):
     """Of a replica, whose one peer is away."""
     cluster = {"CONSIGN__CLUSTER__SECRET": "a-secret-of-the-cluster"}
     cluster["CONSIGN__CLUSTER__PEERS"] = f"127.0.0.1:{three_free_ports()}"
+    endpoint = f'name = "e", url = "http://127.0.0.1:{three_free_ports()}", secrets = "{"A" * 32}"'
+    cluster["CONSIGN__ENDPOINTS"] = f"[{{ {endpoint} }}]"
 
     def with_depths():
         status, text = gateway.request("monitor", "GET", "/metrics")
         assert status == 200, text
         return (
             text
-            if all(f"\nconsign_{it}{{" in text for it in ("queue_ready_messages", "group_blocked_seconds"))
+            if all(
+                f"\nconsign_{it}{{" in text for it in ("queue_ready_messages", "group_blocked_seconds", "push_failing")
+            )
             else None
         )
 
     with serving(broker_url, tmp_path_factory.mktemp("replica"), **cluster) as gateway:
         assert gateway.request("admin", "PUT", "/v1/queues/measured", '{"ordered": true}')[0] == 201
+        assert gateway.request("admin", "PUT", "/v1/queues/pushed", '{"push": {"endpoint": "e"}}')[0] == 201
         gateway.pass_through(b"hello", {})
         return wait_for("the queues to be counted", with_depths)
 
