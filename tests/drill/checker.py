@@ -7,6 +7,7 @@ from itertools import combinations, pairwise
 
 from .broadcast_checker import wrong_broadcasts
 from .catalog_checker import wrong_entries
+from .delivery_checker import exceeded_limits, lost, wrong_occurrences
 from .excuses import CLEAN_STOPS, Excuses
 from .ledger import Lease, Ledger, Story
 from .messages import VISIBILITY
@@ -24,6 +25,8 @@ CANCELLED_DELIVERED = "cancelled and delivered"
 UNEXPLAINED_REPEATS = "unexplained duplicates"
 WRONG_REPLIES = "wrong replies"
 WRONG_BROADCASTS = "wrong broadcasts"
+EXCEEDED_LIMITS = "exceeded limits"
+WRONG_OCCURRENCES = "wrong occurrences"
 COUNTS = (
     LOST,
     GHOSTS,
@@ -37,6 +40,8 @@ COUNTS = (
     CANCELLED_DELIVERED,
     WRONG_REPLIES,
     WRONG_BROADCASTS,
+    EXCEEDED_LIMITS,
+    WRONG_OCCURRENCES,
 )
 SLOW_RETURN = 45
 SLOW_RETURNS = f"redeliveries after over {SLOW_RETURN} s"
@@ -118,8 +123,14 @@ def check(ledger: Ledger) -> Findings:
             findings.add(
                 WRONG_REPLIES, f"a caller at {call.gateway} expected {call.expected!r}, and got {call.reply!r}"
             )
-    for text in wrong_broadcasts(ledger.announced, ledger.heard):
-        findings.add(WRONG_BROADCASTS, text)
+    for count, wrong in (
+        (WRONG_BROADCASTS, wrong_broadcasts(ledger.announced, ledger.heard)),
+        (LOST, lost(ledger.fed, ledger.pushed, ledger.limited_pulls)),
+        (EXCEEDED_LIMITS, exceeded_limits(ledger.limited_pulls)),
+        (WRONG_OCCURRENCES, wrong_occurrences(ledger.ticking, ledger.ticks)),
+    ):
+        for text in wrong:
+            findings.add(count, text)
     findings.failed_in_clean_stops = sum(
         any(fault.kind in CLEAN_STOPS for fault in excuses.during(failure.start, failure.end))
         for failure in ledger.gave_up

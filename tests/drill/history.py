@@ -194,6 +194,44 @@ class Heard(NamedTuple):
     serial: int | None
 
 
+class Fed(NamedTuple):
+    """Messages that were accepted for the pushed or the limited queue."""
+
+    queue: str
+    serials: list[int]
+
+
+class Pushed(NamedTuple):
+    """One request that the endpoint has answered."""
+
+    serial: int
+    status: int
+
+
+class LimitedPull(NamedTuple):
+    """Leases on the limited queue that began between `start` and `end`. They were open until any `acked_at`."""
+
+    start: float
+    end: float
+    acked_at: float | None
+    is_limited: bool
+    serials: list[int]
+
+
+class Ticking(NamedTuple):
+    """The schedule had an occurrence in each of these seconds since 1970."""
+
+    first: int
+    last: int
+
+
+class Tick(NamedTuple):
+    """A message of the schedule."""
+
+    second: int
+    id: str
+
+
 class Problem(NamedTuple):
     """Anything else that fails the run, such as a gateway that crashed."""
 
@@ -216,6 +254,11 @@ Event = (
     | Called
     | Announced
     | Heard
+    | Fed
+    | Pushed
+    | LimitedPull
+    | Ticking
+    | Tick
     | Problem
 )
 

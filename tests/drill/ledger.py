@@ -15,17 +15,22 @@ from .history import (
     Delivery,
     Event,
     Fault,
+    Fed,
     GaveUp,
     Heard,
     Leftover,
+    LimitedPull,
     Listing,
     Problem,
     Publish,
+    Pushed,
     Result,
     Seen,
     Sent,
     Settled,
     Settling,
+    Tick,
+    Ticking,
     Verb,
 )
 
@@ -33,6 +38,7 @@ from .history import (
 MANY_LISTINGS = 5
 CANCELLED = "cancelled"
 ANSWERED, HEARD = "request answered", "broadcast heard"
+TAKEN, REFUSED, LIMITED_PULL, OCCURRED = "push taken", "push refused", "limited pull", "occurrence"
 LISTED_OFTEN = f"dead letters listed {MANY_LISTINGS} times"
 
 
@@ -96,6 +102,11 @@ class Ledger:
         self.calls: list[Called] = []
         self.announced: list[Announced] = []
         self.heard: list[Heard] = []
+        self.fed: list[Fed] = []
+        self.pushed: list[Pushed] = []
+        self.limited_pulls: list[LimitedPull] = []
+        self.ticking: list[Ticking] = []
+        self.ticks: list[Tick] = []
         self.problems: list[str] = []
         self.answers: Counter[str] = Counter()
         self.exercised: Counter[str] = Counter()
@@ -152,6 +163,19 @@ class Ledger:
             case Heard():
                 self.heard.append(event)
                 self.exercised[HEARD] += event.serial is not None
+            case Fed():
+                self.fed.append(event)
+            case Pushed():
+                self.pushed.append(event)
+                self.exercised[TAKEN if event.status == 200 else REFUSED] += 1
+            case LimitedPull():
+                self.limited_pulls.append(event)
+                self.exercised[LIMITED_PULL] += len(event.serials) * event.is_limited
+            case Ticking():
+                self.ticking.append(event)
+            case Tick():
+                self.ticks.append(event)
+                self.exercised[OCCURRED] += 1
             case Problem():
                 self.problems.append(event.text)
 

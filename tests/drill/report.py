@@ -8,7 +8,7 @@ from .catalog import ACTIONS
 from .checker import COUNTS, SLOW_RETURNS, Findings
 from .excuses import CLEAN_STOPS, Excuses
 from .history import Fault
-from .ledger import ANSWERED, CANCELLED, HEARD, LISTED_OFTEN, Ledger, Story
+from .ledger import ANSWERED, CANCELLED, HEARD, LIMITED_PULL, LISTED_OFTEN, OCCURRED, REFUSED, TAKEN, Ledger, Story
 from .recovery import PUBLISHES, SERVICES, described, late_recoveries
 
 # Seconds from the fault's start until every gateway confirms a publish.
@@ -20,7 +20,7 @@ DURING_LOAD = (
     *("confirmed", "pending", "duplicate", "unroutable", "delayed"),
     *("http pull", "grpc pull", "grpc subscribe", "ack", "nack", "release", "reject", "extend", "forwarded"),
     *(f"queue {action}" for action in ACTIONS),
-    *(LISTED_OFTEN, ANSWERED, HEARD),
+    *(LISTED_OFTEN, ANSWERED, HEARD, TAKEN, REFUSED, LIMITED_PULL, OCCURRED),
 )
 MUST_EXERCISE = (*DURING_LOAD, "dead letters pulled")
 OVER_SQS = ("sqs send", "sqs batch", "sqs pull", "sqs ack", "sqs nack", "sqs extend")

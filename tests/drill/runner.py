@@ -11,8 +11,11 @@ from .calls import Calls
 from .catalog import CatalogLoad
 from .dead_letters import keep_listing, let_consumers_pull
 from .drain import drain, temporary_leftovers
+from .endpoint import Endpoint
+from .feeder import feed
 from .history import Fault, Problem, Recorder
 from .ledger import Ledger
+from .limited import LimitedConsumers
 from .listeners import Listeners
 from .load import Load
 from .network import ADDRESSES
@@ -22,8 +25,9 @@ from .recovery import SERVICES, Successes, described
 from .report import DURING_LOAD, never_succeeded
 from .rig import Rig
 from .schedule import Schedule
-from .settings import OPERATOR_SECRET
+from .settings import LIMITED, MAX_RATE, OPERATOR_SECRET, PUSHED
 from .system import make_private, within
+from .ticks import Ticks
 
 # After the last fault of a short run, the load goes on for up to this long, until each kind of request has succeeded.
 EXERCISE_SECONDS = 60
@@ -51,14 +55,22 @@ async def conduct(options: Options, folder: Path) -> None:
         probes = PullProbes(list(rig.gateways.values()), successes)
         calls = Calls(list(rig.gateways.values()), recorder, options.seed)
         listeners = Listeners(list(rig.gateways.values()), recorder, options.seed)
+        parts = list(rig.gateways.values()), recorder, options.seed
+        endpoint, limited, ticks = Endpoint(recorder, options.seed), LimitedConsumers(*parts), Ticks(*parts)
+        await limited.prepare()
+        await ticks.prepare()
         async with asyncio.TaskGroup() as tasks:
             # The probes' queues must be drained too.
-            pulling = [tasks.create_task(it) for it in (probes.pull(), calls.serve())]
+            consumers = probes.pull(), calls.serve(), endpoint.serve(), limited.pull(), ticks.pull()
+            pulling = [tasks.create_task(it) for it in consumers]
             work = probes.send(), calls.call(), listeners.announce(), listeners.listen()
-            sending = [tasks.create_task(it) for it in work]
+            more = feed(PUSHED, 20, *parts), feed(LIMITED, 2 * MAX_RATE, *parts), ticks.put_again()
+            sending = [tasks.create_task(it) for it in (*work, *more)]
             await _load_and_faults(options, folder, rig, catalog, recorder, successes)
             for task in sending:
                 task.cancel()
+            await ticks.stop()
+            await limited.lift_limits()
             await rig.check_restrictions()
             say(folder, "draining")
             let_consumers_pull()

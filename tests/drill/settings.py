@@ -13,6 +13,10 @@ EXCHANGE = "events"
 BOUND_KEY = "bound"
 # Requests go to the first, and broadcasts to the second.
 CALLED, BROADCAST = "called", "news"
+# The first has a `push`, the second these limits, and the third gets a schedule's message every second.
+PUSHED, LIMITED, TICKS = "pushed", "limited", "ticks"
+MAX_RATE, MAX_IN_FLIGHT = 10, 4
+ENDPOINT_HOST, ENDPOINT_PORT = "10.77.1.1", 8471
 # It has no binding until the load has ended.
 UNBOUND_KEY = "unbound"
 # The queues that the drill changes through the API, and that the message load does not use, start with this.
@@ -50,6 +54,12 @@ name = "operator"
 secrets = ["{OPERATOR_SECRET}"]
 admin = true
 
+[[endpoints]]
+name = "drill"
+url = "http://{ENDPOINT_HOST}:{ENDPOINT_PORT}/"
+secrets = ["whsec_ZHJpbGwtZW5kcG9pbnQtMDEyMzQ1Njc4OQ=="]
+timeout = "2s"
+
 [journal]
 min_free = "{MIN_FREE >> 20}MiB"
 retention = "1m"
@@ -76,6 +86,14 @@ type = "direct"
 
 [[queues]]
 name = "{CALLED}"
+
+[[queues]]
+name = "{PUSHED}"
+push.endpoint = "drill"
+backoff = {{ initial = "200ms", max = "200ms" }}
+
+[[queues]]
+name = "{TICKS}"
 
 [[exchanges]]
 name = "{BROADCAST}"
