@@ -11,10 +11,13 @@ mod lasting;
 mod ordered;
 mod promptness;
 mod publishing;
+mod pushing;
+mod queue_limits;
 mod replicas;
 mod requests;
 mod rig;
 mod scale;
+mod schedules;
 mod slow_disk;
 mod soak;
 mod sqs;
@@ -29,7 +32,7 @@ use support::{Gateway, Setup};
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-const PARTS: [&str; 15] = [
+const PARTS: [&str; 18] = [
     "table",
     "scale",
     "soak",
@@ -45,6 +48,9 @@ const PARTS: [&str; 15] = [
     "slow-disk",
     "requests",
     "broadcasts",
+    "push",
+    "max-rate",
+    "schedules",
 ];
 
 fn setup(url: &str, queue: &str) -> Setup {
@@ -80,6 +86,9 @@ async fn main() {
             "slow-disk" => slow_disk::run(&broker).await,
             "requests" => requests::run(&broker).await,
             "broadcasts" => broadcasts::run(&broker.node).await,
+            "push" => pushing::run(&broker).await,
+            "max-rate" => queue_limits::run(&broker.node).await,
+            "schedules" => schedules::run(&broker.node).await,
             "soak" => soak::run(&broker).await,
             "promptness" => promptness::run(&broker.node).await,
             "backlog" => backlog::run(&broker.node).await,
