@@ -168,7 +168,7 @@ def follow(markdown, folder):
             terminal.run(command)
 
 
-GUIDES = "publishing", "consuming", "catalog", "ordering", "requests", "broadcasts"
+GUIDES = "publishing", "consuming", "catalog", "ordering", "requests", "broadcasts", "push", "queue-limits", "schedules"
 
 
 @pytest.mark.parametrize("page", ["README.md", *(f"docs/{name}.md" for name in GUIDES)])
