@@ -1,10 +1,14 @@
 //! The records of persisted leases by their receipts, and their counts. It is rebuilt at start.
 
-use std::{collections::HashMap, hash::Hash, sync::Arc};
+use std::{
+    collections::{BTreeMap, HashMap},
+    hash::Hash,
+    sync::Arc,
+};
 
 use parking_lot::Mutex;
 
-use super::Status;
+use super::{Status, Time};
 use crate::message::MessageId;
 
 /// Only the journal's thread changes it.
@@ -23,6 +27,8 @@ struct Counts {
     awaited_copies: usize,
     /// The open leases of other gateways, by queue and by holder.
     remote: HashMap<String, HashMap<MessageId, usize>>,
+    /// The same, by queue and by the time at which they run out.
+    remote_ends: HashMap<String, BTreeMap<Time, usize>>,
     /// Those that have ended, and whose messages have yet to be sent on, by queue.
     unsent: HashMap<String, usize>,
 }
@@ -52,6 +58,11 @@ impl LeaseIndex {
                 add(holders, holder.get(), step);
                 if holders.is_empty() {
                     counts.remote.remove(queue);
+                    counts.remote_ends.remove(queue);
+                } else {
+                    let ends = counts.remote_ends.entry(queue.clone()).or_default();
+                    let count = ends.remove(&lease.ends_at).unwrap_or(0).saturating_add_signed(step);
+                    ends.extend((count > 0).then_some((lease.ends_at, count)));
                 }
             }
             Some((_, queue)) if !lease.is_finished() => add(&mut counts.unsent, queue.clone(), step),
@@ -85,6 +96,12 @@ impl LeaseIndex {
     /// How many of a queue's messages wait for an absent holder's copy, after another gateway has taken their settlement.
     pub fn unsent(&self, broker: &str, queue: &str) -> usize {
         self.read(broker, |counts| counts.unsent.get(queue).copied().unwrap_or(0))
+    }
+
+    /// How many open leases on a queue the other gateways have that last beyond `time`. A holder that is away ends none.
+    pub fn remote_beyond(&self, broker: &str, queue: &str, time: Time) -> usize {
+        self.read(broker, |counts| Some(counts.remote_ends.get(queue)?.range(time..).map(|(_, count)| count).sum()))
+            .unwrap_or(0)
     }
 
     /// How many open leases on a queue the other gateways have, by holder.

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use jiff::Timestamp;
+use rustix::process::Signal;
 
 use crate::support::*;
 
@@ -71,6 +72,35 @@ async fn persisted_leases_count_for_the_next_owner_until_they_end() {
     let (next, acked) = tokio::join!(take(&c, 9, "60s"), b.settle("q", "ack", &first[..1]));
     acked.expect(200);
     assert_eq!((next.len(), take(&b, 9, "300ms").await.len()), (1, 0));
+}
+
+#[tokio::test]
+async fn the_leases_of_a_holder_that_never_returns_stop_counting_when_they_run_out() {
+    let [mut a, b, _c] =
+        replicas(Setup::isolated().await.set("consume.persist_after", "200ms").set("consume.holder_timeout", "1h"))
+            .await;
+    a.put("/v1/queues/q", json!({"max_in_flight": 1})).await.expect(201);
+    a.fill("q", 2).await;
+    let first = a.pull_one("q", "5s").await;
+    eventually("it is persisted", async || a.metric("persisted_leases").await == Some(1.0)).await;
+    a.kill();
+    assert!(leased_at(&take_all(&b, 1).await[0]) > time(&first["lease_expires_at"]));
+}
+
+#[tokio::test]
+async fn a_replica_that_has_fallen_silent_may_have_leases() {
+    let [a, b, _c] = replicas(Setup::isolated().await.without_persisted_leases()).await;
+    a.put("/v1/queues/q", json!({})).await.expect(201);
+    a.fill("q", 2).await;
+    let leases = take_all(&a, 2).await;
+    sees(&b, "a", "up").await;
+    a.signal(Signal::STOP);
+    b.fill("q", 2).await;
+    b.patch("/v1/queues/q", json!({"max_in_flight": 2})).await.expect(200);
+    assert_eq!(take(&b, 2, "1s").await.len(), 0);
+    a.signal(Signal::CONT);
+    a.settle("q", "ack", &leases).await;
+    take_all(&b, 2).await;
 }
 
 #[tokio::test]

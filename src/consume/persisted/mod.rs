@@ -309,7 +309,10 @@ impl Persisted {
 
     /// With those of the other gateways, as far as the shared log has brought them.
     pub fn leased_anywhere(&self, queue: &QueueName) -> usize {
-        self.leased(queue) + self.journal.leases().remote(self.broker.name(), queue).values().sum::<usize>()
+        /// For an extension that is on its way, and for the holder's clock.
+        const MARGIN: Duration = Duration::from_secs(2);
+        let time = Timestamp::now().checked_sub(MARGIN).unwrap_or_default();
+        self.leased(queue) + self.journal.leases().remote_beyond(self.broker.name(), queue, time.into())
     }
 
     pub fn total_leased(&self) -> usize {
