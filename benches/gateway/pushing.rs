@@ -8,7 +8,7 @@ use crate::{
     client::bodies,
     consuming, publishing,
     rig::{Broker, QUEUE, Rig, guarded},
-    support::{Sink, json},
+    support::{Sink, eventually, json},
     table::spread,
 };
 
@@ -40,7 +40,7 @@ pub async fn run(broker: &Broker) {
             Vec::new()
         };
         pushed.push(rig.time(MESSAGES, vec![push.boxed()]).await);
-        admin.reaches(QUEUE, [0, 0, 0]).await;
+        eventually("all are acked", async || admin.depths(QUEUE).await == [0, 0, 0]).await;
         admin.patch(&path, json!({"push": null})).await.expect(200);
     }
     assert_eq!(sink.count(), ROUNDS * MESSAGES);

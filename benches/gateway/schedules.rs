@@ -10,7 +10,7 @@ use crate::{
     mebibytes,
     rig::processor_time,
     setup,
-    support::{Amqp, Node, json, replicas},
+    support::{Amqp, Gateway, Node, json, replicas},
 };
 
 const SCHEDULES: usize = 10_000;
@@ -35,23 +35,27 @@ fn stored_catalog(due: Timestamp) -> Vec<u8> {
     zstd::encode_all(text.as_bytes(), 1).unwrap()
 }
 
+async fn idle(gateways: &[Gateway; 3]) -> String {
+    let time = || gateways.iter().map(|gateway| processor_time(gateway.pid())).sum::<Duration>() / 3;
+    let (before, began) = (time(), Instant::now());
+    sleep(IDLE).await;
+    let percent = 100.0 * (time() - before).as_secs_f64() / began.elapsed().as_secs_f64();
+    format!("{percent:.2}% of a core, {}", mebibytes(gateways[0].memory()))
+}
+
 pub async fn run(node: &Node) {
     let url = node.vhost().await;
     let (amqp, gateways) = (Amqp::to(&url).await, replicas(setup(&url, "q")).await);
-    let due = Timestamp::from_second((Timestamp::now() + SETTLING + IDLE + MARGIN).as_second()).unwrap();
     gateways[0].put("/v1/queues/other", json!({})).await.expect(201);
+    sleep(SETTLING).await;
+    println!("each replica with no schedule: {}", idle(&gateways).await);
+    let due = Timestamp::from_second((Timestamp::now() + SETTLING + IDLE + MARGIN).as_second()).unwrap();
     amqp.publish("consign.catalog", &stored_catalog(due), BasicProperties::default()).await;
     sleep(SETTLING).await;
     for gateway in &gateways {
         assert_eq!(gateway.get("/v1/schedules?max=1").await.expect(200)["total"], SCHEDULES);
     }
-    let times = || gateways.each_ref().map(|gateway| processor_time(gateway.pid()));
-    let (before, began) = (times(), Instant::now());
-    sleep(IDLE).await;
-    for ((after, before), gateway) in times().into_iter().zip(before).zip(&gateways) {
-        let percent = 100.0 * (after - before).as_secs_f64() / began.elapsed().as_secs_f64();
-        println!("a replica with {SCHEDULES} idle schedules: {percent:.2}% of a core, {}", mebibytes(gateway.memory()));
-    }
+    println!("each replica with {SCHEDULES} idle schedules: {}", idle(&gateways).await);
     sleep(due.duration_since(Timestamp::now()).try_into().unwrap()).await;
     amqp.counts("q", SCHEDULES).await;
     println!(

@@ -11,6 +11,7 @@ use super::{
     Author, Catalog, Transaction,
     change::declare_dead_letter_queue,
     entry::{Entry, Item, Key},
+    snapshot::Snapshot,
 };
 use crate::{
     broker::{LinkState, if_present},
@@ -51,6 +52,12 @@ pub struct Repairer {
     expired: Vec<QueueName>,
     /// Since when each former holder of dead letters has been found empty.
     empty_since: HashMap<Key, Instant>,
+}
+
+/// The broker has nothing for a schedule or a tombstone.
+fn keys_to_check(snapshot: &Snapshot) -> Vec<Key> {
+    let declared = snapshot.entries.values().filter(|entry| !matches!(entry.item, Some(Item::Schedule(_)) | None));
+    declared.map(|entry| entry.key.clone()).collect()
 }
 
 impl Repairer {
@@ -157,7 +164,7 @@ impl Repairer {
     /// Starts a new round, which goes on without a pause.
     fn hurry(&mut self) {
         if !std::mem::replace(&mut self.is_urgent, true) {
-            self.round = self.catalog.snapshot().entries.keys().cloned().collect();
+            self.round = keys_to_check(&self.catalog.snapshot());
         }
     }
 
@@ -180,7 +187,7 @@ impl Repairer {
 
     async fn check_entries(&mut self, transaction: &mut Transaction<'_>) -> Result<()> {
         if self.round.is_empty() {
-            self.round = transaction.base.entries.keys().cloned().collect();
+            self.round = keys_to_check(&transaction.base);
         }
         let (began, base) = (Instant::now(), transaction.base.clone());
         while began.elapsed() < if self.is_urgent { URGENT_CHECK_TIME } else { CHECK_TIME }
