@@ -9,6 +9,15 @@ use jiff::{SignedDuration, Timestamp, tz::TimeZone};
 use crate::error::{Error, Result, quoted};
 
 const MAX_CRON_BYTES: usize = 500;
+/// Each field's name, what it takes, and how many values that is.
+const FIELDS: [(&str, &str, u32); 6] = [
+    ("second", "0-59", 60),
+    ("minute", "0-59", 60),
+    ("hour", "0-23", 24),
+    ("day of the month", "1-31 or L", 31),
+    ("month", "1-12 or jan-dec", 12),
+    ("day of the week", "0-7 or sun-sat", 7),
+];
 
 /// It keeps the expression as text, because a parsed one takes kilobytes.
 #[derive(Clone, Debug, PartialEq)]
@@ -41,6 +50,9 @@ impl Timetable {
         }
         if !cron.bytes().all(|byte| byte == b' ' || byte.is_ascii_graphic()) {
             return Err(refuse("has a character that is not ASCII"));
+        }
+        if let Some(cause) = wrong_field(&fields).filter(|_| !is_nickname) {
+            return Err(refuse(&cause));
         }
         parse(&cron).map_err(|error| refuse(&format!("is not valid: {error}")))?;
         Ok(Self { cron, zone })
@@ -88,6 +100,22 @@ impl Timetable {
         let start = Timestamp::from_second(time.as_second()).ok()?.to_zoned_datetime(self.zone.clone());
         cron.find_next_occurrence(&start, false).ok().map(|next| next.timestamp()).filter(|next| *next > time)
     }
+}
+
+/// The library's errors name no field, and it reads `*/90` as every 60 minutes.
+fn wrong_field(fields: &[&str]) -> Option<String> {
+    let places = (0..FIELDS.len()).rev().zip(fields.iter().rev());
+    places.rev().find_map(|(place, text)| {
+        let ((name, values, count), mut alone) = (FIELDS[place], ["*"; FIELDS.len()]);
+        alone[place] = text;
+        let mut steps = text.split(',').filter_map(|part| part.split_once('/')?.1.parse::<u32>().ok());
+        let cause = match parse(&alone.join(" ")) {
+            _ if steps.any(|step| step > count) => format!("a step cannot be over {count}"),
+            Err(_) => format!("it takes {values}, in lists, steps and ranges that go upwards"),
+            Ok(_) => return None,
+        };
+        Some(format!("is refused, because its {name}, {}, is not valid: {cause}", quoted(text)))
+    })
 }
 
 /// As in cron itself, only the hour decides whether a time that daylight saving skips or repeats is still run once.
