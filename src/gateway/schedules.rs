@@ -141,7 +141,7 @@ impl RequestContext {
         ScheduleState {
             problem: refusal.or_else(|| backend.occurrences.problem(&schedule.name)),
             next: schedule.timetable.after(start).take(if known.pause().is_some() { 0 } else { TIMES_SHOWN }).collect(),
-            last: last.filter(|last| last.id.is_some() && Some(last.time.get()) > created_at),
+            last: last.filter(|last| !last.state.is_empty() && Some(last.time.get()) > created_at),
             known: known.clone(),
         }
     }

@@ -21,7 +21,7 @@ use crate::{
     gateway::{Gateway, RequestContext},
     journal::{Facts, Occurrence, State},
     message::{later, until},
-    topology::{KnownSchedule, Schedule},
+    topology::{KnownSchedule, KnownTopology, Schedule},
 };
 
 /// Each gateway waits this much longer than the one before it, up to the last of [`TURNS`].
@@ -151,6 +151,7 @@ impl Scheduler {
             self.mark_beginning(known, now);
             self.plan(name, Timestamp::MIN);
         }
+        self.mark_removals(&all);
         let is_recent = |it: &Occurrence| until(now, it.time.get()) < KEEP_UNKNOWN_FOR;
         backend.occurrences.retain(|it| is_recent(it) || all.schedules().contains_key(&*it.schedule));
     }
@@ -158,14 +159,26 @@ impl Scheduler {
     /// The config file does not say since when it has had a schedule. Without that, a restart could not tell a missed
     /// occurrence from one that came before the schedule did.
     fn mark_beginning(&self, known: &KnownSchedule, now: Timestamp) {
-        let Backend { broker, log, occurrences, .. } = &*self.backend;
         if known.is_configured {
-            let mark = occurrence(&known.schedule, now);
-            if occurrences.latest(&mark.schedule).is_none_or(|latest| latest.timetable != mark.timetable) {
-                occurrences.add(mark.clone());
-                log.journal().report_later(Facts::of_occurrence(broker.name(), mark));
+            let mark = occurrence(known, now);
+            if self.backend.occurrences.latest(&mark.schedule).is_none_or(|latest| latest.timetable != mark.timetable) {
+                self.report_later(mark);
             }
         }
+    }
+
+    /// A schedule that the config file gets back has not missed what fell in between.
+    fn mark_removals(&self, known: &KnownTopology) {
+        let is_removed = |it: &Occurrence| !it.timetable.is_empty() && !known.schedules().contains_key(&*it.schedule);
+        for last in self.backend.occurrences.select(is_removed) {
+            self.report_later(Occurrence { revision: last.revision + 1, timetable: String::new(), ..last });
+        }
+    }
+
+    fn report_later(&self, occurrence: Occurrence) {
+        let Backend { broker, log, occurrences, .. } = &*self.backend;
+        occurrences.add(occurrence.clone());
+        log.journal().report_later(Facts::of_occurrence(broker.name(), occurrence));
     }
 
     /// It may lie in the past. `None` if the schedule is not running.
@@ -200,7 +213,11 @@ impl Scheduler {
             self.agenda.remove(&first);
             let (_, name) = first;
             match self.next_of(&name) {
-                Some(next) if later(next, stagger) > now => self.plan(&name, next),
+                Some(next) if later(next, stagger) > now => {
+                    // Another gateway has published what this one could not.
+                    self.backend.occurrences.set_problem(&name, None);
+                    self.plan(&name, next);
+                }
                 Some(_) if self.backend.occurrences.is_claimed(&name, |it| it != own) => self.plan_retry(&name),
                 Some(_) => {
                     bytes += self.schedules[&name].known.schedule.message.weight();
@@ -214,7 +231,7 @@ impl Scheduler {
 
     /// Tells the other gateways what has become of the occurrences that this one had yet to send.
     async fn follow_up(&self) {
-        let Backend { broker, log, occurrences, .. } = &*self.backend;
+        let Backend { log, occurrences, .. } = &*self.backend;
         let is_unsent = |it: &Occurrence| [State::Pending, State::Parked].iter().any(|state| state.name() == it.state);
         for earlier in occurrences.select(is_unsent) {
             let Some(id) = earlier.id else { continue };
@@ -224,20 +241,23 @@ impl Scheduler {
             if !status.is_remote() && status.state().name() != earlier.state {
                 let error = status.progress.last_error.clone().filter(|_| status.state() == State::Parked);
                 let (revision, state) = (earlier.revision + 1, status.state().name().into());
-                let occurrence = Occurrence { revision, state, error: error.unwrap_or_default(), ..earlier };
-                occurrences.add(occurrence.clone());
-                log.journal().report_later(Facts::of_occurrence(broker.name(), occurrence));
+                self.report_later(Occurrence { revision, state, error: error.unwrap_or_default(), ..earlier });
             }
         }
     }
 }
 
 /// One with no message yet.
-fn occurrence(Schedule { name, timetable, .. }: &Schedule, time: Timestamp) -> Occurrence {
+fn occurrence(known: &KnownSchedule, time: Timestamp) -> Occurrence {
+    let Schedule { name, timetable, .. } = &*known.schedule;
     Occurrence {
         time: time.into(),
         schedule: String::from(&**name),
-        timetable: format!("{} {}", timetable.zone(), timetable.cron()),
+        timetable: if known.is_configured {
+            format!("{} {}", timetable.zone(), timetable.cron())
+        } else {
+            String::new()
+        },
         needed_until: later(timetable.after(time).next().unwrap_or(time), LONGEST_OUTAGE).into(),
         ..Occurrence::default()
     }

@@ -111,7 +111,11 @@ impl Scheduler {
                 continue;
             }
             let (id, state) = (outcome.accepted.map(|it| it.id.into()), outcome.state().into());
-            let occurrence = Occurrence { id, state, ..occurrence(&known.schedule, time) };
+            let error = outcome.error.filter(|_| outcome.accepted.is_none()).map(|error| error.detail);
+            error
+                .iter()
+                .for_each(|error| tracing::warn!(schedule = &**name, %time, error, "an occurrence's key is in use"));
+            let occurrence = Occurrence { id, state, error: error.unwrap_or_default(), ..occurrence(&known, time) };
             backend.occurrences.add(occurrence.clone());
             backend.occurrences.set_problem(name, None);
             METRICS.occurrences(backend.broker.name()).inc();
@@ -137,7 +141,8 @@ impl Scheduler {
     }
 }
 
-/// A conflict means that the occurrence was published before the schedule got another message.
+/// A conflict means that the occurrence was published before the schedule got another message, or that its token has
+/// published something else in its place.
 fn is_published(outcome: &PublishOutcome) -> bool {
     outcome.accepted.is_some() || outcome.error.as_ref().is_some_and(|error| error.code == Code::IdempotencyConflict)
 }

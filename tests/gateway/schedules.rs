@@ -159,6 +159,32 @@ async fn after_an_outage_only_the_latest_missed_one_is_sent_and_after_a_pause_no
 }
 
 #[tokio::test]
+async fn a_schedule_that_the_config_gets_back_has_missed_nothing() {
+    let with = format!("{QUEUE}\n{CONFIGURED}");
+    let gateway = Setup::isolated().await.toml(&with).start().await;
+    runs_for(&gateway, 1).await;
+    gateway.reload(QUEUE);
+    eventually("it is gone", async || gateway.get("/v1/schedules/s").await.status == 404).await;
+    let gone = Timestamp::now().as_second() + 1..=Timestamp::now().as_second() + 3;
+    eventually("three have passed", async || Timestamp::now().as_second() >= *gone.end()).await;
+    gateway.reload(&with);
+    eventually("it is back", async || gateway.get("/v1/schedules/s").await.status == 200).await;
+    runs_for(&gateway, 1).await;
+    assert_eq!(published(&gateway).await.iter().map(second_of).find(|second| gone.contains(second)), None);
+}
+
+#[tokio::test]
+async fn an_occurrence_whose_key_is_in_use_shows_as_refused() {
+    let gateway = Setup::isolated().await.toml(QUEUE).start().await;
+    let soon = Timestamp::from_second(Timestamp::now().as_second() + 5).unwrap();
+    gateway.post("/v1/queues/q/messages", &[("Idempotency-Key", &format!("s@{soon}"))], "other").await.expect(201);
+    let settings = json!({"cron": soon.strftime("%S %M %H * * *").to_string(), "message": {"queue": "q", "body": ""}});
+    gateway.put("/v1/schedules/s", settings).await.expect(201);
+    eventually("it is refused", async || shown(&gateway).await["last"]["state"] == "refused").await;
+    gateway.logged("an occurrence's key is in use").await;
+}
+
+#[tokio::test]
 async fn an_occurrence_that_cannot_be_routed_is_parked_and_alerts() {
     let gateway = Setup::isolated().await.set("publish.max_attempts", "1").start().await;
     let soon = (Timestamp::now() + Duration::from_secs(4)).strftime("%S %M %H * * *").to_string();
@@ -223,7 +249,9 @@ async fn it_shows_its_next_times_and_bad_input_names_its_cause() {
     };
     for (settings, cause) in [
         (with("cron", json!("* * * *")), "has 4 fields"),
-        (with("cron", json!("61 * * * *")), "cron: \"61 * * * *\" is not valid"),
+        (with("cron", json!("61 * * * *")), "minute, \"61\", is not valid: it takes 0-59"),
+        (with("cron", json!("*/90 * * * *")), "a step"),
+        (with("cron", json!("0 0 0 * * monday")), "day of the week, \"monday\""),
         (with("cron", json!("0 0 31 4 *")), "never occurs"),
         (with("timezone", json!("Mars/Olympus")), "timezone: \"Mars/Olympus\""),
         (with("message.idempotency_key", json!("k")), "idempotency_key"),

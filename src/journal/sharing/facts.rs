@@ -89,12 +89,12 @@ pub struct Occurrence {
     pub revision: u32,
     #[prost(string, tag = "3")]
     pub schedule: String,
-    /// The schedule's zone and expression.
+    /// The schedule's zone and expression, for as long as the config file has it.
     #[prost(string, tag = "4")]
     pub timetable: String,
-    /// Without it, this only marks when a schedule of the config file began.
     #[prost(message, optional, tag = "5")]
     pub id: Option<StoredId>,
+    /// If it is empty, this only marks when a schedule of the config file began.
     #[prost(string, tag = "6")]
     pub state: String,
     #[prost(string, tag = "7")]
