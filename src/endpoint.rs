@@ -5,6 +5,7 @@ use std::{collections::BTreeMap, fs, sync::Arc, time::Duration};
 use base64::{Engine, prelude::BASE64_STANDARD};
 use bytes::Bytes;
 use jiff::Timestamp;
+use percent_encoding::percent_decode_str;
 use reqwest::{
     Certificate, Client, Identity, RequestBuilder, Url,
     header::{HeaderMap, HeaderName, HeaderValue},
@@ -69,11 +70,8 @@ impl Endpoint {
         let headers = fixed_headers(settings)?;
 
         let values = headers.values().filter_map(|value| value.to_str().ok()).flat_map(str::split_whitespace);
-        let in_url = url.query().into_iter().flat_map(|query| query.split(['&', '=']));
-        let in_url = in_url.chain(url.path().split('/')).chain(url.host_str());
-        let likely = values.chain(in_url).filter(|text| text.len() >= SHORTEST_SECRET);
-        let mut secrets: Vec<String> = likely.chain(encoded).chain(url.password()).map(String::from).collect();
-        secrets.extend(url.password().map(|it| BASE64_STANDARD.encode(format!("{}:{it}", url.username()))));
+        let values = values.filter(|text| text.len() >= SHORTEST_SECRET);
+        let mut secrets: Vec<String> = values.chain(encoded).map(String::from).chain(secrets_in(&url)).collect();
         secrets.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
         Ok(Self {
             name: settings.name.clone(),
@@ -120,6 +118,18 @@ impl Endpoint {
     pub fn redact(&self, text: &str) -> String {
         self.secrets.iter().fold(text.into(), |text, secret| text.replace(secret, "…"))
     }
+}
+
+/// Each as it is written, and as a server reads it.
+fn secrets_in(url: &Url) -> Vec<String> {
+    let decoded = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
+    let in_query =
+        url.query().into_iter().flat_map(|query| query.split('&')).filter_map(|pair| pair.splitn(2, '=').last());
+    let parts = in_query.chain(url.path().split('/')).chain(url.host_str()).chain([url.username()]);
+    let written = parts.filter(|text| text.len() >= SHORTEST_SECRET).chain(url.password());
+    let login = format!("{}:{}", decoded(url.username()), decoded(url.password().unwrap_or_default()));
+    let basic = (login != ":").then(|| BASE64_STANDARD.encode(login));
+    written.flat_map(|text| [text.into(), decoded(text), decoded(&text.replace('+', " "))]).chain(basic).collect()
 }
 
 fn below(url: &Url, push: &Push) -> Url {

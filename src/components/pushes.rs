@@ -18,7 +18,7 @@ use crate::{
 #[skip_serializing_none]
 #[derive(Clone, Default, Serialize, Deserialize, JsonSchema)]
 pub struct PushStatus {
-    /// `running`; `failing` while the endpoint is down or asks for a pause; `stopped` while the gateway cannot push; or
+    /// `running`; `paused` with its queue; `failing` while the endpoint is down or asks for a pause; `stopped` while the gateway cannot push; or
     /// `unknown` if no replica that answers is pushing.
     pub state: PushState,
     /// Why it is failing or stopped.
@@ -45,6 +45,7 @@ pub enum PushState {
     #[default]
     Unknown,
     Running,
+    Paused,
     Failing,
     Stopped,
 }
@@ -75,6 +76,7 @@ impl PushState {
         match self {
             Self::Unknown => "unknown",
             Self::Running => "running",
+            Self::Paused => "paused",
             Self::Failing => "failing",
             Self::Stopped => "stopped",
         }
@@ -102,10 +104,15 @@ impl Pushes {
 impl Backend {
     /// `None` if the queue has no `push`.
     pub async fn push_status(&self, relay: &Relay, queue: &QueueName) -> Option<PushStatus> {
-        self.broker.policy(queue).push?;
+        let policy = self.broker.policy(queue);
+        policy.push?;
         let call = GetPushStatus { broker: String::from(&**self.broker.name()), queue: queue.clone() };
         let all = relay.ask_answering(&call).await.partial().into_iter().chain([self.pushes.get(queue)]).flatten();
         let rank = |it: &PushStatus| (it.state != PushState::Stopped, it.last_answer.as_ref().map(|answer| answer.at));
-        Some(all.max_by_key(rank).unwrap_or_default())
+        let status = all.max_by_key(rank).unwrap_or_default();
+        Some(PushStatus {
+            state: if policy.is_paused && status.problem.is_none() { PushState::Paused } else { status.state },
+            ..status
+        })
     }
 }

@@ -50,7 +50,7 @@ impl Answer {
         let health = match status {
             _ if rejects => Health::Refusal,
             StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => {
-                Health::Trouble { retry_after: retry_after(header(&response, "retry-after"), SystemTime::now()) }
+                Health::Busy { retry_after: retry_after(header(&response, "retry-after"), SystemTime::now()) }
             }
             _ if status.is_success() => Health::Success,
             _ => Health::Refusal,
@@ -83,7 +83,7 @@ impl Answer {
             (Health::Timeout, format!("no answer within {}", show(endpoint.timeout)))
         } else {
             let what = if error.is_connect() { "no connection" } else { "no answer" };
-            (Health::Trouble { retry_after: None }, format!("{what}: {}", cause(error, endpoint)))
+            (Health::Unreachable, format!("{what}: {}", cause(error, endpoint)))
         };
         Self { status: None, health, rejects: false, reason: summary.clone(), summary, reply: None }
     }

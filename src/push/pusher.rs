@@ -37,6 +37,8 @@ const MAX_CONCURRENCY: usize = 1024;
 const PULL_WAIT: Duration = Duration::from_secs(5);
 /// A lease outlasts its request by this, for the reply.
 const LEASE_MARGIN: Duration = Duration::from_secs(30);
+/// For how long a reply is tried again, within that margin.
+const REPLY_WITHIN: Duration = Duration::from_secs(10);
 const RETRY_EVERY: Duration = Duration::from_millis(250);
 /// How often a replica asks whether the queue still has its owner.
 const STANDBY_CHECK_EVERY: Duration = Duration::from_secs(1);
@@ -227,7 +229,7 @@ impl Pusher {
         let is_attempt = self.throttle.answered(delivery.request, &delivery.id, answer.health, bound, Instant::now());
         self.status.last_answer =
             Some(LastAnswer { at: Timestamp::now(), status: answer.status, detail: answer.reason.clone() });
-        if matches!(answer.health, Health::Trouble { .. } | Health::Timeout) {
+        if !matches!(answer.health, Health::Success | Health::Refusal) {
             self.last_trouble.clone_from(&answer.summary);
             // It has asked for more than there is room for now.
             self.stop_pulling();
@@ -286,32 +288,36 @@ impl Shared {
 
     /// Sends any reply, and returns what becomes of the message.
     async fn conclude(&self, delivery: &Delivery, answer: Answer) -> Settlement {
-        let (is_final, reason) = match (answer.health, answer.reply) {
-            (Health::Success, None) => return Settlement::Ack,
+        let reason = |text: &str| Death::shorten(text).into();
+        match (answer.health, answer.reply) {
+            (Health::Success, None) => Settlement::Ack,
             (Health::Success, Some(reply)) => match Box::pin(self.reply(delivery, reply)).await {
-                Ok(()) => return Settlement::Ack,
-                // The endpoint has done its work, and would only do it again for a reply that can never be sent.
-                Err(Error { code, detail, .. }) => (
-                    matches!(code, Code::InvalidRequest | Code::Forbidden | Code::TooLarge),
-                    format!("{}, but its reply was not sent: {detail}", answer.summary),
-                ),
+                Ok(()) => Settlement::Ack,
+                // The endpoint has done its work, and another attempt would have it do that again.
+                Err(Error { detail, .. }) => Settlement::Reject {
+                    reason: reason(&format!("{}, but its reply was not sent: {detail}", answer.summary)),
+                },
             },
-            _ => (answer.rejects, answer.reason),
-        };
-        let reason = Death::shorten(&reason).into();
-        if is_final { Settlement::Reject { reason } } else { Settlement::Nack { delay: None, reason } }
+            _ if answer.rejects => Settlement::Reject { reason: reason(&answer.reason) },
+            _ => Settlement::Nack { delay: None, reason: reason(&answer.reason) },
+        }
     }
 
     async fn reply(&self, delivery: &Delivery, reply: Result<Reply>) -> Result<()> {
         let ((draft, _permit), properties) = (reply?, &delivery.lease.message.properties);
         let token = delivery.endpoint.reply_token.as_deref().or(delivery.pushed_by.as_deref());
         let context = RequestContext::on_behalf_of(&self.gateway, token.unwrap_or_default());
-        let address = &properties.reply_to.clone().unwrap_or_default();
-        match context.reply_to(&self.backend, address, properties.correlation_id.clone(), draft).await {
-            Err(error) if error.code == Code::Forbidden && token.is_none_or(str::is_empty) => {
-                Err(Code::Forbidden.with("a reply to a named queue takes a reply_token in the endpoint's config"))
+        let (address, give_up_at) = (properties.reply_to.clone().unwrap_or_default(), Instant::now() + REPLY_WITHIN);
+        loop {
+            match context.reply_to(&self.backend, &address, properties.correlation_id.clone(), draft.clone()).await {
+                Err(error) if error.retryable && Instant::now() < give_up_at => sleep(RETRY_EVERY).await,
+                Err(error) if error.code == Code::Forbidden && token.is_none_or(str::is_empty) => {
+                    return Err(
+                        Code::Forbidden.with("a reply to a named queue takes a reply_token in the endpoint's config")
+                    );
+                }
+                sent => return sent.map(drop),
             }
-            sent => sent.map(drop),
         }
     }
 

@@ -28,7 +28,7 @@ pub fn headers(queue: &QueueName, message: &Received, prefix: AttributePrefix) -
     let properties = &message.properties;
     let mut headers = http_headers(properties);
     let mut set = |name: &str, value: &str| {
-        if let (Ok(name), Ok(value)) = (HeaderName::try_from(name), HeaderValue::try_from(value)) {
+        if let (Ok(name), Ok(value)) = (HeaderName::try_from(name), HeaderValue::from_bytes(value.as_bytes())) {
             headers.insert(name, value);
         }
     };

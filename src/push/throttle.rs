@@ -10,6 +10,8 @@ use std::{
 
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
+/// An endpoint that answers may be refusing only some messages, and each of those holds up the others for a pause.
+const LONGEST_PAUSE_AFTER_ANSWER: Duration = Duration::from_secs(1);
 const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(3600);
 /// With no request for this long after a pause, nothing is known of the endpoint any more.
 const TROUBLE_LASTS: Duration = Duration::from_secs(60);
@@ -25,10 +27,11 @@ pub enum Health {
     /// It is up, and has refused this message.
     Refusal,
     Timeout,
-    /// It is down or overloaded.
-    Trouble {
+    /// It has answered that it is down or overloaded.
+    Busy {
         retry_after: Option<Duration>,
     },
+    Unreachable,
 }
 
 pub struct Throttle {
@@ -42,6 +45,8 @@ pub struct Throttle {
     last_trouble: RequestNumber,
     /// The rounds with trouble since the endpoint last took a request.
     troubled_rounds: u32,
+    /// The same for timeouts, with the time of the last.
+    timed_out_rounds: (u32, Option<Instant>),
     paused_until: Option<Instant>,
     /// For each message that has met trouble, the last request in which it did.
     troubled: HashMap<String, RequestNumber>,
@@ -58,6 +63,7 @@ impl Default for Throttle {
             last_success: 0,
             last_trouble: 0,
             troubled_rounds: 0,
+            timed_out_rounds: (0, None),
             paused_until: None,
             troubled: HashMap::new(),
         }
@@ -84,8 +90,12 @@ impl Throttle {
     }
 
     pub fn is_failing(&self, now: Instant) -> bool {
-        let is_recent = self.in_flight > 0 || self.paused_until.is_some_and(|until| now < until + TROUBLE_LASTS);
-        self.paused_until(now).is_some() || (self.troubled_rounds > 1 && is_recent)
+        let goes_on = |(rounds, last): (u32, Option<Instant>)| {
+            rounds > 1 && (self.in_flight > 0 || last.is_some_and(|last| now < last + TROUBLE_LASTS))
+        };
+        self.paused_until(now).is_some()
+            || goes_on((self.troubled_rounds, self.paused_until))
+            || goes_on(self.timed_out_rounds)
     }
 
     /// How many more requests may begin now.
@@ -106,18 +116,27 @@ impl Throttle {
 
     /// Returns false if the endpoint is to blame, so that the message spends no attempt.
     pub fn answered(&mut self, request: RequestNumber, id: &str, health: Health, bound: usize, now: Instant) -> bool {
-        let Health::Trouble { retry_after } = health else {
-            self.troubled.remove(id);
-            match health {
-                Health::Timeout => _ = self.slow_down(request),
-                _ if request > self.last_trouble => self.troubled_rounds = 0,
-                _ => {}
+        let (retry_after, longest_pause) = match health {
+            Health::Busy { retry_after } => (retry_after, LONGEST_PAUSE_AFTER_ANSWER),
+            Health::Unreachable => (None, LONGEST_PAUSE),
+            Health::Timeout => {
+                self.troubled.remove(id);
+                let is_new_round = self.slow_down(request);
+                self.timed_out_rounds = (self.timed_out_rounds.0.saturating_add(is_new_round.into()), Some(now));
+                return true;
             }
-            if health == Health::Success {
-                self.last_success = self.last_success.max(request);
-                self.speed_up(request, bound);
+            Health::Success | Health::Refusal => {
+                self.troubled.remove(id);
+                self.timed_out_rounds = (0, None);
+                if request > self.last_trouble {
+                    self.troubled_rounds = 0;
+                }
+                if health == Health::Success {
+                    self.last_success = self.last_success.max(request);
+                    self.speed_up(request, bound);
+                }
+                return true;
             }
-            return true;
         };
         if self.troubled.len() >= MAX_REMEMBERED {
             self.troubled.clear();
@@ -129,7 +148,7 @@ impl Throttle {
         if self.slow_down(request) || self.troubled_rounds == 0 {
             self.troubled_rounds = self.troubled_rounds.saturating_add(1);
             if let Some(pauses) = self.troubled_rounds.checked_sub(2) {
-                self.pause(LONGEST_PAUSE.min(FIRST_PAUSE * (1 << pauses.min(16))), now);
+                self.pause(longest_pause.min(FIRST_PAUSE * (1 << pauses.min(16))), now);
             }
         }
         if let Some(asked) = retry_after.filter(|asked| !asked.is_zero()) {
@@ -176,7 +195,7 @@ mod tests {
 
     const BOUND: usize = 64;
     const STEP: Duration = Duration::from_millis(50);
-    const DOWN: Health = Health::Trouble { retry_after: None };
+    const DOWN: Health = Health::Busy { retry_after: None };
 
     /// A queue with no end, whose requests all take one step of a virtual clock.
     struct Simulation {
@@ -232,16 +251,34 @@ mod tests {
         assert!(simulation.spent.len() >= 5 && simulation.spent.iter().all(|message| *message == 1));
     }
 
+    #[test]
+    fn ten_such_messages_in_a_row_hold_up_the_others_for_seconds() {
+        let mut simulation = Simulation::new();
+        (0..400).for_each(|_| _ = simulation.step(|message| if message <= 10 { DOWN } else { Health::Success }));
+        assert!(simulation.throttle.last_success > 0);
+    }
+
+    #[test]
+    fn an_endpoint_that_only_times_out_is_failing_until_it_answers() {
+        let mut simulation = Simulation::new();
+        let failing = [Health::Timeout, Health::Timeout, Health::Success].map(|health| {
+            simulation.step(|_| health);
+            simulation.throttle.is_failing(simulation.now)
+        });
+        assert_eq!(failing, [false, true, false]);
+    }
+
     proptest! {
         #![proptest_config(ProptestConfig { cases: 20, ..crate::seeded() })]
 
         #[test]
-        fn an_outage_of_an_hour_spends_no_attempt_and_ends_gently(healthy_rounds in 0..10, back_after in 0..200usize) {
+        fn an_outage_of_an_hour_spends_no_attempt_and_ends_gently(healthy_rounds in 0..10, back_after in 0..200usize, answers: bool) {
             let mut simulation = Simulation::new();
             (0..healthy_rounds).for_each(|_| _ = simulation.step(|_| Health::Success));
-            let during: Vec<_> = (0..72_000 + back_after).map(|_| simulation.step(|_| DOWN)).collect();
+            let most = if answers { 3600 } else { 380 };
+            let during: Vec<_> = (0..72_000 + back_after).map(|_| simulation.step(|_| if answers { DOWN } else { Health::Unreachable })).collect();
             prop_assert_eq!(&simulation.spent, &[0; 0]);
-            prop_assert!(during[2..].iter().all(|requests| *requests <= 1) && during[2..].iter().sum::<usize>() < 380);
+            prop_assert!(during[2..].iter().all(|requests| *requests <= 1) && during[2..].iter().sum::<usize>() < most);
             let after: Vec<_> = (0..300).map(|_| simulation.step(|_| Health::Success)).skip_while(|it| *it == 0).collect();
             prop_assert!(after[0] == 1 && after.windows(2).all(|pair| pair[1] <= 2 * pair[0]));
             prop_assert_eq!(after.last(), Some(&BOUND));
@@ -250,7 +287,7 @@ mod tests {
         #[test]
         fn no_request_begins_before_retry_after_whatever_else_succeeds(seconds in 1..20u64, asking in 8..16u64) {
             let mut simulation = Simulation::new();
-            let asks = Health::Trouble { retry_after: Some(Duration::from_secs(seconds)) };
+            let asks = Health::Busy { retry_after: Some(Duration::from_secs(seconds)) };
             (0..4).for_each(|_| _ = simulation.step(|message| if message == asking { asks } else { Health::Success }));
             let silent = (0..).take_while(|_| simulation.step(|_| Health::Success) == 0).count();
             prop_assert_eq!(STEP * silent as u32, Duration::from_secs(seconds));

@@ -22,13 +22,16 @@ pub async fn shut_down(gateway: &Gateway, components: &Components, tasks: Tasks,
     let backends = || components.backends.values();
     let persisted = timeout(grace, persist_or_await_leases(components));
     let copied = timeout(grace, join_all(backends().map(|it| it.log.until_copied())));
-    let (copied, ..) = tokio::join!(
+    let (copied, .., finished) = tokio::join!(
         copied,
         send_or_hand_over(gateway, components, grace),
         persisted,
         join_all(backends().map(|it| it.replies.close(grace))),
         timeout(grace, gateway.finish_changes())
     );
+    if finished.is_err() {
+        tracing::warn!("the grace period is over; changes and requests to endpoints that are in progress are cut off");
+    }
     let _ = timeout(SETTLE_TIMEOUT, join_all(backends().map(|it| it.consumers.persisted().close()))).await;
     let release_leases = async {
         let consumers = join_all(backends().map(|it| it.consumers.close()));

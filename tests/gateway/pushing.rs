@@ -12,7 +12,7 @@ use std::{
 use base64::{Engine, prelude::BASE64_STANDARD};
 use lapin::BasicProperties;
 use ring::hmac;
-use tokio::sync::Semaphore;
+use tokio::{io::AsyncWriteExt, net::TcpListener, sync::Semaphore};
 
 use crate::support::*;
 
@@ -270,6 +270,38 @@ async fn an_answer_is_the_reply_to_a_request_within_the_limit_of_a_body() {
 }
 
 #[tokio::test]
+async fn a_success_whose_reply_is_cut_off_is_not_posted_again() {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let gateway =
+        setup(&format!("http://{}", listener.local_addr().unwrap()), "timeout = '2s'", "").await.start().await;
+    gateway.post("/v1/queues/q/messages?reply_to=q", &[], "pay").await.expect(201);
+    let (mut stream, _) = listener.accept().await.unwrap();
+    stream.readable().await.unwrap();
+    stream.write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 9\r\n\r\nhalf").await.unwrap();
+    gateway.reaches("q", [0, 0, 1]).await;
+    let death = gateway.dead("q", "").await.remove(0)["death"].clone();
+    assert!(text(&death["reason"]).starts_with("HTTP 200, but") && death["attempts"] == 1, "{death}");
+}
+
+#[tokio::test]
+async fn text_beyond_ascii_arrives_and_an_echo_of_the_urls_secrets_is_redacted() {
+    let sink =
+        Sink::answering(0, async |it| response(401, &[], format!("{} abc/def+ghi p@ss", it.header("authorization"))))
+            .await;
+    let url = format!("{}/?code=abc%2Fdef%2Bghi", sink.url.replace("://", "://bob:p%40ss@"));
+    let gateway = setup(&url, "", "max_deliveries = 1").await.start().await;
+    let message =
+        json!({"queue": "q", "body": "", "group": "Müller", "idempotency_key": "café", "content_type": "a/b; c=é"});
+    gateway.json("/v1/publish", json!({"messages": [message]})).await.expect(201);
+    gateway.reaches("q", [0, 0, 1]).await;
+    assert_eq!(status(&gateway).await["last_answer"]["detail"], "HTTP 401: Basic … … …");
+    let headers = sink.posted().remove(0).headers;
+    let sent = ["consign-group", "idempotency-key", "content-type"]
+        .map(|name| str::from_utf8(headers[name].as_bytes()).unwrap());
+    assert_eq!(sent, ["Müller", "café", "a/b; c=é"]);
+}
+
+#[tokio::test]
 async fn setting_a_push_takes_its_grants_and_a_reply_takes_those_of_the_same_token() {
     let sink = Sink::answering(0, async |it| response(200, &[], it.body)).await;
     let token = |name: &str, on_queue: &str, more: &str| {
@@ -333,7 +365,7 @@ async fn pausing_tracking_a_reload_and_a_deletion_all_apply() {
     assert!(text(&is_in_state(&gateway, "stopped").await["problem"]).contains("no endpoint named"));
     let second_key = "B".repeat(32);
     gateway.reload(&endpoint("e", &new.url, "").replace("secrets = [", &format!("secrets = ['whsec_{second_key}', ")));
-    is_in_state(&gateway, "running").await;
+    is_in_state(&gateway, "paused").await;
     assert_eq!((gateway.depths("q").await, old.posted().len(), new.posted().len()), ([1, 0, 0], 1, 0));
     gateway.on("q", "resume", json!({})).await.expect(200);
     let posted = new.gets(1).await.remove(0);
