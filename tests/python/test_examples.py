@@ -201,8 +201,8 @@ def frozen(worker):
 
 def test_every_example_is_tested():
     found = {str(path.relative_to(ROOT / "examples")) for path in ROOT.glob("examples/*/*") if path.is_file()}
-    # test_outbox.py has the last two.
-    assert found == {*PUBLISHERS, *WORKERS, "python-outbox/relay.py", "python-outbox/schema.sql"}
+    # test_push.py has the endpoint, and test_outbox.py the last two.
+    assert found == {*PUBLISHERS, *WORKERS, "python/endpoint.py", "python-outbox/relay.py", "python-outbox/schema.sql"}
 
 
 def test_a_lost_answer_gives_one_message(each):

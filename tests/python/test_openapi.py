@@ -131,7 +131,7 @@ def test_every_success_and_every_shape_of_problem_conforms(own_gateway):
     schema = schemathesis.openapi.from_url(f"http://{own_gateway.address}/openapi.json")
     # It asks for errors, and names the status that each request must get.
     schema.config.checks.update(excluded_check_names=["not_a_server_error", "no_fault", "positive_data_acceptance"])
-    names, seen = {"queue": "walk", "exchange": "walk", "replica": "walk"}, set()
+    names, seen = {"queue": "walk", "exchange": "walk", "replica": "walk", "schedule": "walk"}, set()
 
     def call(status, name, body=None, headers=None, **query):
         operation = schema.find_operation_by_id(name)
@@ -217,6 +217,15 @@ def test_every_success_and_every_shape_of_problem_conforms(own_gateway):
     call(200, "retryGroup", {})
     call(200, "rejectGroup", {"id": first})
     names["queue"] = plain
+
+    settings = {"cron": "* * * * * *", "message": {"queue": plain, "json": [1], "headers": {"a": None}, "ttl": "1h"}}
+    call(201, "putSchedule", settings)
+    call(200, "putSchedule", settings)
+    wait_for("an occurrence", lambda: call(200, "getSchedule").get("last"))
+    assert call(200, "listSchedules")["schedules"] and call(200, "getCatalog")["schedules"]
+    for name in "pauseSchedule", "resumeSchedule", "deleteSchedule":
+        call(200, name)
+    call(404, "getSchedule")
 
     call(200, "drain")
     call(503, "checkReadiness")

@@ -3,14 +3,16 @@
 import json
 import threading
 from base64 import b64encode
+from datetime import UTC, datetime, timedelta
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from queue import Queue
 from secrets import token_bytes, token_hex
 
 import pytest
+import requests
 from standardwebhooks import Webhook, WebhookVerificationError
 
-from support import ROOT, node, run, serving
+from support import BARE_ENV, ROOT, Background, node, run, serving
 
 NEW, OLD, OTHER = (f"whsec_{b64encode(token_bytes(size)).decode()}" for size in (32, 24, 32))
 PAYLOAD = {"invoice": 17, "payer": "Zoë ✓"}
@@ -19,11 +21,11 @@ PAYLOAD = {"invoice": 17, "payer": "Zoë ✓"}
 @pytest.fixture(scope="module")
 def pushed(broker_url, tmp_path_factory):
     """The headers and the body of one request, from an endpoint whose secret is being rotated."""
-    requests = Queue()
+    received = Queue()
 
     class Endpoint(BaseHTTPRequestHandler):
         def do_POST(self):
-            requests.put((dict(self.headers), self.rfile.read(int(self.headers["Content-Length"]))))
+            received.put((dict(self.headers), self.rfile.read(int(self.headers["Content-Length"]))))
             self.send_response(204)
             self.end_headers()
 
@@ -35,7 +37,7 @@ def pushed(broker_url, tmp_path_factory):
             assert gateway.request("admin", "PUT", path, '{"push": {"endpoint": "e"}}')[0] == 201
             body = json.dumps(PAYLOAD, ensure_ascii=False, indent=1).encode()
             assert gateway.request("admin", "POST", f"{path}/messages", body)[0] == 201
-            request = requests.get(timeout=60)
+            request = received.get(timeout=60)
             assert gateway.request("admin", "DELETE", path)[0] == 200
         server.shutdown()
     return request
@@ -56,3 +58,19 @@ def test_javascript_verifies_it_with_either_secret(pushed):
 
     assert [json.loads(verify(secret).stdout) for secret in (NEW, OLD)] == [PAYLOAD, PAYLOAD]
     assert "No matching signature" in verify(OTHER, status=1).stderr
+
+
+def test_the_example_endpoint_takes_only_what_was_signed_lately_with_its_secret():
+    with Background(ROOT / "examples/python/endpoint.py", "0", env=BARE_ENV | {"WEBHOOK_SECRET": NEW}) as endpoint:
+        url = endpoint.wait_for("its address", lambda: endpoint.stdout.endswith("\n") and endpoint.stdout.strip())
+
+        def post(secret, minutes_ago):
+            at = datetime.now(UTC) - timedelta(minutes=minutes_ago)
+            headers = {"webhook-id": "1", "webhook-timestamp": str(int(at.timestamp()))}
+            headers["webhook-signature"] = Webhook(secret).sign("1", at, "paid")
+            with requests.Session() as session:
+                session.trust_env = False
+                return session.post(url, "paid", headers=headers, timeout=30)
+
+        assert post(NEW, 0).text == "PAID"
+        assert [post(OTHER, 0).status_code, post(NEW, 10).status_code] == [401, 401]
