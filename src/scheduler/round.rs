@@ -111,11 +111,11 @@ impl Scheduler {
                 continue;
             }
             let (id, state) = (outcome.accepted.map(|it| it.id.into()), outcome.state().into());
-            let error = outcome.error.filter(|_| outcome.accepted.is_none()).map(|error| error.detail);
-            error
-                .iter()
-                .for_each(|error| tracing::warn!(schedule = &**name, %time, error, "an occurrence's key is in use"));
-            let occurrence = Occurrence { id, state, error: error.unwrap_or_default(), ..occurrence(&known, time) };
+            let error = outcome.error.map(|error| error.detail).unwrap_or_default();
+            if outcome.accepted.is_none() {
+                tracing::warn!(schedule = &**name, %time, error, "an occurrence's key is in use");
+            }
+            let occurrence = Occurrence { id, state, error, ..occurrence(&known, time) };
             backend.occurrences.add(occurrence.clone());
             backend.occurrences.set_problem(name, None);
             METRICS.occurrences(backend.broker.name()).inc();
@@ -131,11 +131,13 @@ impl Scheduler {
             context.publish_occurrences(&self.backend, messages, wait, Instant::now() + CONFIRM_WITHIN)
         };
         let mut outcomes = publish(due.iter().map(|it| it.message.clone()).collect(), true).await;
-        // A publish that nobody waits for is not refused by the broker. It is retried, or parked.
+        // A publish that nobody waits for is not refused by the broker. It is retried, or parked. The refusal still says why.
         let refused = due.iter().zip(&mut outcomes).filter(|(_, outcome)| !is_published(outcome));
         let (messages, places): (Vec<_>, Vec<_>) = refused.map(|(it, outcome)| (it.message.clone(), outcome)).unzip();
         if !messages.is_empty() {
-            places.into_iter().zip(publish(messages, false).await).for_each(|(place, outcome)| *place = outcome);
+            for (place, outcome) in places.into_iter().zip(publish(messages, false).await) {
+                *place = PublishOutcome { error: outcome.error.or(place.error.take()), ..outcome };
+            }
         }
         due.into_iter().zip(outcomes).collect()
     }

@@ -200,6 +200,17 @@ async fn an_occurrence_that_cannot_be_routed_is_parked_and_alerts() {
 }
 
 #[tokio::test]
+async fn the_last_outcome_says_why_it_is_still_pending() {
+    let gateway = Setup::isolated().await.start().await;
+    gateway.put("/v1/schedules/s", tick()).await.expect(201);
+    eventually("it names the queue", async || {
+        let last = shown(&gateway).await["last"].clone();
+        last["state"] == "pending" && last["error"].as_str().is_some_and(|error| error.contains("\"q\""))
+    })
+    .await;
+}
+
+#[tokio::test]
 async fn it_stops_while_its_token_lacks_a_right() {
     let config = |rights: &str| {
         format!(

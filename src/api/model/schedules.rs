@@ -87,7 +87,7 @@ pub struct OccurrenceView {
     pub id: Option<MessageId>,
     /// The outcome of its publish, such as `confirmed`, `pending` or `parked`.
     pub state: String,
-    /// Why it is parked or refused.
+    /// Why the broker does not have it.
     pub error: Option<String>,
 }
 
