@@ -311,8 +311,16 @@ impl Persisted {
     pub fn leased_anywhere(&self, queue: &QueueName) -> usize {
         /// For an extension that is on its way, and for the holder's clock.
         const MARGIN: Duration = Duration::from_secs(2);
-        let time = Timestamp::now().checked_sub(MARGIN).unwrap_or_default();
-        self.leased(queue) + self.journal.leases().remote_beyond(self.broker.name(), queue, time.into())
+        let (index, broker) = (self.journal.leases(), self.broker.name());
+        let by_holder = index.remote(broker, queue);
+        // A holder that runs ends its own leases, so no clocks need to agree.
+        let remote = match by_holder.keys().all(|holder| self.log.is_running(*holder)) {
+            true => by_holder.values().sum(),
+            false => {
+                index.remote_beyond(broker, queue, Timestamp::now().checked_sub(MARGIN).unwrap_or_default().into())
+            }
+        };
+        self.leased(queue) + remote
     }
 
     pub fn total_leased(&self) -> usize {
