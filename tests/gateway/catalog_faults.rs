@@ -137,7 +137,8 @@ async fn a_queue_with_x_expires_goes_when_unused_however_often_it_is_listed() {
     for name in ["classic", "classic.dlq", "quorum", "quorum.dlq"] {
         eventually("it is gone", async || gateway.get(&format!("/v1/queues/{name}")).await.status == 404).await;
     }
-    let empty = json!({"vhost": vhost_of(&setup.url()), "queues": [], "exchanges": [], "bindings": []});
+    let empty =
+        json!({"vhost": vhost_of(&setup.url()), "queues": [], "exchanges": [], "bindings": [], "schedules": []});
     assert_eq!(gateway.get("/v1/catalog").await.expect(200), empty);
 }
 
