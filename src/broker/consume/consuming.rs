@@ -41,8 +41,8 @@ impl Broker {
         if !channel.has_owner_lock() {
             let (queue, beside) = (channel.queue(), self.pool.open_on(&channel.channel().connection));
             let lock = self.try_lock_on(queue.owner_lock(), beside).await?.ok_or_else(|| {
-                let owner = "which is not a replica that answers";
-                Code::PeerUnavailable.with(format!("another gateway owns {queue}, {owner}; try again shortly"))
+                let owner = "another gateway owns it, and is not a replica that answers";
+                Code::PeerUnavailable.with(format!("{queue}: {owner}; try again shortly"))
             })?;
             channel.keep_owner_lock(lock);
         }
