@@ -9,17 +9,22 @@ use crate::{message::until, topology::Timetable};
 /// An occurrence that is later than this counts as missed, even though this gateway was running.
 const LONGEST_CATCH_UP: Duration = Duration::from_secs(5 * 60);
 
+/// Another gateway can take this long to get to an occurrence, if it waits for its turn and for a claim to run out.
+const LEFT_TO_OTHERS: Duration = Duration::from_secs(12);
+
 /// `done_until` is the time of the last one that was published, and `running_since` when this gateway could first have
 /// published any. Of those that were missed, only the latest is.
 pub fn next_occurrence(
     timetable: &Timetable,
     done_until: Timestamp,
     running_since: Timestamp,
+    has_others: bool,
     now: Timestamp,
 ) -> Option<Timestamp> {
     let next = timetable.after(done_until).next()?;
     match until(now, next) > LONGEST_CATCH_UP {
         true => timetable.last_between(done_until, now),
+        false if has_others && until(running_since, next) <= LEFT_TO_OTHERS => Some(next),
         false => timetable.last_between(done_until, running_since.min(now)).or(Some(next)),
     }
 }
@@ -36,7 +41,7 @@ mod tests {
         let (timetable, start) = (Timetable::new(cron, zone).unwrap(), start.parse::<Timestamp>().unwrap());
         let (mut now, mut sent) = (start, Vec::new());
         for _wake in 0..=hours * 60 {
-            let next = next_occurrence(&timetable, sent.last().copied().unwrap_or(start), start, now).unwrap();
+            let next = next_occurrence(&timetable, sent.last().copied().unwrap_or(start), start, false, now).unwrap();
             if next > start + SignedDuration::from_hours(hours) {
                 return sent;
             }
@@ -111,12 +116,13 @@ mod tests {
 
         #[test]
         fn only_the_latest_missed_one_is_sent_unless_a_running_gateway_is_a_little_behind(
-            seconds in prop_oneof![10..400i64, 10..40_000_000i64],
+            seconds in prop_oneof![10..30i64, 10..400i64, 10..40_000_000i64],
             has_restarted: bool,
+            has_others: bool,
         ) {
             let (timetable, time) = (Timetable::new("*/10 * * * * *", "").unwrap(), |it| Timestamp::from_second(it).unwrap());
-            let next = next_occurrence(&timetable, time(0), time(if has_restarted { seconds } else { 0 }), time(seconds));
-            let is_missed = has_restarted || seconds > 310;
+            let next = next_occurrence(&timetable, time(0), time(if has_restarted { seconds } else { 0 }), has_others, time(seconds));
+            let is_missed = (has_restarted && !(has_others && seconds <= 22)) || seconds > 310;
             prop_assert_eq!(next, Some(time(if is_missed { seconds / 10 * 10 } else { 10 })));
         }
     }

@@ -187,7 +187,13 @@ impl Scheduler {
         // A journal that has heard of no occurrence cannot tell what was published before it joined.
         let latest = self.backend.occurrences.latest(name).map(|it| it.time.get()).or(self.backend.log.joined_at());
         let done_until = latest.max(known.entry.as_ref().map(|entry| entry.since))?;
-        next_occurrence(&known.schedule.timetable, done_until, (*running_since)?, Timestamp::now())
+        next_occurrence(
+            &known.schedule.timetable,
+            done_until,
+            (*running_since)?,
+            self.backend.log.has_other_gateways(),
+            Timestamp::now(),
+        )
     }
 
     fn plan(&mut self, name: &Arc<str>, not_before: Timestamp) {
