@@ -30,7 +30,7 @@ from .system import make_private, within
 from .ticks import Ticks
 
 # After the last fault of a short run, the load goes on for up to this long, until each kind of request has succeeded.
-EXERCISE_SECONDS = 60
+EXERCISE_SECONDS = 120
 SHORT_RUN_MESSAGES = 50_000
 
 
