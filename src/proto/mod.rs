@@ -24,6 +24,10 @@ pub fn duration(field: &str, value: Option<prost_types::Duration>) -> Result<Opt
     value.map(Duration::try_from).transpose().map_err(|_| Error::invalid(format!("{field}: it must not be negative")))
 }
 
+pub fn duration_message(duration: Option<HumanDuration>) -> Option<prost_types::Duration> {
+    duration?.0.try_into().ok()
+}
+
 pub fn timestamp(time: Timestamp) -> prost_types::Timestamp {
     prost_types::Timestamp { seconds: time.as_second(), nanos: time.subsec_nanosecond() }
 }
@@ -125,7 +129,6 @@ impl TryFrom<v1::Message> for Draft {
 impl From<Draft> for v1::Message {
     fn from(draft: Draft) -> Self {
         let Draft { queue, exchange, routing_key, content_type, content_encoding, options, body, .. } = draft;
-        let duration = |time: Option<HumanDuration>| time?.0.try_into().ok();
         Self {
             queue,
             exchange,
@@ -142,8 +145,8 @@ impl From<Draft> for v1::Message {
             app_id: options.app_id.unwrap_or_default(),
             priority: options.priority,
             group: options.group.unwrap_or_default(),
-            ttl: duration(options.ttl),
-            delay: duration(options.delay),
+            ttl: duration_message(options.ttl),
+            delay: duration_message(options.delay),
             deliver_at: options.deliver_at.map(|time| timestamp(time.0)),
         }
     }

@@ -1,5 +1,6 @@
 //! A queue's policy, to and from its protobuf messages. Each key has a field of its own name in both.
 
+use super::topology::given;
 use crate::{
     error::{Error, Result},
     message::{QueueName, ShortText, duration::HumanDuration, whole_number::WholeNumber},
@@ -108,8 +109,10 @@ impl Setting for PushOverrides {
     type Field = Option<v1::Push>;
 
     fn read(_: &str, field: &Self::Field) -> Result<Option<Self>> {
-        let given = |text: &String| Some(text.clone()).filter(|text| !text.is_empty());
-        Ok(field.as_ref().map(|push| Self { endpoint: given(&push.endpoint), path: given(&push.path) }))
+        Ok(field.as_ref().map(|push| Self {
+            endpoint: given(&push.endpoint).map(String::from),
+            path: given(&push.path).map(String::from),
+        }))
     }
 
     fn write(&self) -> Self::Field {

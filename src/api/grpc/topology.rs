@@ -9,7 +9,7 @@ use crate::{
     error::Result,
     gateway::{QueueState, exchange_name, queue_name},
     message::{ShortText, duration::HumanDuration},
-    proto::{self, v1},
+    proto::{self, duration_message, v1},
     topology::{Binding, Exchange, Queue, QueueType},
 };
 
@@ -19,10 +19,6 @@ pub fn given(text: &str) -> Option<&str> {
 
 fn duration(field: &str, value: Option<prost_types::Duration>) -> Result<Option<HumanDuration>> {
     Ok(proto::duration(field, value)?.map(HumanDuration))
-}
-
-fn duration_message(duration: Option<HumanDuration>) -> Option<prost_types::Duration> {
-    duration?.0.try_into().ok()
 }
 
 pub fn declaration(request: &v1::DeclareQueueRequest) -> Result<(Queue, QueueChange)> {
