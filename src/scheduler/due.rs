@@ -4,13 +4,14 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use crate::{message::until, topology::Timetable};
+use super::{STAGGER, TURNS};
+use crate::{components::occurrences::CLAIM_LASTS, message::until, topology::Timetable};
 
 /// An occurrence that is later than this counts as missed, even though this gateway was running.
 const LONGEST_CATCH_UP: Duration = Duration::from_secs(5 * 60);
 
 /// Another gateway can take this long to get to an occurrence, if it waits for its turn and for a claim to run out.
-const LEFT_TO_OTHERS: Duration = Duration::from_secs(12);
+const LEFT_TO_OTHERS: Duration = STAGGER.saturating_mul(TURNS as u32).saturating_add(CLAIM_LASTS);
 
 /// `done_until` is the time of the last one that was published, and `running_since` when this gateway could first have
 /// published any. Of those that were missed, only the latest is.

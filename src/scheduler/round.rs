@@ -94,8 +94,9 @@ impl Scheduler {
 
     /// The occurrence is tried again.
     fn fail(&mut self, name: &Arc<str>, problem: Option<&Error>) {
-        problem.inspect(|error| self.backend.occurrences.set_problem(name, Some(error.detail.clone())));
-        if problem.is_some() { self.plan(name, later(Timestamp::now(), RETRY_AFTER)) } else { self.plan_retry(name) }
+        let Some(error) = problem else { return self.plan_retry(name) };
+        self.backend.occurrences.set_problem(name, Some(error.detail.clone()));
+        self.plan(name, later(Timestamp::now(), RETRY_AFTER));
     }
 
     /// Returns what the other gateways must hear.
