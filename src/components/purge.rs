@@ -146,7 +146,7 @@ impl Backend {
         raise_epoch: Option<impl Future<Output = Result<()>>>,
     ) -> Result<Purged> {
         self.broker.manager().find_queue(queue).await?;
-        let (purge, mut purged) = (rand::random(), Purged::default());
+        let (purge, is_full, mut purged) = (rand::random(), raise_epoch.is_some(), Purged::default());
         let rounds = async {
             let Some(raise_epoch) = raise_epoch else {
                 return self.round(relay, queue, purge, Some(window), &mut purged).await;
@@ -161,8 +161,10 @@ impl Backend {
             Ok(())
         };
         let mut result = rounds.await;
+        // A full purge that has reached everything leaves only records, which a slow sweep has yet to end.
+        let may_have_left_some = !is_full || purged.missed.is_some();
         // Once it has thawed, a window can close, and its retrying messages are then in no count.
-        if result.is_ok() {
+        if result.is_ok() && may_have_left_some {
             result = self.not_ready(relay, queue).await.map(|count| purged.remaining = count);
         }
         if result.is_ok() && purged.missed.is_none() && self.broker.known().is_ordered(queue) {

@@ -150,6 +150,7 @@ async fn a_nack_that_waits_for_its_absent_holder_is_counted_and_purged() {
     b.settle("q", "nack", &[lease]).await.expect(200);
     assert_eq!(purge(&b, false).await, json!({"count": 0, "remaining": 1, "complete": true}));
     assert_eq!(purge(&b, true).await, json!({"count": 1, "remaining": 0, "complete": true}));
+    eventually("it is counted no more", async || b.get("/v1/queues/q").await.expect(200)["retrying"] == 0).await;
 }
 
 #[tokio::test]
