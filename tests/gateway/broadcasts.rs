@@ -173,7 +173,8 @@ async fn publishes_and_listeners_go_on_when_the_node_of_their_queue_never_return
     nodes[0].kill();
     assert_eq!(events.next_in_brief().await, "missed: disconnected");
     assert_eq!(events.next_in_brief().await, "missed: reconnected");
-    assert_eq!(announce(&publisher, "a", "again").await, true);
+    // Until the lost queue is unbound, the broker nacks the first send, and the answer does not say whether it was routed.
+    eventually("a first send is routed", async || announce(&publisher, "a", "again").await == true).await;
     assert_eq!(events.next_in_brief().await, "again");
     eventually("a request is answered again", round_trip).await;
 }
