@@ -273,11 +273,12 @@ async fn an_answer_is_the_reply_to_a_request_within_the_limit_of_a_body() {
 async fn a_success_whose_reply_is_cut_off_is_not_posted_again() {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let gateway =
-        setup(&format!("http://{}", listener.local_addr().unwrap()), "timeout = '2s'", "").await.start().await;
+        setup(&format!("http://{}", listener.local_addr().unwrap()), "timeout = '2m'", "").await.start().await;
     gateway.post("/v1/queues/q/messages?reply_to=q", &[], "pay").await.expect(201);
     let (mut stream, _) = listener.accept().await.unwrap();
     stream.readable().await.unwrap();
     stream.write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 9\r\n\r\nhalf").await.unwrap();
+    stream.shutdown().await.unwrap();
     gateway.reaches("q", [0, 0, 1]).await;
     let death = gateway.dead("q", "").await.remove(0)["death"].clone();
     assert!(text(&death["reason"]).starts_with("HTTP 200, but") && death["attempts"] == 1, "{death}");
