@@ -213,6 +213,11 @@ impl DeadLetters {
                 }
             }
             removal.truncated &= removal.count < request.max;
+            // The poll that asks for this does not wait for a slow one.
+            if matches!(request.disposal, Disposal::Collect(_)) && removal.count > 0 {
+                let (queue, count) = (&request.subject, removal.count);
+                tracing::info!(%queue, count, "deleted messages past their retention, or moved dead letters");
+            }
             Ok(removal)
         })
         .await
@@ -229,11 +234,7 @@ impl DeadLetters {
             disposal: Disposal::Collect(policy.into()),
             pace: Pace::new(self.scanner(Tenant::WHOLE), None),
         };
-        let queue = request.subject.clone();
         let removal = self.remove(request).await?;
-        if removal.count > 0 {
-            tracing::info!(%queue, count = removal.count, "deleted messages past their retention, or moved dead letters");
-        }
         removal.error.map_or(Ok(removal.count), Err)
     }
 
