@@ -193,6 +193,8 @@ async fn a_request_that_expires_leaves_no_dead_letter_wherever_it_waits() {
         for answer in join_all(calls).await {
             answer.unwrap().problem(504, "reply-timeout", "no reply came");
         }
+        // The broker counts a request's time from its arrival there.
+        eventually("the broker has expired the last one", async || amqp.count("rpc").await == 0).await;
         gateway.publish("rpc", "real").await;
         let real = gateway.pull_one("rpc", "5m").await;
         assert_eq!(real["body"], "real", "{settings}");
