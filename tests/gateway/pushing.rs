@@ -12,7 +12,11 @@ use std::{
 use base64::{Engine, prelude::BASE64_STANDARD};
 use lapin::BasicProperties;
 use ring::hmac;
-use tokio::{io::AsyncWriteExt, net::TcpListener, sync::Semaphore};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::TcpListener,
+    sync::Semaphore,
+};
 
 use crate::support::*;
 
@@ -276,7 +280,10 @@ async fn a_success_whose_reply_is_cut_off_is_not_posted_again() {
         setup(&format!("http://{}", listener.local_addr().unwrap()), "timeout = '2m'", "").await.start().await;
     gateway.post("/v1/queues/q/messages?reply_to=q", &[], "pay").await.expect(201);
     let (mut stream, _) = listener.accept().await.unwrap();
-    stream.readable().await.unwrap();
+    let mut request = Vec::new();
+    while !request.ends_with(b"pay") {
+        assert_ne!(stream.read_buf(&mut request).await.unwrap(), 0);
+    }
     stream.write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 9\r\n\r\nhalf").await.unwrap();
     stream.shutdown().await.unwrap();
     gateway.reaches("q", [0, 0, 1]).await;
