@@ -123,7 +123,7 @@ async fn a_password_that_breaks_its_url_is_refused_with_the_remedy() {
 #[tokio::test]
 async fn from_4_3_2_a_classic_queue_is_declared_with_no_consumer_timeout() {
     let node = Node::start("");
-    node.ctl(&["eval", r#"application:set_env(rabbit, server_properties, [{version, "4.3.2"}])."#]).await;
+    node.eval(r#"application:set_env(rabbit, server_properties, [{version, "4.3.2"}])."#).await;
     let toml = "[[queues]]\nname = 'classic'\ntype = 'classic'\n[[queues]]\nname = 'quorum'";
     let _gateway = Setup::on(&node.url()).toml(toml).start().await;
     let listed = node.ctl(&["list_queues", "name", "arguments"]).await;

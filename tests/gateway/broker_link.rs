@@ -244,7 +244,7 @@ async fn a_queue_that_stops_confirming_holds_up_no_other() {
     let process = format!(
         "amqqueue:get_pid(element(2, rabbit_amqqueue:lookup(rabbit_misc:r(<<\"/\">>, queue, <<\"{stuck}\">>))))"
     );
-    node.ctl(&["eval", &format!("sys:suspend({process}).")]).await;
+    node.eval(&format!("sys:suspend({process}).")).await;
 
     let mut ids = HashSet::new();
     for _ in 0..3 {
@@ -257,7 +257,7 @@ async fn a_queue_that_stops_confirming_holds_up_no_other() {
     amqp.take(&other, 1).await;
     gateway.publish(&other, "waited for").await;
 
-    node.ctl(&["eval", &format!("sys:resume({process}).")]).await;
+    node.eval(&format!("sys:resume({process}).")).await;
     amqp.take_until(&stuck, |delivery| ids.remove(&gateway_id(delivery)) && ids.is_empty()).await;
 }
 

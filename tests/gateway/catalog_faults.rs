@@ -267,7 +267,7 @@ async fn the_catalog_never_outgrows_the_broker_s_message_size_and_can_shrink_to_
     gateway.patch("/v1/queues/q0", json!({"max_deliveries": 2, "tags": {"0": null}})).await.expect(200);
 
     let lower = "application:set_env(rabbit, max_message_size, 20000), persistent_term:put(max_message_size, 20000).";
-    node.ctl(&["eval", lower]).await;
+    node.eval(lower).await;
     drop(gateway);
     let gateway = Setup::on(&node.url()).start().await;
     assert!(gateway.alert("catalog-problem").await.contains("max_message_size"));

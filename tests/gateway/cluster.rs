@@ -113,7 +113,7 @@ async fn all_links_follow_the_one_that_had_to_take_another_node() {
                             proplists:get_value(client_properties, C))]."#,
         vhost_of(&url)
     );
-    Node::shared().ctl(&["eval", &close]).await;
+    Node::shared().eval(&close).await;
     eventually("no connection is left on the first node", async || first.connections() == 0).await;
     let id = gateway.publish("plain", "x").await;
     assert_eq!(gateway.pull_one("plain", "1m").await["id"], id);
@@ -126,13 +126,12 @@ async fn a_ping_that_no_node_confirms_ends_no_lease() {
     let gateway = Setup::on(&urls).without_persisted_leases().toml(QUEUES).start().await;
     gateway.publish("plain", "x").await;
     let lease = gateway.pull_one("plain", "10m").await;
-    eventually("the gateway has pinged", async || node.ctl(&["list_queues", "name"]).await.contains("consign.ping"))
-        .await;
+    eventually("the gateway has pinged", async || !node.queues(&node.url(), "consign.ping").await.is_empty()).await;
 
-    node.ctl(&["eval", "sys:suspend('%2F_consign.ping')."]).await;
+    node.eval("sys:suspend('%2F_consign.ping').").await;
     gateway.alert("node-cut-off").await;
     gateway.publish("plain", "y").await;
-    node.ctl(&["eval", "sys:resume('%2F_consign.ping')."]).await;
+    node.eval("sys:resume('%2F_consign.ping').").await;
     gateway.connected().await;
     gateway.settle("plain", "ack", &[lease]).await.expect(200);
 }

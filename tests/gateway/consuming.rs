@@ -320,7 +320,7 @@ async fn a_queue_that_is_slow_to_answer_a_count_is_not_taken_for_empty() {
         "spawn(fun() -> Q = list_to_atom(\"%2F_{queue}\"), \
          [begin sys:suspend(Q), timer:sleep(2000), sys:resume(Q), timer:sleep(1000) end || _ <- lists:seq(1, 20)] end)."
     );
-    Node::shared().ctl(&["eval", &stall]).await;
+    Node::shared().eval(&stall).await;
     eventually("a count has had to wait", async || {
         let began = std::time::Instant::now();
         assert_eq!(gateway.depths(&queue).await, [3, 0, 0]);

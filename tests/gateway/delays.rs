@@ -154,7 +154,7 @@ async fn messages_in(node: &Node, queue: &str) -> usize {
         r#"{{ok, Q}} = rabbit_amqqueue:lookup(rabbit_misc:r(<<"/">>, queue, <<"{queue}">>)),
         {{ok, {{_, Count}}, _}} = ra:local_query(amqqueue:get_pid(Q), fun rabbit_fifo:query_messages_total/1), Count."#
     );
-    node.ctl(&["eval", &script]).await.trim().parse().unwrap()
+    node.eval(&script).await.parse().unwrap()
 }
 
 /// Sends a delayed message to the queue `fine`, and waits for it.
@@ -173,7 +173,7 @@ async fn messages_for_a_full_queue_are_not_published_again_and_again() {
     gateway.json("/v1/publish", json!({"messages": messages})).await.expect(201);
     let script = "maps:get(messages_received_total, maps:get(#{protocol => amqp091}, rabbit_global_counters:overview(), \
                   maps:get([{protocol, amqp091}], rabbit_global_counters:overview(), none))).";
-    let published = async || node.ctl(&["eval", script]).await.trim().parse::<usize>().unwrap();
+    let published = async || node.eval(script).await.parse::<usize>().unwrap();
     // How many wait queues a message passes before it is due depends on the machine's speed, so those are not counted.
     pass_a_delayed_message(&gateway, "6s").await;
     let once_due = published().await;
@@ -194,7 +194,7 @@ async fn due_messages_above_a_lowered_size_limit_hold_up_no_other_and_move_when_
         let script = format!(
             "application:set_env(rabbit, max_message_size, {bytes}), persistent_term:put(max_message_size, {bytes})."
         );
-        node.ctl(&["eval", &script]).await
+        node.eval(&script).await
     };
     let setup = Setup::on(&node.url()).toml("[[queues]]\nname = 'q'\n[[queues]]\nname = 'fine'");
     let mut gateway = setup.set("publish", "{ max_attempts = 2, backoff.max = '2s' }").start().await;
@@ -234,7 +234,7 @@ async fn a_message_that_is_cancelled_while_it_is_too_large_for_the_broker_is_dro
     let waiting = amqp.take("consign.wait.13", 1).await.remove(0);
     amqp.publish("consign.due", &waiting.data, waiting.properties.clone()).await;
     let script = "application:set_env(rabbit, max_message_size, 5000), persistent_term:put(max_message_size, 5000).";
-    node.ctl(&["eval", script]).await;
+    node.eval(script).await;
 
     let gateway = setup.start().await;
     gateway.alert("oversized-messages").await;

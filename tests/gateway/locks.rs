@@ -8,9 +8,7 @@ use crate::support::*;
 const ORDERED: &str = "[[queues]]\nname = 'q'\nordered = true";
 
 async fn locks(node: &Node, url: &str) -> Vec<String> {
-    let listed = node.ctl(&["list_queues", "-p", vhost_of(url), "name"]).await;
-    let is_per_queue = |name: &&str| name.starts_with("consign.lock.owner.") || name.starts_with("consign.lock.scan.");
-    listed.lines().filter(is_per_queue).map(String::from).collect()
+    [node.queues(url, "consign.lock.owner.").await, node.queues(url, "consign.lock.scan.").await].concat()
 }
 
 async fn send_two(gateway: &Gateway, queue: &str) {
@@ -32,7 +30,7 @@ async fn owner() -> (Gateway, Value, String) {
 async fn interrupt(url: &str, lock: &str, rival: Option<&Amqp>) -> Option<lapin::Consumer> {
     let server = format!("{{'{}_{lock}', node()}}", vhost_of(url));
     let command = async |command: &str| {
-        Node::shared().ctl(&["eval", &format!("{{ok, _, _}} = ra:process_command({server}, {command}).")]).await
+        Node::shared().eval(&format!("{{ok, _, _}} = ra:process_command({server}, {command}).")).await
     };
     command("{down, self(), noconnection}").await;
     let mut consumer = None;

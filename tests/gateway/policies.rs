@@ -166,7 +166,7 @@ async fn a_policy_that_the_broker_passes_over_hides_no_delivery_limit_and_large_
     let script = r#"rabbit_policy:set(<<"/">>, <<"month">>, <<".*">>,
         [{<<"message-ttl">>, 2592000000}, {<<"expires">>, 2592000000}, {<<"max-length-bytes">>, 5000000000}],
         7.5, <<"queues">>, <<"test">>)."#;
-    node.ctl(&["eval", script]).await;
+    node.eval(script).await;
     let report = setup.run(&["check"]).await.fails("--priority 8 ").said;
     for key in ["message-ttl", "expires", "max-length-bytes"] {
         assert!(report.contains(&format!("\"month\" sets {key}")), "{report}");

@@ -129,7 +129,7 @@ async fn restricted(url: &str) -> String {
            rabbit_auth_backend_internal:set_permissions(<<"{user}">>, <<"{}">>, <<".*">>, <<"^amq">>, <<".*">>, <<"test">>)."#,
         vhost_of(url)
     );
-    Node::shared().ctl(&["eval", &script]).await;
+    Node::shared().eval(&script).await;
     url.replace("guest:guest", &format!("{user}:pw"))
 }
 

@@ -22,8 +22,7 @@ async fn cancel(gateway: &Http, id: &str) {
 }
 
 async fn log_queues(setup: &Setup) -> Vec<String> {
-    let listed = Node::shared().ctl(&["list_queues", "-s", "-p", vhost_of(&setup.url()), "name"]).await;
-    listed.lines().filter(|name| name.starts_with("consign.log.0")).map(String::from).collect()
+    Node::shared().queues(&setup.url(), "consign.log.0").await
 }
 
 fn copy(from: &std::path::Path, to: &std::path::Path) {
@@ -205,7 +204,7 @@ async fn a_gateway_replaces_a_queue_of_the_log_that_is_broken_for_good() {
         r#"{{ok, Queue}} = rabbit_amqqueue:lookup(rabbit_misc:r(<<"{vhost}">>, queue, <<"{queue}">>)),
         ok = ra:stop_server(quorum_queues, amqqueue:get_pid(Queue))."#
     );
-    Node::shared().ctl(&["eval", &script]).await;
+    Node::shared().eval(&script).await;
     let gateway = setup.start().await;
     gateway.logged("takes a new one").await;
     assert_eq!(gateway.pull_one("q", "1m").await["body"], "due");

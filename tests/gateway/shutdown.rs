@@ -66,7 +66,7 @@ async fn stop_with_acks_for_a_slow_queue(settings: &str) {
         sys:suspend(Process),
         spawn(fun() -> Wait(5000), timer:sleep(1000), sys:resume(Process) end)."#
     );
-    Node::shared().ctl(&["eval", &script]).await;
+    Node::shared().eval(&script).await;
     for message in pulled[..190].chunks(1) {
         gateway.settle(&queue, "ack", message).await.expect(200);
     }

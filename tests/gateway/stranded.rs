@@ -107,7 +107,7 @@ async fn messages_that_waited_for_a_full_queue_reach_it_after_their_node_has_die
         "Ask = fun(Query) -> {ok, {_, Answer}, _} = ra:leader_query({'%2F_consign.held', node()}, Query), Answer end,
         Live = map_size(Ask(fun rabbit_fifo:query_consumers/1)),
         {Ask(fun rabbit_fifo:query_messages_checked_out/1), Ask(fun rabbit_fifo:query_consumer_count/1)} =:= {40, Live}.";
-    let is_held = async |node: &Node| node.ctl(&["eval", held]).await.trim() == "true";
+    let is_held = async |node: &Node| node.eval(held).await == "true";
     eventually("the messages are held, by live consumers", async || {
         if !is_held(&nodes[2]).await {
             return false;

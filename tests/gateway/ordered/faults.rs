@@ -88,7 +88,7 @@ async fn a_gateway_outside_the_cluster_gets_nothing_while_another_owns_the_queue
 #[tokio::test]
 async fn the_order_and_the_attempts_outlast_the_consumer_timeout_and_a_restart_of_the_broker() {
     let mut node = Node::start("consumer_timeout = 4000");
-    node.ctl(&["eval", "application:set_env(rabbit, channel_tick_interval, 200)."]).await;
+    node.eval("application:set_env(rabbit, channel_tick_interval, 200).").await;
     let toml = format!("{ORDERED}\nvisibility = '1s'\narguments = {{ x-consumer-timeout = 4000 }}");
     let gateway = Setup::on(&node.url()).toml(&toml).set("brokers.default.consumer_timeout", "4s").start().await;
     let sent = interleaved(1, 30);

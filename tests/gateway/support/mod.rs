@@ -7,6 +7,7 @@ mod proxy;
 mod rabbit;
 mod replicas;
 mod sink;
+mod vhosts;
 
 use std::{
     collections::{HashMap, HashSet},
@@ -99,9 +100,7 @@ pub async fn isolated(toml: &str) -> (Gateway, Amqp) {
 
 /// The names of the queues in a gateway's vhost of the shared broker that start with `prefix`.
 pub async fn queues_in_broker(gateway: &Gateway, prefix: &str) -> Vec<String> {
-    let url = gateway.setup.url();
-    let listed = Node::shared().ctl(&["list_queues", "--silent", "-p", vhost_of(&url), "name"]).await;
-    listed.lines().filter(|name| name.starts_with(prefix)).map(String::from).collect()
+    Node::shared().queues(&gateway.setup.url(), prefix).await
 }
 
 pub fn vhost_of(url: &str) -> &str {

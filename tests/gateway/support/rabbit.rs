@@ -21,7 +21,7 @@ pub struct Node {
     dir: PathBuf,
     pub port: u16,
     script: Child,
-    spare_vhosts: tokio::sync::Mutex<Vec<String>>,
+    is_shared: bool,
 }
 
 /// Three free ports in a row, below the range that the kernel hands out.
@@ -62,7 +62,8 @@ impl Node {
         // take up the process's limit, declaring a classic queue hangs.
         const ADVANCED: &str = "[{rabbit, [{file_handles_high_watermark, 1000000}]}].";
         static SHARED: LazyLock<Node> = LazyLock::new(|| {
-            let node = Node::with_files(free_ports(), &[("rabbitmq.conf", CONFIG), ("advanced.config", ADVANCED)]);
+            let mut node = Node::with_files(free_ports(), &[("rabbitmq.conf", CONFIG), ("advanced.config", ADVANCED)]);
+            node.is_shared = true;
             super::log_queues::start_deleting(node.url());
             node
         });
@@ -84,7 +85,7 @@ impl Node {
             // Erlang refuses a cookie that others can read.
             fs::set_permissions(dir.join(name), fs::Permissions::from_mode(0o600)).unwrap();
         }
-        Self { script: launch(&dir, port), dir, port, spare_vhosts: Default::default() }
+        Self { script: launch(&dir, port), dir, port, is_shared: false }
     }
 
     /// Three nodes that have joined each other.
@@ -103,13 +104,13 @@ impl Node {
     pub async fn cut_off(&self) {
         let script = "persistent_term:put(others, nodes()),
             [{erlang:set_cookie(N, apart), erlang:disconnect_node(N)} || N <- nodes()].";
-        self.ctl(&["eval", script]).await;
+        self.eval(script).await;
     }
 
     pub async fn rejoin(&self) {
         let script = "[{erlang:set_cookie(N, erlang:get_cookie()), net_kernel:connect_node(N)}
             || N <- persistent_term:get(others)].";
-        self.ctl(&["eval", script]).await;
+        self.eval(script).await;
     }
 
     /// Also returns its `management_url`.
@@ -123,28 +124,45 @@ impl Node {
         format!("amqp://guest:guest@127.0.0.1:{}/%2f", self.port)
     }
 
-    /// The URL of a new vhost. They are made several at a time, because starting `rabbitmqctl` costs far more.
+    /// The URL of a new vhost. On the shared node, it lasts until the test's thread ends.
     pub async fn vhost(&self) -> String {
-        let mut spare = self.spare_vhosts.lock().await;
-        if spare.is_empty() {
-            // The caller may be dropped before they exist.
-            let names: Vec<_> = (0..8).map(|_| super::unique("vhost")).collect();
-            let all = r#"<<".*">>"#;
-            let script = format!(
-                r#"[begin V = list_to_binary(Name), ok = rabbit_vhost:add(V, <<"test">>),
-                rabbit_auth_backend_internal:set_permissions(<<"guest">>, V, {all}, {all}, {all}, <<"test">>)
-                end || Name <- {names:?}]."#
-            );
-            self.ctl(&["eval", &script]).await;
-            *spare = names;
+        let (name, all) = (super::unique("vhost"), r#"<<".*">>"#);
+        let script = format!(
+            r#"V = <<"{name}">>, ok = rabbit_vhost:add(V, <<"test">>),
+            ok = rabbit_auth_backend_internal:set_permissions(<<"guest">>, V, {all}, {all}, {all}, <<"test">>)"#
+        );
+        self.eval(&script).await;
+        if self.is_shared {
+            super::vhosts::delete_after_test(name.clone());
         }
-        self.url().replace("%2f", &spare.pop().unwrap())
+        self.url().replace("%2f", &name)
+    }
+
+    /// The names that start with `prefix`, of the queues in the vhost of `url`.
+    pub async fn queues(&self, url: &str, prefix: &str) -> Vec<String> {
+        let vhost = super::vhost_of(url).replace("%2f", "/");
+        let script = format!(
+            r#"[binary_to_list(Name) || Q <- rabbit_amqqueue:list(<<"{vhost}">>),
+            {{resource, _, _, <<"{prefix}", _/binary>> = Name}} <- [amqqueue:get_name(Q)]]"#
+        );
+        serde_json::from_str(&self.eval(&script).await).unwrap()
+    }
+
+    /// The value of Erlang expressions on the node. It takes a hundredth of the time of [`Self::ctl`].
+    pub async fn eval(&self, script: &str) -> String {
+        let answer = self.call("eval", &[script.trim_end_matches('.')]).await;
+        let value = answer.trim().strip_prefix("{ok, ").and_then(|rest| rest.strip_suffix('}'));
+        value.unwrap_or_else(|| panic!("{script}: {answer}")).into()
     }
 
     pub async fn ctl(&self, arguments: &[&str]) -> String {
+        self.call("ctl", arguments).await
+    }
+
+    async fn call(&self, command: &str, arguments: &[&str]) -> String {
         let output =
-            tokio::process::Command::new(SCRIPT).arg("ctl").arg(&self.dir).args(arguments).output().await.unwrap();
-        assert!(output.status.success(), "rabbitmqctl {arguments:?}: {output:?}");
+            tokio::process::Command::new(SCRIPT).arg(command).arg(&self.dir).args(arguments).output().await.unwrap();
+        assert!(output.status.success(), "{command} {arguments:?}: {output:?}");
         String::from_utf8(output.stdout).unwrap()
     }
 
