@@ -110,8 +110,10 @@ impl BatchMessage {
         let body: Bytes = match (self.body, self.json, self.body_encoding) {
             (Some(text), None, None | Some(BodyEncoding::Utf8)) => text.into(),
             (Some(mut text), None, Some(BodyEncoding::Base64)) => {
-                // Many encoders break lines.
-                text.retain(|it| !it.is_ascii_whitespace());
+                // Many encoders break lines. Looking for that takes far less time than a `retain` that keeps everything.
+                if text.bytes().fold(u8::MAX, u8::min) <= b' ' {
+                    text.retain(|it| !it.is_ascii_whitespace());
+                }
                 BASE64.decode(text).map_err(|error| Error::invalid(format!("body: it is not base64: {error}")))?.into()
             }
             (None, Some(json), None) if depth(json.get()) > MAX_JSON_DEPTH => {
