@@ -1,12 +1,14 @@
 //! The release binary against a private broker. docs/performance.md says what each part measures.
 //!
-//! `cargo bench --profile dist` runs `table`. With `-- NAME...` it runs those parts, or those contenders of the table.
+//! `cargo bench` runs `table`. With `-- NAME...` it runs those parts, or those contenders of the table.
 
 mod backlog;
 mod broadcasts;
 mod catalog;
 mod client;
 mod consuming;
+mod floor;
+mod instructions;
 mod lasting;
 mod ordered;
 mod promptness;
@@ -32,8 +34,9 @@ use support::{Gateway, Setup};
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-const PARTS: [&str; 18] = [
+const PARTS: [&str; 19] = [
     "table",
+    "instructions",
     "scale",
     "soak",
     "promptness",
@@ -65,10 +68,17 @@ fn peak_memory(gateway: &Gateway) -> String {
     mebibytes(gateway.peak_memory())
 }
 
+fn main() {
+    let names: Vec<String> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
+    match names.as_slice() {
+        [command, url, folder] if command == floor::COMMAND => floor::serve(url, folder.clone()),
+        _ => measure(names),
+    }
+}
+
 #[tokio::main]
-async fn main() {
-    let names = std::env::args().skip(1).filter(|argument| !argument.starts_with('-'));
-    let (mut parts, contenders): (Vec<_>, Vec<_>) = names.partition(|name| PARTS.contains(&name.as_str()));
+async fn measure(names: Vec<String>) {
+    let (mut parts, contenders): (Vec<_>, Vec<_>) = names.into_iter().partition(|name| PARTS.contains(&name.as_str()));
     let contenders = table::named(&contenders);
     if parts.is_empty() {
         parts.push("table".into());
@@ -82,6 +92,7 @@ async fn main() {
     for part in parts {
         match part.as_str() {
             "table" => table::run(&broker, &contenders).await,
+            "instructions" => instructions::run(&broker).await,
             "scale" => scale::run(&broker).await,
             "slow-disk" => slow_disk::run(&broker).await,
             "requests" => requests::run(&broker).await,

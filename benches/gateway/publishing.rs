@@ -15,7 +15,7 @@ use crate::{
     support::{Amqp, json, pb},
 };
 
-async fn confirmed(channel: &Channel, body: Bytes) {
+pub async fn confirmed(channel: &Channel, body: Bytes) {
     let options = BasicPublishOptions { mandatory: true, immediate: false };
     let properties = BasicProperties::default().with_delivery_mode(2);
     let confirm = channel.basic_publish("".into(), QUEUE.into(), options, &body, properties).await.unwrap();
@@ -69,8 +69,12 @@ pub async fn requests(
     workers
 }
 
+pub async fn plain(address: &str, clients: usize, bodies: Vec<Bytes>) -> Vec<Worker> {
+    requests((address, 201), clients, bodies, |_| post("/v1/queues/bench/messages")).await
+}
+
 pub async fn http(rig: &Rig<'_>, clients: usize, bodies: Vec<Bytes>) -> Vec<Worker> {
-    requests((&rig.gateway.address, 201), clients, bodies, |_| post("/v1/queues/bench/messages")).await
+    plain(&rig.gateway.address, clients, bodies).await
 }
 
 pub async fn keyed(rig: &Rig<'_>, clients: usize, bodies: Vec<Bytes>) -> Vec<Worker> {

@@ -6,6 +6,7 @@ use std::{
 };
 
 use futures_util::future::BoxFuture;
+use rustix::process::Pid;
 use tokio::task::JoinSet;
 
 use crate::support::{Amqp, Gateway, Node, Setup, free_ports};
@@ -69,7 +70,12 @@ impl<'a> Rig<'a> {
 
     /// Times workers that move `messages` between them.
     pub async fn time(&self, messages: usize, workers: Vec<Worker>) -> Round {
-        let pids = [self.gateway.pid(), self.broker.node.pid(), rustix::process::getpid()];
+        self.time_server(self.gateway.pid(), messages, workers).await
+    }
+
+    /// The same, with another process in the gateway's place.
+    pub async fn time_server(&self, server: Pid, messages: usize, workers: Vec<Worker>) -> Round {
+        let pids = [server, self.broker.node.pid(), rustix::process::getpid()];
         let (before, began) = (pids.map(processor_time), Instant::now());
         let mut latencies = workers.into_iter().collect::<JoinSet<_>>().join_all().await.concat();
         let (elapsed, after) = (began.elapsed(), pids.map(processor_time));

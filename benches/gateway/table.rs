@@ -10,7 +10,9 @@ use self::Contender::*;
 use crate::{
     backlog,
     client::bodies,
-    consuming, mebibytes, peak_memory, publishing,
+    consuming,
+    floor::Floor,
+    mebibytes, peak_memory, publishing,
     rig::{Broker, QUEUE, Rig, Round, guarded},
     sqs,
     support::{Amqp, Proxy, eventually, pb},
@@ -23,6 +25,7 @@ pub const OTHER_RELEASE: &str = "CONSIGN_BENCH_OTHER";
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
 pub enum Contender {
     Limit,
+    HttpFloor,
     Http,
     Keyed,
     OtherHttp,
@@ -35,6 +38,7 @@ pub enum Contender {
     Stream,
     Batches,
     OneDirect,
+    OneFloor,
     OneHttp,
     Consume,
     PullBatches,
@@ -54,27 +58,26 @@ const TAIL: Figure = |round| round.latency.unwrap()[1];
 
 type Side = (Contender, Figure);
 
-/// A name, what is divided by what, and the goal: at least a positive one, or at most a negative one's size.
-const GOALS: [(&str, [Side; 2], f64); 15] = [
-    (
-        "processor time of an HTTP publish, against the other release",
-        [(Http, GATEWAY_TIME), (OtherHttp, GATEWAY_TIME)],
-        -0.55,
-    ),
-    ("256 HTTP clients, against the limit", [(Http, RATE), (Limit, RATE)], 0.48),
-    ("the same, against 256 AMQP connections", [(Http, RATE), (Direct, RATE)], 1.6),
-    ("the same, against the management API", [(Http, RATE), (Management, RATE)], 12.0),
-    ("the same, 99th percentile against median", [(Http, TAIL), (Http, MEDIAN)], -3.0),
-    ("the same with keys, against without", [(Keyed, RATE), (Http, RATE)], 0.85),
-    ("`PublishStream`, against the limit", [(Stream, RATE), (WideLimit, RATE)], 0.75),
-    ("HTTP batches, against the limit", [(Batches, RATE), (WideLimit, RATE)], 0.75),
-    ("one client's median latency, against direct", [(OneHttp, MEDIAN), (OneDirect, MEDIAN)], -1.9),
-    ("pulls of 100, against direct consume", [(PullBatches, RATE), (Consume, RATE)], 0.75),
-    ("`Subscribe`, against direct consume", [(Subscribe, RATE), (Consume, RATE)], 0.75),
-    ("64 clients pulling one, against `basic.get`", [(Pulls, RATE), (Gets, RATE)], 2.5),
-    ("signed `SendMessage`, against HTTP publishes", [(SqsSends, RATE), (Http, RATE)], 0.8),
-    ("SQS receives and deletes, against pulls and acks", [(SqsTens, RATE), (Tens, RATE)], 0.8),
-    ("replay, against the limit", [(Replay, RATE), (Limit, RATE)], 0.75),
+/// A name, and what is divided by what.
+const RATIOS: [(&str, [Side; 2]); 18] = [
+    ("256 HTTP clients, against the floor", [(Http, RATE), (HttpFloor, RATE)]),
+    ("the same, the gateway's time against the floor's", [(Http, GATEWAY_TIME), (HttpFloor, GATEWAY_TIME)]),
+    ("the same, its time against the other release's", [(Http, GATEWAY_TIME), (OtherHttp, GATEWAY_TIME)]),
+    ("the same, against the baseline", [(Http, RATE), (Limit, RATE)]),
+    ("the same, against 256 AMQP connections", [(Http, RATE), (Direct, RATE)]),
+    ("the same, against the management API", [(Http, RATE), (Management, RATE)]),
+    ("the same, 99th percentile against median", [(Http, TAIL), (Http, MEDIAN)]),
+    ("the same with keys, against without", [(Keyed, RATE), (Http, RATE)]),
+    ("`PublishStream`, against the baseline", [(Stream, RATE), (WideLimit, RATE)]),
+    ("HTTP batches, against the baseline", [(Batches, RATE), (WideLimit, RATE)]),
+    ("replay, against the baseline", [(Replay, RATE), (Limit, RATE)]),
+    ("one client, against the floor", [(OneHttp, RATE), (OneFloor, RATE)]),
+    ("one client's median latency, against direct", [(OneHttp, MEDIAN), (OneDirect, MEDIAN)]),
+    ("pulls of 100, against direct consume", [(PullBatches, RATE), (Consume, RATE)]),
+    ("`Subscribe`, against direct consume", [(Subscribe, RATE), (Consume, RATE)]),
+    ("64 clients pulling one, against `basic.get`", [(Pulls, RATE), (Gets, RATE)]),
+    ("signed `SendMessage`, against HTTP publishes", [(SqsSends, RATE), (Http, RATE)]),
+    ("SQS receives and deletes, against pulls and acks", [(SqsTens, RATE), (Tens, RATE)]),
 ];
 
 /// With no names, all.
@@ -91,7 +94,8 @@ impl Contender {
     /// Its description, and how many messages make a round of a few seconds.
     fn plan(self) -> (&'static str, usize) {
         match self {
-            Limit => ("The limit: lapin, one channel, 256 in flight", 60_000),
+            Limit => ("The baseline: one AMQP channel, 256 in flight", 60_000),
+            HttpFloor => ("The floor, with 256 HTTP clients", 60_000),
             Http => ("**256 HTTP clients, one message a request**", 60_000),
             Keyed => ("**The same with a key each**", 60_000),
             OtherHttp => ("256 HTTP clients of the other release", 60_000),
@@ -100,11 +104,12 @@ impl Contender {
             Direct => ("256 AMQP connections, each awaiting its confirm", 30_000),
             Management => ("256 clients of RabbitMQ's management API", 3_000),
             Replay => ("**Replaying a backlog**", 60_000),
-            WideLimit => ("The limit with 1,000 in flight", 60_000),
+            WideLimit => ("The baseline with 1,000 in flight", 60_000),
             Stream => ("**`PublishStream`, 1,000 in flight**", 60_000),
             Batches => ("**10 HTTP clients, batches of 100**", 60_000),
-            OneDirect => ("One AMQP connection, awaiting each confirm", 1_000),
-            OneHttp => ("**One HTTP client**", 1_000),
+            OneDirect => ("One AMQP connection, awaiting each confirm", 3_000),
+            OneFloor => ("The floor, with one HTTP client", 3_000),
+            OneHttp => ("**One HTTP client**", 3_000),
             Consume => ("AMQP consume and ack, prefetch 1,000", 60_000),
             PullBatches => ("**10 HTTP clients, pulls of 100**", 60_000),
             Subscribe => ("**`Subscribe`, 1,000 outstanding**", 60_000),
@@ -115,11 +120,13 @@ impl Contender {
         }
     }
 
-    async fn round(self, rig: &Rig<'_>) -> Round {
+    async fn round(self, rig: &Rig<'_>, floor: &Floor) -> Round {
         let (_, count) = self.plan();
         let bodies = bodies(count, 1024);
         let workers = match self {
             Limit => publishing::pipelined(rig, 256, bodies).await,
+            HttpFloor => publishing::plain(&floor.address, 256, bodies).await,
+            OneFloor => publishing::plain(&floor.address, 1, bodies).await,
             Http | OtherHttp => publishing::http(rig, 256, bodies).await,
             Keyed | OtherKeyed => publishing::keyed(rig, 256, bodies).await,
             SqsSends => sqs::sends(rig, 256, bodies).await,
@@ -139,7 +146,8 @@ impl Contender {
                 return self.consume(rig, count).await;
             }
         };
-        let round = rig.time(count, workers).await;
+        let server = if matches!(self, HttpFloor | OneFloor) { floor.pid() } else { rig.gateway.pid() };
+        let round = rig.time_server(server, count, workers).await;
         rig.take_out(QUEUE, count).await;
         round
     }
@@ -158,7 +166,7 @@ impl Contender {
         // This count includes messages that are unacked.
         let holds = r#"{ok, Q} = rabbit_amqqueue:lookup(rabbit_misc:r(<<"/">>, queue, <<"bench">>)),
             {ok, {_, N}, _} = ra:leader_query(amqqueue:get_pid(Q), fun rabbit_fifo:query_messages_total/1), N."#;
-        eventually("every message is acked", async || rig.broker.node.ctl(&["eval", holds]).await.trim() == "0").await;
+        eventually("every message is acked", async || rig.broker.node.eval(holds).await == "0").await;
         round
     }
 }
@@ -191,7 +199,7 @@ pub fn spread(rounds: &[Round], figure: impl Fn(&Round) -> f64) -> [f64; 3] {
 }
 
 pub async fn run(broker: &Broker, contenders: &[Contender]) {
-    let rig = Rig::new(broker).await;
+    let (rig, floor) = (Rig::new(broker).await, Floor::start(&broker.node.url(), &[]));
     let other = match std::env::var(OTHER_RELEASE) {
         Ok(binary) => Some(Rig::of(broker, guarded(&broker.node.url()).program(&[&binary]).start().await).await),
         Err(_) => None,
@@ -204,7 +212,7 @@ pub async fn run(broker: &Broker, contenders: &[Contender]) {
             else {
                 continue;
             };
-            let round = contender.round(rig).await;
+            let round = contender.round(rig, &floor).await;
             let (name, memory) = (contender.plan().0, mebibytes(rig.gateway.memory()));
             eprintln!("round {number}: {:6.0}/s, {:3.0?} µs, {memory}  {name}", round.rate, round.processor);
             results.entry(*contender).or_default().push(round);
@@ -223,12 +231,10 @@ pub async fn run(broker: &Broker, contenders: &[Contender]) {
             contender.plan().0
         );
     }
-    println!("\n| Comparison | Measured | Goal | |\n| --- | --- | --- | --- |");
-    for (name, sides, goal) in GOALS {
+    println!("\n| Comparison | Ratio |\n| --- | --- |");
+    for (name, sides) in RATIOS {
         if let [Some(one), Some(other)] = sides.map(|(who, figure)| Some(spread(results.get(&who)?, figure)[1])) {
-            let (ratio, bound) = (one / other, if goal < 0.0 { "at most " } else { "" });
-            let outcome = if ratio * goal.signum() >= goal { "met" } else { "short" };
-            println!("| {name} | {ratio:.2} | {bound}{} | {outcome} |", goal.abs());
+            println!("| {name} | {:.2} |", one / other);
         }
     }
     println!("\nMemory: {} idle, {} at its peak", mebibytes(idle), peak_memory(&rig.gateway));
