@@ -61,7 +61,8 @@ pub async fn eventually(what: &str, mut holds: impl AsyncFnMut() -> bool) {
     let start = Instant::now();
     while !holds().await {
         assert!(start.elapsed() < PATIENCE, "gave up waiting until {what}");
-        tokio::time::sleep(Duration::from_millis(20)).await;
+        // A debug build takes milliseconds to answer, so long waits would otherwise take much of the machine.
+        tokio::time::sleep((start.elapsed() / 10).clamp(Duration::from_millis(20), Duration::from_millis(100))).await;
     }
 }
 
