@@ -5,7 +5,7 @@ WORKDIR /src
 COPY . .
 RUN --mount=type=cache,target=/usr/local/cargo/registry \
     --mount=type=cache,target=/src/target,sharing=locked \
-    cargo build --profile dist --locked --bin consign && cp target/dist/consign /consign
+    cargo build --release --locked --bin consign && cp target/release/consign /consign
 
 FROM debian:bookworm-slim
 RUN apt-get update \
