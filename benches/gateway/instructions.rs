@@ -1,4 +1,4 @@
-//! Counts the instructions and the allocations of a publish with callgrind. Unlike times, those repeat from run to run.
+//! Counts the instructions and the allocations of a publish with callgrind. Those vary far less than times do.
 
 use std::{fs, process::Command};
 
