@@ -275,9 +275,17 @@ async fn an_answer_is_the_reply_to_a_request_within_the_limit_of_a_body() {
 
 #[tokio::test]
 async fn a_success_whose_reply_is_cut_off_is_not_posted_again() {
+    answer_half("timeout = '2m'", true).await;
+}
+
+#[tokio::test]
+async fn a_success_whose_reply_stalls_is_not_posted_again() {
+    answer_half("timeout = '10s'", false).await;
+}
+
+async fn answer_half(of_endpoint: &str, closes: bool) {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let gateway =
-        setup(&format!("http://{}", listener.local_addr().unwrap()), "timeout = '2m'", "").await.start().await;
+    let gateway = setup(&format!("http://{}", listener.local_addr().unwrap()), of_endpoint, "").await.start().await;
     gateway.post("/v1/queues/q/messages?reply_to=q", &[], "pay").await.expect(201);
     let (mut stream, _) = listener.accept().await.unwrap();
     let mut request = Vec::new();
@@ -285,7 +293,9 @@ async fn a_success_whose_reply_is_cut_off_is_not_posted_again() {
         assert_ne!(stream.read_buf(&mut request).await.unwrap(), 0);
     }
     stream.write_all(b"HTTP/1.1 200 OK\r\ncontent-length: 9\r\n\r\nhalf").await.unwrap();
-    stream.shutdown().await.unwrap();
+    if closes {
+        stream.shutdown().await.unwrap();
+    }
     gateway.reaches("q", [0, 0, 1]).await;
     let death = gateway.dead("q", "").await.remove(0)["death"].clone();
     assert!(text(&death["reason"]).starts_with("HTTP 200, but") && death["attempts"] == 1, "{death}");
