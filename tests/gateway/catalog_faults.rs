@@ -239,7 +239,7 @@ async fn there_is_no_catalog_in_the_broker_until_something_is_recorded() {
     let url = Node::shared().vhost().await;
     let gateway = Setup::on(&url).toml(&routed("q")).start().await;
     gateway.on("q", "purge", json!({})).await.expect(200);
-    let queues = Node::shared().ctl(&["list_queues", "-p", vhost_of(&url), "name"]).await;
+    let queues = queues_in_broker(&gateway, "").await.join("\n");
     assert!(queues.contains("consign.due") && !queues.contains(CATALOG), "{queues}");
 }
 

@@ -8,7 +8,9 @@ use crate::support::*;
 const ORDERED: &str = "[[queues]]\nname = 'q'\nordered = true";
 
 async fn locks(node: &Node, url: &str) -> Vec<String> {
-    [node.queues(url, "consign.lock.owner.").await, node.queues(url, "consign.lock.scan.").await].concat()
+    let is_per_queue =
+        |name: &String| name.starts_with("consign.lock.owner.") || name.starts_with("consign.lock.scan.");
+    node.queues(url, "consign.lock.").await.into_iter().filter(is_per_queue).collect()
 }
 
 async fn send_two(gateway: &Gateway, queue: &str) {

@@ -148,7 +148,7 @@ impl Node {
         serde_json::from_str(&self.eval(&script).await).unwrap()
     }
 
-    /// The value of Erlang expressions on the node. It takes a hundredth of the time of [`Self::ctl`].
+    /// The value of Erlang expressions on the node. It takes a fraction of the time of [`Self::ctl`].
     pub async fn eval(&self, script: &str) -> String {
         let answer = self.call("eval", &[script.trim_end_matches('.')]).await;
         let value = answer.trim().strip_prefix("{ok, ").and_then(|rest| rest.strip_suffix('}'));
