@@ -163,14 +163,21 @@ impl Database {
         if self.has_applied {
             return self.apply(tree, key, value.map(Blob::from));
         }
-        self.unapplied.write(tree, key, value);
+        match value {
+            None if self.is_beyond_tree(tree, key) => self.unapplied.remove_unapplied(tree, key),
+            _ => self.unapplied.write(tree, key, value),
+        }
         if self.unapplied.needs_checkpoint() { self.apply_all() } else { Ok(()) }
+    }
+
+    /// Whether this is a message that has not reached sled's tree. Most are confirmed before a checkpoint, and never do.
+    fn is_beyond_tree(&self, tree: Tree, key: &[u8]) -> bool {
+        tree == Tree::Untried && key != TOTALS_KEY && *key > *self.last_untried
     }
 
     // `apply_batch` leaks memory for every record.
     fn apply(&mut self, tree: Tree, key: &[u8], value: Option<Blob>) -> io::Result<()> {
-        if tree == Tree::Untried && key != TOTALS_KEY && *key > *self.last_untried {
-            // Most messages are confirmed before a checkpoint, and leave nothing to remove.
+        if self.is_beyond_tree(tree, key) {
             if value.is_none() {
                 return Ok(());
             }
@@ -329,7 +336,7 @@ impl Disk for Database {
     }
 
     fn range(&mut self, tree: Tree, first: &[u8], last: &[u8]) -> io::Result<Slice> {
-        if self.unapplied.of(tree).any(|(key, _)| (first..=last).contains(&&**key)) {
+        if self.unapplied.keys(tree).any(|key| (first..=last).contains(&&**key)) {
             self.checkpoint()?;
         }
         let mut slice = Slice::default();
