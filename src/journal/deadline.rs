@@ -152,8 +152,8 @@ impl Status {
     /// Takes in another version of its lease, and sets the deadlines of one that has ended.
     pub(super) fn merge_lease(&mut self, other: &Lease, now: Time) {
         let progress = &mut self.progress;
-        let lease =
-            progress.lease.insert(progress.lease.as_ref().map_or_else(|| other.clone(), |own| own.merged(other)));
+        let merged = progress.lease.as_ref().map_or_else(|| other.clone(), |own| own.merged(other));
+        let lease = progress.lease.insert(merged.into());
         if lease.is_finished() {
             progress.finished_at.get_or_insert(now);
             progress.expected_by.get_or_insert(now.plus(AWAIT_COPY));

@@ -108,7 +108,7 @@ impl Status {
             Change::DeadlinePassed(circumstances) if self.deadline().is_some_and(|(_, deadline)| deadline <= now) => {
                 return Ok(self.after_deadline(*circumstances, lifetimes, now));
             }
-            Change::Purged if let Some(lease) = self.progress.lease.as_ref().filter(|it| !it.is_finished()) => {
+            Change::Purged if let Some(lease) = self.progress.lease.as_deref().filter(|it| !it.is_finished()) => {
                 next.merge_lease(&Lease { ended_by: Some(String::new()), unsent: None, ..lease.clone() }, now);
             }
             _ if state == Leased => {}

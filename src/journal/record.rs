@@ -117,7 +117,7 @@ stored! { Progress as StoredProgress:
     #[prost(message, optional, tag = "11")] key_until: Option<Time>,
     #[prost(message, optional, tag = "12")] forget_at: Option<Time>,
     #[prost(message, optional, tag = "13")] cancellation_until: Option<Time>,
-    #[prost(message, optional, tag = "14")] lease: Option<Lease>,
+    #[prost(message, optional, boxed, tag = "14")] lease: Option<Box<Lease>>,
     #[prost(message, optional, tag = "15")] expected_by: Option<Time>,
     #[prost(bool, tag = "16")] is_in_doubt: bool,
     #[prost(uint32, tag = "17")] handovers: u32,

@@ -108,7 +108,8 @@ pub struct Progress {
     pub forget_at: Option<Time>,
     /// By then a cancelled message has left the wait queue that it was in.
     pub cancellation_until: Option<Time>,
-    pub lease: Option<Lease>,
+    /// Boxed, because it is large and most records have none.
+    pub lease: Option<Box<Lease>>,
     /// By then it, or its waiting copy, should have come out of the wait queues. Format 2 did not record that.
     pub expected_by: Option<Time>,
     /// It was scheduled, and nobody may be left who knows whether it was forwarded.
@@ -246,7 +247,7 @@ impl Status {
         match self.state() {
             State::Pending | State::Parked | State::Overdue | State::Scheduled | State::Retrying => false,
             State::Confirmed => self.progress.finished_at.is_some(),
-            State::Leased => self.progress.lease.as_ref().is_none_or(Lease::is_finished),
+            State::Leased => self.progress.lease.as_deref().is_none_or(Lease::is_finished),
             State::Consumed | State::Dead | State::Cancelled | State::Expired => true,
         }
     }

@@ -55,7 +55,7 @@ impl Persisted {
         }
         let is_own = status.as_ref().is_some_and(Status::is_held);
         let holder = status.as_ref().and_then(|status| status.progress.holder).map_or(copy.mark.origin, Into::into);
-        let record = status.and_then(|status| status.progress.lease);
+        let record = status.and_then(|status| status.progress.lease).map(|lease| *lease);
         if let Some(record) = record.as_ref().filter(|record| record.is_finished()) {
             self.journal.record(id, Change::Lease(Lease { is_copy_dropped: true, ..record.clone() }.into()));
             return Ok(Checked::Drop);

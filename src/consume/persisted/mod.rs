@@ -164,7 +164,7 @@ impl Persisted {
 
     /// Takes up a lease that the journal has had since before the start, or has imported.
     pub fn restore(&self, Status { id, metadata, progress }: Status) -> Option<()> {
-        let (record, queue) = (progress.lease?, QueueName::new(&metadata.queue?).ok()?);
+        let (record, queue) = (*progress.lease?, QueueName::new(&metadata.queue?).ok()?);
         if record.is_finished() {
             // Format 2 kept the times at which it forgot a lease only in memory. Any change sets them.
             return progress.finished_at.is_none().then(|| self.journal.record(id, Change::Lease(record.into())));

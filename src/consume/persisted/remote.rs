@@ -76,7 +76,7 @@ impl Persisted {
         at: Instant,
     ) -> SettleResult {
         let (is_remote, now) = (status.is_remote(), Timestamp::now());
-        let record = status.progress.lease.ok_or_else(lease_ended_error)?;
+        let record = *status.progress.lease.ok_or_else(lease_ended_error)?;
         let unsent = |record: Lease, delay: Option<Duration>, reason: &str| {
             let delay_ms = delay.map(|delay| delay.as_millis() as u64);
             Lease {

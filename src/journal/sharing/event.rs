@@ -50,7 +50,7 @@ impl Event {
         let metadata = Metadata { broker: broker.into(), queue: Some(String::from(&**queue)), ..Metadata::default() };
         let progress = Progress {
             state: State::Leased,
-            lease: Some(lease),
+            lease: Some(lease.into()),
             holder: Some(holder.into()),
             epoch,
             ..Progress::default()

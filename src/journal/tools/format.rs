@@ -92,7 +92,7 @@ struct ProgressFields {
     key_until: Option<Time>,
     forget_at: Option<Time>,
     cancellation_until: Option<Time>,
-    lease: Option<Lease>,
+    lease: Option<Box<Lease>>,
     expected_by: Option<Time>,
     #[serde(default, skip_serializing_if = "is_default")]
     is_in_doubt: bool,

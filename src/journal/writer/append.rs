@@ -56,7 +56,7 @@ impl<D: Disk> Writer<D> {
                     let id = self.store.next_id(now);
                     self.appended += u64::from(metadata.weight);
                     let state = if lease.is_some() { State::Leased } else { State::Pending };
-                    let (lease, epoch) = lease.map_or((None, 0), |leased| (Some(leased.0), leased.1));
+                    let (lease, epoch) = lease.map_or((None, 0), |leased| (Some(leased.0.into()), leased.1));
                     let progress = Progress { state, lease, epoch, ..Progress::default() };
                     let status = Status { id, metadata, progress };
                     let is_blocked = self.store.groups.has_unsent(&status.metadata);

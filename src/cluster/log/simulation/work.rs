@@ -97,7 +97,7 @@ impl Work<'_> {
     }
 
     fn lease(&mut self, id: MessageId) -> Option<Lease> {
-        self.status(id)?.progress.lease
+        self.status(id)?.progress.lease.map(|lease| *lease)
     }
 
     fn publish(&mut self, message: Message) -> MessageId {
