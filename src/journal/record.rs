@@ -146,9 +146,13 @@ pub fn status_bytes(status: &Status) -> u64 {
 
 pub fn encode(value: &impl prost::Message) -> Vec<u8> {
     let mut bytes = Vec::with_capacity(1 + value.encoded_len());
-    bytes.push(RECORD_VERSION);
-    value.encode(&mut bytes).expect("a Vec grows as needed");
+    encode_into(value, &mut bytes);
     bytes
+}
+
+pub fn encode_into(value: &impl prost::Message, bytes: &mut Vec<u8>) {
+    bytes.push(RECORD_VERSION);
+    value.encode(bytes).expect("a Vec grows as needed");
 }
 
 pub fn decode<T: prost::Message + Default>(bytes: &[u8]) -> io::Result<T> {

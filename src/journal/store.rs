@@ -13,7 +13,7 @@ use super::{
     keys::{Digest, Index},
     record::{
         CHUNK_BYTES, Record, TOTALS_KEY, chunk_count, chunk_key, decode, decode_id, decode_status, decode_timer,
-        encode, timer_key,
+        encode, encode_into, timer_key,
     },
     scheduled::ScheduledCounts,
     sharing::unsent::{Item, Unsent},
@@ -23,6 +23,8 @@ use super::{
 use crate::message::{MessageId, QueueName};
 
 const CONTENTS_BETWEEN_READS: usize = 256;
+/// About twice what a stream or a replay has in flight.
+const MAX_CACHED: usize = 2048;
 
 /// Takes an entry's key and value.
 type Visit<'a> = &'a mut dyn FnMut(&[u8], &[u8]) -> io::Result<()>;
@@ -41,6 +43,10 @@ pub struct Store<D> {
     pub next_timer: Option<Time>,
     /// The same for each lane that has been read, by its name.
     pub next_deadlines: HashMap<String, Time>,
+    /// The statuses of messages that are about to be sent, so that their confirms read and decode no record.
+    cached: foldhash::HashMap<MessageId, Box<Status>>,
+    /// Each record is encoded here in turn.
+    buffer: Vec<u8>,
     dirty: bool,
 }
 
@@ -139,6 +145,8 @@ impl<D: Disk> Store<D> {
             unsent,
             next_timer: Some(Time::default()),
             next_deadlines: HashMap::new(),
+            cached: Default::default(),
+            buffer: Vec::new(),
             dirty: false,
         };
         for ids in maybe_owed.chunks(CONTENTS_BETWEEN_READS) {
@@ -187,6 +195,23 @@ impl<D: Disk> Store<D> {
         Ok(None)
     }
 
+    /// The same, for a status that is about to be replaced.
+    pub fn take_status(&mut self, id: MessageId) -> io::Result<Option<Box<Status>>> {
+        match self.cached.remove(&id) {
+            Some(status) => Ok(Some(status)),
+            None => Ok(self.status(id)?.map(Box::new)),
+        }
+    }
+
+    /// Keeps a stored status in memory, for [`Self::take_status`].
+    pub fn cache(&mut self, status: Box<Status>) {
+        // It fills up only with messages that are not being sent after all.
+        if self.cached.len() == MAX_CACHED {
+            self.cached.clear();
+        }
+        self.cached.insert(status.id, status);
+    }
+
     /// `content` must be given exactly if the journal is to hold the message. A remote record may have its headers.
     pub fn add(&mut self, status: Status, mut content: Option<Content>) -> io::Result<()> {
         let id = status.id;
@@ -199,12 +224,18 @@ impl<D: Disk> Store<D> {
                 self.disk.insert(Tree::Chunks, &chunk_key(id, index), chunk)?;
             }
         }
-        self.write_record(status, content)
+        let record = self.write_record(status, content)?;
+        let (status, _) = record.into_parts(id);
+        if status.tree() == Tree::Untried {
+            self.cache(status.into());
+        }
+        Ok(())
     }
 
     /// Replaces a message's status. Without `new`, deletes the message.
     pub fn replace(&mut self, old: &Status, new: Option<&Status>) -> io::Result<()> {
         let (key, stays_held) = (old.id.to_bytes(), new.is_some_and(Status::is_held));
+        self.cached.remove(&old.id);
         self.account(Some(old), new)?;
         let mut content = None;
         if old.tree() == Tree::Untried && stays_held {
@@ -223,7 +254,7 @@ impl<D: Disk> Store<D> {
                 self.disk.remove(Tree::Chunks, &chunk_key(old.id, index))?;
             }
         }
-        new.map_or(Ok(()), |new| self.write_record(new.clone(), content))
+        new.map_or(Ok(()), |new| self.write_record(new.clone(), content).map(drop))
     }
 
     /// Records which queues of its exchange may lack a message that has been tried.
@@ -251,12 +282,15 @@ impl<D: Disk> Store<D> {
         Ok(())
     }
 
-    fn write_record(&mut self, status: Status, mut content: Option<Content>) -> io::Result<()> {
+    fn write_record(&mut self, status: Status, mut content: Option<Content>) -> io::Result<Record> {
         let (tree, key) = (status.tree(), status.id.to_bytes());
         if let Some(content) = content.take_if(|_| tree != Tree::Untried && !status.is_remote()) {
             self.disk.insert(Tree::Contents, &key, &encode(&content))?;
         }
-        self.disk.insert(tree, &key, &encode(&Record::new(status, content)))
+        let record = Record::new(status, content);
+        self.buffer.clear();
+        encode_into(&record, &mut self.buffer);
+        self.disk.insert(tree, &key, &self.buffer).map(|()| record)
     }
 
     /// Updates the totals, the indexes and the timers for a change of status.

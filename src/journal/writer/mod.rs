@@ -88,7 +88,7 @@ impl<D: Disk> Writer<D> {
             Command::Change(id, change, done) => {
                 let result = self.change(id, &change, now.into())?;
                 if let Some(done) = done {
-                    self.answer(|| done(result));
+                    self.answer(|| done(result.map(|status| *status)));
                 }
             }
             Command::Sharing(command) => self.apply_sharing(command, now.into())?,
@@ -155,17 +155,20 @@ impl<D: Disk> Writer<D> {
     }
 
     /// Returns the new status, or the last one if the change deleted the message.
-    fn change(&mut self, id: MessageId, change: &Change, now: Time) -> io::Result<Result<Status>> {
-        let Some(old) = self.store.status(id)? else {
+    fn change(&mut self, id: MessageId, change: &Change, now: Time) -> io::Result<Result<Box<Status>>> {
+        let Some(mut old) = self.store.take_status(id)? else {
             return Ok(Err(Code::MessageNotFound.with(format!("the journal has no message {id}"))));
         };
         let new = match old.after(change, self.limits.lifetimes, now) {
-            Ok(new) if new.as_ref() == Some(&old) && !matches!(change, Change::Waits { .. }) => return Ok(Ok(old)),
+            Ok(new) if new.as_ref() == Some(&*old) && !matches!(change, Change::Waits { .. }) => return Ok(Ok(old)),
             Ok(new) => self.transition(&old, new, Some(change))?,
             Err(error) => return Ok(Err(error)),
         };
-        new.iter().for_each(|new| self.share_change(&old, new, change));
-        Ok(Ok(new.unwrap_or(old)))
+        if let Some(new) = new {
+            self.share_change(&old, &new, change);
+            *old = new;
+        }
+        Ok(Ok(old))
     }
 
     /// Replaces a status, and tells whoever waits for that. There is no `change` if another version was merged in.

@@ -30,7 +30,11 @@ impl<D: Disk> Writer<D> {
                 done(Page { items: summaries.collect::<io::Result<_>>()?, next });
             }
             Read::Load(ids, done) => {
-                let load = |id| Ok((id, self.find(id)?.filter(|found| !self.store.groups.blocks(&found.status))));
+                let load = |id| {
+                    let found = self.find(id)?.filter(|found| !self.store.groups.blocks(&found.status));
+                    found.iter().for_each(|found| self.store.cache(found.status.clone().into()));
+                    Ok((id, found))
+                };
                 done(ids.into_iter().map(load).collect::<io::Result<_>>()?);
             }
             Read::Find(id, done) => done(self.find(id)?),
