@@ -5,6 +5,7 @@ use std::{
     io::{self, ErrorKind, Write},
     os::unix::fs::{DirBuilderExt, FileExt as _, MetadataExt},
     path::{Path, PathBuf},
+    time::{Duration, Instant},
 };
 
 use bytesize::{ByteSize, MIB};
@@ -18,6 +19,8 @@ use super::{
 
 const DEFAULT_MIN_FREE: u64 = 256 * MIB;
 const MAX_RESERVE: u64 = 16 * MIB;
+/// How old a reading of the free space may be. Every flush takes a new one, so a busy journal needs no other.
+const FREE_SPACE_LASTS: Duration = Duration::from_millis(5);
 
 pub struct Folder {
     path: PathBuf,
@@ -33,6 +36,8 @@ pub struct Folder {
     /// Whether the file `reserve` holds disk space. It is given up when something else fills the disk, so that
     /// confirmed messages can still be removed.
     reserved: bool,
+    /// The last reading of the free space, and when it was taken.
+    last_free: Option<(u64, Instant)>,
 }
 
 impl Folder {
@@ -75,6 +80,7 @@ impl Folder {
             flushes,
             min_free: 0,
             reserved: path.join("reserve").exists(),
+            last_free: None,
         };
         folder.finish_swap()?;
         Ok(folder)
@@ -107,7 +113,8 @@ impl Folder {
 
     /// The bytes free on the volume, after taking the reserve if there is room for it.
     pub fn free_space(&mut self) -> io::Result<u64> {
-        let (free, size) = (fs4::available_space(&self.path)?, self.reserve_size());
+        let recent = self.last_free.filter(|(_, at)| self.reserved && at.elapsed() < FREE_SPACE_LASTS);
+        let (free, size) = (recent.map_or_else(|| self.measure(), |(free, _)| Ok(free))?, self.reserve_size());
         if self.reserved || size == 0 || free <= self.min_free + 2 * size {
             return Ok(free);
         }
@@ -115,13 +122,17 @@ impl Folder {
         if let Err(error) = File::create(self.path.join("reserve"))?.allocate(size) {
             tracing::warn!(%error, "cannot reserve disk space; if the disk fills completely, the gateway will stop");
         }
-        fs4::available_space(&self.path)
+        self.measure()
+    }
+
+    fn measure(&mut self) -> io::Result<u64> {
+        fs4::available_space(&self.path).inspect(|free| self.last_free = Some((*free, Instant::now())))
     }
 
     /// Deletes the reserve file if the disk is full. Call it just before writing: any sooner, and whatever filled the
     /// disk would take that space too.
     pub fn make_room(&mut self) -> io::Result<()> {
-        if self.reserved && fs4::available_space(&self.path)? < self.reserve_size() {
+        if self.reserved && self.measure()? < self.reserve_size() {
             fs::remove_file(self.path.join("reserve"))?;
             self.reserved = false;
         }
