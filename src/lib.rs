@@ -11,6 +11,7 @@ mod bom;
 mod crash;
 mod error;
 mod keyed_semaphore;
+mod when_woken;
 
 mod gate;
 mod message;

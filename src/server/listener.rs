@@ -26,6 +26,7 @@ use crate::{
     config::Limits,
     gateway::Gateway,
     quota::Tenant,
+    when_woken::when_woken,
 };
 
 /// Above `limits.headers`, so that oversized headers still reach the code that can name the limit.
@@ -134,15 +135,16 @@ impl Server {
         let socket = TokioIo::new(Socket { stream, connection: connection.clone() });
         let mut serving = pin!(self.builder.serve_connection(socket, service_fn(handle)));
         let (Limits { silence, transfer, idle, .. }, mut shutdown_sent) = (self.limits, false);
-        // A child token, because every connection would lock a shared one each time it wakes.
-        let closing = self.closing.child_token();
         loop {
-            let health = tokio::select! {
-                biased;
-                _ = &mut serving => return,
-                () = closing.cancelled(), if !shutdown_sent => Health::Idle,
-                () = sleep(silence.min(transfer).min(idle) / 4) => connection.health(&self.limits),
+            let next_check = async {
+                tokio::select! {
+                    biased;
+                    () = self.closing.cancelled(), if !shutdown_sent => Health::Idle,
+                    () = sleep(silence.min(transfer).min(idle) / 4) => connection.health(&self.limits),
+                }
             };
+            let health =
+                tokio::select! { biased; _ = &mut serving => return, health = when_woken(next_check) => health };
             match health {
                 Health::Stuck(cause) => return tracing::debug!(peer = %connection.peer, cause, "closing a connection"),
                 Health::Idle if shutdown_sent => return,

@@ -15,6 +15,7 @@ use crate::{
     message::{Draft, Headers, Value},
     proto::{self, v1},
     publish::PublishOutcome,
+    when_woken::when_woken,
 };
 
 /// Reading pauses while this many of a stream's messages, or bytes, await an outcome or have an unread one.
@@ -151,9 +152,9 @@ async fn pipeline(
 ) {
     let mut pending: FuturesUnordered<BoxFuture<(u64, usize, PublishOutcome)>> = FuturesUnordered::new();
     let mut pending_bytes = 0;
-    let mut stopped = std::pin::pin!(async {
+    let mut stopped = std::pin::pin!(when_woken(async {
         tokio::select! { () = context.until_draining() => Error::shutting_down(), error = context.revoked() => error }
-    });
+    }));
     let mut end: Option<Result<(), Status>> = None;
     while end.is_none() || !pending.is_empty() {
         let room = pending.len() < STREAM_MESSAGES && pending_bytes < STREAM_BYTES;

@@ -104,7 +104,8 @@ impl SalvageReader {
         let (mut ranges, mut gaps) = (vec![(0, u128::MAX)], Vec::new());
         let is_record = |key: &Blob| MessageId::from_bytes(key).is_some();
         let packed = self.unapplied.keys(tree).filter(|key| is_record(key));
-        let mut packed: Vec<_> = packed.filter_map(|key| Some((key.clone(), self.unapplied.get(tree, key)??))).collect();
+        let mut packed: Vec<_> =
+            packed.filter_map(|key| Some((key.clone(), self.unapplied.get(tree, key)??))).collect();
         packed.sort();
         while let Some((first, last)) = ranges.pop() {
             let Some((first, _)) = self.sweep(tree, (first, last), false, visit)? else { continue };
