@@ -208,7 +208,7 @@ impl Components {
         let holdings =
             self.holdings.clone().map(|holdings| (holdings, messages.iter().map(bucket).collect::<Vec<_>>()));
         let log = messages.iter().any(|(message, _)| wait && message.deliver_at.is_some()).then(|| backend.log.clone());
-        let submission = self.gate.pass(|open| {
+        let mut submission = self.gate.pass(|open| {
             refuse_all(&mut messages, open.as_ref().err());
             backend.outbox.submit(messages, tenant, wait)
         });

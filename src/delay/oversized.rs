@@ -10,6 +10,6 @@ use crate::{broker::Delivery, publish::Outbox, quota::Tenant};
 pub fn keep(outbox: &Outbox, delivery: &Delivery) -> impl Future<Output = bool> + use<> {
     let message = delivery.for_journal(route::wait(delivery, Default::default()).copy);
     let submission = message.map(|message| outbox.submit(vec![(message, None)], Tenant::WHOLE, false));
-    OptionFuture::from(submission.map(|submission| submission.outcomes(Instant::now())))
+    OptionFuture::from(submission.map(|mut submission| async move { submission.outcomes(Instant::now()).await }))
         .map(|outcomes| outcomes.is_some_and(|outcomes| outcomes.iter().all(|outcome| outcome.accepted.is_some())))
 }

@@ -95,11 +95,16 @@ impl RequestContext {
     }
 
     /// The draft is validated at once, which keeps it out of the future. Every request moves and allocates that.
-    pub fn publish(&self, draft: Draft, options: &PublishOptions) -> impl Future<Output = Result<InFlightPublish>> {
-        let accepted = self.accept_single(draft, options);
+    pub fn publish(
+        &self,
+        draft: Draft,
+        options: &PublishOptions,
+    ) -> impl Future<Output = Result<InFlightPublish>> + use<> {
+        let accepted = self.accept_single(draft, options).map(|(messages, backend)| (messages, backend.clone()));
+        let (context, wait, deadline) = (self.clone(), !options.respond_async, self.deadline(options));
         async move {
             let (messages, backend) = accepted?;
-            self.submit(backend, messages, !options.respond_async, self.deadline(options)?).await
+            context.submit(backend, messages, wait, deadline?).await
         }
     }
 
@@ -107,7 +112,7 @@ impl RequestContext {
         &self,
         draft: Draft,
         options: &PublishOptions,
-    ) -> Result<(Vec<Message>, &Arc<Backend>)> {
+    ) -> Result<(Vec<Candidate>, &Arc<Backend>)> {
         self.broker_name(&options.broker)?;
         let (mut message, backend) = self.accept(draft, &options.broker, Timestamp::now())?;
         if let Some(key) = options.key()?
@@ -115,7 +120,7 @@ impl RequestContext {
         {
             return Err(Error::invalid("idempotency_key: the message and the call have different ones; give it once"));
         }
-        Ok((vec![message], backend))
+        Ok((vec![(message, None)], backend))
     }
 
     /// If one message is invalid, none is accepted.
@@ -140,11 +145,11 @@ format!("messages: with their headers they take over twice {} (limits.request) i
             if let Some(key) = &key {
                 message.properties.idempotency_key.get_or_insert_with(|| format!("{key}#{index}"));
             }
-            messages.push(message);
+            messages.push((message, None));
             authorized = Some(backend);
         }
         let backend = authorized.expect("an empty batch is refused above");
-        self.submit(backend, messages, !options.respond_async, self.deadline(options)?).await
+        self.submit(backend.clone(), messages, !options.respond_async, self.deadline(options)?).await
     }
 
     pub(super) fn accept(&self, draft: Draft, broker: &str, now: Timestamp) -> Result<(Message, &Arc<Backend>)> {
@@ -200,29 +205,27 @@ format!("messages: with their headers they take over twice {} (limits.request) i
 
     pub(super) async fn submit(
         &self,
-        backend: &Arc<Backend>,
-        mut messages: Vec<Message>,
+        backend: Arc<Backend>,
+        mut messages: Vec<Candidate>,
         wait: bool,
         deadline: Instant,
     ) -> Result<InFlightPublish> {
         // A duplicate must get its first outcome even at a limit, so these refusals wait for the key lookup.
         let rate_limited = self.charge_rate(messages.len()).err();
         let mut missing = BTreeMap::new();
-        if rate_limited.is_none() && messages.iter().any(|message| message.deliver_at.is_some()) {
-            let _permit = self.charge_request_memory(messages.iter());
+        if rate_limited.is_none() && messages.iter().any(|(message, _)| message.deliver_at.is_some()) {
+            let _permit = self.charge_request_memory(messages.iter().map(|(message, _)| message));
             missing = Box::pin(backend.missing_destinations(&messages, deadline)).await;
         }
         self.gate().check()?;
         crash::point("admitted");
-        let spans = messages.iter_mut().filter_map(Span::sending).collect();
-        let with_refusal = |message: Message| {
-            let refusal = rate_limited.as_ref().or(message.deliver_at.and(missing.get(&message.destination))).cloned();
-            let refusal = refusal.or_else(|| refuse_delayed_group(&message));
-            (message, refusal)
-        };
-        let messages = messages.into_iter().map(with_refusal).collect();
-        let outcomes = self.enqueue(backend, messages, wait, deadline);
-        Ok(InFlightPublish { outcomes, backend: backend.clone(), spans })
+        let spans = messages.iter_mut().filter_map(|(message, _)| Span::sending(message)).collect();
+        for (message, refusal) in &mut messages {
+            let error = rate_limited.as_ref().or(message.deliver_at.and(missing.get(&message.destination))).cloned();
+            *refusal = error.or_else(|| refuse_delayed_group(message));
+        }
+        let outcomes = self.enqueue(&backend, messages, wait, deadline);
+        Ok(InFlightPublish { outcomes, backend, spans })
     }
 
     pub(super) async fn publish_forwarded(
@@ -249,8 +252,9 @@ format!("messages: with their headers they take over twice {} (limits.request) i
 
 impl Backend {
     /// Checks the destinations of delayed messages. Their confirm comes from a wait queue, so it would not reveal this.
-    async fn missing_destinations(&self, messages: &[Message], deadline: Instant) -> BTreeMap<Destination, Error> {
-        let delayed: BTreeSet<_> = messages.iter().filter_map(|it| it.deliver_at.and(Some(&it.destination))).collect();
+    async fn missing_destinations(&self, messages: &[Candidate], deadline: Instant) -> BTreeMap<Destination, Error> {
+        let delayed: BTreeSet<_> =
+            messages.iter().filter_map(|(it, _)| it.deliver_at.and(Some(&it.destination))).collect();
         let mut missing = BTreeMap::new();
         let check = async {
             for destination in delayed {

@@ -75,7 +75,7 @@ impl RequestContext {
         let (mut messages, backend) = self.accept_single(draft, options)?;
         self.gate().check()?;
 
-        let message = &mut messages[0];
+        let (message, _) = &mut messages[0];
         // Its caller learns whether it was handled, and no ack is due once it has expired.
         (message.tracking, message.tracked_queues) = Default::default();
         let mut call = backend.replies.begin(self.tenant(), message.properties.correlation_id.take())?;
@@ -92,7 +92,7 @@ impl RequestContext {
         let queues = queues_of(backend, message);
 
         let confirm_by = options.deadline.map_or(deadline + EXPIRY_GRACE, |given| given.min(deadline + EXPIRY_GRACE));
-        let mut publishing = pin!(self.submit(backend, messages, true, confirm_by).await?.one());
+        let mut publishing = pin!(self.submit(backend.clone(), messages, true, confirm_by).await?.one());
         let outcome = tokio::select! {
             biased;
             outcome = &mut publishing => outcome,

@@ -59,17 +59,19 @@ impl Outbox {
             return Submission::failed(errors.collect(), keyed, answer_permit);
         }
 
-        let (items, admitted): (Vec<_>, Vec<_>) = messages
-            .into_iter()
-            .map(|(message, refusal)| match (refusal, &mut permits) {
+        let (mut items, mut admitted) = (Vec::with_capacity(messages.len()), Vec::with_capacity(messages.len()));
+        for (message, refusal) in messages {
+            let (item, held) = match (refusal, &mut permits) {
                 (Some(refusal), _) => (AppendItem::lookup(&self.broker, &message, refusal), None),
                 (None, Err(overloaded)) => (AppendItem::lookup(&self.broker, &message, overloaded.clone()), None),
                 (None, Ok(permits)) => {
                     let (permit, message) = (permits.split_off(message.weight() as u64), Arc::new(message));
                     (AppendItem::new(&self.broker, message.clone()), Some((message, permit)))
                 }
-            })
-            .unzip();
+            };
+            items.push(item);
+            admitted.push(held);
+        }
         let (events, (submission, responder)) = (self.events.clone(), Submission::new(keyed, wait));
         self.journal.append(Append { items, wait, tenant }, move |entries| {
             for (entry, admitted) in entries.iter().zip(admitted) {

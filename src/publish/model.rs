@@ -192,8 +192,8 @@ impl World {
         message.properties.group = is_grouped.then(|| ShortText::new("group").unwrap());
         self.grouped.extend(is_grouped.then_some(body));
         let (deadline, reached) = oneshot::channel();
-        let outcomes =
-            self.process.outbox.submit(vec![(message, None)], Tenant::WHOLE, wait).outcomes_by(reached.map(drop));
+        let mut submission = self.process.outbox.submit(vec![(message, None)], Tenant::WHOLE, wait);
+        let outcomes = async move { submission.outcomes_by(reached.map(drop)).await };
         self.process.callers.push(Caller {
             body,
             deadline: Some(deadline),

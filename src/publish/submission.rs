@@ -118,23 +118,25 @@ impl Submission {
     }
 
     /// Waits until `deadline` for the outcome of each message.
-    pub async fn outcomes(self, deadline: Instant) -> Vec<PublishOutcome> {
+    pub async fn outcomes(&mut self, deadline: Instant) -> Vec<PublishOutcome> {
         // One timer runs at a time. The second wait polls at once, so setting the flag needs no wake-up.
-        let (keyed, is_late) = (self.keyed.clone(), AtomicBool::new(false));
+        let is_late = AtomicBool::new(false);
         let passed = poll_fn(|_| if is_late.load(Ordering::Relaxed) { Poll::Ready(()) } else { Poll::Pending });
-        let mut outcomes = pin!(self.outcomes_by(passed));
-        for limit in [deadline, deadline + FLUSH_GRACE] {
-            match timeout_at(limit, &mut outcomes).await {
-                Ok(Some(outcomes)) => return outcomes,
-                Ok(None) => break,
-                Err(_) => is_late.store(true, Ordering::Relaxed),
+        {
+            let mut outcomes = pin!(self.outcomes_by(passed));
+            for limit in [deadline, deadline + FLUSH_GRACE] {
+                match timeout_at(limit, &mut outcomes).await {
+                    Ok(Some(outcomes)) => return outcomes,
+                    Ok(None) => break,
+                    Err(_) => is_late.store(true, Ordering::Relaxed),
+                }
             }
         }
-        keyed.into_iter().map(outcome_unknown).collect()
+        self.keyed.iter().copied().map(outcome_unknown).collect()
     }
 
     /// `None` if the journal never answered.
-    pub(super) async fn outcomes_by(mut self, deadline: impl Future<Output = ()>) -> Option<Vec<PublishOutcome>> {
+    pub(super) async fn outcomes_by(&mut self, deadline: impl Future<Output = ()>) -> Option<Vec<PublishOutcome>> {
         let (mut deadline, mut late) = (pin!(deadline), !self.wait);
         let journalled = poll_fn(|context| {
             late = late || deadline.as_mut().poll(context).is_ready();
@@ -149,7 +151,7 @@ impl Submission {
         });
         let (entries, _permit) = journalled.await?;
         let mut outcomes = Vec::with_capacity(entries.len());
-        for (entry, keyed) in entries.into_iter().zip(self.keyed) {
+        for (entry, keyed) in entries.into_iter().zip(self.keyed.iter().copied()) {
             let Entry { id, duplicate, deliver_at, waiter, .. } = match entry {
                 Ok(entry) => entry,
                 Err(error) => {
@@ -265,8 +267,8 @@ mod tests {
             let quota = Quota::bytes(ByteSize::mib(1), Code::Overloaded, "");
             let (outbox, events) = Outbox::new("default".into(), journal.journal.clone(), quota);
             let (deadline, passed) = oneshot::channel();
-            let submission = outbox.submit(vec![(sample("q", vec![]), None)], Tenant::WHOLE, true);
-            let outcomes = submission.outcomes_by(passed.map(drop)).boxed();
+            let mut submission = outbox.submit(vec![(sample("q", vec![]), None)], Tenant::WHOLE, true);
+            let outcomes = async move { submission.outcomes_by(passed.map(drop)).await }.boxed();
             let mut caller = Self { outcomes, deadline: Some(deadline), wakes: Arc::default(), events };
             assert!(caller.poll().is_pending());
             (caller, journal)

@@ -118,10 +118,9 @@ fn to_exchange(context: RequestContext, input: Single) -> impl Future<Output = O
 
 /// The request is dropped before the wait, so that a caller who waits keeps little in memory.
 fn single(context: RequestContext, input: Single, to: fn(String) -> Draft) -> impl Future<Output = Outcome> {
-    let read = read_single(&context, input, to).map(Box::new);
+    let publishing = read_single(&context, input, to).map(|(draft, options)| context.publish(draft, &options));
     async move {
-        let (draft, options) = *read?;
-        let outcome = context.publish(draft, &options).await?.one().await;
+        let outcome = publishing?.await?.one().await;
         let answer = PublishResult { error: None, ..PublishResult::from(&outcome) };
         match &outcome.error {
             Some(error) if outcome.accepted.is_none() => Err(error.clone()),
