@@ -3,14 +3,15 @@
 use std::{convert::Infallible, sync::Arc};
 
 use axum::{
-    Router,
     extract::{FromRequest, FromRequestParts, Request},
-    http::{HeaderMap, HeaderValue, StatusCode, Uri, Version, header, request::Parts},
+    http::{Extensions, HeaderMap, HeaderValue, StatusCode, Uri, Version, header, request::Parts},
     response::{IntoResponse, Response},
 };
-use futures_util::FutureExt;
+use futures_util::{
+    FutureExt,
+    future::{BoxFuture, ready},
+};
 use jiff::Timestamp;
-use tonic::codegen::Service;
 
 use super::{
     connection::{ActiveRequest, Connection},
@@ -19,7 +20,7 @@ use super::{
     http::{self, BATCH, Input},
     peer,
     response::Admitted,
-    routes::{Class, Classes},
+    routes::{Class, Parameters, Router},
     sqs::{self, Signature},
     upload::charge,
 };
@@ -27,7 +28,6 @@ use crate::{
     access::{BrowserHeaders, Digest, digest_of},
     cluster::wire,
     config::Config,
-    console,
     error::Result,
     gateway::{Gateway, RequestContext, RequestInfo},
     telemetry::traces::TraceContext,
@@ -38,13 +38,27 @@ const MAX_REQUEST_ID: usize = 128;
 /// Headers up to this size are not metered, because `limits.streams` already bounds their total.
 const FREE_HEADER_BYTES: usize = 8 << 10;
 
-#[derive(Clone)]
 pub struct Admission {
     gateway: Arc<Gateway>,
     router: Router,
-    classes: Arc<Classes>,
     /// `None` if that API is turned off.
     sqs: Option<Arc<sqs::Settings>>,
+}
+
+/// What admission leaves in a request's extensions, for its handler.
+#[derive(Clone)]
+pub struct Attached {
+    pub context: RequestContext,
+    pub active: Arc<ActiveRequest>,
+    pub parameters: Parameters,
+}
+
+/// A request whose handler has been chosen, and has yet to run.
+struct Served {
+    handled: BoxFuture<'static, Response>,
+    admitted: Option<Admitted>,
+    needs_catalogs: bool,
+    outlives_caller: bool,
 }
 
 /// Who a request says that it is from.
@@ -64,11 +78,36 @@ struct Head<'a> {
     credentials: Credentials,
 }
 
+impl Attached {
+    pub fn to(extensions: &Extensions) -> &Self {
+        extensions.get().expect("every request passes through admission")
+    }
+
+    fn new(admitted: &Admitted, parameters: Parameters) -> Self {
+        Self { context: admitted.context.clone(), active: admitted.active.clone(), parameters }
+    }
+}
+
+impl Served {
+    /// For a request that is refused, or that sees to its own admission.
+    fn plain(handled: impl Future<Output = Response> + Send + 'static) -> Self {
+        Self { handled: handled.boxed(), admitted: None, needs_catalogs: false, outlives_caller: false }
+    }
+
+    async fn response(&mut self) -> Response {
+        let response = self.handled.as_mut().await;
+        match self.admitted.take() {
+            Some(admitted) => admitted.respond(response),
+            None => response,
+        }
+    }
+}
+
 impl FromRequestParts<()> for RequestContext {
     type Rejection = Infallible;
 
     async fn from_request_parts(parts: &mut Parts, (): &()) -> Result<Self, Infallible> {
-        Ok(parts.extensions.get().cloned().expect("every request passes through admission"))
+        Ok(Attached::to(&parts.extensions).context.clone())
     }
 }
 
@@ -88,76 +127,78 @@ fn request_id(headers: &HeaderMap) -> String {
     text(headers, REQUEST_ID).filter(fit).map_or_else(|| format!("{:016x}", rand::random::<u64>()), String::from)
 }
 
+/// The connection counts as busy until the refused request's body has been read.
+fn discard(mut request: Request, active: Arc<ActiveRequest>) {
+    request.extensions_mut().insert(active);
+    http::discard(request);
+}
+
 impl Admission {
     pub async fn new(gateway: Arc<Gateway>, config: &Config) -> Self {
-        // A browser cannot send a token when it loads a page.
-        let routes =
-            console::routes().fold(http::routes(), |routes, (path, file)| routes.route(path, Class::Public, file));
-        let routes = routes.route("/", Class::Public, axum::routing::any(http::root));
-        let (router, classes) = grpc::add_routes(peer::add_routes(routes), gateway.clone()).await.finish();
-        Self {
-            gateway,
-            // Without this, axum would build each handler's service again for every request.
-            router: router.fallback(http::no_route).with_state(()),
-            classes: classes.into(),
-            sqs: sqs::Settings::of(config).map(Arc::new),
-        }
+        let router = grpc::add_routes(peer::add_routes(http::routes()), gateway.clone()).await.finish();
+        Self { gateway, router, sqs: sqs::Settings::of(config).map(Arc::new) }
     }
 
-    pub async fn handle(mut self, mut request: Request, connection: Arc<Connection>) -> Response {
+    /// The request is handed on at once, so that the future has no room for it, and is cheap to move.
+    pub fn handle(self: Arc<Self>, request: Request, connection: Arc<Connection>) -> impl Future<Output = Response> {
         let (active, id) = (Arc::new(connection.begin()), request_id(request.headers()));
-        let (echo, is_http2) = (HeaderValue::from_str(&id), request.version() == Version::HTTP_2);
+        let (echo, is_http2) = (HeaderValue::from_str(&id).ok(), request.version() == Version::HTTP_2);
         let span = tracing::debug_span!("request", id, method = %request.method(), path = request.uri().path());
-        request.extensions_mut().insert(active.clone());
-        let mut response = match self.sqs.clone().filter(|_| sqs::is_sqs(&request)) {
+        let mut served = match self.sqs.as_ref().filter(|_| sqs::is_sqs(&request)).cloned() {
             Some(settings) => {
-                let served = Box::pin(self.serve_sqs(settings, request, &connection, active, id)).await;
-                let mut response = served.unwrap_or_else(IntoResponse::into_response);
-                response.headers_mut().extend(echo.as_ref().ok().map(|id| (sqs::REQUEST_ID, id.clone())));
-                response
+                let (admission, connection, echo) = (self.clone(), connection.clone(), echo.clone());
+                Served::plain(async move {
+                    let served = admission.serve_sqs(settings, request, &connection, active, id).await;
+                    let mut response = served.unwrap_or_else(IntoResponse::into_response);
+                    response.headers_mut().extend(echo.map(|id| (sqs::REQUEST_ID, id)));
+                    response
+                })
             }
-            None => self.route(request, &connection, active, id).await,
+            None => self.route(request, &connection, active, id),
         };
-        if !response.status().is_success() {
-            tracing::debug!(parent: &span, status = response.status().as_u16(), "a request failed");
+        async move {
+            if served.needs_catalogs {
+                self.gateway.until_catalogs_are_known().await;
+            }
+            let mut response = match served.outlives_caller {
+                true => self.gateway.run_to_end(async move { served.response().await }).await,
+                false => served.response().await,
+            };
+            if !response.status().is_success() {
+                tracing::debug!(parent: &span, status = response.status().as_u16(), "a request failed");
+            }
+            // Behind a layer 4 load balancer, a client reaches another replica only on a new connection.
+            let draining = response.status() == StatusCode::SERVICE_UNAVAILABLE && self.gateway.is_draining();
+            let headers = response.headers_mut();
+            headers.extend(echo.map(|id| (header::HeaderName::from_static(REQUEST_ID), id)));
+            if !is_http2 && (draining || connection.should_close()) {
+                headers.insert(header::CONNECTION, HeaderValue::from_static("close"));
+            }
+            response
         }
-        // Behind a layer 4 load balancer, a client reaches another replica only on a new connection.
-        let draining = response.status() == StatusCode::SERVICE_UNAVAILABLE && self.gateway.is_draining();
-        let headers = response.headers_mut();
-        headers.extend(echo.ok().map(|id| (header::HeaderName::from_static(REQUEST_ID), id)));
-        if !is_http2 && (draining || connection.should_close()) {
-            headers.insert(header::CONNECTION, HeaderValue::from_static("close"));
-        }
-        response
     }
 
-    async fn route(
-        &mut self,
-        mut request: Request,
-        connection: &Connection,
-        active: Arc<ActiveRequest>,
-        id: String,
-    ) -> Response {
+    fn route(&self, mut request: Request, connection: &Connection, active: Arc<ActiveRequest>, id: String) -> Served {
         let (headers, uri) = (request.headers(), request.uri());
         let bearer = text(headers, "authorization").and_then(|value| value.split_once(' '));
         let secret =
             bearer.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, it)| digest_of(it.trim()));
-        let head = Head { headers, uri, class: self.classes.of(uri.path()), credentials: Credentials::Secret(secret) };
-        let outlives_caller = head.class.outlives_caller(request.method());
-        let needs_catalogs = matches!(head.class, Class::Standard | Class::Interruptible);
-        match self.admit(&head, connection, active, id) {
+        let (route, parameters) = self.router.find(uri.path());
+        let head = Head { headers, uri, class: route.class, credentials: Credentials::Secret(secret) };
+        match self.admit(&head, connection, active.clone(), id) {
             Ok(admitted) => {
-                if needs_catalogs {
-                    self.gateway.until_catalogs_are_known().await;
+                request.extensions_mut().insert(Attached::new(&admitted, parameters));
+                Served {
+                    needs_catalogs: matches!(route.class, Class::Standard | Class::Interruptible),
+                    outlives_caller: route.class.outlives_caller(request.method()),
+                    admitted: Some(admitted),
+                    handled: route.call(request),
                 }
-                request.extensions_mut().insert(admitted.context.clone());
-                let handled = self.router.call(request).map(|Ok(response)| admitted.respond(response));
-                if outlives_caller { self.gateway.run_to_end(handled).await } else { handled.await }
             }
-            Err(error) if is_grpc(request.headers()) => tonic::Status::from(error).into_http(),
+            Err(error) if is_grpc(request.headers()) => Served::plain(ready(tonic::Status::from(error).into_http())),
             Err(error) => {
-                http::discard(request);
-                error.into_response()
+                discard(request, active);
+                Served::plain(ready(error.into_response()))
             }
         }
     }
@@ -174,7 +215,7 @@ impl Admission {
     ) -> Result<Response, sqs::Fault> {
         let Some(action) = sqs::action(request.headers()).map(String::from) else {
             let refusal = sqs::refuse(request.headers());
-            http::discard(request);
+            discard(request, active);
             return Ok(refusal);
         };
         let (class, signature) = (sqs::class_of(&action), Signature::of(request.headers()));
@@ -193,11 +234,11 @@ impl Admission {
         let (mut admitted, signed) = match begin(request.headers(), request.uri()) {
             Ok(begun) => begun,
             Err(fault) => {
-                http::discard(request);
+                discard(request, active);
                 return Err(fault);
             }
         };
-        request.extensions_mut().insert(admitted.context.clone());
+        request.extensions_mut().insert(Attached::new(&admitted, Parameters::default()));
         let input = Input::<BATCH>::from_request(request, &()).await?;
         let (headers, uri) = (&input.parts.headers, &input.parts.uri);
         if let Some((signature, signed_at, secrets)) = signed {

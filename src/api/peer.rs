@@ -1,13 +1,14 @@
 //! The routes on which other replicas call. They are no part of the public API.
 
-use std::sync::Arc;
-
-use axum::{Extension, http::HeaderMap, routing::post};
+use axum::{
+    Extension,
+    http::{HeaderMap, Method},
+};
 
 use super::{
-    connection::ActiveRequest,
+    admission::Attached,
     http::{EXPANDED, Input},
-    routes::{Class, Routes},
+    routes::{Class, Handler, Routes},
 };
 use crate::{
     cluster::wire::{self, HELLO_PATH, Lane},
@@ -16,15 +17,22 @@ use crate::{
 };
 
 pub fn add_routes(routes: Routes) -> Routes {
-    routes
-        .route(HELLO_PATH, Class::Probe, post(hello))
-        .route(Lane::Control.path(), Class::PeerControl, post(call))
-        .route(Lane::Change.path(), Class::PeerChange, post(call))
-        .route(Lane::Publish.path(), Class::PeerPublish, post(call))
-        .route(Lane::Pull.path(), Class::PeerPublish, post(call))
+    let lanes = [
+        (Lane::Control, Class::PeerControl),
+        (Lane::Change, Class::PeerChange),
+        (Lane::Publish, Class::PeerPublish),
+        (Lane::Pull, Class::PeerPublish),
+    ];
+    let routes = routes.route(Some(Method::POST), HELLO_PATH, Class::Probe, Handler::new(hello));
+    lanes
+        .into_iter()
+        .fold(routes, |routes, (lane, class)| routes.route(Some(Method::POST), lane.path(), class, Handler::new(call)))
 }
 
-async fn hello(context: RequestContext, active: Extension<Arc<ActiveRequest>>, headers: HeaderMap) -> Result<Vec<u8>> {
+async fn hello(
+    Extension(Attached { context, active, .. }): Extension<Attached>,
+    headers: HeaderMap,
+) -> Result<Vec<u8>> {
     context.answer_hello(wire::from_headers(&headers), &active.binding()).await.map(|reply| wire::encode(&reply))
 }
 

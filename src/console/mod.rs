@@ -4,8 +4,7 @@ use std::sync::LazyLock;
 
 use axum::{
     http::header::{CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, REFERRER_POLICY, X_CONTENT_TYPE_OPTIONS},
-    response::Redirect,
-    routing::{MethodRouter, get},
+    response::{IntoResponse, Redirect, Response},
 };
 
 use crate::topology::QueuePolicy;
@@ -45,15 +44,31 @@ const ASSETS: &[(&str, &str, &str)] = assets! {
     ],
 };
 
-/// Each path of the console, with its handler.
-pub fn routes() -> impl Iterator<Item = (&'static str, MethodRouter)> {
-    let pages =
-        [(HOME, file("text/html; charset=utf-8", PAGE)), (HOME_AS_FOLDER, get(Redirect::temporary("../console")))];
-    let fields = ("/console/policy-fields.js", file(JAVASCRIPT, &POLICY_FIELDS));
-    pages.into_iter().chain([fields]).chain(ASSETS.iter().map(|&(path, kind, text)| (path, file(kind, text))))
+/// What a path of the console answers.
+#[derive(Clone, Copy)]
+pub enum Page {
+    File { kind: &'static str, text: &'static str },
+    Redirect(&'static str),
 }
 
-fn file(kind: &'static str, text: &'static str) -> MethodRouter {
+pub fn pages() -> impl Iterator<Item = (&'static str, Page)> {
+    let made =
+        [(HOME, "text/html; charset=utf-8", PAGE), ("/console/policy-fields.js", JAVASCRIPT, POLICY_FIELDS.as_str())];
+    let files =
+        made.into_iter().chain(ASSETS.iter().copied()).map(|(path, kind, text)| (path, Page::File { kind, text }));
+    files.chain([(HOME_AS_FOLDER, Page::Redirect("../console"))])
+}
+
+impl IntoResponse for Page {
+    fn into_response(self) -> Response {
+        match self {
+            Self::File { kind, text } => file(kind, text),
+            Self::Redirect(to) => Redirect::temporary(to).into_response(),
+        }
+    }
+}
+
+fn file(kind: &'static str, text: &'static str) -> Response {
     let headers = [
         (CONTENT_TYPE, kind),
         (CONTENT_SECURITY_POLICY, POLICY),
@@ -61,5 +76,5 @@ fn file(kind: &'static str, text: &'static str) -> MethodRouter {
         (REFERRER_POLICY, "same-origin"),
         (CACHE_CONTROL, "no-cache"),
     ];
-    get((headers, text))
+    (headers, text).into_response()
 }

@@ -49,7 +49,7 @@ pub struct Listener {
 
 struct Server {
     builder: Builder<TokioExecutor>,
-    admission: Admission,
+    admission: Arc<Admission>,
     limits: Limits,
     closing: CancellationToken,
 }
@@ -79,7 +79,12 @@ impl Listener {
             // A peer multiplexes many callers, and one's resets must not close the connection for the rest.
             .max_pending_accept_reset_streams(MAX_STREAMS as usize)
             .initial_stream_window_size(STREAM_WINDOW);
-        let server = Arc::new(Server { builder, admission, limits: *gateway.limits(), closing: self.closing.clone() });
+        let server = Arc::new(Server {
+            builder,
+            admission: admission.into(),
+            limits: *gateway.limits(),
+            closing: self.closing.clone(),
+        });
         let overflow = Arc::new(Semaphore::new(OVERFLOW));
         loop {
             let (stream, peer) = match self.socket.accept().await {

@@ -14,15 +14,18 @@ mod schedules;
 mod status;
 mod topology;
 
-use std::{future::ready, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
-use axum::{Router, extract::Request, middleware::map_request};
+use axum::extract::Request;
 use tokio::time::Instant;
 use tonic::{metadata::MetadataMap, server::NamedService};
 use tonic_health::ServingStatus;
 
 use self::input::InputKind;
-use super::routes::{Class, Routes};
+use super::{
+    admission::Attached,
+    routes::{Class, Handler, Routes},
+};
 use crate::{
     gateway::{Gateway, RequestContext},
     proto::{
@@ -90,8 +93,7 @@ fn nonzero(count: u32) -> Option<u32> {
 
 /// Splits a call into its context and its message.
 fn unpack<T>(request: tonic::Request<T>) -> (RequestContext, T) {
-    let (_, mut extensions, message) = request.into_parts();
-    (extensions.remove().expect("every request passes through admission"), message)
+    (Attached::to(request.extensions()).context.clone(), request.into_inner())
 }
 
 pub async fn add_routes(routes: Routes, gateway: Arc<Gateway>) -> Routes {
@@ -141,9 +143,11 @@ where
 {
     methods.into_iter().fold(routes, |routes, (method, class, kind)| {
         let path = format!("/{}/{method}", S::NAME);
-        let limit = move |context, request: Request| ready(request.map(|body| input::limited(body, context, kind)));
-        let route = Router::new().route_service(&path, service.clone()).route_layer(map_request(limit));
-        routes.add(&path, class, |router| router.merge(route))
+        let mut service = service.clone();
+        let call = move |context: RequestContext, request: Request| {
+            service.call(request.map(|body| input::limited(body, context, kind)))
+        };
+        routes.route(None, &path, class, Handler::new(call))
     })
 }
 

@@ -61,7 +61,7 @@ pub fn operations() -> Vec<Operation> {
 
 async fn pull(
     context: RequestContext,
-    mut input: Params<BrokerQuery, PullBody>,
+    input: Params<BrokerQuery, PullBody>,
 ) -> Result<Reply<Messages<LeaseView<'static>>, Results<ReceiptView<'static>>>> {
     let (BrokerQuery { broker }, body) = (input.query()?, input.json()?);
     let request = PullRequest {
@@ -113,7 +113,7 @@ async fn settle<B>(
     context: RequestContext,
     receipts: Vec<String>,
     how: Settlement,
-    mut input: Params<BrokerQuery, B>,
+    input: Params<BrokerQuery, B>,
 ) -> Outcomes {
     let BrokerQuery { broker } = input.query()?;
     let results = context.settle(&broker, &input.name()?, &receipts, how).await?;

@@ -31,7 +31,7 @@ pub fn operations() -> Vec<Operation> {
 
 async fn list(
     context: RequestContext,
-    mut input: Params<DeadListQuery>,
+    input: Params<DeadListQuery>,
 ) -> Result<Reply<DeadPage<LetterView<'static>, ReasonCount<'static>>>> {
     let query = input.query()?;
     let common = query.filter(query.id.clone().map(|id| vec![id]));
@@ -74,7 +74,7 @@ async fn discard(
 
 async fn remove(
     context: &RequestContext,
-    mut input: Params<BrokerQuery, RemoveBody>,
+    input: Params<BrokerQuery, RemoveBody>,
     redrive: bool,
 ) -> Result<Reply<RemovalView, RemovalView>> {
     let BrokerQuery { broker } = input.query()?;

@@ -41,10 +41,7 @@ pub fn operations() -> Vec<Operation> {
     ]
 }
 
-async fn list(
-    context: RequestContext,
-    mut input: Params<GroupListQuery>,
-) -> Result<Reply<GroupList<GroupView<'static>>>> {
+async fn list(context: RequestContext, input: Params<GroupListQuery>) -> Result<Reply<GroupList<GroupView<'static>>>> {
     let GroupListQuery { broker, state, prefix, contains, max, cursor } = input.query()?;
     let paging = Paging { max, max_bytes: usize::MAX, cursor: &cursor };
     let page = context
@@ -54,23 +51,23 @@ async fn list(
     Ok(Reply::ok(&GroupList { groups, next: page.next, total: page.total, complete: page.is_complete }))
 }
 
-async fn get(context: RequestContext, mut input: Params<GroupHeadQuery>) -> Result<Reply<GroupHead<'static>>> {
+async fn get(context: RequestContext, input: Params<GroupHeadQuery>) -> Result<Reply<GroupHead<'static>>> {
     let GroupHeadQuery { broker, body_encoding } = input.query()?;
-    let (queue, group): (String, String) = input.path()?;
+    let (queue, group) = input.names()?;
     let (group, message) = context.group(&broker, &queue, group).await?;
     Ok(Reply::ok(&GroupHead { group: (&group).into(), message: MessageView::new(&message, body_encoding) }))
 }
 
-async fn retry(context: RequestContext, mut input: Params<BrokerQuery, RetryBody>) -> Result<Reply<Count>> {
+async fn retry(context: RequestContext, input: Params<BrokerQuery, RetryBody>) -> Result<Reply<Count>> {
     let (BrokerQuery { broker }, RetryBody { id }) = (input.query()?, input.json()?);
-    let (queue, group): (String, String) = input.path()?;
+    let (queue, group) = input.names()?;
     context.unblock_group(&broker, &queue, Unblock { group, id, reject_for: None }).await?;
     Ok(Reply::ok(&Count { count: 1 }))
 }
 
-async fn reject(context: RequestContext, mut input: Params<BrokerQuery, RejectBody>) -> Result<Reply<Count>> {
+async fn reject(context: RequestContext, input: Params<BrokerQuery, RejectBody>) -> Result<Reply<Count>> {
     let (BrokerQuery { broker }, RejectBody { id, reason }) = (input.query()?, input.json()?);
-    let (queue, group): (String, String) = input.path()?;
+    let (queue, group) = input.names()?;
     context.unblock_group(&broker, &queue, Unblock { group, id, reject_for: Some(reason.unwrap_or_default()) }).await?;
     Ok(Reply::ok(&Count { count: 1 }))
 }

@@ -3,21 +3,19 @@
 use std::{marker::PhantomData, time::Duration};
 
 use axum::{
-    extract::{FromRequest, FromRequestParts, Path, Request},
+    extract::{FromRequest, FromRequestParts, Request},
     http::{HeaderMap, HeaderValue, Uri, header::EXPECT, request::Parts},
 };
 use bytes::{Bytes, BytesMut};
-use futures_util::FutureExt;
 use http_body_util::{BodyExt, Limited};
 use hyper::body::Body as _;
 use serde::de::DeserializeOwned;
 
 use super::NoFields;
 use crate::{
-    api::{BodyLimit, headers, upload::Upload},
+    api::{BodyLimit, admission::Attached, headers, upload::Upload},
     bom,
-    error::{Code, Error, Result},
-    gateway::RequestContext,
+    error::{Code, Error, Result, quoted},
     json::{explain, json_object},
     quota::Permit,
 };
@@ -58,8 +56,8 @@ impl<const KIND: u8, Q, B> FromRequest<()> for Input<KIND, Q, B> {
     type Rejection = Error;
 
     async fn from_request(request: Request, (): &()) -> Result<Self> {
-        let (mut parts, body) = request.into_parts();
-        let Ok(context) = RequestContext::from_request_parts(&mut parts, &()).await;
+        let (parts, body) = request.into_parts();
+        let context = Attached::to(&parts.extensions).context.clone();
         let limit = [BodyLimit::small, BodyLimit::message, BodyLimit::batch, BodyLimit::expanded][usize::from(KIND)](
             context.limits(),
         );
@@ -106,15 +104,21 @@ impl<const KIND: u8, Q, B> Input<KIND, Q, B> {
     }
 
     /// The one name in the route's path.
-    pub fn name(&mut self) -> Result<String> {
-        self.path()
+    pub fn name(&self) -> Result<String> {
+        self.parameter(0)
     }
 
-    /// The parameters in the route's path, as one value or a tuple.
-    pub fn path<T: DeserializeOwned + Send>(&mut self) -> Result<T> {
-        let path = Path::<T>::from_request_parts(&mut self.parts, &()).now_or_never();
-        let path = path.expect("a path is read without waiting");
-        path.map(|Path(values)| values).map_err(|rejection| Error::invalid(rejection.body_text()))
+    /// The two parameters in the route's path.
+    pub fn names(&self) -> Result<(String, String)> {
+        Ok((self.parameter(0)?, self.parameter(1)?))
+    }
+
+    fn parameter(&self, index: usize) -> Result<String> {
+        let escaped = Attached::to(&self.parts.extensions).parameters.get(index, self.parts.uri.path());
+        let decoded = percent_encoding::percent_decode_str(escaped).decode_utf8().map(String::from);
+        decoded.map_err(|_| {
+            Error::invalid(format!("path: {} is not UTF-8 once its % escapes are decoded", quoted(escaped)))
+        })
     }
 
     pub fn query(&self) -> Result<Q>

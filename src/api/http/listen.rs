@@ -60,7 +60,7 @@ pub fn operations() -> Vec<Operation> {
     ]
 }
 
-async fn listen(context: RequestContext, mut input: Params<ListenQuery>) -> Result<Reply<String>> {
+async fn listen(context: RequestContext, input: Params<ListenQuery>) -> Result<Reply<String>> {
     let ListenQuery { broker, routing_key, arguments: json, heartbeat } = input.query()?;
     let arguments = arguments(json.map(|json| json_object("arguments", json.as_bytes())).transpose()?)?;
     let request =

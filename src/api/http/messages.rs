@@ -59,7 +59,7 @@ pub fn operations() -> Vec<Operation> {
     ]
 }
 
-async fn get(context: RequestContext, mut input: Params<GetQuery>) -> Result<Reply<StatusView<'static>>> {
+async fn get(context: RequestContext, input: Params<GetQuery>) -> Result<Reply<StatusView<'static>>> {
     let query = input.query()?;
     let found = context.message(&query.broker, &input.name()?).await?;
     let whole = found.message.as_ref().filter(|_| found.status.is_held());
@@ -86,7 +86,7 @@ async fn list(
     }))
 }
 
-async fn retry(context: RequestContext, mut input: Params<EveryBrokerQuery>) -> Result<Reply<StatusView<'static>>> {
+async fn retry(context: RequestContext, input: Params<EveryBrokerQuery>) -> Result<Reply<StatusView<'static>>> {
     let EveryBrokerQuery { broker } = input.query()?;
     let status = context.retry_message(&broker, &input.name()?).await?;
     Ok(Reply::ok(&StatusView::new(&context, &status)))
@@ -119,7 +119,7 @@ fn bulk_reply<T: Serialize>(outcome: &BulkOutcome, answer: &T) -> Reply<T, Count
     }
 }
 
-async fn cancel(context: RequestContext, mut input: Params<EveryBrokerQuery>) -> Result<Reply<StatusView<'static>>> {
+async fn cancel(context: RequestContext, input: Params<EveryBrokerQuery>) -> Result<Reply<StatusView<'static>>> {
     let EveryBrokerQuery { broker } = input.query()?;
     let status = context.cancel_message(&broker, &input.name()?).await?;
     Ok(Reply::ok(&StatusView::new(&context, &status)))

@@ -19,6 +19,8 @@ mod request;
 mod status;
 mod topology;
 
+use std::future::ready;
+
 use axum::{
     extract::Request,
     http::{Method, header::ACCEPT},
@@ -30,8 +32,14 @@ use serde::Deserialize;
 pub use input::{BATCH, EXPANDED, Input, discard};
 
 use self::operation::Operation;
-use super::{headers::is_grpc, routes::Routes};
-use crate::error::{Code, Error, quoted};
+use super::{
+    headers::is_grpc,
+    routes::{Class, Handler, Routes},
+};
+use crate::{
+    console,
+    error::{Code, Error, quoted},
+};
 
 /// The query of a route whose only parameter is the broker.
 #[derive(Deserialize, JsonSchema)]
@@ -96,9 +104,14 @@ const GROUPS: [Group; 12] = [
 
 pub fn routes() -> Routes {
     let operations = GROUPS.iter().flat_map(|group| (group.operations)());
-    operations
-        .fold(Routes::default(), |routes, operation| routes.route(operation.path, operation.class, operation.handler))
-        .on_wrong_method(wrong_method)
+    let routes = operations.fold(Routes::default(), |routes, Operation { method, path, class, handler, .. }| {
+        routes.route(Some(method), path, class, handler)
+    });
+    // A browser cannot send a token when it loads a page.
+    let routes = console::pages().fold(routes, |routes, (path, page)| {
+        routes.route(Some(Method::GET), path, Class::Public, Handler::new(move || ready(page)))
+    });
+    routes.route(None, "/", Class::Public, Handler::new(root))
 }
 
 pub async fn no_route(request: Request) -> Response {
@@ -111,7 +124,7 @@ pub async fn no_route(request: Request) -> Response {
 }
 
 /// A browser that asks for `/` is looking for the console.
-pub async fn root(request: Request) -> Response {
+async fn root(request: Request) -> Response {
     let accepted = request.headers().get(ACCEPT).and_then(|value| value.to_str().ok());
     if request.method() == Method::GET && accepted.is_some_and(|types| types.contains("text/html")) {
         return Redirect::temporary("console").into_response();
@@ -119,7 +132,7 @@ pub async fn root(request: Request) -> Response {
     no_route(request).await
 }
 
-async fn wrong_method(request: Request) -> Error {
+pub fn wrong_method(request: Request) -> Error {
     let detail = format!("{} does not take {}; see the Allow header", quoted(request.uri().path()), request.method());
     input::discard(request);
     Code::MethodNotAllowed.with(detail)

@@ -1,11 +1,8 @@
 //! A route with its description. The router and the OpenAPI document are both built from these, and the schemas come
 //! from the handler's signature, so the document cannot drift from the code.
 
-use axum::{
-    handler::Handler,
-    http::Method,
-    routing::{MethodRouter, on},
-};
+use axum::{http::Method, response::Response};
+use futures_util::future::BoxFuture;
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 
 use super::{
@@ -14,7 +11,10 @@ use super::{
     output::{JSON, Reply},
 };
 use crate::{
-    api::{model::outcome::Problem, routes::Class},
+    api::{
+        model::outcome::Problem,
+        routes::{Class, Handler},
+    },
     error::{Code, Result},
     gateway::RequestContext,
 };
@@ -36,7 +36,7 @@ pub type MakeSchema = fn(&mut SchemaGenerator) -> Schema;
 pub struct Operation {
     pub method: Method,
     pub path: &'static str,
-    pub handler: MethodRouter,
+    pub handler: Handler,
     pub id: &'static str,
     pub summary: &'static str,
     pub description: &'static str,
@@ -105,7 +105,7 @@ impl Operation {
     /// `route` is a method and a path, as in `GET /v1/queues/{queue}`. Generated clients name a method after `id`.
     pub fn new<H, Extractors, I, F, T, More>(route: &'static str, id: &'static str, handler: H) -> Self
     where
-        H: Handler<Extractors, ()> + Fn(RequestContext, I) -> F,
+        H: axum::handler::Handler<Extractors, (), Future = BoxFuture<'static, Response>> + Fn(RequestContext, I) -> F,
         Extractors: 'static,
         I: DescribeInput,
         F: Future<Output = Result<Reply<T, More>>>,
@@ -115,7 +115,7 @@ impl Operation {
         let (method, path) = route.split_once(' ').expect("a route has a method and a path");
         let method: Method = method.parse().expect("a route starts with a method");
         Self {
-            handler: on(method.clone().try_into().expect("the method is a standard one"), handler),
+            handler: Handler::new(handler),
             method,
             path,
             id,

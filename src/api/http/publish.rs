@@ -132,7 +132,7 @@ fn single(context: RequestContext, input: Single, to: fn(String) -> Draft) -> im
 
 pub fn read_single(
     context: &RequestContext,
-    mut input: Single,
+    input: Single,
     to: fn(String) -> Draft,
 ) -> Result<(Draft, PublishOptions)> {
     let destination = to(input.name()?);

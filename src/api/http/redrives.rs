@@ -29,7 +29,7 @@ pub fn operations() -> Vec<Operation> {
     ]
 }
 
-async fn start(context: RequestContext, mut input: Params<BrokerQuery, RedriveBody>) -> Result<Reply<RedriveView>> {
+async fn start(context: RequestContext, input: Params<BrokerQuery, RedriveBody>) -> Result<Reply<RedriveView>> {
     let BrokerQuery { broker } = input.query()?;
     let body = input.json()?;
     let (which, extent) = body.selection()?;
@@ -38,7 +38,7 @@ async fn start(context: RequestContext, mut input: Params<BrokerQuery, RedriveBo
     Ok(Reply::new(StatusCode::CREATED, &task.into()))
 }
 
-async fn list(context: RequestContext, mut input: Params<BrokerQuery>) -> Result<Reply<RedriveList<RedriveView>>> {
+async fn list(context: RequestContext, input: Params<BrokerQuery>) -> Result<Reply<RedriveList<RedriveView>>> {
     let BrokerQuery { broker } = input.query()?;
     let Moves { moves, unanswered } = context.redrives(&broker, &input.name()?).await?;
     Ok(Reply::ok(&RedriveList {
@@ -47,8 +47,8 @@ async fn list(context: RequestContext, mut input: Params<BrokerQuery>) -> Result
     }))
 }
 
-async fn cancel(context: RequestContext, mut input: Params<BrokerQuery>) -> Result<Reply<RedriveView>> {
+async fn cancel(context: RequestContext, input: Params<BrokerQuery>) -> Result<Reply<RedriveView>> {
     let BrokerQuery { broker } = input.query()?;
-    let (queue, id): (String, String) = input.path()?;
+    let (queue, id) = input.names()?;
     Ok(Reply::ok(&context.cancel_redrive(&broker, &queue, &id).await?.into()))
 }

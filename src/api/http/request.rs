@@ -108,7 +108,7 @@ async fn request(context: RequestContext, input: Single, to: fn(String) -> Draft
     Ok(Reply::of_response((headers, reply.body).into_response()))
 }
 
-async fn reply(context: RequestContext, mut input: Input<BATCH, BrokerQuery, ReplyBody>) -> Result<Reply<ReplyResult>> {
+async fn reply(context: RequestContext, input: Input<BATCH, BrokerQuery, ReplyBody>) -> Result<Reply<ReplyResult>> {
     let BrokerQuery { broker } = input.query()?;
     let (receipt, draft) = input.json()?.into_parts(&message_headers(&context, &input)?)?;
     Ok(Reply::ok(&ReplyResult { state: context.reply(&broker, &input.name()?, receipt, draft).await? }))

@@ -126,7 +126,7 @@ async fn set_draining(context: &RequestContext, input: &Params<NoFields>, draini
     Ok(Reply::ok(&context.drain(draining).await?))
 }
 
-async fn forget(context: RequestContext, mut input: Params<NoFields>) -> Result<Reply<Status>> {
+async fn forget(context: RequestContext, input: Params<NoFields>) -> Result<Reply<Status>> {
     let (NoFields {}, NoFields {}) = (input.query()?, input.json()?);
     Ok(Reply::ok(&context.forget_replica(&input.name()?).await?))
 }

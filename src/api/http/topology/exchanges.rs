@@ -48,7 +48,7 @@ async fn get(context: RequestContext, input: Params<BrokerQuery>) -> Result<Repl
 
 async fn declare(
     context: RequestContext,
-    mut input: Params<BrokerQuery, ExchangeSettings>,
+    input: Params<BrokerQuery, ExchangeSettings>,
 ) -> Result<Reply<ExchangeView<'static>>> {
     let (BrokerQuery { broker }, body) = (input.query()?, input.json()?);
     let name = exchange_name(&input.name()?)?;

@@ -25,7 +25,7 @@ fn declared<T: Serialize>(created: bool, view: &T) -> Result<Reply<T>> {
 }
 
 /// Reads the broker and the name, and refuses any body field, so that one such as `if_empty` is not silently ignored.
-async fn subject(mut input: Params<BrokerQuery>) -> Result<(String, String)> {
+async fn subject(input: Params<BrokerQuery>) -> Result<(String, String)> {
     let (BrokerQuery { broker }, NoFields {}) = (input.query()?, input.json()?);
     Ok((broker, input.name()?))
 }

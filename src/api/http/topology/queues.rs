@@ -83,7 +83,7 @@ async fn get(context: RequestContext, input: Params<BrokerQuery>) -> Result<Repl
 
 async fn declare(
     context: RequestContext,
-    mut input: Params<DeclareQuery, QueueSettings>,
+    input: Params<DeclareQuery, QueueSettings>,
 ) -> Result<Reply<QueueView<'static>>> {
     let (DeclareQuery { broker, if_new }, body) = (input.query()?, input.json()?);
     let (queue, change) = body.into_declaration(queue_name(&input.name()?)?, &input.json_as()?)?;
@@ -92,10 +92,7 @@ async fn declare(
     declared(created, &QueueView::from(&state))
 }
 
-async fn update(
-    context: RequestContext,
-    mut input: Params<BrokerQuery, QueuePatch>,
-) -> Result<Reply<QueueView<'static>>> {
+async fn update(context: RequestContext, input: Params<BrokerQuery, QueuePatch>) -> Result<Reply<QueueView<'static>>> {
     let (BrokerQuery { broker }, change) = (input.query()?, input.json()?.into_change(&input.json_as()?)?);
     let name = input.name()?;
     let change = native_attributes::checked_update(&context, &broker, &name, change)?;
@@ -117,7 +114,7 @@ async fn delete(context: RequestContext, input: Params<BrokerQuery>) -> Result<R
     Ok(Reply::ok(&Count { count: context.delete_queue(&broker, &name).await? }))
 }
 
-async fn purge(context: RequestContext, mut input: Params<BrokerQuery, PurgeBody>) -> Result<Reply<Purged>> {
+async fn purge(context: RequestContext, input: Params<BrokerQuery, PurgeBody>) -> Result<Reply<Purged>> {
     let (BrokerQuery { broker }, PurgeBody { all }) = (input.query()?, input.json()?);
     Ok(Reply::ok(&context.purge_queue(&broker, &input.name()?, all == Some(true)).await?.into()))
 }

@@ -60,7 +60,7 @@ async fn get(context: RequestContext, input: Params<BrokerQuery>) -> Result<Repl
 
 async fn put(
     context: RequestContext,
-    mut input: Input<BATCH, BrokerQuery, ScheduleSettings>,
+    input: Input<BATCH, BrokerQuery, ScheduleSettings>,
 ) -> Result<Reply<ScheduleView>> {
     let BrokerQuery { broker } = input.query()?;
     let schedule = input.json()?.into_schedule(&input.name()?)?;
