@@ -136,7 +136,7 @@ pub fn read_single(
     to: fn(String) -> Draft,
 ) -> Result<(Draft, PublishOptions)> {
     let destination = to(input.name()?);
-    let mut query = input.query()?;
+    let mut query = if input.parts.uri.query().is_some() { input.query()? } else { MessageQuery::default() };
     let options = options(&input, std::mem::take(&mut query.broker), query.timeout)?;
     if let header @ Some(_) = group_header(&input)?
         && std::mem::replace(&mut query.group, header.clone()).is_some_and(|group| Some(group) != header)
