@@ -164,7 +164,7 @@ impl Outgoing {
             is_only_route: false,
         };
         escapes.record_in(&mut first.headers);
-        first.set_text(header::ID, &id);
+        first.headers.insert(header::ID.into(), AMQPValue::LongString(id.into()));
         if let Some(key) = &own.idempotency_key {
             first.set_text(header::IDEMPOTENCY_KEY, key);
         }
