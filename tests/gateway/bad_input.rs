@@ -1,5 +1,7 @@
 //! Bad input gets a problem document that names the cause, before anything is journalled.
 
+use http_body_util::BodyExt;
+use hyper_util::{client::legacy::Client, rt::TokioExecutor};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::TcpStream,
@@ -193,5 +195,30 @@ async fn a_whole_number_may_have_a_point_and_an_error_has_plain_words_and_the_li
         (json!({"visibility": "13h"}), "12h (limits.lease)"),
     ] {
         gateway.patch("/v1/queues/q", body).await.problem(400, "invalid-request", words);
+    }
+}
+
+#[tokio::test]
+async fn head_is_get_without_its_body_and_another_method_is_told_which_there_are() {
+    let gateway = offline().await;
+    for is_http2 in [false, true] {
+        let client = Client::builder(TokioExecutor::new()).http2_only(is_http2).build_http();
+        let call = async |method: &str, path: &str| {
+            let request = hyper::Request::builder().method(method).uri(format!("http://{}{path}", gateway.address));
+            let (head, body) = client.request(request.body(String::new()).unwrap()).await.unwrap().into_parts();
+            (head, body.collect().await.unwrap().to_bytes())
+        };
+        for path in ["/healthz", "/console", "/v1/nothing"] {
+            let ((got, body), (head, no_body)) = (call("GET", path).await, call("HEAD", path).await);
+            assert_eq!(got.headers["content-length"], body.len().to_string(), "{path}");
+            assert_eq!(head.headers["content-length"], got.headers["content-length"], "{path}");
+            assert_eq!((head.status, no_body.len()), (got.status, 0), "{path}");
+        }
+        for (path, methods) in [("/console", "GET,HEAD"), ("/v1/queues/q", "DELETE,GET,HEAD,PATCH,PUT")] {
+            let (head, _) = call("POST", path).await;
+            let mut allowed: Vec<_> = head.headers["allow"].to_str().unwrap().split(',').collect();
+            allowed.sort();
+            assert_eq!((head.status.as_u16(), &*allowed.join(",")), (405, methods));
+        }
     }
 }
