@@ -53,8 +53,8 @@ pub struct Attached {
     pub parameters: Parameters,
 }
 
-/// A request whose handler has been chosen, and has yet to run.
-struct Served {
+/// A request's handler, and how to run it.
+struct Handling {
     handled: BoxFuture<'static, Response>,
     admitted: Option<Admitted>,
     needs_catalogs: bool,
@@ -88,7 +88,7 @@ impl Attached {
     }
 }
 
-impl Served {
+impl Handling {
     /// For a request that is refused, or that sees to its own admission.
     fn plain(handled: impl Future<Output = Response> + Send + 'static) -> Self {
         Self { handled: handled.boxed(), admitted: None, needs_catalogs: false, outlives_caller: false }
@@ -139,15 +139,15 @@ impl Admission {
         Self { gateway, router, sqs: sqs::Settings::of(config).map(Arc::new) }
     }
 
-    /// The request is handed on at once, so that the future has no room for it, and is cheap to move.
-    pub fn handle(self: Arc<Self>, request: Request, connection: Arc<Connection>) -> impl Future<Output = Response> {
+    /// It admits the request only when it is polled. hyper calls it for a whole burst of HTTP/2 requests before it runs any.
+    pub async fn handle(self: Arc<Self>, request: Request, connection: Arc<Connection>) -> Response {
         let (active, id) = (Arc::new(connection.begin()), request_id(request.headers()));
         let (echo, is_http2) = (HeaderValue::from_str(&id).ok(), request.version() == Version::HTTP_2);
         let span = tracing::debug_span!("request", id, method = %request.method(), path = request.uri().path());
-        let mut served = match self.sqs.as_ref().filter(|_| sqs::is_sqs(&request)).cloned() {
+        let mut handling = match self.sqs.as_ref().filter(|_| sqs::is_sqs(&request)).cloned() {
             Some(settings) => {
                 let (admission, connection, echo) = (self.clone(), connection.clone(), echo.clone());
-                Served::plain(async move {
+                Handling::plain(async move {
                     let served = admission.serve_sqs(settings, request, &connection, active, id).await;
                     let mut response = served.unwrap_or_else(IntoResponse::into_response);
                     response.headers_mut().extend(echo.map(|id| (sqs::REQUEST_ID, id)));
@@ -156,29 +156,27 @@ impl Admission {
             }
             None => self.route(request, &connection, active, id),
         };
-        async move {
-            if served.needs_catalogs {
-                self.gateway.until_catalogs_are_known().await;
-            }
-            let mut response = match served.outlives_caller {
-                true => self.gateway.run_to_end(async move { served.response().await }).await,
-                false => served.response().await,
-            };
-            if !response.status().is_success() {
-                tracing::debug!(parent: &span, status = response.status().as_u16(), "a request failed");
-            }
-            // Behind a layer 4 load balancer, a client reaches another replica only on a new connection.
-            let draining = response.status() == StatusCode::SERVICE_UNAVAILABLE && self.gateway.is_draining();
-            let headers = response.headers_mut();
-            headers.extend(echo.map(|id| (header::HeaderName::from_static(REQUEST_ID), id)));
-            if !is_http2 && (draining || connection.should_close()) {
-                headers.insert(header::CONNECTION, HeaderValue::from_static("close"));
-            }
-            response
+        if handling.needs_catalogs {
+            self.gateway.until_catalogs_are_known().await;
         }
+        let mut response = match handling.outlives_caller {
+            true => self.gateway.run_to_end(async move { handling.response().await }).await,
+            false => handling.response().await,
+        };
+        if !response.status().is_success() {
+            tracing::debug!(parent: &span, status = response.status().as_u16(), "a request failed");
+        }
+        // Behind a layer 4 load balancer, a client reaches another replica only on a new connection.
+        let draining = response.status() == StatusCode::SERVICE_UNAVAILABLE && self.gateway.is_draining();
+        let headers = response.headers_mut();
+        headers.extend(echo.map(|id| (header::HeaderName::from_static(REQUEST_ID), id)));
+        if !is_http2 && (draining || connection.should_close()) {
+            headers.insert(header::CONNECTION, HeaderValue::from_static("close"));
+        }
+        response
     }
 
-    fn route(&self, mut request: Request, connection: &Connection, active: Arc<ActiveRequest>, id: String) -> Served {
+    fn route(&self, mut request: Request, connection: &Connection, active: Arc<ActiveRequest>, id: String) -> Handling {
         let (headers, uri) = (request.headers(), request.uri());
         let bearer = text(headers, "authorization").and_then(|value| value.split_once(' '));
         let secret =
@@ -188,17 +186,17 @@ impl Admission {
         match self.admit(&head, connection, active.clone(), id) {
             Ok(admitted) => {
                 request.extensions_mut().insert(Attached::new(&admitted, parameters));
-                Served {
+                Handling {
                     needs_catalogs: matches!(route.class, Class::Standard | Class::Interruptible),
                     outlives_caller: route.class.outlives_caller(request.method()),
                     admitted: Some(admitted),
                     handled: route.call(request),
                 }
             }
-            Err(error) if is_grpc(request.headers()) => Served::plain(ready(tonic::Status::from(error).into_http())),
+            Err(error) if is_grpc(request.headers()) => Handling::plain(ready(tonic::Status::from(error).into_http())),
             Err(error) => {
                 discard(request, active);
-                Served::plain(ready(error.into_response()))
+                Handling::plain(ready(error.into_response()))
             }
         }
     }

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use futures_util::{StreamExt, future::join_all, stream};
+use hyper_util::{client::legacy::Client, rt::TokioExecutor};
 use prost::{Message, encoding::bytes::encode};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::{
@@ -284,4 +285,15 @@ async fn at_the_limit_on_streams_only_settling_and_monitoring_go_on() {
     for method in ["ConsumeService/Pull", "PublishService/Publish", "AdminService/ListQueues"] {
         assert_eq!(gateway.rpc(&format!("/consign.v1.{method}"), &[]).await, Code::Unavailable, "{method}");
     }
+}
+
+#[tokio::test]
+async fn a_burst_of_quick_requests_on_one_connection_does_not_hold_its_streams_all_at_once() {
+    let setup = Setup::on(&Proxy::dead_url().await).set("limits.streams", "16").variable("TOKIO_WORKER_THREADS", "1");
+    let gateway = setup.launch().await;
+    let client = Client::builder(TokioExecutor::new()).http2_only(true).build_http::<String>();
+    let get =
+        async || client.get(format!("http://{}/console/", gateway.address).parse().unwrap()).await.unwrap().status();
+    assert_eq!(get().await, 307);
+    assert_eq!(futures_util::future::join_all((0..100).map(|_| get())).await, [307; 100]);
 }
