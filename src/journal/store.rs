@@ -195,7 +195,7 @@ impl<D: Disk> Store<D> {
         Ok(None)
     }
 
-    /// The same, for a status that is about to be replaced.
+    /// Like [`Self::status`], but it takes the status out of the cache if it is there.
     pub fn take_status(&mut self, id: MessageId) -> io::Result<Option<Box<Status>>> {
         match self.cached.remove(&id) {
             Some(status) => Ok(Some(status)),
@@ -203,13 +203,17 @@ impl<D: Disk> Store<D> {
         }
     }
 
-    /// Keeps a stored status in memory, for [`Self::take_status`].
-    pub fn cache(&mut self, status: Box<Status>) {
-        // It fills up only with messages that are not being sent after all.
+    /// Keeps a stored status for [`Self::take_status`], if it is of an untried message.
+    pub fn cache(&mut self, status: Status) {
+        // Everything in such a status is small, except its list of tracked queues.
+        if status.tree() != Tree::Untried || !status.metadata.tracked_queues.is_empty() {
+            return;
+        }
+        // This drops the statuses of a backlog. Any other then costs one read more.
         if self.cached.len() == MAX_CACHED {
             self.cached.clear();
         }
-        self.cached.insert(status.id, status);
+        self.cached.insert(status.id, status.into());
     }
 
     /// `content` must be given exactly if the journal is to hold the message. A remote record may have its headers.
@@ -225,10 +229,7 @@ impl<D: Disk> Store<D> {
             }
         }
         let record = self.write_record(status, content)?;
-        let (status, _) = record.into_parts(id);
-        if status.tree() == Tree::Untried {
-            self.cache(status.into());
-        }
+        self.cache(record.into_parts(id).0);
         Ok(())
     }
 
@@ -410,5 +411,44 @@ impl<D: Disk> Store<D> {
             self.dirty = false;
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        journal::{Metadata, Progress, State, TrackedQueue, simulated::Memory},
+        message::tests::sample,
+    };
+
+    fn add(store: &mut Store<Memory>, tracked_queues: Vec<TrackedQueue>) -> Status {
+        let message = sample("orders", vec![]);
+        let metadata = Metadata { tracked_queues, ..Metadata::of("default", &message) };
+        let status = Status { id: store.next_id(Timestamp::now()), metadata, progress: Progress::default() };
+        store.add(status.clone(), Some(Content::of(&message))).unwrap();
+        status
+    }
+
+    #[test]
+    fn a_status_that_has_been_replaced_does_not_come_from_the_cache() {
+        let mut store = Store::open(Memory::default(), |_| Ok(())).unwrap();
+        let [kept, old, deleted] = [(); 3].map(|()| add(&mut store, Vec::new()));
+        let parked = Status { progress: Progress { state: State::Parked, ..Progress::default() }, ..old.clone() };
+        store.replace(&old, Some(&parked)).unwrap();
+        store.replace(&deleted, None).unwrap();
+        let taken = [kept.id, old.id, deleted.id].map(|id| store.take_status(id).unwrap().map(|status| *status));
+        assert_eq!(taken, [Some(kept), Some(parked), None]);
+    }
+
+    #[test]
+    fn the_cache_holds_a_bounded_number_of_small_statuses() {
+        let mut store = Store::open(Memory::default(), |_| Ok(())).unwrap();
+        add(&mut store, vec![TrackedQueue::default()]);
+        assert!(store.cached.is_empty());
+        for _ in 0..=MAX_CACHED {
+            add(&mut store, Vec::new());
+            assert!((1..=MAX_CACHED).contains(&store.cached.len()));
+        }
     }
 }

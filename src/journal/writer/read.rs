@@ -32,7 +32,7 @@ impl<D: Disk> Writer<D> {
             Read::Load(ids, done) => {
                 let load = |id| {
                     let found = self.find(id)?.filter(|found| !self.store.groups.blocks(&found.status));
-                    found.iter().for_each(|found| self.store.cache(found.status.clone().into()));
+                    found.iter().for_each(|found| self.store.cache(found.status.clone()));
                     Ok((id, found))
                 };
                 done(ids.into_iter().map(load).collect::<io::Result<_>>()?);
