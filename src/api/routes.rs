@@ -22,7 +22,7 @@ use hyper::body::Body as _;
 
 use super::http::{no_route, wrong_method};
 
-/// The most that one path has.
+/// The most parameters that one path has.
 const MAX_PARAMETERS: usize = 2;
 
 /// How admission treats the requests for a path: who may send them, and which limit they count against.
@@ -132,7 +132,6 @@ impl Router {
 }
 
 impl Route {
-    /// A handler does nothing until its future is polled.
     pub fn call(&self, request: Request) -> BoxFuture<'static, Response> {
         let is_head = request.method() == Method::HEAD;
         let method = if is_head { &Method::GET } else { request.method() };

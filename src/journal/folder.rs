@@ -19,7 +19,8 @@ use super::{
 
 const DEFAULT_MIN_FREE: u64 = 256 * MIB;
 const MAX_RESERVE: u64 = 16 * MIB;
-/// How old a reading of the free space may be. Every flush takes a new one, so a busy journal needs no other.
+/// How old a reading of the free space may be. [`Folder::make_room`] takes one before each flush, and a busy journal reuses
+/// that. It misses what that flush has written, which is little if it was this quick.
 const FREE_SPACE_LASTS: Duration = Duration::from_millis(5);
 
 pub struct Folder {

@@ -131,7 +131,7 @@ impl Unapplied {
         self.unflushed.put_slice(value.unwrap_or_default());
     }
 
-    /// The write reaches up to the offset `end` in the next pack.
+    /// The value ends at the offset `end` in the next pack.
     fn remember(&mut self, tree: Tree, key: &[u8], value: Option<&[u8]>, end: usize) {
         self.bytes += key.len() + value.map_or(0, <[u8]>::len);
         let location = value.map(|value| Location { pack: self.packs.len(), bytes: end - value.len()..end });
