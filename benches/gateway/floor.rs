@@ -63,7 +63,8 @@ impl Drop for Floor {
 
 /// Each flush stores the bodies that have come since the last one, as one value. sled has the journal's settings.
 fn keep_flushing(folder: &Path, mut inbox: mpsc::UnboundedReceiver<Write>) {
-    let settings = sled::Config::new().path(folder).flush_every_ms(None).zstd_compression_level(-7);
+    let settings = sled::Config { target_heap_file_fill_ratio: 0.0, ..sled::Config::new() };
+    let settings = settings.path(folder).flush_every_ms(None).cache_capacity_bytes(8 << 20).zstd_compression_level(-7);
     let database: sled::Db<64> = settings.open().unwrap();
     rayon::ThreadPoolBuilder::new().num_threads(1).build().unwrap().install(move || {
         let (mut writes, mut flushes) = (Vec::new(), 0_u64);
