@@ -243,3 +243,29 @@ async fn a_message_that_is_cancelled_while_it_is_too_large_for_the_broker_is_dro
     eventually("the journal has dropped it", async || gateway.listed("state=pending").await.is_empty()).await;
     assert_eq!([amqp.count("consign.wait.13").await, amqp.count("q").await], [0, 0]);
 }
+
+#[tokio::test]
+async fn a_retry_comes_back_although_a_renewal_of_its_wait_queue_has_expired_it() {
+    let setup = Setup::isolated().await.toml("[[queues]]\nname = 'q'").set("brokers.default.check_interval", "1s");
+    let gateway = setup.start().await;
+    gateway.publish("q", "retried").await;
+    let receipt = gateway.pull_one("q", "1m").await["receipt"].take();
+    gateway.on("q", "nack", json!({"receipts": [receipt], "delay": "9s"})).await.expect(200);
+
+    // It moves the message's expiry into the past, and leaves the queue's timer. So the next get comes before the timer.
+    let script = format!(
+        r#"{{ok, Queue}} = rabbit_amqqueue:lookup(rabbit_misc:r(<<"{}">>, queue, <<"consign.wait.5">>)),
+        Now = os:system_time(millisecond),
+        Expire = fun
+            E(Time) when is_integer(Time), Time > Now + 1000, Time < Now + 9000 -> Now;
+            E([Head | Tail]) -> [E(Head) | E(Tail)];
+            E(Tuple) when is_tuple(Tuple) -> list_to_tuple(E(tuple_to_list(Tuple)));
+            E(Map) when is_map(Map) -> maps:map(fun(_, Value) -> E(Value) end, Map);
+            E(Other) -> Other
+        end,
+        sys:replace_state(amqqueue:get_pid(Queue), Expire), ok"#,
+        vhost_of(&setup.url())
+    );
+    Node::shared().eval(&script).await;
+    assert_eq!(gateway.pull_one("q", "1m").await["body"], "retried");
+}

@@ -6,12 +6,18 @@
 
 use std::time::Duration;
 
-use lapin::options::{BasicGetOptions, BasicNackOptions};
-use tokio::time::sleep;
+use futures_util::TryStreamExt;
+use lapin::{
+    options::{BasicCancelOptions, BasicGetOptions, BasicNackOptions, BasicQosOptions},
+    types::FieldTable,
+};
+use tokio::time::{Instant, sleep};
 
+use super::lookup::count_once;
 use crate::{
     broker::{
         Broker, Manager,
+        link::connection::Channel,
         wire::{
             error::{AmqpError, call},
             waits,
@@ -19,6 +25,8 @@ use crate::{
     },
     message::QueueName,
 };
+
+const REQUEUE: BasicNackOptions = BasicNackOptions { requeue: true, multiple: false };
 
 /// Gateways take turns. Two at once would take two messages from one queue, which could go back in the wrong order.
 pub async fn renew_repeatedly(broker: &Broker, interval: Duration) {
@@ -47,13 +55,28 @@ async fn renew(manager: &Manager) {
 async fn get_and_requeue(manager: &Manager, queue: &QueueName) -> Result<(), AmqpError> {
     // A get closes its connection when the queue's leader has just died.
     let request = manager.on_channel(manager.link().budget().is_ample(), |channel| async move {
+        let began = Instant::now();
+        let depth = count_once(&channel, queue).await?;
         match call(channel.basic_get((**queue).into(), BasicGetOptions::default())).await? {
-            Some(message) => {
-                let options = BasicNackOptions { requeue: true, multiple: false };
-                call(channel.basic_nack(message.delivery_tag, options)).await
+            Some(message) => call(channel.basic_nack(message.delivery_tag, REQUEUE)).await,
+            // After that long the count may be wrong, or a message may have come and expired since.
+            None if depth.ready > 0 || began.elapsed() >= waits::length(0) => {
+                call(resume_dead_lettering(&channel, queue)).await
             }
             None => Ok(()),
         }
     });
     request.await
+}
+
+/// A get that comes just before the queue's own timer expires the last message, but does not dead-letter it. It would
+/// stay until the next publish to that queue. Starting a consumer sends it on.
+async fn resume_dead_lettering(channel: &Channel, queue: &QueueName) -> lapin::Result<()> {
+    channel.basic_qos(1, BasicQosOptions::default()).await?;
+    let mut consumer = channel.consume(queue, "", FieldTable::default()).await?;
+    channel.basic_cancel(consumer.tag(), BasicCancelOptions::default()).await?;
+    while let Some(delivery) = consumer.try_next().await? {
+        channel.basic_nack(delivery.delivery_tag, REQUEUE).await?;
+    }
+    Ok(())
 }
