@@ -1,10 +1,14 @@
 """After the load: lets everything that was accepted arrive, and finds what stays behind."""
 
 import asyncio
+from pathlib import Path
 from time import monotonic
 
+from . import history
+from .checker import LOST, check
 from .gateway import Gateway
 from .history import Leftover
+from .ledger import Ledger
 from .rig import Rig
 from .settings import EXCHANGE, ROUTED, UNBOUND_KEY
 from .system import within
@@ -16,12 +20,31 @@ LONGEST_SECONDS = 600
 MAX_PAGES = 100
 # A gateway keeps its reply queue for a minute after the last request, and the broker keeps a lost one as long.
 TEMPORARY_SECONDS = 150
+# A lease of a lost gateway ends `consume.holder_timeout` late, and its waiting copy comes by at least every 128 s.
+WAITING_COPY_SECONDS = 60 + 128
 
 
-async def drain(rig: Rig) -> list[Leftover]:
+async def drain(rig: Rig, folder: Path) -> list[Leftover]:
+    async def has_everything_arrived() -> bool:
+        await asyncio.sleep(1)
+        return not await asyncio.to_thread(lambda: check(Ledger(history.read(folder))).counts[LOST])
+
     # Unroutable messages that became pending are the gateway's to keep. With a binding they must arrive too.
     binding = {"exchange": EXCHANGE, "queue": ROUTED, "routing_key": UNBOUND_KEY}
     await next(iter(rig.gateways.values())).demand("PUT", "/v1/bindings", binding)
+    held = await _until_empty(rig)
+    # The message of a lost gateway's lease is only in a wait queue. So the history must show if one is still to come.
+    if not held and not await has_everything_arrived():
+        await within(WAITING_COPY_SECONDS, has_everything_arrived)
+        held = await _until_empty(rig)
+    temporary = await _temporary_leftovers(rig)
+    # This comes last, because a message that is consumed during any of the waits is no longer overdue.
+    overdue = [left for gateway in rig.gateways.values() for left in await _overdue(gateway)]
+    return held + temporary + overdue
+
+
+async def _until_empty(rig: Rig) -> list[Leftover]:
+    """What the journals and queues still hold at the end."""
     start = progress = monotonic()
     least, empty_looks = float("inf"), 0
     # A message can be on its way from one place to another during a look, so one empty look is not enough.
@@ -35,10 +58,10 @@ async def drain(rig: Rig) -> list[Leftover]:
         empty_looks = 0 if amount else empty_looks + 1
         if amount < least:
             least, progress = amount, monotonic()
-    return held + [left for gateway in rig.gateways.values() for left in await _overdue(gateway)]
+    return held
 
 
-async def temporary_leftovers(rig: Rig) -> list[Leftover]:
+async def _temporary_leftovers(rig: Rig) -> list[Leftover]:
     """The queues of replies and listeners that outlast their use."""
     names: list[str] = []
 

@@ -10,7 +10,7 @@ from . import history, http_client
 from .calls import Calls
 from .catalog import CatalogLoad
 from .dead_letters import keep_listing, let_consumers_pull
-from .drain import drain, temporary_leftovers
+from .drain import drain
 from .endpoint import Endpoint
 from .feeder import feed
 from .history import Fault, Problem, Recorder
@@ -74,7 +74,7 @@ async def conduct(options: Options, folder: Path) -> None:
             await rig.check_restrictions()
             say(folder, "draining")
             let_consumers_pull()
-            for leftover in await drain(rig) + await temporary_leftovers(rig):
+            for leftover in await drain(rig, folder):
                 recorder.record(leftover)
             for task in pulling:
                 task.cancel()
