@@ -23,6 +23,11 @@ impl<K: Eq + Hash> KeyedSemaphore<K> {
         self.semaphore(key, permits).acquire_owned().await.expect("it is never closed")
     }
 
+    /// `None` if all of them are taken.
+    pub fn try_acquire(&self, key: K, permits: usize) -> Option<OwnedSemaphorePermit> {
+        self.semaphore(key, permits).try_acquire_owned().ok()
+    }
+
     fn semaphore(&self, key: K, permits: usize) -> Arc<Semaphore> {
         let mut all = self.0.lock();
         if let Some(semaphore) = all.get(&key).and_then(Weak::upgrade) {

@@ -81,6 +81,38 @@ async fn a_deleted_or_missing_queue_leaves_no_lock() {
     assert_eq!(locks(Node::shared(), &gateway.setup.url()).await, [""; 0]);
 }
 
+/// The broker would close the connection of the second deletion.
+#[tokio::test]
+async fn a_lock_is_not_deleted_twice_at_once() {
+    let (node, setup) = (Node::shared(), Setup::isolated().await);
+    let gateways = [setup.clone().in_new_folder().start().await, setup.start().await];
+    let (first, url) = (&gateways[0], gateways[0].setup.url());
+    let amqp = Amqp::to(&url).await;
+    for second in &gateways {
+        first.put("/v1/queues/q", json!({"ordered": true})).await.expect(201);
+        first.pull("q", json!({})).await;
+        let server = format!("whereis('{}_{}')", vhost_of(&url), locks(node, &url).await.remove(0));
+        // The broker ends a suspended queue by force 5 s into its deletion, and this then gives an error.
+        let script = format!(
+            r#"catch length([M || M <- element(2, process_info({server}, messages)),
+                string:find(io_lib:format("~w", [M]), "'$ra_cluster',delete") =/= nomatch])"#
+        );
+        let deletions = async || node.eval(&script).await;
+        node.eval(&format!("sys:suspend({server})")).await;
+        let delete_again = async {
+            eventually("the first deletion has reached the lock", async || deletions().await != "0").await;
+            amqp.declare("q", "classic", &[]).await;
+            tokio::select! {
+                answer = second.send("DELETE", "/v1/queues/q", json!({})) => drop(answer.expect(200)),
+                () = async { while deletions().await != "2" {} } => panic!("a second deletion has reached the lock"),
+            }
+            node.eval(&format!("catch sys:resume({server})")).await;
+        };
+        tokio::join!(first.send("DELETE", "/v1/queues/q", json!({})), delete_again).0.expect(200);
+        eventually("the lock is gone", async || locks(node, &url).await.is_empty()).await;
+    }
+}
+
 #[tokio::test]
 async fn a_policy_neither_breaks_a_lock_nor_sends_its_tokens_to_others() {
     let url = Node::shared().vhost().await;

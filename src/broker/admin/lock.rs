@@ -124,11 +124,12 @@ impl Broker {
     }
 
     /// Deletes the locks of a queue that is gone. They would expire, but count towards a limit of queues until then.
+    ///
+    /// The broker closes the connection that deletes a quorum queue during another deletion of it. The claim keeps other
+    /// gateways out, and this gateway's callers must take turns.
     pub async fn delete_locks(&self, queue: &QueueName) {
         for name in [queue.owner_lock(), queue.scan_lock()] {
-            if let Err(error) =
-                self.manager.on_channel(false, |channel| async move { channel.delete_queue(&name).await }).await
-            {
+            if let Err(error) = self.manager.delete_lock(&name).await {
                 tracing::debug!(%error, "a lock could not be deleted");
             }
         }
@@ -164,7 +165,7 @@ impl Manager {
     async fn declare_lock(&self, name: &QueueName) -> Result<()> {
         let give_up_at = Instant::now() + CLAIM_WAIT;
         let is_claimed = loop {
-            match self.on_channel(false, |channel| async move { claim(&channel, name).await }).await {
+            match self.claim(name).await {
                 Err(error) if error.code == Some(RESOURCE_LOCKED) && Instant::now() < give_up_at => {
                     sleep(CLAIM_PAUSE).await
                 }
@@ -173,9 +174,30 @@ impl Manager {
         };
         let declared = self.run(&topology::lock_declaration(name.clone())).await;
         if is_claimed {
-            let _ = self.on_channel(false, |channel| async move { channel.delete_queue(&name.claim()).await }).await;
+            self.release_claim(name).await;
         }
         declared.map_err(|error| self.explain(&error))
+    }
+
+    /// Leaves a lock that another gateway has claimed. At the vhost's limit of queues, nobody can have a claim.
+    async fn delete_lock(&self, name: &QueueName) -> Result<(), AmqpError> {
+        let is_claimed = match self.claim(name).await {
+            Err(error) if error.code == Some(RESOURCE_LOCKED) => return Err(error),
+            claimed => claimed.is_ok(),
+        };
+        let deleted = self.on_channel(false, |channel| async move { channel.delete_queue(name).await }).await;
+        if is_claimed {
+            self.release_claim(name).await;
+        }
+        deleted
+    }
+
+    async fn claim(&self, lock: &QueueName) -> Result<(), AmqpError> {
+        self.on_channel(false, |channel| async move { claim(&channel, lock).await }).await
+    }
+
+    async fn release_claim(&self, lock: &QueueName) {
+        let _ = self.on_channel(false, |channel| async move { channel.delete_queue(&lock.claim()).await }).await;
     }
 }
 
