@@ -270,9 +270,7 @@ impl DeadLetters {
             let deleted = shared.broker.manager().delete_unused_dead_letters(&dead_letters);
             shared.under_lock(&dead_letters, &scanner, deleted).await?;
             // While it has letters, another scan may be waiting for its lock.
-            if !shared.exists(&dead_letters).await?
-                && let Some(_turn) = shared.queues.try_acquire(queue.clone(), 1)
-            {
+            if !shared.exists(&dead_letters).await? {
                 shared.broker.delete_locks(&queue).await;
             }
             Ok(())

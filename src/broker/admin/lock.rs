@@ -124,9 +124,6 @@ impl Broker {
     }
 
     /// Deletes the locks of a queue that is gone. They would expire, but count towards a limit of queues until then.
-    ///
-    /// The broker closes the connection that deletes a quorum queue during another deletion of it. The claim keeps other
-    /// gateways out, and this gateway's callers must take turns.
     pub async fn delete_locks(&self, queue: &QueueName) {
         for name in [queue.owner_lock(), queue.scan_lock()] {
             if let Err(error) = self.manager.delete_lock(&name).await {
@@ -163,6 +160,7 @@ impl Manager {
     ///
     /// A refusal at the vhost's limit of queues has the code `broker-refused`.
     async fn declare_lock(&self, name: &QueueName) -> Result<()> {
+        let _turn = self.claims.acquire(name.clone(), 1).await;
         let give_up_at = Instant::now() + CLAIM_WAIT;
         let is_claimed = loop {
             match self.claim(name).await {
@@ -179,8 +177,10 @@ impl Manager {
         declared.map_err(|error| self.explain(&error))
     }
 
-    /// Leaves a lock that another gateway has claimed. At the vhost's limit of queues, nobody can have a claim.
+    /// Leaves a lock that is claimed, because deleting a quorum queue during its declaration or another deletion closes a
+    /// connection. At the vhost's limit of queues, nobody can have a claim.
     async fn delete_lock(&self, name: &QueueName) -> Result<(), AmqpError> {
+        let Some(_turn) = self.claims.try_acquire(name.clone(), 1) else { return Ok(()) };
         let is_claimed = match self.claim(name).await {
             Err(error) if error.code == Some(RESOURCE_LOCKED) => return Err(error),
             claimed => claimed.is_ok(),

@@ -20,6 +20,7 @@ use crate::{
         },
     },
     error::{Code, Error, Result},
+    keyed_semaphore::KeyedSemaphore,
     message::{Destination, ExchangeName, QueueName},
     topology::{Binding, Exchange, Queue, QueueType},
 };
@@ -37,6 +38,8 @@ pub struct Manager {
     idle: Mutex<Vec<Arc<Channel>>>,
     /// Requests that could close their connection take turns on this channel, which has a connection to itself.
     isolated: tokio::sync::Mutex<Option<Arc<Channel>>>,
+    /// Held along with a lock's claim, which keeps out only other connections.
+    pub(super) claims: KeyedSemaphore<QueueName>,
 }
 
 /// `None` if it does not exist.
@@ -49,7 +52,14 @@ pub fn if_present<T>(result: Result<T>) -> Result<Option<T>> {
 
 impl Manager {
     pub(in crate::broker) fn new(link: Link, broker: Arc<str>) -> Self {
-        Self { link, broker, turns: Semaphore::new(CHANNELS), idle: Mutex::default(), isolated: Default::default() }
+        Self {
+            link,
+            broker,
+            turns: Semaphore::new(CHANNELS),
+            idle: Mutex::default(),
+            isolated: Default::default(),
+            claims: KeyedSemaphore::default(),
+        }
     }
 
     pub(in crate::broker) fn link(&self) -> &Link {
